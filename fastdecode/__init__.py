@@ -1,0 +1,1 @@
+"""fastdecode: Hugging Face models that generate at the speed of the hardware."""

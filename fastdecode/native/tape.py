@@ -1,0 +1,147 @@
+"""Native calls, made at once or recorded on a tape that one C call replays."""
+
+import ctypes
+import functools
+import math
+import struct
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdecode.native import library
+
+# These mirror `Tensor`, `Call` and `Dtype` in csrc/call.h.
+_RANK, _TENSORS, _SCALARS = 5, 12, 6
+_TENSOR = struct.Struct(f"Qq{_RANK}q{_RANK}q")
+_HEADER = struct.Struct(f"q{_SCALARS}d")
+_ABSENT = bytes(_TENSOR.size)
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4, torch.bool: 5}
+_PADDING = [(0,) * (_RANK - rank) for rank in range(_RANK + 1)]
+_CALL_BYTES = _HEADER.size + _TENSORS * _TENSOR.size
+_LINE = 16  # floats in a cache line
+
+_recording = threading.local()
+
+
+@functools.cache
+def _op_number(name: str) -> int:
+    return int(library.load().fastdecode_op(name.encode()))
+
+
+def _describe(tensor: Tensor | None) -> bytes:
+    if tensor is None:
+        return _ABSENT
+    padding = _PADDING[tensor.dim()]
+    return _TENSOR.pack(tensor.data_ptr(), _DTYPES[tensor.dtype], *tensor.shape, *padding, *tensor.stride(), *padding)
+
+
+def encode(name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> bytes:
+    header = _HEADER.pack(_op_number(name), *scalars, *[0.0] * (_SCALARS - len(scalars)))
+    return b"".join([header, *map(_describe, tensors), _ABSENT * (_TENSORS - len(tensors))])
+
+
+def _run(calls: bytes, seconds: ctypes.Array[ctypes.c_double] | None = None) -> None:
+    if library.load().fastdecode_run(calls, len(calls) // _CALL_BYTES, library.threads(), seconds):
+        raise MemoryError("the native kernels could not allocate their scratch memory")
+
+
+class Tape:
+    """Native calls with their addresses and scalars frozen, as in a CUDA graph.
+
+    The tape owns the intermediate results. Whoever replays it keeps the weights and the state alive.
+    """
+
+    def __init__(self) -> None:
+        self._segments: list[bytes | Callable[[], object]] = []
+        self._names: list[str] = []
+        self._buffers: list[np.ndarray] = []
+        self._free: dict[int, list[np.ndarray]] = defaultdict(list)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Calls made by this thread in the block are recorded, and not run."""
+        _recording.tape = self
+        try:
+            yield
+        finally:
+            _recording.tape = None
+
+    def replay(self) -> None:
+        for segment in self._segments:
+            if isinstance(segment, bytes):
+                _run(segment)
+            else:
+                segment()
+
+    def profile(self) -> list[tuple[str, float]]:
+        """Replay, and return the name and the seconds of each native call."""
+        times: list[float] = []
+        for segment in self._segments:
+            if isinstance(segment, bytes):
+                seconds = (ctypes.c_double * (len(segment) // _CALL_BYTES))()
+                _run(segment, seconds)
+                times.extend(seconds)
+            else:
+                segment()
+        return list(zip(self._names, times, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers)
+
+    def add_call(self, name: str, encoded: bytes) -> None:
+        self._names.append(name)
+        if self._segments and isinstance(self._segments[-1], bytes):
+            self._segments[-1] += encoded
+        else:
+            self._segments.append(encoded)
+
+    def add_python(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        result = self.allocate(shape)
+        self._segments.append(lambda: result.copy_(function(*inputs)))
+        return result
+
+    def allocate(self, shape: Sequence[int]) -> Tensor:
+        """A buffer that no live tensor uses. Reusing dead ones keeps a step's activations in the CPU's cache."""
+        size = math.prod(shape)
+        free = self._free[size]
+        if not free:
+            self._buffers.append(np.zeros(size + _LINE, dtype=np.float32))
+            free.append(self._buffers[-1])
+        buffer = free.pop()
+        start = -buffer.ctypes.data // 4 % _LINE
+        lease = buffer[start : start + size]  # lives exactly as long as the tensor and its views
+        weakref.finalize(lease, free.append, buffer).atexit = False
+        return torch.from_numpy(lease).view(*shape)
+
+
+def _tape() -> Tape | None:
+    return getattr(_recording, "tape", None)
+
+
+def empty(shape: Sequence[int]) -> Tensor:
+    """An fp32 buffer for the result of a native call."""
+    tape = _tape()
+    return tape.allocate(shape) if tape else torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def call(name: str, result: Tensor, arguments: Sequence[Tensor | None], scalars: Sequence[float] = ()) -> Tensor:
+    """Run or record the kernel csrc/<name>.cpp, which writes `result`. The arguments must have been checked."""
+    encoded = encode(name, [result, *arguments], scalars)
+    if tape := _tape():
+        tape.add_call(name, encoded)
+    else:
+        _run(encoded)
+    return result
+
+
+def in_python(function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """Call `function`, whose result has `shape`. On a tape it is called at each replay, between the native calls."""
+    tape = None if torch.compiler.is_compiling() else _tape()
+    return tape.add_python(function, inputs, shape) if tape else function(*inputs)

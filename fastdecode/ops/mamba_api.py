@@ -1,0 +1,127 @@
+"""`ops.ssm` under the names and arguments of the mamba_ssm package."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastdecode.ops.checks import Check, MaybeTensor, as_activation
+from fastdecode.ops.registry import choose_backend
+from fastdecode.ops.ssm import ssm
+
+
+def _collapse(tensor: MaybeTensor, dims: int) -> MaybeTensor:
+    """Shrink expansions among the last `dims` dimensions to size 1, which is how the kernels tell Mamba2's case."""
+    if tensor is None:
+        return tensor
+    for dim in range(-dims, 0):
+        if tensor.stride(dim) == 0:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def _with_axis(tensor: MaybeTensor, rank: int, dim: int) -> MaybeTensor:
+    """Insert the axis that mamba_ssm lets a caller leave out, if the tensor has only `rank` dimensions."""
+    return tensor.unsqueeze(dim) if isinstance(tensor, Tensor) and tensor.dim() == rank else tensor
+
+
+@torch.no_grad()
+def selective_state_update(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    state_batch_indices: Tensor | None = None,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """Advance `state` in place by one token, and return the output.
+
+    state: (batch, heads, head_dim, size). x, dt, z and the result: (batch, heads, head_dim).
+    A: (heads, head_dim, size). B, C: (batch, groups, size). D, dt_bias: (heads, head_dim).
+    The heads and groups axes may be left out, as Mamba1 does.
+    state_batch_indices: (batch,), each row's own slot in `state`. A slot out of range skips the row and gives zeros.
+    """
+    check = Check("selective_state_update", state)
+    backend = choose_backend(backend, state.device)
+    given = x
+    state, x, dt, z = _with_axis(state, 3, 1), _with_axis(x, 2, 1), _with_axis(dt, 2, 1), _with_axis(z, 2, 1)
+    A, D, dt_bias = _with_axis(A, 2, 0), _with_axis(D, 1, 0), _with_axis(dt_bias, 1, 0)
+    B, C = _with_axis(B, 2, 1), _with_axis(C, 2, 1)
+    check.tensor("state", state, ("batch", "heads", "head_dim", "size"), layout="distinct")
+    rows, heads, head_dim, size = state.shape
+    check.tensor("x", x, (rows if state_batch_indices is None else "batch", heads, head_dim), layout="any")
+    check.tensor("dt", dt, x.shape, layout="any")
+    check.tensor("z", z, x.shape, layout="any")
+    check.tensor("A", A, (heads, head_dim, size), layout="any")
+    check.tensor("B", B, (x.shape[0], "groups", size), layout="any")
+    check.tensor("C", C, B.shape, layout="any")
+    check.tensor("D", D, (heads, head_dim), layout="any")
+    check.tensor("dt_bias", dt_bias, (heads, head_dim), layout="any")
+    check.tensor("state_batch_indices", state_batch_indices, x.shape[:1], (torch.int32, torch.int64), "any")
+    slots = None if state_batch_indices is None else state_batch_indices.clamp(-1, rows).int().contiguous()
+
+    def token(tensor: Tensor) -> Tensor:
+        return as_activation(tensor[:, None], backend)
+
+    updated = state.contiguous()
+    recurrence = (_collapse(dt[:, None], 1), _collapse(A, 2), token(B), token(C), _collapse(D, 1))
+    rest = (None if z is None else token(z), _collapse(dt_bias, 1), None, slots)
+    y = ssm(token(x), updated, *recurrence, *rest, False, dt_softplus, -math.inf, math.inf, backend)
+    if updated is not state:
+        state.copy_(updated)
+    return y.view(given.shape).to(given.dtype)
+
+
+@torch.no_grad()
+def mamba_chunk_scan_combined(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: None = None,
+    cu_seqlens: None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    *,
+    backend: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Mamba2's scan over a sequence. The kernels choose their own chunks: `chunk_size` changes nothing.
+
+    x, z and the result: (batch, T, heads, head_dim). dt: (batch, T, heads). A, dt_bias: (heads,).
+    B, C: (batch, T, groups, size). D: (heads,) or (heads, head_dim).
+    initial_states (left alone) and the final states (fp32): (batch, heads, head_dim, size).
+    """
+    check = Check("mamba_chunk_scan_combined", x)
+    backend = choose_backend(backend, x.device)
+    check.that(seq_idx is None and cu_seqlens is None, "packed sequences (seq_idx, cu_seqlens) are not supported")
+    check.that(chunk_size > 0, f"chunk_size must be positive, got {chunk_size}")
+    check.tensor("x", x, ("batch", "T", "heads", "head_dim"), layout="any")
+    batch, tokens, heads, head_dim = x.shape
+    check.tensor("dt", dt, (batch, tokens, heads), layout="any")
+    check.tensor("A", A, (heads,), layout="any")
+    check.tensor("B", B, (batch, tokens, "groups", "size"), layout="any")
+    check.tensor("C", C, B.shape, layout="any")
+    check.tensor("z", z, x.shape, layout="any")
+    check.tensor("dt_bias", dt_bias, (heads,), layout="any")
+    state = torch.zeros(batch, heads, head_dim, B.shape[3], dtype=torch.float32, device=x.device)
+    check.tensor("initial_states", initial_states, state.shape, layout="any")
+    if initial_states is not None:
+        state.copy_(initial_states)
+    recurrence = (dt[..., None], A[:, None, None], as_activation(B, backend), as_activation(C, backend))
+    rest = (_with_axis(D, 1, 1), None if z is None else as_activation(z, backend), _with_axis(dt_bias, 1, 1))
+    y = ssm(as_activation(x, backend), state, *recurrence, *rest, None, None, False, dt_softplus, *dt_limit, backend)
+    return (y.to(x.dtype), state) if return_final_states else y.to(x.dtype)

@@ -1,0 +1,105 @@
+"""The selective state-space recurrence of Mamba2, for one token or many."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdecode import native
+from fastdecode.ops.checks import INT32, Check, valid_tokens, wide
+from fastdecode.ops.registry import like_first, register, triton_kernels
+
+
+def reference(
+    x: Tensor,
+    state: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    counts: Tensor | None,
+    slots: Tensor | None,
+    a_is_log: bool,
+    softplus: bool,
+    dt_min: float,
+    dt_max: float,
+) -> Tensor:
+    inputs = wide(x)
+    valid = valid_tokens(counts, x)
+    if slots is not None:
+        placed = (slots >= 0) & (slots < state.shape[0])
+        valid = valid & placed[:, None]
+    current = wide(state if slots is None else state[slots.where(placed, 0)])
+    A = -wide(A).exp() if a_is_log else wide(A)
+    dt = wide(dt) if dt_bias is None else wide(dt) + dt_bias
+    dt = (F.softplus(dt) if softplus else dt).clamp(dt_min, dt_max)
+    B, C = (wide(tensor).repeat_interleave(x.shape[2] // B.shape[2], dim=2) for tensor in (B, C))
+    steps = []
+    for t in range(x.shape[1]):
+        step = dt[:, t, :, :, None]
+        updated = current * (step * A).exp() + step * inputs[:, t, :, :, None] * B[:, t, :, None]
+        current = updated.where(valid[:, t, None, None, None], current)
+        steps.append((current * C[:, t, :, None]).sum(-1))
+    if slots is None:
+        state.copy_(current)
+    else:
+        state[slots[placed]] = current[placed].to(state.dtype)
+    y = torch.stack(steps, dim=1)
+    if D is not None:
+        y = y + D * inputs
+    if z is not None:
+        y = y * F.silu(wide(z))
+    return y.where(valid[:, :, None, None], 0).to(x.dtype).contiguous()
+
+
+@register(fake=like_first, mutates=("state",))
+def ssm(
+    x: Tensor,
+    state: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    counts: Tensor | None,
+    slots: Tensor | None,
+    a_is_log: bool,
+    softplus: bool,
+    dt_min: float,
+    dt_max: float,
+    backend: str,
+) -> Tensor:
+    """For each token: state = state·exp(Δ·A) + Δ·x⊗B, and y = (state·C + D·x)·silu(z).
+
+    Δ = clamp(softplus(dt + dt_bias), dt_min, dt_max). With `a_is_log`, A stands for -exp(A).
+    x, z and the result: (batch, T, heads, head_dim). B, C: (batch, T, groups, size).
+    state: (batch, heads, head_dim, size), mutated. With `slots` (batch,), row i uses state[slots[i]], and a slot
+        out of range skips the row.
+    dt: (batch, T, heads, head_dim). A: (heads, head_dim, size). D, dt_bias: (heads, head_dim). In these four, any
+        strides do, and head_dim and size may be 1. That is Mamba2's case, which needs one exponential a head.
+    counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
+    """
+    check = Check("ssm", x, backend)
+    check.tensor("x", x, ("batch", "T", "heads", "head_dim"), check.activations)
+    batch, tokens, heads, head_dim = x.shape
+    check.tensor("state", state, (batch if slots is None else "slots", heads, head_dim, "size"), layout="contiguous")
+    size = state.shape[3]
+    check.tensor("dt", dt, (batch, tokens, heads, (head_dim, 1)), layout="any")
+    check.tensor("A", A, (heads, (head_dim, 1), (size, 1)), layout="any")
+    check.tensor("B", B, (batch, tokens, "groups", size), check.activations)
+    check.tensor("C", C, B.shape, check.activations)
+    check.that(heads % B.shape[2] == 0, f"the {B.shape[2]} groups of B and C must divide the {heads} heads")
+    check.tensor("D", D, (heads, (head_dim, 1)), layout="any")
+    check.tensor("z", z, x.shape, check.activations)
+    check.tensor("dt_bias", dt_bias, (heads, (head_dim, 1)), layout="any")
+    check.tensor("counts", counts, (batch,), INT32)
+    check.tensor("slots", slots, (batch,), INT32)
+    tensors = (x, state, dt, A, B, C, D, z, dt_bias, counts, slots)
+    if backend == "native":
+        return native.call("ssm", native.empty(x.shape), tensors, [a_is_log, softplus, dt_min, dt_max])
+    run = triton_kernels("ssm").ssm if backend == "triton" else reference
+    return run(*tensors, a_is_log, softplus, dt_min, dt_max)
