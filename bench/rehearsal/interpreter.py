@@ -1,0 +1,88 @@
+"""Makes Triton's interpreter (TRITON_INTERPRET=1) compute what a GPU would."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def _widened(handle: Any) -> Any:
+    """The interpreter holds bf16 as raw 16-bit integers, which are the upper half of an fp32."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _repair_bfloat16() -> None:
+    builder = interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def rounding_cast(self: Any, source: Any, target: Any) -> Any:
+        source = _widened(source)
+        if target.scalar != tl.bfloat16:
+            return cast(self, source, target)
+        rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    builder.cast_impl = rounding_cast
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+
+
+def _repair_loop_bounds() -> None:
+    """Recent numpy refuses int() of a one-element array, which triton 3.6 needs for a loop to a loaded bound."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = with_index
+
+
+def _speed_up() -> None:
+    """Patch the language once a launch, not at every call of a device function, which is most of the time taken."""
+    launch = interpreter.GridExecutor.__call__
+    patched: set[str] = set()
+
+    def quiet_launch(self: Any, *arguments: Any, **options: Any) -> None:
+        patched.clear()
+        with np.errstate(all="ignore"):  # a GPU overflows to infinity in silence, and kernels rely on it
+            launch(self, *arguments, **options)
+
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        if self.fn.__module__ not in patched:
+            patched.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*arguments, **options)
+
+    interpreter.GridExecutor.__call__ = quiet_launch
+    interpreter.InterpretedFunction.__call__ = call
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # computed, but never reported
+
+
+@functools.cache
+def repair() -> None:
+    """Fix bf16 casts and products, and loops to a loaded bound. Calling it again does nothing."""
+    _repair_bfloat16()
+    _repair_loop_bounds()
+    _speed_up()
+
+
+@contextmanager
+def reversed_grid() -> Iterator[None]:
+    """Run each launch's programs last to first, so that one that depends on another's writes gives other results."""
+    select = interpreter.InterpreterBuilder.set_grid_idx
+
+    def mirrored(self: Any, *index: int) -> None:
+        select(self, *(size - 1 - at for size, at in zip(self.grid_dim, index, strict=True)))
+
+    with mock.patch.object(interpreter.InterpreterBuilder, "set_grid_idx", mirrored):
+        yield
