@@ -1,0 +1,177 @@
+"""Causal attention on top of a KV cache: chooses between decode and prefill, and sizes their tiles."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdecode.kernels import common, tuning
+from fastdecode.kernels.attention_decode import attention_decode, attention_merge
+from fastdecode.kernels.attention_prefill import attention_append, attention_prefill
+from fastdecode.kernels.attention_tiles import operand_dtype
+from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, strides
+
+_MOST_SPLITS = 128
+_MERGED_AT_ONCE = 4096  # elements in a tile of the merge
+_LONGEST_TRIAL = 8192  # keys
+
+
+class Tiling(NamedTuple):
+    """How `attention_decode` is launched."""
+
+    keys: int
+    splits: int
+    stages: int
+
+
+class _Call(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    keys: Tensor
+    values: Tensor
+    lengths: Tensor
+    counts: Tensor | None
+    rotation: Tensor | None
+    key_bias: Tensor | None
+    scale: float
+    window: int
+
+    @property
+    def half(self) -> int:
+        return 0 if self.rotation is None else self.rotation.shape[3]
+
+    @property
+    def positions(self) -> int:
+        return 0 if self.key_bias is None else self.key_bias.shape[1]
+
+    @property
+    def block_dim(self) -> int:
+        return padded(self.q.shape[4], least=SMALLEST_DOT)
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Otherwise the products are in fp32, whose operands are held in registers and need small tiles."""
+        return self.q.dtype == self.keys.dtype != torch.float32
+
+    @property
+    def block_keys(self) -> int:
+        """Up to 16 KB of keys, and as much of values."""
+        return padded(8192 // self.block_dim, SMALLEST_DOT, 64) if self.tensor_cores else SMALLEST_DOT
+
+    @property
+    def block_heads(self) -> int:
+        most = min(128, 8192 // self.block_dim) if self.tensor_cores else SMALLEST_DOT
+        return padded(self.q.shape[3], SMALLEST_DOT, most)
+
+
+def _decode(call: _Call, tiling: Tiling) -> Tensor:
+    q, k, v, keys = call[:4]
+    batch, _, kv_heads, group, head_dim = q.shape
+    heads = batch * kv_heads * group
+    out = q.new_empty(q.shape)
+    parts, log_sums = out, None
+    if tiling.splits > 1:
+        parts = q.new_empty((heads, tiling.splits, head_dim), dtype=torch.float32)
+        log_sums = q.new_empty((heads, tiling.splits), dtype=torch.float32)
+    attention_decode[(batch * kv_heads * blocks(group, call.block_heads), tiling.splits)](
+        *(parts, log_sums, *call[:9], strides(q, 4), strides(k, 3), strides(v, 3)),
+        *(call.scale, keys.shape[2], call.window, call.positions),
+        *(kv_heads, group, head_dim, call.half, operand_dtype(q, keys), call.block_dim, call.block_heads, tiling.keys),
+        num_warps=8 if call.block_heads * call.block_dim > 4096 else 4,
+        num_stages=tiling.stages,
+    )
+    if tiling.splits > 1:
+        block_splits = padded(tiling.splits, least=32)
+        block_dim = min(call.block_dim, _MERGED_AT_ONCE // block_splits)
+        attention_merge[(heads, blocks(head_dim, block_dim))](
+            out, parts, log_sums, tiling.splits, head_dim, block_splits, block_dim
+        )
+    return out
+
+
+def _append(call: _Call, keys: Tensor, values: Tensor, lengths: Tensor | None) -> None:
+    batch, tokens, kv_heads, head_dim = call.k.shape
+    block_tokens = max(1, 2048 // call.block_dim)
+    attention_append[(batch * kv_heads * blocks(tokens, block_tokens),)](
+        *(call.k, call.v, keys, values, lengths, call.counts, call.rotation, strides(call.k, 3), strides(call.v, 3)),
+        *(tokens, keys.shape[2], kv_heads, head_dim, call.half, call.block_dim, block_tokens),
+    )
+
+
+def _prefill(call: _Call) -> Tensor:
+    """The new keys go to a buffer of their own first: in the ring they would overwrite keys that are still needed."""
+    q, keys = call.q, call.keys
+    batch, tokens, kv_heads, group, head_dim = q.shape
+    out = q.new_empty(q.shape)
+    new_keys, new_values = (keys.new_empty((batch, kv_heads, tokens, head_dim)) for _ in range(2))
+    _append(call, new_keys, new_values, None)
+    block_queries = padded(16384 // call.block_dim, SMALLEST_DOT, 128) if call.tensor_cores else SMALLEST_DOT
+    attention_prefill[(batch * kv_heads * blocks(tokens * group, block_queries),)](
+        *(out, q, new_keys, new_values, *call[3:9], strides(q, 4)),
+        *(call.scale, tokens, keys.shape[2], call.window, call.positions),
+        *(kv_heads, group, head_dim, call.half, operand_dtype(q, keys), call.block_dim, block_queries, call.block_keys),
+        num_warps=8 if call.tensor_cores else 4,
+        num_stages=2,
+    )
+    _append(call, keys, call.values, call.lengths)
+    return out
+
+
+def _trial(call: _Call, span: int) -> tuning.Trial[Tiling]:
+    """A full ring of `span` keys, with every row active, on noise."""
+    batch, kv_heads, _, head_dim = call.keys.shape
+
+    def like(tensor: Tensor) -> Tensor:
+        return tuning.noise(tensor.shape, tensor.dtype, tensor.device)
+
+    keys = tuning.noise((batch, kv_heads, span, head_dim), call.keys.dtype, call.keys.device)
+    scratch = call._replace(
+        q=like(call.q),
+        k=like(call.k),
+        v=like(call.v),
+        keys=keys,
+        values=keys.flip(2),
+        lengths=torch.full_like(call.lengths, span),
+        counts=None if call.counts is None else torch.ones_like(call.counts),
+        window=span,
+    )
+    return tuning.Trial(lambda tiling: _decode(scratch, tiling), (call.q.dtype, keys.dtype), [keys, scratch.values])
+
+
+def _choose(call: _Call) -> Tiling:
+    batch, _, kv_heads, group, head_dim = call.q.shape
+    programs = batch * kv_heads * blocks(group, call.block_heads)
+    processors = common.processors(call.q.device)
+
+    def tiling(keys: int, programs_each: int) -> Tiling:
+        """Shared memory has room for about two programs a multiprocessor, or four with tiles of half the size."""
+        splits = min(programs_each * processors // programs, _MOST_SPLITS, blocks(padded(call.window), keys))
+        return Tiling(keys, max(1, splits), 3 if call.tensor_cores and call.block_heads < 64 else 2)
+
+    full, half = call.block_keys, max(SMALLEST_DOT, call.block_keys // 2)
+    key_bytes = 2 * batch * kv_heads * head_dim * call.keys.element_size()
+    span = min(padded(call.window, most=_LONGEST_TRIAL), max(1, tuning.SCRATCH_BYTES // key_bytes))
+    key = ("attention", tuple(call.q.shape), span, call.q.dtype, call.keys.dtype, call.key_bias is not None)
+    candidates = (tiling(full, 2), tiling(full, 1), tiling(full, 8), tiling(half, 4))
+    return tuning.choose(key, candidates, call.q.device, lambda: _trial(call, span))
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    counts: Tensor | None,
+    rotation: Tensor | None,
+    key_bias: Tensor | None,
+    scale: float,
+    window: int,
+) -> Tensor:
+    """See `fastdecode.ops.attention.attention`. At most two launches for one token a row, and three for more."""
+    window = min(window or keys.shape[2], keys.shape[2])
+    call = _Call(q, k, v, keys, values, lengths, counts, rotation, key_bias, float(scale), window)
+    with torch.cuda.device_of(q):
+        return _decode(call, _choose(call)) if q.shape[1] == 1 else _prefill(call)

@@ -1,0 +1,59 @@
+"""What the kernels share: sizes of tiles and grids on the host, and small device functions.
+
+Grids put whatever grows with the input on their first axis, the only one that may exceed 65,535. Indices that are
+multiplied by a stride are 64-bit.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+SMALLEST_DOT = 16  # the least extent of a tensor-core product, on each axis
+_INTERPRETER_PROCESSORS = 4  # enough to split work, and few enough to interpret quickly
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    """How many multiprocessors a launch should keep busy."""
+    if device.type != "cuda":
+        return _INTERPRETER_PROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def padded(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    """The power of two that holds `size`, kept within the bounds."""
+    return max(least, min(most, 1 << max(size - 1, 0).bit_length()))
+
+
+def strides(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
+    """The first `axes` strides, with 0 on an axis of size 1 so that it broadcasts."""
+    if tensor is None:
+        return (0,) * axes
+    return tuple(0 if tensor.shape[axis] == 1 else tensor.stride(axis) for axis in range(axes))
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1.0 + tl.exp(-x))
+
+
+@triton.jit
+def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load as fp32, with zeros where `mask` is false."""
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def real_tokens(counts: tl.tensor, row: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """How many of a row's `tokens` are not padding."""
+    count = tl.full((), 0, tl.int32) + tokens
+    if counts is not None:
+        count = tl.minimum(tl.maximum(tl.load(counts + row), 0), count)
+    return count

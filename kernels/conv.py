@@ -1,0 +1,99 @@
+"""Depthwise causal convolution on top of the inputs that came before."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels import common
+from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, strides
+
+
+@triton.jit
+def _history(
+    x: tl.tensor,
+    state: tl.tensor,
+    x_stride: tl.tensor,
+    state_stride: tl.tensor,
+    token: tl.tensor,
+    stop: tl.tensor,
+    mask: tl.tensor,
+    KEPT: tl.constexpr,
+) -> tl.tensor:
+    """The inputs at `token`: from the state where that is negative, from x below `stop`, and zeros after."""
+    old = load_wide(state + (token + KEPT) * state_stride, mask & (token < 0))
+    new = load_wide(x + token * x_stride, mask & (token >= 0) & (token < stop))
+    return tl.where(token < 0, old, new)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def conv_tiles(
+    out: tl.tensor,
+    x: tl.tensor,
+    state: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    counts: tl.tensor,
+    x_strides: tl.tuple,
+    state_strides: tl.tuple,
+    tokens: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    SILU: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    BLOCK_KEPT: tl.constexpr,
+) -> None:
+    """x, out: (batch, T, CHANNELS). weight: (CHANNELS, TAPS). state: (batch, KEPT, CHANNELS), mutated.
+
+    A program takes a tile of tokens and channels. Only a row's first tile of tokens reaches back into the state, and
+    that same program writes the new state afterwards, so no program reads what another writes.
+    """
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
+    program = tl.program_id(0)
+    token_blocks = tl.cdiv(tokens, BLOCK_TOKENS)
+    token_block = program // CHANNEL_BLOCKS % token_blocks
+    row = (program // CHANNEL_BLOCKS // token_blocks).to(tl.int64)
+    channels = (program % CHANNEL_BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]).to(tl.int64)
+    inside = channels < CHANNELS
+    token = token_block.to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    count = real_tokens(counts, row, tokens)
+    x += row * x_strides[0] + channels
+    state += row * state_strides[0] + channels * state_strides[2]
+
+    y = tl.zeros((BLOCK_TOKENS, BLOCK_CHANNELS), tl.float32)
+    for tap in tl.static_range(TAPS):
+        inputs = _history(x, state, x_strides[1], state_strides[1], token + (tap + 1 - TAPS), tokens, inside, KEPT)
+        y += inputs * load_wide(weight + channels * TAPS + tap, inside)
+    if bias is not None:
+        y += load_wide(bias + channels, inside)
+    if SILU:
+        y = common.silu(y)
+    y = tl.where(token < count, y, 0.0)
+    tl.store(out + (row * tokens + token) * CHANNELS + channels, y, inside & (token < tokens))
+
+    if (token_block == 0) & (count > 0):
+        age = tl.arange(0, BLOCK_KEPT).to(tl.int64)[:, None]
+        kept = inside & (age < KEPT)
+        latest = _history(x, state, x_strides[1], state_strides[1], count - KEPT + age, tokens, kept, KEPT)
+        tl.debug_barrier()  # every thread has read the old state before any overwrites it
+        tl.store(state + age * state_strides[1], latest, kept)
+
+
+def conv(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor | None, silu: bool) -> Tensor:
+    """See `fastdecode.ops.conv.conv`. One launch."""
+    batch, tokens, channels = x.shape
+    taps, kept = weight.shape[1], state.shape[1]
+    out = x.new_empty(x.shape)
+    block_tokens = 1 if tokens == 1 else padded(taps - 1, least=16)
+    block_kept = padded(kept)
+    block_channels = padded(4096 // max(block_tokens, block_kept), most=128)
+    warps = padded(max(block_tokens, block_kept) * block_channels // 512, most=4)
+    with torch.cuda.device_of(x):
+        conv_tiles[(batch * blocks(tokens, block_tokens) * blocks(channels, block_channels),)](
+            *(out, x, state, weight, bias, counts, strides(x, 2), strides(state, 3), tokens),
+            *(channels, taps, kept, silu, block_tokens, block_channels, block_kept),
+            num_warps=warps,
+        )
+    return out

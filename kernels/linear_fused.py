@@ -1,0 +1,134 @@
+"""The matrix-vector kernel: norm, projections and epilogue of up to 16 rows, in one pass over the weights."""
+
+import triton
+import triton.language as tl
+
+from fastdecode.kernels.common import load_wide
+from fastdecode.kernels.linear_epilogue import finish, locate, pick
+from fastdecode.kernels.norm import moments
+
+
+@triton.jit
+def _fold(tile: tl.tensor) -> tl.tensor:
+    """Sum each run of 8 columns. One thread loaded the run, so this is free of communication and saves registers."""
+    return tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 8, 8)), 2)
+
+
+@triton.jit
+def _accumulate(
+    sums: tl.tensor, inputs: tl.tensor, pointers: tl.tensor, inside: tl.tensor, EVICTION: tl.constexpr
+) -> tl.tensor:
+    tile = tl.load(pointers, inside, 0.0, eviction_policy=EVICTION)
+    if inputs.shape[0] == 1:
+        sums += _fold(tile.to(tl.float32) * inputs.to(tl.float32))
+    else:
+        sums = tl.dot(inputs.to(tile.dtype), tl.trans(tile), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear_fused(
+    out: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    residual: tl.tensor,
+    sizes: tl.tuple,
+    width: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    GROUPS: tl.constexpr,
+    GROUP_WIDTH: tl.constexpr,
+    NORM: tl.constexpr,
+    CENTER: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """x: (rows, GROUPS·GROUP_WIDTH). weights: each (size, the same). out, residual: (rows, width). Writes `out` only.
+
+    A program owns BLOCK_OUT rows of a weight and walks along them BLOCK_IN columns at a time, never across the end
+    of a norm's group. One row of x is multiplied on the FMA units, and more on the tensor cores.
+
+    NORM is "none", "before" or "after". With "after" the inverse RMS multiplies each group's sums and not x: the
+    squares are summed on the way, and the weights start to stream without waiting for a pass over x.
+    """
+    TILES: tl.constexpr = (GROUP_WIDTH + BLOCK_IN - 1) // BLOCK_IN
+    EVICTION: tl.constexpr = "evict_first" if STAGES == 1 else ""  # read once, so they shouldn't push x out of cache
+    MOMENTS_BLOCK: tl.constexpr = BLOCK_IN if BLOCK_ROWS == 1 else 128
+    part, size, offset, block = locate(tl.program_id(0), sizes, BLOCK_OUT)
+    outputs = block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
+    starts = tl.minimum(outputs, size - 1).to(tl.int64)[:, None] * (GROUPS * GROUP_WIDTH)
+    weight = pick(weights, part)
+    row = tl.arange(0, BLOCK_ROWS).to(tl.int64)[:, None]
+    present = (row < rows) | (BLOCK_ROWS == 1)
+    x += row * (GROUPS * GROUP_WIDTH)
+
+    if BLOCK_ROWS == 1:
+        zeros = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
+    else:
+        zeros = tl.zeros((BLOCK_ROWS, BLOCK_OUT), tl.float32)
+    y = zeros
+    multiplier = zeros
+    earlier_y = zeros
+    earlier_multiplier = zeros
+    squares = tl.zeros((BLOCK_ROWS, BLOCK_IN // 8), tl.float32)
+    if NORM == "before":
+        mean, scale = moments(x, None, present, eps, GROUP_WIDTH, CENTER, MOMENTS_BLOCK)
+
+    # One loop over the tiles of all groups, so that its pipeline of loads is filled only once.
+    for step in tl.range(GROUPS * TILES, num_stages=STAGES):
+        first = step // TILES * GROUP_WIDTH
+        within = step % TILES * BLOCK_IN + tl.arange(0, BLOCK_IN)[None, :]
+        inside = (within < GROUP_WIDTH) | (GROUP_WIDTH % BLOCK_IN == 0)
+        columns = first + within
+        inputs = tl.load(x + columns, present & inside, 0.0)
+        if NORM == "before":
+            if GROUPS > 1:  # noqa: SIM102 (decided when compiling, unlike the inner test)
+                if (step > 0) & (step % TILES == 0):
+                    mean, scale = moments(x + first, None, present, eps, GROUP_WIDTH, CENTER, MOMENTS_BLOCK)
+            inputs = (inputs.to(tl.float32) - mean) * scale * load_wide(norm_weight + columns, inside)
+            if norm_bias is not None:
+                inputs += load_wide(norm_bias + columns, inside)
+        if NORM == "after":
+            inputs = inputs.to(tl.float32)
+            squares += _fold(inputs * inputs)
+            inputs *= load_wide(norm_weight + columns, inside)
+        y = _accumulate(y, inputs, weight + starts + columns, inside, EVICTION)
+        if GATED:
+            multiplier = _accumulate(multiplier, inputs, weights[1] + starts + columns, inside, EVICTION)
+        if NORM == "after" and GROUPS > 1:  # noqa: SIM102
+            if step % TILES == TILES - 1:
+                group_scale = _inverse_rms(squares, eps, GROUP_WIDTH)
+                earlier_y += y * group_scale
+                earlier_multiplier += multiplier * group_scale
+                y = zeros
+                multiplier = zeros
+                squares = tl.zeros_like(squares)
+
+    if NORM == "after" and GROUPS > 1:
+        y = earlier_y
+        multiplier = earlier_multiplier
+    if BLOCK_ROWS == 1:
+        y = tl.sum(y, 1)[None, :]
+        multiplier = tl.sum(multiplier, 1)[None, :]
+    if NORM == "after" and GROUPS == 1:
+        scale = _inverse_rms(squares, eps, GROUP_WIDTH)
+        y *= scale
+        multiplier *= scale
+    kept = outputs[None, :] < size
+    y = finish(y, multiplier, biases, part, outputs[None, :], kept, ACTIVATION, GATED)
+    places = row * width + offset + outputs[None, :]
+    if residual is not None:
+        y += load_wide(residual + places, present & kept)
+    tl.store(out + places, y, present & kept)

@@ -1,0 +1,108 @@
+"""RMSNorm and LayerNorm, optionally gated and in groups."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import load_wide, padded, silu, strides
+
+
+@triton.jit
+def _gated(x: tl.tensor, gate: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    tile = load_wide(x + columns, mask)
+    if gate is not None:
+        tile *= silu(load_wide(gate + columns, mask))
+    return tile
+
+
+@triton.jit
+def moments(
+    x: tl.tensor,
+    gate: tl.tensor,
+    present: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    CENTER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """The mean (0 without CENTER) and the inverse deviation of the WIDTH values after each of (rows, 1) pointers."""
+    lanes = tl.arange(0, BLOCK)[None, :]
+    mean = tl.zeros(present.shape, tl.float32)
+    if CENTER:
+        sums = tl.zeros((present.shape[0], BLOCK), tl.float32)
+        for start in range(0, WIDTH, BLOCK):
+            sums += _gated(x, gate, start + lanes, present & (start + lanes < WIDTH))
+        mean = tl.sum(sums, 1, keep_dims=True) / WIDTH
+    squares = tl.zeros((present.shape[0], BLOCK), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        mask = present & (start + lanes < WIDTH)
+        deviation = tl.where(mask, _gated(x, gate, start + lanes, mask) - mean, 0.0)
+        squares += deviation * deviation
+    return mean, tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def norm_rows(
+    out: tl.tensor,
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    x_strides: tl.tuple,
+    gate_strides: tl.tuple,
+    tokens: tl.tensor,
+    eps: tl.tensor,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CENTER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """x, gate, out: (batch, T, GROUPS·WIDTH). Writes `out` only.
+
+    A program takes one group of one token: it finds the moments, then reads the group again from cache to scale it.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    first = program % GROUPS * WIDTH
+    token = program // GROUPS % tokens
+    row = program // GROUPS // tokens
+    x += row * x_strides[0] + token * x_strides[1] + first
+    if gate is not None:
+        gate += row * gate_strides[0] + token * gate_strides[1] + first
+    mean, scale = moments(x, gate, tl.full((1, 1), True, tl.int1), eps, WIDTH, CENTER, BLOCK)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        inside = columns < WIDTH
+        y = (_gated(x, gate, columns, inside) - mean) * scale * load_wide(weight + first + columns, inside)
+        if bias is not None:
+            y += load_wide(bias + first + columns, inside)
+        tl.store(out + program * WIDTH + columns, y, inside)
+
+
+def norm_as(
+    dtype: torch.dtype,
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    groups: int,
+    center: bool,
+) -> Tensor:
+    """`norm`, with the result in `dtype`."""
+    batch, tokens, width = x.shape
+    out = x.new_empty(x.shape, dtype=dtype)
+    block = padded(width // groups, most=4096)
+    arguments = (out, x, gate, weight, bias, strides(x, 2), strides(gate, 2), tokens, eps)
+    with torch.cuda.device_of(x):
+        norm_rows[(batch * tokens * groups,)](
+            *arguments, groups, width // groups, center, block, num_warps=padded(block // 256, most=8)
+        )
+    return out
+
+
+def norm(
+    x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, groups: int, center: bool
+) -> Tensor:
+    """See `fastdecode.ops.norm.norm`. One launch."""
+    return norm_as(x.dtype, x, gate, weight, bias, eps, groups, center)

@@ -1,0 +1,123 @@
+"""The state-space recurrence, token by token: the decode step, and any form that the chunked scan doesn't cover."""
+
+import triton
+import triton.language as tl
+
+from fastdecode.kernels.common import load_wide, real_tokens, silu
+
+
+@triton.jit
+def step_size(dt: tl.tensor, limits: tl.tuple, SOFTPLUS: tl.constexpr) -> tl.tensor:
+    """Δ, from dt with its bias added."""
+    if SOFTPLUS:
+        # log(1 + small), corrected for the rounding of the sum: Δ is often so small that the sum loses its digits.
+        small = tl.exp(-tl.abs(dt))
+        rounded = (1.0 + small) - 1.0
+        dt = tl.where(dt < 0, 0.0, dt) + tl.where(rounded == 0, small, tl.log(1.0 + small) * (small / rounded))
+    dt = tl.where(dt < limits[0], limits[0], dt)
+    return tl.where(dt > limits[1], limits[1], dt)
+
+
+@triton.jit
+def find_slot(slots: tl.tensor, row: tl.tensor, slot_count: tl.tensor) -> tl.tuple:
+    """Where a row's state is, and whether that is within the buffer."""
+    slot = row
+    placed = tl.full((), True, tl.int1)
+    if slots is not None:
+        slot = tl.load(slots + row).to(tl.int64)
+        placed = (slot >= 0) & (slot < slot_count)
+    return slot, placed
+
+
+@triton.jit
+def _parameter(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor, PER_HEAD: tl.constexpr) -> tl.tensor:
+    """A scalar where the whole head shares the value, else a tile."""
+    return tl.load(pointer).to(tl.float32) if PER_HEAD else load_wide(pointer + offsets, mask)
+
+
+@triton.jit(do_not_specialize=["tokens", "slot_count"])
+def ssm_update(
+    out: tl.tensor,
+    x: tl.tensor,
+    state: tl.tensor,
+    dt: tl.tensor,
+    A: tl.tensor,
+    B: tl.tensor,
+    C: tl.tensor,
+    D: tl.tensor,
+    z: tl.tensor,
+    dt_bias: tl.tensor,
+    counts: tl.tensor,
+    slots: tl.tensor,
+    x_strides: tl.tuple,
+    dt_strides: tl.tuple,
+    A_strides: tl.tuple,
+    B_strides: tl.tuple,
+    C_strides: tl.tuple,
+    D_strides: tl.tuple,
+    z_strides: tl.tuple,
+    bias_strides: tl.tuple,
+    limits: tl.tuple,
+    tokens: tl.tensor,
+    slot_count: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    A_IS_LOG: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
+    PER_HEAD: tl.constexpr,
+    ONE_TOKEN: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). state: (slots, HEADS, HEAD_DIM, SIZE).
+
+    Mutates `state`. A program holds BLOCK_CHANNELS rows of one head's state in registers, so each element is read
+    and written once. With PER_HEAD, Δ and A are scalars and the decay takes one exponential. No load waits for the
+    row's count: padding is computed on, and its results are discarded.
+    """
+    CHANNEL_BLOCKS: tl.constexpr = (HEAD_DIM + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
+    program = tl.program_id(0)
+    head = (program // CHANNEL_BLOCKS % HEADS).to(tl.int64)
+    row = (program // CHANNEL_BLOCKS // HEADS).to(tl.int64)
+    group = head // (HEADS // GROUPS)
+    channels = (program % CHANNEL_BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[:, None]).to(tl.int64)
+    lanes = tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :]
+    in_head = channels < HEAD_DIM
+    in_size = lanes < SIZE
+    inside = in_head & in_size
+
+    slot, placed = find_slot(slots, row, slot_count)
+    state += ((slot * HEADS + head) * HEAD_DIM + channels) * SIZE + lanes
+    current = load_wide(state, inside & placed)
+    count = tl.where(placed, real_tokens(counts, row, tokens), 0)
+    rate = _parameter(A + head * A_strides[0], channels * A_strides[1] + lanes * A_strides[2], inside, PER_HEAD)
+    if A_IS_LOG:
+        rate = -tl.exp(rate)
+
+    for index in range(1 if ONE_TOKEN else tokens):
+        token = tl.full((), 0, tl.int64) + index
+        inputs = load_wide(x + row * x_strides[0] + token * x_strides[1] + head * x_strides[2] + channels, in_head)
+        write = load_wide(B + row * B_strides[0] + token * B_strides[1] + group * B_strides[2] + lanes, in_size)
+        read = load_wide(C + row * C_strides[0] + token * C_strides[1] + group * C_strides[2] + lanes, in_size)
+        head_dt = dt + row * dt_strides[0] + token * dt_strides[1] + head * dt_strides[2]
+        step = _parameter(head_dt, channels * dt_strides[3], in_head, PER_HEAD)
+        if dt_bias is not None:
+            step += _parameter(dt_bias + head * bias_strides[0], channels * bias_strides[1], in_head, PER_HEAD)
+        if D is not None:
+            skip = load_wide(D + head * D_strides[0] + channels * D_strides[1], in_head)
+        if z is not None:
+            gate = load_wide(z + row * z_strides[0] + token * z_strides[1] + head * z_strides[2] + channels, in_head)
+        step = step_size(step, limits, SOFTPLUS)
+        current = tl.where(token < count, current * tl.exp(step * rate) + step * inputs * write, current)
+        y = tl.sum(current * read, 1, keep_dims=True)
+        if D is not None:
+            y += skip * inputs
+        if z is not None:
+            y *= silu(gate)
+        y = tl.where(token < count, y, 0.0)
+        tl.store(out + ((row * tokens + token) * HEADS + head) * HEAD_DIM + channels, y, in_head)
+
+    tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
+    tl.store(state, current, inside & (count > 0))

@@ -1,0 +1,174 @@
+"""Times a few launch configurations for each shape on the user's card, and remembers the fastest."""
+
+import functools
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from fastdecode.kernels import tuning_cache
+
+Candidate = TypeVar("Candidate")
+Timer = Callable[[Callable[[], object]], float]  # the seconds that one call takes on the device
+
+SCRATCH_BYTES = 256 << 20  # the most state that a trial allocates, a copy of it apart
+BUDGET_SECONDS = 15.0  # nearly all of it is spent compiling
+_FLUSH_BYTES = 256 << 20  # several times any card's L2 cache
+_REPEATS = 15
+_MARGIN = 0.99  # an earlier candidate keeps its place against one that is faster only by noise
+
+_logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Trial(Generic[Candidate]):
+    """One call on scratch buffers. `run` mutates `state` and nothing else; `precision` lists the dtypes it rounds to."""
+
+    run: Callable[[Candidate], Tensor]
+    precision: Sequence[torch.dtype]
+    state: Sequence[Tensor] = ()
+
+
+@dataclass
+class _Session:
+    timer: Timer | None
+    seconds_left: float
+    tried: set[str] = field(default_factory=set)
+    progress: tqdm | None = None
+
+
+_session: ContextVar[_Session | None] = ContextVar("tuning", default=None)
+
+
+@contextmanager
+def enabled(timer: Timer | None = None, budget: float = BUDGET_SECONDS) -> Iterator[None]:
+    """Tune each shape that this thread meets in the block and that has no stored choice.
+
+    Once `budget` seconds are spent, further shapes keep their defaults until a later block. Without a `timer`, only
+    CUDA tensors are tuned.
+    """
+    session = _Session(timer, budget)
+    token = _session.set(session)
+    try:
+        yield
+    finally:
+        _session.reset(token)
+        if session.progress is not None:
+            session.progress.close()
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Normal values for a trial, drawn without moving the user's random state."""
+    return torch.randn(tuple(shape), dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
+
+
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for each device, because cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def device_seconds(call: Callable[[], object]) -> float:
+    """The median time of `call` on the current CUDA device, as a decode step would see it.
+
+    It is replayed from a graph, which leaves Python out. A long read before each replay empties the L2 cache, and
+    lets the host queue the replay before the device is ready for it.
+    """
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+        flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
+        call()  # whatever is set up on a stream's first use must not happen during capture
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            call()
+        finally:
+            graph.capture_end()
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
+        for start, end in events:
+            flush.sum()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events) / 1000
+
+
+def _agree(actual: Tensor, expected: Tensor, precision: Sequence[torch.dtype]) -> bool:
+    tolerance = max(1e-4, *(4 * torch.finfo(dtype).eps for dtype in precision))
+    return bool((actual - expected).abs_().max() <= tolerance * expected.abs().max())
+
+
+def _fastest(candidates: Sequence[Candidate], trial: Trial[Candidate], timer: Timer) -> list[Candidate]:
+    """The fastest of the candidates that run and agree with the first that ran, or nothing if none ran."""
+    initial = [tensor.clone() for tensor in trial.state]
+    expected: list[Tensor] = []
+    best: list[Candidate] = []
+    least = float("inf")
+    for candidate in candidates:
+        try:
+            for tensor, saved in zip(trial.state, initial, strict=True):
+                tensor.copy_(saved)
+            results = [trial.run(candidate), *trial.state]
+            expected = expected or [tensor.clone() for tensor in results]
+            if not all(_agree(*pair, trial.precision) for pair in zip(results, expected, strict=True)):
+                _logger.info("dropped %s: its results differ", candidate)
+                continue
+            seconds = timer(functools.partial(trial.run, candidate))
+        except Exception as error:  # compilers and drivers raise many types, and all mean the same here
+            _logger.info("dropped %s: %s", candidate, error)
+            continue
+        if seconds < least * _MARGIN:
+            best, least = [candidate], seconds
+    return best
+
+
+def _may_tune(session: _Session, shape: str, device: torch.device) -> bool:
+    if shape in session.tried or session.seconds_left <= 0:
+        return False
+    return not torch.cuda.is_current_stream_capturing() if device.type == "cuda" else session.timer is not None
+
+
+def choose(
+    key: tuple[object, ...],
+    candidates: Sequence[Candidate],
+    device: torch.device,
+    make_trial: Callable[[], Trial[Candidate]],
+) -> Candidate:
+    """The stored choice for `key`, whose first item names the op. Without one, tune if enabled, else take the first."""
+    choices = tuning_cache.choices(device)
+    shape = repr(key)
+    if name := choices.names.get(shape):
+        for candidate in candidates:
+            if repr(candidate) == name:
+                return candidate
+    session = _session.get()
+    if session is None or not _may_tune(session, shape, device):
+        return candidates[0]
+
+    session.tried.add(shape)
+    if session.progress is None:
+        session.progress = tqdm(desc="fastdecode: tuning kernels for this card", unit=" shapes")
+    session.progress.set_postfix_str(str(key[0]))
+    started = time.perf_counter()
+    try:
+        with torch.no_grad():
+            best = _fastest(list(dict.fromkeys(candidates)), make_trial(), session.timer or device_seconds)
+    except torch.OutOfMemoryError:
+        _logger.info("no memory to tune %s", shape)
+        best = []
+    session.seconds_left -= time.perf_counter() - started
+    session.progress.update()
+    if not best:
+        return candidates[0]
+    choices.add(shape, repr(best[0]))
+    return best[0]

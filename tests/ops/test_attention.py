@@ -1,0 +1,140 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastdecode import ops
+from fastdecode.ops.attention import attention, reference
+from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
+
+CASES = {
+    "first-token": dict(tokens=1, lengths=[0], capacity=70),
+    "split": dict(tokens=1, lengths=[150], capacity=300, kv_heads=2, group=3, half=12),
+    "ragged": dict(tokens=1, lengths=[70, 9, -4, 3], counts=[1, 0, 6, -1], capacity=100, half=5),
+    "past-the-ring": dict(tokens=1, lengths=[1000, 75], capacity=75, head_dim=80, half=40),
+    "past-the-window": dict(tokens=1, lengths=[95, 20], capacity=90, window=67, positions=80),
+    "window-of-one": dict(tokens=1, lengths=[5], capacity=8, window=1),
+    "71-heads": dict(tokens=1, lengths=[21], capacity=40, group=71, head_dim=64, half=32),
+    "wide-heads": dict(tokens=1, lengths=[40], capacity=50, group=14, head_dim=256, half=128),
+    "longest-text": dict(tokens=1, lengths=[2**31 - 1], capacity=23, head_dim=7, positions=5),
+    "prompt": dict(tokens=70, lengths=[0], capacity=80, group=2, half=12),
+    "ragged-chunk": dict(tokens=9, lengths=[70, -1, 4], counts=[12, 4, 0], capacity=90, kv_heads=2, half=5),
+    "chunk-past-the-ring": dict(tokens=50, lengths=[33, 2], counts=[50, 21], capacity=13, group=3, half=12),
+    "chunk-past-the-window": dict(tokens=40, lengths=[85], capacity=90, window=19, group=4, positions=110),
+    "chunk-of-71-heads": dict(tokens=2, lengths=[6], capacity=9, group=71, head_dim=7, half=3),
+    "chunk-of-wide-heads": dict(tokens=3, lengths=[2**31 - 2], capacity=35, head_dim=256, half=128),
+}
+
+
+def make(
+    backend,
+    dtype,
+    tokens,
+    lengths,
+    capacity,
+    counts=None,
+    kv_heads=1,
+    group=2,
+    head_dim=24,
+    half=0,
+    window=0,
+    positions=0,
+):
+    batch, kind = len(lengths), backend.activations(dtype)
+    q = backend.sliced(batch, tokens, kv_heads, group, head_dim, dtype=kind)
+    k, v = (backend.sliced(batch, tokens, kv_heads, head_dim, dtype=kind) for _ in range(2))
+    poison_padding(counts, q, k, v)
+    keys, values = (backend.random(batch, kv_heads, capacity, head_dim, dtype=dtype) for _ in range(2))
+    poison_padding(lengths, keys.transpose(1, 2), values.transpose(1, 2))
+    angles = backend.random(batch, tokens, half, scale=3)
+    rotation = torch.stack([angles.cos(), angles.sin()], 2) if half else None
+    key_bias = backend.random(kv_heads * group, positions) if positions else None
+    rows = (backend.integers(lengths), backend.integers(counts))
+    return [q, k, v, keys, values, *rows, rotation, key_bias, head_dim**-0.5, window]
+
+
+def check(backend, arguments, precision):
+    wanted = exact(arguments)
+    wanted[3:5] = [cache.to("cpu", copy=True) for cache in arguments[3:5]]  # new keys are rounded to their dtype
+    result = attention(*arguments, backend.name)
+    assert result.dtype == arguments[0].dtype and result.is_contiguous()
+    assert_near(result, reference(*wanted), precision)
+    assert_near(arguments[3], wanted[3], arguments[3].dtype)
+    torch.testing.assert_close(arguments[4].cpu(), wanted[4], rtol=0, atol=0, equal_nan=True)
+    return result
+
+
+@each_dtype
+@pytest.mark.parametrize("case", CASES)
+def test_matches_float64(backend, case, dtype):
+    result = check(backend, make(backend, dtype, **CASES[case]), dtype)
+    assert_padding_is_zero(result, CASES[case].get("counts"))
+
+
+@pytest.mark.parametrize("case", ["split", "ragged-chunk"])
+@pytest.mark.parametrize(("activations", "cache"), [(FLOAT32, BFLOAT16), (BFLOAT16, FLOAT32)], ids=str)
+def test_mixed_dtypes(backend, case, activations, cache):
+    arguments = make(backend, activations, **CASES[case])
+    arguments[3:5] = [tensor.to(cache) for tensor in arguments[3:5]]
+    check(backend, arguments, BFLOAT16)
+
+
+@pytest.mark.parametrize("case", ["split", "chunk-past-the-window"])
+@pytest.mark.parametrize("offset", [-120.0, 120.0])
+def test_scores_beyond_the_range_of_exp(backend, case, offset):
+    arguments = make(backend, FLOAT32, **{**CASES[case], "positions": 200})
+    arguments[8] += offset
+    check(backend, arguments, FLOAT32)
+
+
+def naive(q, k, v, angles, window, key_bias=None):
+    """Attention over a whole text, with RoPE as a complex product. q, k, v: (batch, T, heads or kv_heads, head_dim)."""
+    q, k, v, angles = exact([q, k, v, angles])
+
+    def rotate(x):
+        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles[:, :, None])
+        return torch.cat([turned.real, turned.imag], -1)
+
+    seen = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).tril().triu(1 - window)
+    mask = seen if key_bias is None else key_bias[:, None].where(seen, -torch.inf)
+    heads_first = (tensor.transpose(1, 2) for tensor in (rotate(q), rotate(k), v))
+    return F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(1, 2)
+
+
+@pytest.mark.parametrize(("capacity", "window"), [(30, None), (7, None), (9, 5)])
+def test_a_text_in_pieces_matches_torch(backend, capacity, window):
+    q, k, v, angles = (backend.random(1, 21, *shape) for shape in [(4, 10), (2, 10), (2, 10), (5,)])
+    caches = [torch.full((1, 2, capacity, 10), torch.nan, device=backend.device) for _ in range(2)]
+    pieces = []
+    for start, stop in [(0, 11), (11, 12), (12, 20), (20, 21)]:
+        *new, part = (tensor[:, start:stop] for tensor in (q, k, v, angles))
+        options = dict(cos=part.cos(), sin=part.sin(), window=window, backend=backend.name)
+        pieces.append(ops.cached_attention(*new, *caches, backend.integers([start]), **options))
+    assert_near(torch.cat(pieces, 1), naive(q, k, v, angles, window or capacity), FLOAT32)
+
+
+def test_reference_adds_the_key_bias_by_position():
+    q, k, v, key_bias = (torch.randn(s, dtype=torch.float64) for s in [(1, 8, 4, 6), *[(1, 8, 2, 6)] * 2, (4, 8)])
+    caches = [torch.zeros(1, 2, 3, 6, dtype=torch.float64) for _ in range(2)]
+    pieces = []
+    for start in (0, 4):
+        new = (tensor[:, start : start + 4] for tensor in (q.unflatten(2, (2, 2)), k, v))
+        pieces.append(reference(*new, *caches, torch.tensor([start]), None, None, key_bias, 6**-0.5, 0))
+    torch.testing.assert_close(torch.cat(pieces, 1).flatten(2, 3), naive(q, k, v, torch.zeros(1, 8, 3), 3, key_bias))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": torch.ones(1, 1, 3, 8)}, ValueError, "2 KV heads must divide the 3 query heads"),
+        ({"key_cache": torch.ones(1, 2, 5, 4)}, ValueError, r"shape \(1, 2, capacity, 8\), got \(1, 2, 5, 4\)"),
+        ({"value_cache": torch.ones(1, 5, 2, 8).transpose(1, 2)}, ValueError, "must be contiguous, got strides"),
+        ({"lengths": torch.zeros(1, dtype=torch.int64)}, TypeError, "torch.int32, got torch.int64"),
+        ({"cos": torch.ones(1, 1, 5), "sin": torch.ones(1, 1, 5)}, ValueError, "at most 8 channels .* got 10"),
+        ({"window": 0}, ValueError, "positive or None, got 0"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    shapes = dict(q=(1, 1, 4, 8), k=(1, 1, 2, 8), v=(1, 1, 2, 8), key_cache=(1, 2, 5, 8), value_cache=(1, 2, 5, 8))
+    arguments = {name: torch.ones(shape) for name, shape in shapes.items()}
+    with pytest.raises(error, match=message):
+        ops.cached_attention(**{**arguments, "lengths": torch.zeros(1, dtype=torch.int32), **change})
