@@ -11,7 +11,7 @@ from fastdecode.ops import norm as norm_op
 from fastdecode.ops.checks import Check, as_activation, packed, wide
 from fastdecode.ops.registry import choose_backend, register, triton_kernels
 
-# The order is that of `Activation` in csrc/math.h.
+# The order is that of `Activation` in csrc/functions.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "silu": F.silu,

@@ -1,0 +1,75 @@
+// fastdecode/ops/attention.py: stage the new keys and values, attend, then append them to the cache.
+#include "attention.h"
+
+namespace fastdecode {
+
+Attention::Attention(const Call& call, Team& team)
+    : out(call.tensors[0]),
+      q(call.tensors[1]),
+      k(call.tensors[2]),
+      v(call.tensors[3]),
+      keys(call.tensors[4]),
+      values(call.tensors[5]),
+      lengths(call.tensors[6]),
+      counts(call.tensors[7]),
+      rotation(call.tensors[8]),
+      key_bias(call.tensors[9]),
+      batch(q.size[0]),
+      tokens(q.size[1]),
+      kv_heads(q.size[2]),
+      group(q.size[3]),
+      head_dim(q.size[4]),
+      capacity(keys.size[2]),
+      window(call.scalars[1] > 0 ? Index(call.scalars[1]) : capacity),
+      key_bytes(head_dim * (keys.dtype == Dtype::f32 ? 4 : 2)),
+      scale(float(call.scalars[0])),
+      new_keys(team.shared<char>(batch * kv_heads * tokens * key_bytes)),
+      new_values(team.shared<char>(batch * kv_heads * tokens * key_bytes)) {}
+
+void Attention::rotate(const float* from, Index row, Index token, float factor, float* to) const {
+  const Index half = rotation ? rotation.size[3] : 0;
+  for (Index i = 0; i < half; i += kLanes) {
+    const float* table = rotation.at<float>(row, token);
+    const Vec cos = load(table + i, half - i), sin = load(table + half + i, half - i);
+    const Vec first = load(from + i, half - i), second = load(from + half + i, half - i);
+    store(to + i, (first * cos - second * sin) * factor, half - i);
+    store(to + half + i, (second * cos + first * sin) * factor, half - i);
+  }
+  for (Index i = 2 * half; i < head_dim; i += kLanes) store(to + i, load(from + i, head_dim - i) * factor, head_dim - i);
+}
+
+void attention(const Call& call, Team& team) {
+  const Attention op(call, team);
+  const auto each_token = [&](auto&& body) {
+    team.each(op.batch * op.tokens, 32, [&](Index index) {
+      const Index row = index / op.tokens, token = index % op.tokens;
+      for (Index head = 0; token < op.count(row) && head < op.kv_heads; ++head) body(row, token, head);
+    });
+  };
+  const auto narrow = [&](const float* from, char* to) {
+    with_type(op.keys.dtype, [&](auto type) {
+      for (Index i = 0; i < op.head_dim; i += kLanes) {
+        store(reinterpret_cast<decltype(type)*>(to) + i, load(from + i, op.head_dim - i), op.head_dim - i);
+      }
+    });
+  };
+
+  float* rotated = team.local<float>(op.head_dim);
+  each_token([&](Index row, Index token, Index head) {
+    op.rotate(op.k.at<float>(row, token, head), row, token, 1.0f, rotated);
+    narrow(rotated, op.new_keys + op.staged_at(row, head, token));
+    narrow(op.v.at<float>(row, token, head), op.new_values + op.staged_at(row, head, token));
+  });
+
+  op.tokens == 1 ? attend_one(op, team) : attend_many(op, team);
+
+  each_token([&](Index row, Index token, Index head) {
+    if (token < op.count(row) - op.capacity) return;  // a later token takes this slot
+    const Index from = op.staged_at(row, head, token);
+    const Index to = op.cached_at(row, head, (op.length(row) + token) % op.capacity);
+    std::memcpy(op.keys.data + to, op.new_keys + from, op.key_bytes);
+    std::memcpy(op.values.data + to, op.new_values + from, op.key_bytes);
+  });
+}
+
+}  // namespace fastdecode

@@ -1,0 +1,128 @@
+// Attention for one token a row. A task reads a share of one KV head's keys, once, for all of its query heads.
+#include "attention.h"
+#include "dots.h"
+
+namespace fastdecode {
+namespace {
+
+constexpr Index kRun = 512;  // keys scored at a time
+constexpr int kHeadsAtOnce = 4, kVecsAtOnce = kRegisters / 8;
+constexpr Index kPrefetchBytes = 2048;
+
+// mixed[head] += Σ weights[head][key]·values[key], for Vecs vectors of channels, of which `channels` exist.
+template <class T, int Heads, int Vecs, bool Whole>
+void mix(const T* values, Index keys, Index head_dim, Index channels, const float* weights, float* mixed, Index stride) {
+  Vec totals[Heads][Vecs] = {};
+  for (Index key = 0; key < keys; ++key, values += head_dim) {
+    for (Index line = 0; line < Vecs * kLanes * Index(sizeof(T)); line += 64) prefetch(values, kPrefetchBytes + line);
+    UNROLL for (int v = 0; v < Vecs; ++v) {
+      const Vec value = Whole ? load(values + v * kLanes) : load(values + v * kLanes, channels - v * kLanes);
+      UNROLL for (int h = 0; h < Heads; ++h) totals[h][v] += weights[h * kRun + key] * value;
+    }
+  }
+  UNROLL for (int h = 0; h < Heads; ++h) {
+    UNROLL for (int v = 0; v < Vecs; ++v) {
+      float* to = mixed + h * stride + v * kLanes;
+      store(to, load(to) + totals[h][v]);
+    }
+  }
+}
+
+void mix_all(const Attention& op, const char* values, Index keys, const float* weights, float* mixed, Index stride) {
+  with_type(op.keys.dtype, [&](auto type) {
+    using T = decltype(type);
+    for (Index head = 0; head < op.group; head += kHeadsAtOnce) {
+      for (Index i = 0; i < op.head_dim; i += kVecsAtOnce * kLanes) {
+        const Index channels = least(kVecsAtOnce * kLanes, op.head_dim - i);
+        with_constant<kHeadsAtOnce>(op.group - head, [&](auto heads) {
+          with_constant<kVecsAtOnce>(ceil_div(channels, kLanes), [&](auto vecs) {
+            constexpr int kHeads = decltype(heads)::value, kVecs = decltype(vecs)::value;
+            const auto run = channels % kLanes ? mix<T, kHeads, kVecs, false> : mix<T, kHeads, kVecs, true>;
+            run(reinterpret_cast<const T*>(values) + i, keys, op.head_dim, channels, weights + head * kRun,
+                mixed + head * stride + i, stride);
+          });
+        });
+      }
+    }
+  });
+}
+
+// A softmax in progress: Σ e^(score - peak) in `total`, and the values summed with those weights beside it.
+struct Running {
+  float peak, total;
+};
+
+// Turns scores into weights in place, and rescales what has been mixed so far if the peak has risen.
+void soften(float* scores, Index keys, Running& running, float* mixed, Index stride) {
+  for (Index i = keys; i < round_up(keys, kLanes); ++i) scores[i] = -INFINITY;
+  Vec peaks = splat(running.peak), total{};
+  for (Index i = 0; i < keys; i += kLanes) peaks = larger(load(scores + i), peaks);
+  const float peak = largest(peaks), fade = exp(splat(running.peak - peak))[0];
+  for (Index i = 0; i < keys; i += kLanes) {
+    const Vec weights = exp(load(scores + i) - peak);
+    store(scores + i, weights);
+    total += weights;
+  }
+  for (Index i = 0; i < stride; i += kLanes) store(mixed + i, load(mixed + i) * fade);
+  running = {peak, running.total * fade + sum(total)};
+}
+
+}  // namespace
+
+void attend_one(const Attention& op, Team& team) {
+  const Index heads = op.batch * op.kv_heads, stride = round_up(op.head_dim, kLanes);
+  const Index splits = heads % team.threads() == 0 || heads > 8 * team.threads() ? 1 : team.threads();
+  const Dots dots(op.keys.dtype, op.head_dim, op.group);
+  float* all_mixed = team.shared<float>(heads * splits * op.group * stride);
+  Running* all_running = team.shared<Running>(heads * splits * op.group);
+  float* rotated = team.local<float>(op.head_dim);
+  float* queries = team.local<float>(op.group * dots.stride());
+  float* scores = team.local<float>(op.group * kRun);
+
+  team.run(heads * splits, [&](Index task) {
+    const Index row = task / splits / op.kv_heads, head = task / splits % op.kv_heads, split = task % splits;
+    if (!op.count(row)) return;
+    float* mixed = all_mixed + task * op.group * stride;
+    Running* running = all_running + task * op.group;
+    std::memset(mixed, 0, op.group * stride * sizeof(float));
+    for (Index member = 0; member < op.group; ++member) {
+      running[member] = {-1e30f, 0.0f};
+      op.rotate(op.q.at<float>(row, 0, head, member), row, 0, op.scale, rotated);
+      dots.arrange(rotated, queries + member * dots.stride());
+    }
+    const Index end = op.length(row) + 1, seen = least(end, op.window), first = end - seen;
+    const Index from = first + seen * split / splits, to = first + seen * (split + 1) / splits;
+    op.each_run(row, head, from, to, kRun, [&](Index position, Index count, const char* keys, const char* values) {
+      dots.multiply(keys, count, queries, scores, kRun);
+      for (Index bytes = 0; bytes < least(kPrefetchBytes, count * op.key_bytes); bytes += 64) prefetch(values, bytes);
+      for (Index member = 0; member < op.group; ++member) {
+        float* own = scores + member * kRun;
+        for (Index key = 0; op.key_bias && key < count; ++key) own[key] += op.bias(head, member, position + key);
+        soften(own, count, running[member], mixed + member * stride, stride);
+      }
+      mix_all(op, values, count, scores, mixed, stride);
+    });
+  });
+
+  team.each(heads * op.group, 64, [&](Index index) {
+    const Index head = index / op.group, first = head * splits * op.group + index % op.group;
+    float* to = op.out.at<float>() + index * op.head_dim;
+    std::memset(to, 0, op.head_dim * sizeof(float));
+    if (!op.count(head / op.kv_heads)) return;
+    float peak = -1e30f, total = 0;
+    for (Index split = 0; split < splits; ++split) peak = std::fmax(peak, all_running[first + split * op.group].peak);
+    const auto share = [&](Index part) { return exp(splat(all_running[part].peak - peak))[0]; };
+    for (Index split = 0; split < splits; ++split) {
+      total += share(first + split * op.group) * all_running[first + split * op.group].total;
+    }
+    for (Index split = 0; split < splits; ++split) {
+      const Index part = first + split * op.group;
+      const float weight = share(part) / total;
+      for (Index i = 0; i < op.head_dim; i += kLanes) {
+        store(to + i, load(to + i, op.head_dim - i) + weight * load(all_mixed + part * stride + i), op.head_dim - i);
+      }
+    }
+  });
+}
+
+}  // namespace fastdecode

@@ -1,0 +1,155 @@
+// Attention for many tokens a row. A task is one panel of the queries of one KV head. With a query in each lane, the
+// softmax needs no sum across lanes, and keys outside the panel's window are never read.
+#include "attention.h"
+#include "panel.h"
+
+namespace fastdecode {
+namespace {
+
+constexpr Index kRun = 96;  // keys scored at a time: even, and a multiple of kTileRows
+
+class QueryPanel {
+ public:
+  QueryPanel(const Attention& op, Team& team)
+      : op_(op),
+        pairs_(kHasPairs && op.keys.dtype == Dtype::bf16 && op.head_dim % 2 == 0),
+        queries_(team.local<Line>(op.head_dim)),
+        scores_(team.local<Line>(kRun)),
+        mixed_(team.local<Line>(round_up(op.head_dim, kTileRows))),
+        scratch_(team.local<float>(kRun * op.head_dim)) {}
+
+  // Queries are numbered token by token: query i is head i % group of token i / group.
+  void attend(Index row, Index head, Index first) {
+    row_ = row, head_ = head, first_ = first;
+    count_ = clamp(op_.count(row) * op_.group - first, 0, kPanelLanes);
+    vecs_ = ceil_div(count_, kLanes);
+    for (Index i = count_; i < least(kPanelLanes, op_.tokens * op_.group - first); ++i) {
+      std::memset(result(i), 0, op_.head_dim * sizeof(float));
+    }
+    if (!count_) return;
+    begin();
+    const Index earliest = op_.length(row) + token(0), latest = op_.length(row) + token(count_ - 1);
+    op_.each_run(row, head, most(0, earliest - op_.window + 1), latest + 1, kRun,
+                 [&](Index position, Index count, const char* keys, const char* values) {
+      const Matrix matrix = as_words(op_.keys.dtype, keys, count, op_.head_dim, op_.head_dim, pairs_, scratch_);
+      multiply_panel(matrix, queries_, pairs_ ? op_.head_dim / 2 : op_.head_dim, vecs_, pairs_, false, scores_);
+      if (op_.key_bias) add_bias(position, count);
+      if (position + count - 1 > earliest || position <= latest - op_.window) hide(position, count);
+      soften(count);
+      mix(values, count);
+    });
+    finish();
+  }
+
+ private:
+  Index token(Index i) const { return (first_ + i) / op_.group; }
+  Index member(Index i) const { return (first_ + i) % op_.group; }
+  float* result(Index i) const { return op_.out.at<float>(row_, token(i), head_, member(i)); }
+
+  void begin() {
+    for (Index vec = 0; vec < vecs_; ++vec) {
+      const Index lanes = least(kLanes, count_ - vec * kLanes);
+      for (Index lane = 0; lane < kLanes; ++lane) {
+        const Index i = vec * kLanes + least(lane, lanes - 1);
+        tokens_[vec][lane] = int32_t(token(i));
+        op_.rotate(op_.q.at<float>(row_, token(i), head_, member(i)), row_, token(i), op_.scale, scratch_ + lane * op_.head_dim);
+      }
+      pack_panel(scratch_, lanes, op_.head_dim, pairs_, queries_, vec);
+      peak_[vec] = splat(-1e30f);
+      total_[vec] = Vec{};
+    }
+    std::memset(mixed_, 0, round_up(op_.head_dim, kTileRows) * sizeof(Line));
+  }
+
+  void add_bias(Index position, Index keys) {
+    for (Index i = 0; i < count_; ++i) {
+      const Index own = member(i);
+      for (Index key = 0; key < keys; ++key) scores_[key].vecs[i / kLanes][i % kLanes] += op_.bias(head_, own, position + key);
+    }
+  }
+
+  void hide(Index position, Index keys) {
+    const int32_t first = int32_t(position - op_.length(row_)), window = int32_t(least(op_.window, INT32_MAX));
+    for (int32_t key = 0; key < keys; ++key) {
+      for (Index vec = 0; vec < vecs_; ++vec) {
+        const Ints age = tokens_[vec] - (first + key);
+        scores_[key].vecs[vec] = (age >= 0) & (age < window) ? scores_[key].vecs[vec] : splat(-INFINITY);
+      }
+    }
+  }
+
+  // Turns the scores into weights, paired up if the values will be.
+  void soften(Index keys) {
+    for (Index vec = 0; vec < vecs_; ++vec) {
+      if (keys % 2) scores_[keys].vecs[vec] = splat(-INFINITY);
+      Vec peak = peak_[vec], total{};
+      for (Index key = 0; key < keys; key += 2) peak = larger(larger(scores_[key].vecs[vec], scores_[key + 1].vecs[vec]), peak);
+      for (Index key = 0; key < keys; key += 2) {
+        const Vec even = exp(scores_[key].vecs[vec] - peak), odd = exp(scores_[key + 1].vecs[vec] - peak);
+        total += even + odd;
+        if (pairs_) {
+          scores_[key / 2].vecs[vec] = make_pairs(even, odd);
+        } else {
+          scores_[key].vecs[vec] = even;
+          scores_[key + 1].vecs[vec] = odd;
+        }
+      }
+      const Vec fade = exp(peak_[vec] - peak);
+      for (Index i = 0; i < op_.head_dim; ++i) mixed_[i].vecs[vec] *= fade;
+      total_[vec] = total_[vec] * fade + total;
+      peak_[vec] = peak;
+    }
+  }
+
+  void mix(const char* values, Index keys) {
+    const Index width = op_.head_dim;
+    const void* words = scratch_;
+    if (pairs_) {  // the sum runs over keys, so a pair is one channel of two keys
+      for (Index key = 0; key < keys; key += 2) {
+        const BFloat16* even = reinterpret_cast<const BFloat16*>(values) + key * width;
+        for (Index i = 0; i < width; i += kLanes) {
+          const Vec odd = key + 1 < keys ? load(even + width + i, width - i) : Vec{};
+          store(scratch_ + key / 2 * width + i, Vec(Words(load(even + i, width - i)) >> 16 | Words(odd)), width - i);
+        }
+      }
+    } else {
+      words = as_words(op_.keys.dtype, values, keys, width, width, false, scratch_).words;
+    }
+    multiply_panel({words, width, 1, width}, scores_, pairs_ ? ceil_div(keys, 2) : keys, vecs_, pairs_, true, mixed_);
+  }
+
+  void finish() {
+    for (Index vec = 0; vec < vecs_; ++vec) {
+      const Vec inverse = 1.0f / total_[vec];
+      for (Index i = 0; i < op_.head_dim; i += kLanes) {
+        Vec square[kLanes];
+        UNROLL for (int r = 0; r < kLanes; ++r) square[r] = mixed_[least(i + r, op_.head_dim - 1)].vecs[vec] * inverse;
+        transpose(square);
+        for (Index lane = 0; lane < least(kLanes, count_ - vec * kLanes); ++lane) {
+          store(result(vec * kLanes + lane) + i, square[lane], op_.head_dim - i);
+        }
+      }
+    }
+  }
+
+  const Attention& op_;
+  const bool pairs_;
+  Line *const queries_, *const scores_, *const mixed_;
+  float* const scratch_;
+  Index row_ = 0, head_ = 0, first_ = 0, count_ = 0, vecs_ = 0;
+  Ints tokens_[kPanelVecs];
+  Vec peak_[kPanelVecs], total_[kPanelVecs];
+};
+
+}  // namespace
+
+void attend_many(const Attention& op, Team& team) {
+  const Index panels = ceil_div(op.tokens * op.group, kPanelLanes);
+  QueryPanel panel(op, team);
+  team.run(op.batch * op.kv_heads * panels, [&](Index task) {
+    const Index head = task / panels, latest_first = panels - 1 - task % panels;  // the long tasks go first
+    panel.attend(head / op.kv_heads, head % op.kv_heads, latest_first * kPanelLanes);
+  });
+}
+
+}  // namespace fastdecode

@@ -1,0 +1,64 @@
+// fastdecode/ops/conv.py. A task is a block of channels of one row, through all of its tokens.
+#include "functions.h"
+#include "team.h"
+
+namespace fastdecode {
+namespace {
+
+constexpr Index kBlockVecs = 512 / kLanes;
+
+// to[tap] = that tap of kLanes channels.
+void load_taps(const Tensor& weight, Index channel, Index count, Vec* to) {
+  const Index taps = weight.size[1];
+  if (taps == 4 && count >= kLanes) {  // Mamba's width, by shuffles in place of gathers
+    Vec raw[4];
+    UNROLL for (int i = 0; i < 4; ++i) raw[i] = load(weight, channel * 4 + i * kLanes, kLanes);
+    const Vec a = evens(raw[0], raw[1]), b = evens(raw[2], raw[3]), c = odds(raw[0], raw[1]), d = odds(raw[2], raw[3]);
+    to[0] = evens(a, b), to[1] = evens(c, d), to[2] = odds(a, b), to[3] = odds(c, d);
+    return;
+  }
+  for (Index tap = 0; tap < taps; ++tap) to[tap] = load(weight, channel * taps + tap, count, taps);
+}
+
+}  // namespace
+
+void conv(const Call& call, Team& team) {
+  const Tensor &out = call.tensors[0], &x = call.tensors[1], &state = call.tensors[2], &weight = call.tensors[3];
+  const Tensor &bias = call.tensors[4], &counts = call.tensors[5];
+  const bool activated = call.scalars[0] != 0;
+  const Index tokens = x.size[1], channels = x.size[2], kept = state.size[1], taps = weight.size[1];
+  const Index blocks = ceil_div(channels, kBlockVecs * kLanes);
+  Vec* weights = team.local<Vec>(kBlockVecs * taps);
+  Vec* history = team.local<Vec>(kBlockVecs * kept);
+
+  team.run(x.size[0] * blocks, [&](Index task) {
+    const Index row = task / blocks, first = task % blocks * kBlockVecs * kLanes, count = real_tokens(counts, row, tokens);
+    const auto each_vec = [&](auto&& body) {
+      for (Index vec = 0, at = first; vec < kBlockVecs && at < channels; ++vec, at += kLanes) body(vec, at, channels - at);
+    };
+    const auto input = [&](Index token, Index vec, Index at, Index left) {
+      return token < 0 ? history[vec * kept + kept + token] : load(x.at<float>(row, token) + at, left);
+    };
+    each_vec([&](Index vec, Index at, Index left) {
+      load_taps(weight, at, left, weights + vec * taps);
+      for (Index i = 0; i < kept; ++i) history[vec * kept + i] = load(state, state.offset(row, i, at), left, state.stride[2]);
+    });
+    for (Index token = 0; token < tokens; ++token) {
+      each_vec([&](Index vec, Index at, Index left) {
+        Vec y{};
+        if (token < count) {
+          if (bias) y = load(bias, at, left);
+          for (Index tap = 0; tap < taps; ++tap) y += weights[vec * taps + tap] * input(token - taps + 1 + tap, vec, at, left);
+        }
+        store(out.at<float>(row, token) + at, activated ? silu(y) : y, left);
+      });
+    }
+    for (Index i = 0; count && i < kept; ++i) {
+      each_vec([&](Index vec, Index at, Index left) {
+        store(state, state.offset(row, i, at), input(count - kept + i, vec, at, left), left, state.stride[2]);
+      });
+    }
+  });
+}
+
+}  // namespace fastdecode

@@ -1,0 +1,28 @@
+// A matrix times a few vectors, where the time is that of reading the matrix: decode's projections and its scores.
+#pragma once
+
+#include "simd.h"
+
+namespace fastdecode {
+
+class Dots {
+ public:
+  Dots(Dtype dtype, Index width, Index vectors)
+      : dtype_(dtype), width_(width), vectors_(vectors), pairs_(kHasPairs && dtype == Dtype::bf16 && vectors > 1) {}
+
+  // The floats that one arranged vector takes.
+  Index stride() const { return round_up(width_, 2 * kLanes) / (pairs_ ? 2 : 1); }
+
+  // Copies a vector into the order, and the precision, in which `multiply` reads it.
+  void arrange(const float* from, float* to) const;
+
+  // out[vector * out_stride + row] = matrix[row] · arranged[vector], for the `rows` rows of a row-major matrix.
+  void multiply(const void* matrix, Index rows, const float* arranged, float* out, Index out_stride) const;
+
+ private:
+  Dtype dtype_;
+  Index width_, vectors_;
+  bool pairs_;
+};
+
+}  // namespace fastdecode

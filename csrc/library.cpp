@@ -1,0 +1,109 @@
+// The C interface: runs a list of calls in one parallel region.
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+
+#include "team.h"
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace fastdecode {
+
+using Kernel = void(const Call&, Team&);
+Kernel advance, attention, conv, embed, linear, norm, pick, rope, ssm;
+
+namespace {
+
+const struct {
+  const char* name;
+  Kernel* kernel;
+} kOps[] = {{"advance", advance}, {"attention", attention}, {"conv", conv}, {"embed", embed}, {"linear", linear},
+            {"norm", norm},       {"pick", pick},           {"rope", rope}, {"ssm", ssm}};
+
+// Scratch memory, kept between calls so that its pages are touched only once.
+class Arena {
+ public:
+  ~Arena() { std::free(memory_); }
+
+  char* reserve(Index bytes) {
+    if (bytes > bytes_ || bytes_ > most(bytes, kKept)) {
+      std::free(memory_);
+      memory_ = static_cast<char*>(std::aligned_alloc(128, bytes));
+      bytes_ = memory_ ? bytes : 0;
+    }
+    return memory_;
+  }
+
+ private:
+  static constexpr Index kKept = 32 << 20;
+  char* memory_ = nullptr;
+  Index bytes_ = 0;
+};
+
+double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+}  // namespace
+
+EXPORT int fastdecode_op(const char* name) {
+  for (const auto& op : kOps) {
+    if (!std::strcmp(op.name, name)) return int(&op - kOps);
+  }
+  return -1;
+}
+
+// Whether this CPU can run a build. Ask the portable build, which runs anywhere.
+EXPORT int fastdecode_supports(const char* variant) {
+  const auto is = [&](const char* name) { return !std::strcmp(variant, name); };
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such CPU has F16C
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (is("avx2")) return avx2;
+  if (is("avx512")) return avx512;
+#if defined(__clang__) || __GNUC__ >= 10
+  if (is("avx512bf16")) return avx512 && __builtin_cpu_supports("avx512bf16");
+#endif
+#elif defined(__aarch64__)
+  if (is("neon")) return 1;
+#endif
+  return is("portable");
+}
+
+// Returns 1, having run nothing, if scratch memory can't be had. `seconds`, if given, receives each call's time.
+EXPORT int fastdecode_run(const Call* calls, Index count, Index threads, double* seconds) {
+  Index shared = 128, local = 0;
+  for (Index i = 0; i < count; ++i) {
+    Team sizing(threads, nullptr, nullptr, nullptr);
+    kOps[calls[i].op].kernel(calls[i], sizing);
+    shared = most(shared, sizing.shared_bytes());
+    local = most(local, sizing.local_bytes());
+  }
+  static thread_local Arena arena;
+  char* scratch = arena.reserve(shared + threads * local);
+  if (!scratch) return 1;
+
+  Progress progress;
+#pragma omp parallel num_threads(threads)
+  {
+#if defined(_OPENMP)
+    const Index thread = omp_get_thread_num();
+#else
+    const Index thread = 0;
+#endif
+    Team team(threads, &progress, scratch, scratch + shared + thread * local);
+    const bool timed = seconds && thread == 0;
+    for (Index i = 0; i < count; ++i) {
+      const double start = timed ? now() : 0;
+      team.begin_op();
+      kOps[calls[i].op].kernel(calls[i], team);
+      if (timed) seconds[i] = now() - start;
+    }
+  }
+  return 0;
+}
+
+}  // namespace fastdecode

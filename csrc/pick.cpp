@@ -1,0 +1,150 @@
+// fastdecode/ops/pick.py. A task is one row. Top-k and top-p are thresholds found by bisection: nothing is sorted.
+#include "functions.h"
+#include "team.h"
+
+namespace fastdecode {
+namespace {
+
+// The candidates of one row, in the order of the vocabulary, padded to whole vectors.
+class Candidates {
+ public:
+  Candidates(Index vocabulary, Team& team)
+      : values_(team.local<float>(vocabulary + kLanes)), ids_(team.local<int32_t>(vocabulary)) {}
+
+  void fill(const float* logits, Index vocabulary, const bool* banned) {
+    count_ = vocabulary;
+    thinned_ = false;
+    std::memcpy(values_, logits, vocabulary * sizeof(float));
+    store(values_ + count_, splat(-INFINITY));
+    if (!banned) return;
+    const void* next = banned;
+    while ((next = std::memchr(next, 1, banned + vocabulary - static_cast<const bool*>(next)))) {
+      values_[static_cast<const bool*>(next) - banned] = -INFINITY;
+      next = static_cast<const bool*>(next) + 1;
+    }
+  }
+
+  // The first of the largest, with NaN above everything, as in torch.argmax.
+  Index best() const {
+    Vec peaks = splat(-INFINITY);
+    Ints invalid{};
+    for (Index i = 0; i < count_; i += kLanes) {
+      const Vec value = load(values_ + i);
+      peaks = larger(value, peaks);
+      invalid |= value != value;
+    }
+    const float peak = any(invalid) ? NAN : largest(peaks);
+    const auto wins = [&](auto value) { return (value == peak) | (value != value); };
+    Index i = 0;
+    while (!any(wins(load(values_ + i)))) i += kLanes;
+    while (!wins(values_[i])) ++i;
+    return i;
+  }
+
+  // Returns -1 if the logits describe no distribution.
+  Index sample(const float* settings, float uniform) {
+    const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
+    const Index first = best();
+    const float peak = values_[first];
+    if (!std::isfinite(peak)) return -1;
+    if (top_k >= 1 && top_k < count_) {
+      keep_from(threshold(-INFINITY, peak, top_k, true, [](Vec) { return splat(1.0f); }), -INFINITY);
+    }
+    for (Index i = 0; i < count_; i += kLanes) store(values_ + i, exp((load(values_ + i) - peak) / temperature));
+    const auto mass = [](Vec weights) { return weights; };
+    float floor = min_p;
+    if (top_p < 1) floor = std::fmax(floor, threshold(0.0f, 1.0f, top_p * measure(0.0f, mass), false, mass));
+    return draw(floor, uniform * measure(floor, mass), first);
+  }
+
+ private:
+  static bool any(Ints lanes) { return largest(Vec(lanes & 0x3f800000)) != 0; }
+
+  // Floats as integers of the same order, and back.
+  static int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
+
+  Index id(Index i) const { return thinned_ ? ids_[i] : i; }
+
+  // The total `size` of the candidates from `floor` up.
+  template <class Size>
+  float measure(float floor, Size size) const {
+    Vec totals[2] = {};
+    const auto part = [&](Index i) { return load(values_ + i) >= floor ? size(load(values_ + i)) : Vec{}; };
+    Index i = 0;
+    for (; i + kLanes < count_; i += 2 * kLanes) totals[0] += part(i), totals[1] += part(i + kLanes);
+    return sum(totals[0] + totals[1] + (i < count_ ? part(i) : Vec{}));
+  }
+
+  // The highest floor in [low, high] that keeps a total `size` of `wanted`. If `exact`, any that keeps just that.
+  template <class Size>
+  float threshold(float low, float high, float wanted, bool exact, Size size) const {
+    const auto to_float = [](Index key) {
+      const int32_t bits = ordered(int32_t(key));
+      return read<float>(&bits);
+    };
+    Index enough = ordered(read<int32_t>(&low)), too_high = Index(ordered(read<int32_t>(&high))) + 1;
+    while (too_high - enough > 1) {
+      const Index middle = enough + (too_high - enough) / 2;
+      const float kept = measure(to_float(middle), size);
+      (kept >= wanted ? enough : too_high) = middle;
+      if (exact && kept == wanted) break;
+    }
+    return to_float(enough);
+  }
+
+  void keep_from(float floor, float padding) {
+    Index kept = 0;
+    for (Index first = 0; first < count_; first += kLanes) {
+      if (!any(load(values_ + first) >= floor)) continue;
+      for (Index i = first; i < least(count_, first + kLanes); ++i) {
+        if (values_[i] >= floor) ids_[kept] = int32_t(i), values_[kept++] = values_[i];
+      }
+    }
+    count_ = kept;
+    thinned_ = true;
+    store(values_ + count_, splat(padding));
+  }
+
+  // The first candidate at which the running sum of the weights passes `target`.
+  Index draw(float floor, double target, Index otherwise) const {
+    double passed = 0;
+    for (Index first = 0; first < count_; first += kLanes) {
+      const Vec weights = load(values_ + first) >= floor ? load(values_ + first) : Vec{};
+      const float total = sum(weights);
+      if (passed + total <= target) {
+        passed += total;
+        continue;
+      }
+      for (Index lane = 0; lane < kLanes; ++lane) {
+        passed += weights[lane];
+        if (weights[lane] > 0 && passed > target) return id(first + lane);
+      }
+    }
+    return otherwise;  // rounding left the target just past the end
+  }
+
+  float* const values_;
+  int32_t* const ids_;
+  Index count_ = 0;
+  bool thinned_ = false;
+};
+
+}  // namespace
+
+void pick(const Call& call, Team& team) {
+  const Tensor &tokens = call.tensors[0], &logits = call.tensors[1], &active = call.tensors[2], &lengths = call.tensors[3];
+  const Tensor &stops = call.tensors[4], &min_lengths = call.tensors[5], &settings = call.tensors[6];
+  const Tensor& uniform = call.tensors[7];
+  const Index vocabulary = logits.size[1];
+  Candidates candidates(vocabulary, team);
+  team.run(logits.size[0], [&](Index row) {
+    if (*active.at<int32_t>(row) <= 0) return;
+    const bool too_short = *lengths.at<int32_t>(row) < *min_lengths.at<int32_t>(row);
+    candidates.fill(logits.at<float>(row), vocabulary, too_short ? stops.at<bool>() : nullptr);
+    const Index token = uniform ? candidates.sample(settings.at<float>(), *uniform.at<float>(row)) : candidates.best();
+    *tokens.at<int64_t>(row) = token;
+    *active.at<int32_t>(row) = token >= 0 && !*stops.at<bool>(token);
+  });
+}
+
+}  // namespace fastdecode

@@ -1,0 +1,23 @@
+// fastdecode/ops/rope.py. A task is a few tokens.
+#include <cmath>
+
+#include "team.h"
+
+namespace fastdecode {
+
+void rope(const Call& call, Team& team) {
+  const Tensor &out = call.tensors[0], &lengths = call.tensors[1], &frequencies = call.tensors[2];
+  const float scale = float(call.scalars[0]);
+  const Index tokens = out.size[1], half = out.size[3];
+  team.each(out.size[0] * tokens, 16, [&](Index index) {
+    const Index row = index / tokens, token = index % tokens;
+    const float position = float(*lengths.at<int32_t>(row) + token);
+    for (Index i = 0; i < half; ++i) {
+      const float angle = position * *frequencies.at<float>(row, i);
+      *out.at<float>(row, token, 0, i) = std::cos(angle) * scale;
+      *out.at<float>(row, token, 1, i) = std::sin(angle) * scale;
+    }
+  });
+}
+
+}  // namespace fastdecode

@@ -1,0 +1,246 @@
+// The vector type of this build, and its loads, stores and shuffles. Only this file names an instruction set.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "call.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__) && !defined(FASTDECODE_PORTABLE)
+#include <arm_neon.h>
+#define FASTDECODE_NEON
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace fastdecode {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(FASTDECODE_NEON)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4), may_alias));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4), may_alias));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4), may_alias));
+using Shorts = uint16_t __attribute__((vector_size(kLanes * 2), may_alias));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+// Calls `body` with a value of the C++ type that stands for `dtype`.
+template <class Body>
+INLINE void with_type(Dtype dtype, Body&& body) {
+  if (dtype == Dtype::bf16) return body(BFloat16{});
+  if (dtype == Dtype::f16) return body(Float16{});
+  body(float{});
+}
+
+// Calls `body` with `count`, which lies in 1..Most, as a compile-time constant.
+template <int Most, class Body>
+INLINE void with_constant(Index count, Body&& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+// Weights mapped from a safetensors file are not aligned, so nothing here assumes alignment.
+template <class T>
+INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Vec splat(float value) { return value - Vec{}; }
+
+template <size_t... I>
+INLINE Ints lane_numbers(std::index_sequence<I...>) {
+  return Ints{int32_t(I)...};
+}
+INLINE Ints lane_numbers() { return lane_numbers(std::make_index_sequence<kLanes>{}); }
+
+INLINE Words extend(Shorts bits) {
+#if defined(__AVX512F__)
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(bits)));
+#else
+  return __builtin_convertvector(bits, Words);
+#endif
+}
+
+INLINE Vec load(const float* from) { return read<Vec>(from); }
+INLINE Vec load(const BFloat16* from) { return Vec(extend(read<Shorts>(from)) << 16); }
+INLINE Vec load(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(FASTDECODE_NEON)
+  return vcvt_f32_f16(read<float16x4_t>(from));
+#else
+  const Words bits = extend(read<Shorts>(from)), magnitude = bits & 0x7fff;
+  const Words normal = (magnitude << 13) + (112u << 23);
+  const Words subnormal = Words(__builtin_convertvector(Ints(magnitude), Vec) * 0x1p-24f);
+  const Words finite = magnitude < 0x400 ? subnormal : normal;
+  return Vec((magnitude >= 0x7c00 ? normal | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+#endif
+}
+
+// Rounds to the nearest bf16, ties to even, and leaves it in the upper half of each lane.
+INLINE Words round_to_bf16(Vec value) {
+  const Words bits = Words(value);
+  return (value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) & 0xffff0000;
+}
+
+INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+INLINE void store(BFloat16* to, Vec value) {
+  const Shorts bits = __builtin_convertvector(round_to_bf16(value) >> 16, Shorts);
+  std::memcpy(to, &bits, sizeof bits);
+}
+INLINE void store(Float16* to, Vec value) {
+#if defined(__AVX512F__)
+  const auto bits = _mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  const auto bits = _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(FASTDECODE_NEON)
+  const auto bits = vcvt_f16_f32(value);
+#else
+  const Words magnitude = Words(value) & 0x7fffffff;
+  const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Words subnormal = Words(Vec(magnitude) + 0.5f) - 0x3f000000;  // one unit in 0.5's last place is 2^-24
+  const Words finite = magnitude < (113u << 23) ? subnormal : normal;
+  const Words special = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words half = (magnitude >= (143u << 23) ? special : finite) | (Words(value) >> 16 & 0x8000);
+  const Shorts bits = __builtin_convertvector(half, Shorts);
+#endif
+  std::memcpy(to, &bits, sizeof bits);
+}
+
+// Loads the first `count` lanes, or all of them if there are more. The others are zero.
+template <class T>
+INLINE Vec load(const T* from, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  T padded[kLanes] = {};
+  if (count > 0) std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+INLINE void store(T* to, Vec value, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, value);
+  T padded[kLanes];
+  store(padded, value);
+  if (count > 0) std::memcpy(to, padded, count * sizeof(T));
+}
+
+// Up to `count` elements, `step` apart, of a tensor of any float dtype.
+INLINE Vec load(const Tensor& tensor, Index offset, Index count, Index step = 1) {
+  Vec value;
+  with_type(tensor.dtype, [&](auto type) {
+    const auto* from = reinterpret_cast<const decltype(type)*>(tensor.data) + offset;
+    if (step == 1) return void(value = load(from, count));
+    decltype(type) gathered[kLanes] = {};
+    for (Index lane = 0; lane < least(count, kLanes); ++lane) gathered[lane] = from[lane * step];
+    value = load(gathered);
+  });
+  return value;
+}
+
+INLINE void store(const Tensor& tensor, Index offset, Vec value, Index count, Index step = 1) {
+  with_type(tensor.dtype, [&](auto type) {
+    auto* to = reinterpret_cast<decltype(type)*>(tensor.data) + offset;
+    if (step == 1) return store(to, value, count);
+    decltype(type) narrowed[kLanes];
+    store(narrowed, value);
+    for (Index lane = 0; lane < least(count, kLanes); ++lane) to[lane * step] = narrowed[lane];
+  });
+}
+
+INLINE float element(const Tensor& tensor, Index offset) {
+  if (tensor.dtype == Dtype::f32) return reinterpret_cast<const float*>(tensor.data)[offset];
+  return load(tensor, offset, 1, 0)[0];
+}
+
+template <int Odd, size_t... I>
+INLINE Vec alternate(Vec a, Vec b, std::index_sequence<I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * I + Odd)...);
+#else
+  return __builtin_shuffle(a, b, Ints{int32_t(2 * I + Odd)...});
+#endif
+}
+// The even, or the odd, lanes of `a` and then of `b`.
+INLINE Vec evens(Vec a, Vec b) { return alternate<0>(a, b, std::make_index_sequence<kLanes>{}); }
+INLINE Vec odds(Vec a, Vec b) { return alternate<1>(a, b, std::make_index_sequence<kLanes>{}); }
+
+// Lane i of the result is the sum of the lanes of vectors[i], for i < Count ≤ kLanes. The sums share their shuffles.
+template <int Count, int Width = kLanes>
+INLINE Vec sum_each(const Vec* vectors) {
+  if constexpr (Width == 1) {
+    return vectors[0];
+  } else {
+    constexpr int kHalf = (Count + 1) / 2;
+    Vec merged[kHalf];
+    UNROLL for (int i = 0; i < kHalf; ++i) {
+      const Vec a = vectors[2 * i], b = vectors[2 * i + 1 < Count ? 2 * i + 1 : 2 * i];
+      merged[i] = evens(a, b) + odds(a, b);
+    }
+    return sum_each<kHalf, Width / 2>(merged);
+  }
+}
+
+INLINE float sum(Vec value) { return sum_each<1>(&value)[0]; }
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE float largest(Vec value) {
+  UNROLL for (int width = kLanes; width > 1; width /= 2) value = larger(evens(value, value), odds(value, value));
+  return value[0];
+}
+
+INLINE void transpose(Vec (&square)[kLanes]) {
+  UNROLL for (int width = kLanes; width > 1; width /= 2) {
+    Vec next[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[i] = evens(square[2 * i], square[2 * i + 1]);
+      next[i + kLanes / 2] = odds(square[2 * i], square[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
+// A "pair" is two bf16 numbers in one lane. Where the CPU multiplies pairs, it does so at twice fp32's rate.
+#if defined(__AVX512BF16__)
+constexpr bool kHasPairs = true;
+INLINE Vec add_pair_products(Vec total, Vec a, Vec b) { return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b)); }
+#else
+constexpr bool kHasPairs = false;
+Vec add_pair_products(Vec total, Vec a, Vec b);  // never called
+#endif
+
+INLINE Vec make_pairs(Vec low, Vec high) { return Vec(round_to_bf16(low) >> 16 | round_to_bf16(high)); }
+INLINE Vec low_of_pairs(Vec pairs) { return Vec(Words(pairs) << 16); }
+INLINE Vec high_of_pairs(Vec pairs) { return Vec(Words(pairs) & 0xffff0000); }
+
+// The address may lie past the end of a buffer: a prefetch never faults.
+template <int Locality = 3>
+INLINE void prefetch(const void* base, Index bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, Locality);
+}
+
+}  // namespace fastdecode

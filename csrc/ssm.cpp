@@ -1,0 +1,165 @@
+// fastdecode/ops/ssm.py. A task is one head of one row, through all of its tokens, so its state stays in the cache.
+#include "functions.h"
+#include "team.h"
+
+namespace fastdecode {
+namespace {
+
+constexpr int kRowsAtOnce = 4;  // rows of a state that share each load of B and C
+constexpr Index kPrefetchBytes = 4096;
+
+class Head {
+ public:
+  Head(const Call& call, Team& team)
+      : out_(call.tensors[0]),
+        x_(call.tensors[1]),
+        state_(call.tensors[2]),
+        dt_(call.tensors[3]),
+        A_(call.tensors[4]),
+        B_(call.tensors[5]),
+        C_(call.tensors[6]),
+        D_(call.tensors[7]),
+        z_(call.tensors[8]),
+        dt_bias_(call.tensors[9]),
+        counts_(call.tensors[10]),
+        slots_(call.tensors[11]),
+        a_is_log_(call.scalars[0] != 0),
+        softplus_(call.scalars[1] != 0),
+        dt_min_(float(call.scalars[2])),
+        dt_max_(float(call.scalars[3])),
+        head_dim_(x_.size[3]),
+        size_(state_.size[3]),
+        rows_(round_up(head_dim_, kLanes)),
+        stride_(round_up(size_, kLanes)),
+        one_decay_(A_.size[1] == 1 && A_.size[2] == 1 && dt_.size[3] == 1 && (!dt_bias_ || dt_bias_.size[1] == 1)),
+        in_place_(state_.dtype == Dtype::f32 && rows_ == head_dim_ && stride_ == size_),
+        padded_state_(team.local<float>(in_place_ ? 0 : rows_ * stride_)),
+        rates_(team.local<float>(one_decay_ ? 1 : rows_ * stride_)),
+        steps_(team.local<float>(rows_)),
+        inputs_(team.local<float>(rows_)),
+        skips_(team.local<float>(rows_)),
+        b_(team.local<float>(stride_)),
+        c_(team.local<float>(stride_)) {}
+
+  void scan(Index row, Index head) const {
+    const Index tokens = x_.size[1], slot = slots_ ? *slots_.at<int32_t>(row) : row;
+    const Index count = slot >= 0 && slot < state_.size[0] ? real_tokens(counts_, row, tokens) : 0;
+    for (Index token = count; token < tokens; ++token) std::memset(out_.at<float>(row, token, head), 0, head_dim_ * 4);
+    if (!count) return;
+
+    const Index first = state_.offset(slot, head);
+    float* state = in_place_ ? state_.at<float>() + first : padded_state_;
+    if (!in_place_) {
+      each_vec(rows_, [&](Index p, Index n, Index left) { store(state + p * stride_ + n, left ? load(state_, first + p * size_ + n, left) : Vec{}); });
+    }
+    read_parameters(head);
+    for (Index token = 0; token < count; ++token) {
+      read_token(row, token, head);
+      one_decay_ ? update<true>(row, token, head, state) : update<false>(row, token, head, state);
+    }
+    if (!in_place_) {
+      each_vec(head_dim_, [&](Index p, Index n, Index left) { store(state_, first + p * size_ + n, load(state + p * stride_ + n), left); });
+    }
+  }
+
+ private:
+  // Calls body(p, n, elements that exist from there on) over `rows` padded rows.
+  template <class Body>
+  void each_vec(Index rows, Body&& body) const {
+    for (Index p = 0; p < rows; ++p) {
+      for (Index n = 0; n < size_; n += kLanes) body(p, n, p < head_dim_ ? size_ - n : 0);
+    }
+  }
+
+  static Index step_along(const Tensor& tensor, int dim) { return tensor.size[dim] > 1 ? tensor.stride[dim] : 0; }
+
+  void read_parameters(Index head) const {
+    for (Index p = 0; p < rows_; p += kLanes) {
+      store(skips_ + p, D_ ? load(D_, D_.broadcast(head, p), head_dim_ - p, step_along(D_, 1)) : Vec{});
+    }
+    if (one_decay_) {
+      const float rate = element(A_, A_.offset(head));
+      rates_[0] = a_is_log_ ? -std::exp(rate) : rate;
+      return;
+    }
+    each_vec(rows_, [&](Index p, Index n, Index left) {
+      const Vec rate = left ? load(A_, A_.broadcast(head, p, n), left, step_along(A_, 2)) : Vec{};
+      store(rates_ + p * stride_ + n, a_is_log_ ? -exp(rate) : rate);
+    });
+  }
+
+  float step(Index row, Index token, Index head, Index p) const {
+    float dt = element(dt_, dt_.broadcast(row, token, head, p));
+    if (dt_bias_) dt += element(dt_bias_, dt_bias_.broadcast(head, p));
+    if (softplus_) dt = softplus(dt);
+    dt = dt < dt_min_ ? dt_min_ : dt;
+    return dt > dt_max_ ? dt_max_ : dt;
+  }
+
+  void read_token(Index row, Index token, Index head) const {
+    for (Index p = 0; p < (one_decay_ ? 1 : rows_); ++p) steps_[p] = p < head_dim_ ? step(row, token, head, p) : 0;
+    const float* x = x_.at<float>(row, token, head);
+    for (Index p = 0; p < rows_; p += kLanes) {
+      prefetch(x + p, x_.stride[1] * 4);
+      if (z_) prefetch(z_.at<float>(row, token, head) + p, z_.stride[1] * 4);
+      store(inputs_ + p, load(x + p, head_dim_ - p) * (one_decay_ ? splat(steps_[0]) : load(steps_ + p)));
+    }
+    const Index group = head / (x_.size[2] / B_.size[2]);
+    const float *b = B_.at<float>(row, token, group), *c = C_.at<float>(row, token, group);
+    for (Index n = 0; n < size_; n += kLanes) {
+      prefetch(b + n, B_.stride[1] * 4);
+      prefetch(c + n, C_.stride[1] * 4);
+      store(b_ + n, load(b + n, size_ - n));
+      store(c_ + n, load(c + n, size_ - n));
+    }
+  }
+
+  template <bool OneDecay>
+  void update(Index row, Index token, Index head, float* state) const {
+    const Vec shared_decay = exp(splat(steps_[0] * rates_[0]));
+    const Index stride = stride_;
+    const float *b = b_, *c = c_, *inputs = inputs_, *rates = rates_, *steps = steps_;
+    for (Index first = 0; first < rows_; first += kLanes) {
+      Vec totals[kLanes];
+      for (Index block = 0; block < kLanes; block += kRowsAtOnce) {
+        const Index p = first + block;
+        Vec sums[kRowsAtOnce] = {}, input[kRowsAtOnce];
+        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) input[r] = splat(inputs[p + r]);
+        for (Index n = 0; n < stride; n += kLanes) {
+          const Vec b_part = load(b + n), c_part = load(c + n);
+          UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
+            const Index at = (p + r) * stride + n;
+            if (token == 0) prefetch(state + at, kPrefetchBytes);
+            const Vec decay = OneDecay ? shared_decay : exp(steps[p + r] * load(rates + at));
+            const Vec updated = load(state + at) * decay + input[r] * b_part;
+            store(state + at, updated);
+            sums[r] += updated * c_part;
+          }
+        }
+        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[block + r] = sums[r];
+      }
+      const Index left = head_dim_ - first;
+      Vec y = sum_each<kLanes>(totals) + load(skips_ + first) * load(x_.at<float>(row, token, head) + first, left);
+      if (z_) y *= silu(load(z_.at<float>(row, token, head) + first, left));
+      store(out_.at<float>(row, token, head) + first, y, left);
+    }
+  }
+
+  const Tensor &out_, &x_, &state_, &dt_, &A_, &B_, &C_, &D_, &z_, &dt_bias_, &counts_, &slots_;
+  const bool a_is_log_, softplus_;
+  const float dt_min_, dt_max_;
+  const Index head_dim_, size_, rows_, stride_;
+  const bool one_decay_, in_place_;
+  float *const padded_state_, *const rates_, *const steps_, *const inputs_, *const skips_, *const b_, *const c_;
+};
+
+}  // namespace
+
+void ssm(const Call& call, Team& team) {
+  const Head worker(call, team);
+  const Tensor& x = call.tensors[1];
+  const Index heads = x.size[2], count = x.size[0] * heads;
+  team.each(count, ceil_div(count, 4 * team.threads()), [&](Index i) { worker.scan(i / heads, i % heads); });
+}
+
+}  // namespace fastdecode

@@ -1,0 +1,1 @@
+"""Static state: buffers at fixed addresses, and the pool that keeps them between calls. Private."""

@@ -1,0 +1,63 @@
+"""What a model keeps for each row of text, and how much room a request gets."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+SMALLEST_BUCKET = 256
+
+
+@dataclass(frozen=True)
+class KV:
+    """Keys or values, (batch, heads, slots, head_dim). With a window the slots are a ring of at most that many."""
+
+    heads: int
+    head_dim: int
+    window: int | None
+
+    def shape(self, batch: int, capacity: int) -> tuple[int, ...]:
+        return (batch, self.heads, min(capacity, self.window or capacity), self.head_dim)
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """State of a fixed size, (batch, *size), that starts at zero. It is fp32: rounding it costs accuracy."""
+
+    size: tuple[int, ...]
+
+    def shape(self, batch: int, capacity: int) -> tuple[int, ...]:
+        return (batch, *self.size)
+
+
+Spec = KV | Recurrent
+
+
+@dataclass(frozen=True)
+class Layout:
+    layers: tuple[dict[str, Spec], ...]
+    vocabulary: int
+    frequencies: int  # RoPE's, for each row
+    biased_heads: int  # heads that have a bias for each key's position
+    dtype: torch.dtype
+    device: torch.device
+
+    def dtype_of(self, spec: Spec) -> torch.dtype:
+        return self.dtype if isinstance(spec, KV) else torch.float32
+
+    def slots_for(self, tokens: int) -> int:
+        """The capacity that a text needs. It stops growing at the widest window, if every layer has one."""
+        windows = (spec.window for layer in self.layers for spec in layer.values() if isinstance(spec, KV))
+        return max((min(tokens, window or tokens) for window in windows), default=1)
+
+    def nbytes(self, batch: int, capacity: int) -> int:
+        specs = (spec for layer in self.layers for spec in layer.values())
+        state = sum(math.prod(spec.shape(batch, capacity)) * self.dtype_of(spec).itemsize for spec in specs)
+        return state + 4 * (batch * self.vocabulary + self.biased_heads * capacity)
+
+
+def bucket(tokens: int) -> int:
+    """Round up to a power of two, or past 4,096 to a quarter of one, so that a long prompt wastes at most a fifth."""
+    power = max(SMALLEST_BUCKET, 1 << (tokens - 1).bit_length())
+    grain = power if power <= 4096 else power // 8
+    return -(-tokens // grain) * grain

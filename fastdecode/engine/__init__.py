@@ -1,0 +1,1 @@
+"""Prefill, the captured step and the token loop. It knows nothing of transformers. Private."""

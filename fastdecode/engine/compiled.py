@@ -1,0 +1,123 @@
+"""The step under torch.compile(mode="reduce-overhead", fullgraph=True): on a GPU, one CUDA graph."""
+
+import functools
+import os
+import threading
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import torch
+from torch import Tensor
+
+from fastdecode.blocks.base import Pass
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.cache.state import Buffers, State
+from fastdecode.engine.step import plain_modes, step
+
+MAX_PROGRAMS = 16
+MAX_RECORDINGS = 64  # torch stops using graphs for a function once it has recorded 128 sets of addresses
+
+
+def whole_step(decoder: Decoder, buffers: Buffers, now: Pass, sampled: bool) -> None:
+    """It returns nothing, so nothing that anyone reads lives in a graph's memory."""
+    buffers.logits.copy_(step(decoder, buffers, now, sampled))
+
+
+def mark_static(decoder: Decoder, buffers: Buffers) -> None:
+    """Weights and state are inputs of the graph, and these marks keep torch from copying them at each replay."""
+    for tensor in (*decoder.weights(), *buffers.tensors()):
+        torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+class Program:
+    """`whole_step` compiled for one set of shapes. It serves any weights and state of those shapes."""
+
+    def __init__(self) -> None:
+        self.recordings = 0
+        self._renew()
+
+    def _renew(self) -> None:
+        # Dynamo counts recompilations for each code object, so every program has a copy of its own.
+        function = types.FunctionType(whole_step.__code__.replace(), globals())
+        self._compiled = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+    def __call__(self, *arguments: object) -> None:
+        try:
+            self._compiled(*arguments)
+        except torch._dynamo.exc.FailOnRecompileLimitHit:  # global settings or adapters changed many times
+            self._renew()
+            self._compiled(*arguments)
+
+
+class Programs:
+    """The compiled code of one model. It outlives a move of the weights."""
+
+    def __init__(self) -> None:
+        self._programs: OrderedDict[object, Program] = OrderedDict()
+        self.compilations = 0
+
+    def get(self, key: object) -> Program:
+        program = self._programs.pop(key, None)
+        if program is None or program.recordings >= MAX_RECORDINGS:
+            program = Program()
+            self.compilations += 1
+        program.recordings += 1
+        self._programs[key] = program
+        if len(self._programs) > MAX_PROGRAMS:
+            self._programs.popitem(last=False)
+        return program
+
+
+def _adopt_graph_trees() -> None:
+    """Torch 2.11 sets up its graph trees only for the thread that imports them."""
+    from torch._inductor.cudagraph_trees import local
+
+    if not hasattr(local, "tree_manager_containers"):
+        local.tree_manager_containers = {}
+        local.tree_manager_locks = defaultdict(threading.Lock)
+
+
+@functools.cache
+def _graph_thread(process: int) -> ThreadPoolExecutor:
+    """Torch's graphs belong to the thread that recorded them, so one thread records and replays for all callers."""
+    return ThreadPoolExecutor(1, thread_name_prefix="fastdecode", initializer=_adopt_graph_trees)
+
+
+def _on_graph_thread(function: Callable[[], None], device: torch.device) -> None:
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    threads = torch.get_num_threads()
+
+    def as_the_caller() -> None:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        with plain_modes(device):
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+            function()
+
+    future = _graph_thread(os.getpid()).submit(as_the_caller)
+    try:
+        future.result()
+    finally:
+        wait([future])  # after Ctrl-C, the state must be at rest before anyone restores or reuses it
+
+
+def skipped_graphs() -> int:
+    from torch._dynamo.utils import counters
+
+    return int(counters["inductor"]["cudagraph_skips"])
+
+
+def compile_step(programs: Programs, decoder: Decoder, state: State, now: Pass, sampled: bool) -> Callable[[], Tensor]:
+    """The first call compiles, if no program fits; on a GPU the second records the graph, and later ones replay it."""
+    buffers, device = state.buffers, state.layout.device
+    mark_static(decoder, buffers)
+    program = programs.get((decoder.signature(addresses=False), state.batch, state.capacity, now.backend, sampled))
+
+    def replay() -> Tensor:
+        _on_graph_thread(lambda: program(decoder, buffers, now, sampled), device)
+        return buffers.logits
+
+    return replay

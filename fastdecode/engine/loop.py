@@ -1,0 +1,92 @@
+"""The token loop in which each step picks its own next token, so that the host only watches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastdecode.engine.engine import Engine
+from fastdecode.engine.prefill import set_positions
+from fastdecode.engine.session import Session
+from fastdecode.engine.step import pick_next, plain_modes
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How `ops.pick` chooses. They are data on the device, so changing them captures nothing, `sampled` aside."""
+
+    sampled: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stops: tuple[int, ...] = ()
+    min_new_tokens: int = 0
+
+
+def first_pick(engine: Engine, session: Session, logits: Tensor, rules: Rules) -> Tensor:
+    """Put the rules on the device, and pick every row's token (batch, 1) from `logits` (batch, vocabulary)."""
+    buffers, vocabulary = session.state.buffers, engine.layout.vocabulary
+    with plain_modes(engine.layout.device):
+        settings = [rules.temperature, min(rules.top_k, vocabulary), rules.top_p, rules.min_p]
+        buffers.settings.copy_(buffers.settings.new_tensor(settings))
+        buffers.stops.zero_()
+        if stops := [token for token in rules.stops if 0 <= token < vocabulary]:
+            buffers.stops[stops] = True
+        torch.add(buffers.lengths, min(rules.min_new_tokens, 1 << 30), out=buffers.min_lengths)
+        buffers.active.fill_(1)
+        if rules.sampled:
+            buffers.uniform.uniform_()
+        pick_next(logits.to(engine.layout.device, torch.float32).contiguous(), buffers, engine.now, rules.sampled)
+    return buffers.tokens
+
+
+def _read_later(tokens: Tensor) -> Callable[[], list[int]]:
+    """Start copying tokens to the host. The result waits for that copy alone, not for the steps queued behind it."""
+    if not tokens.is_cuda:
+        return tokens[:, 0].tolist().copy
+    host = torch.empty(len(tokens), dtype=tokens.dtype, device="cpu", pin_memory=True)
+    host.copy_(tokens[:, 0], non_blocking=True)
+    copied = torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(tokens.device))
+
+    def read() -> list[int]:
+        copied.synchronize()
+        return host.tolist()
+
+    return read
+
+
+def chain(engine: Engine, session: Session, logits: Tensor, rules: Rules, budget: int, ahead: bool) -> Iterator[list[int]]:
+    """Yield up to `budget` tokens for each row, starting from the prompt's `logits`. Close it to stop sooner.
+
+    A row's last token is never taken into the state, and a row that has stopped repeats that token. With `ahead`,
+    the next step is queued before a token is read; a row may then end only at a stop token or at the budget.
+    """
+    longest = session.longest
+
+    def queue_step(done: int) -> None:
+        with plain_modes(engine.layout.device):
+            if not session.state.holds(longest + done):
+                set_positions(engine.decoder, session.reserve(longest + done, budget - done), session.lengths)
+            engine.step(session.state, rules.sampled)
+
+    first_pick(engine, session, logits, rules)
+    session.interrupted = True
+    try:
+        for done in range(1, budget + 1):
+            read = _read_later(session.state.buffers.tokens)
+            if ahead and done < budget:
+                queue_step(done)
+            yield read()
+            if not ahead and done < budget:
+                queue_step(done)
+    except GeneratorExit:
+        pass
+    session.lengths, session.interrupted = session.state.buffers.lengths.tolist(), False
+
+
+def retire(session: Session, rows: Sequence[int]) -> None:
+    """End rows of a chain for a reason that the device doesn't know."""
+    session.state.buffers.active[list(rows)] = 0

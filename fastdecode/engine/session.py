@@ -1,0 +1,123 @@
+"""A batch of texts in progress. It owns a state, and swaps it for a larger one as the texts grow."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from fastdecode.cache.layout import Layout, bucket
+from fastdecode.cache.pool import Pool
+from fastdecode.cache.state import State
+from fastdecode.engine.engine import Engine
+from fastdecode.engine.prefill import prefill, set_positions
+from fastdecode.engine.step import plain_modes
+
+MAX_RESERVED = 4096  # room taken ahead for tokens that may never come
+
+
+class Session:
+    """It refers to its pool weakly: a cache that a user holds keeps no weights and no graphs alive."""
+
+    def __init__(self, layout: Layout, batch: int, pool: Pool | None) -> None:
+        self.layout = layout
+        self.lengths = [0] * batch  # the host's copy of `buffers.lengths`
+        self.interrupted = False  # stopped halfway through an update that can't be undone
+        self._pool = weakref.ref(pool) if pool else lambda: None
+        self._state: State | None = None
+
+    def __del__(self) -> None:
+        self._replace(None)
+
+    @property
+    def state(self) -> State:
+        return self._state or self.reserve(1)
+
+    @property
+    def longest(self) -> int:
+        return max(self.lengths)
+
+    def join(self, pool: Pool) -> None:
+        self._pool = weakref.ref(pool)
+
+    def _replace(self, state: State | None) -> None:
+        old, self._state = self._state, state
+        if old and (pool := self._pool()):
+            pool.give_back(old)
+
+    def _take(self, batch: int, needed: int, wanted: int) -> State:
+        if pool := self._pool():
+            return pool.take(batch, needed, wanted)
+        return State(self.layout, batch, self.layout.slots_for(bucket(wanted)))
+
+    def reserve(self, needed: int, more: int = 0) -> State:
+        """Have room for `needed` tokens a row. If that takes a new state, make it fit `more` as well."""
+        old = self._state
+        if old and old.holds(needed):
+            return old
+        wanted = max(needed + min(more, MAX_RESERVED), 3 * old.capacity // 2 if old else 0)
+        state = self._take(len(self.lengths), needed, wanted)
+        if old:
+            state.copy_from(old, old.capacity)
+        self._replace(state)
+        return state
+
+    def fork(self, rows: Tensor | None = None) -> "Session":
+        """An independent copy of all rows, or of those numbered in `rows`."""
+        lengths = list(self.lengths) if rows is None else [self.lengths[row] for row in rows.tolist()]
+        twin = Session(self.layout, len(lengths), self._pool())
+        twin.lengths, twin.interrupted = lengths, self.interrupted
+        twin._state = self._take(len(lengths), self.longest, self.state.capacity)
+        twin._state.copy_from(self.state, self.longest, rows)
+        return twin
+
+    def reorder(self, rows: Tensor) -> None:
+        self.state.copy_from(self.state, self.longest, rows.to(self.layout.device))
+        self.lengths = [self.lengths[row] for row in rows.tolist()]
+
+    def set_lengths(self, lengths: list[int]) -> None:
+        self.lengths = lengths
+        self.state.buffers.lengths.copy_(torch.tensor(lengths, device="cpu"))
+
+    def restart(self) -> None:
+        self.state.reset()
+        self.lengths = [0] * len(self.lengths)
+
+    @contextmanager
+    def atomic(self, may_restart: bool) -> Iterator[None]:
+        """If the block raises, the texts are as they were before it."""
+        lengths, longest = list(self.lengths), self.longest
+
+        def at_risk() -> list[Tensor]:
+            return self.state.filled(longest) if may_restart else self.state.overwritable(longest)
+
+        saved = [tensor.clone() for tensor in at_risk()]
+        try:
+            yield
+        except BaseException:
+            for tensor, content in zip(at_risk(), saved, strict=True):
+                tensor.copy_(content)
+            self.set_lengths(lengths)
+            self.interrupted = False
+            raise
+
+    def feed(self, engine: Engine, inputs: Tensor, real: Tensor, keep: int = 1) -> Tensor:
+        """As `prefill`, but a single column of ids goes through the captured step. The logits are the caller's."""
+        lengths = [length + count for length, count in zip(self.lengths, real.sum(1).tolist(), strict=True)]
+        with plain_modes(self.layout.device):
+            state = self.reserve(max(lengths))
+            set_positions(engine.decoder, state, lengths)
+            stepped = inputs.shape[1:] == (1,) and self.longest > 0
+            if stepped:
+                engine.capture(state, sampled=False)
+                state.buffers.tokens.copy_(inputs)
+                state.buffers.active.copy_(real[:, 0])
+            self.interrupted = True
+            if stepped:
+                logits = engine.step(state, sampled=False)[:, None].clone()
+            else:
+                inputs = inputs.to(self.layout.device)
+                logits = prefill(engine.decoder, state, engine.now, inputs, real, keep, whole=engine.hooked)
+            self.lengths, self.interrupted = lengths, False
+        return logits

@@ -1,0 +1,58 @@
+"""Falcon: multi-query (7B), the new decoder architecture (40B), and ALiBi."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.decoder import Decoder, Layer
+from fastdecode.blocks.mlp import Mlp
+from fastdecode.blocks.positions import Alibi
+from fastdecode.families import parts
+
+
+def _layer(layer: Any, config: Any, dtype: torch.dtype) -> Layer:
+    parallel = bool(config.new_decoder_architecture or config.parallel_attn)
+    if config.new_decoder_architecture and config.num_ln_in_parallel_attn == 2:
+        first, second = layer.ln_attn, layer.ln_mlp
+    else:
+        first = layer.input_layernorm
+        second = first if parallel else layer.post_attention_layernorm
+    module = layer.self_attention
+    attention = Attention(
+        norm=parts.norm(first),
+        qkv=(parts.projection(module.query_key_value, dtype),),
+        out=parts.projection(module.dense, dtype),
+        heads=module.num_heads,
+        kv_heads=module.num_kv_heads if config.new_decoder_architecture or config.multi_query else module.num_heads,
+        head_dim=module.head_dim,
+        scale=module.inv_norm_factor,
+        interleaved=True,
+    )
+    up, down = parts.projection(layer.mlp.dense_h_to_4h, dtype), parts.projection(layer.mlp.dense_4h_to_h, dtype)
+    return Layer((attention, Mlp(parts.norm(second), up, down, parts.activation(layer.mlp.act))), parallel)
+
+
+def _alibi(heads: int, head_dim: int) -> Alibi:
+    from transformers.models.falcon.modeling_falcon import build_alibi_tensor
+
+    def table(positions: int, device: torch.device) -> Tensor:
+        """Stock rounds each slope, position and product to bf16, so the bias is a table and not a line."""
+        mask = torch.ones(1, positions, dtype=torch.long, device=device)
+        return build_alibi_tensor(mask, heads, torch.float32)[:, 0] / math.sqrt(head_dim)
+
+    return Alibi(heads, table)
+
+
+def read(model: Any) -> Decoder:
+    body, config = model.transformer, model.config
+    dtype = parts.working_dtype(body.word_embeddings)
+    return Decoder(
+        embedding=parts.embedding(body.word_embeddings),
+        layers=tuple(_layer(layer, config, dtype) for layer in body.h),
+        norm=parts.norm(body.ln_f),
+        head=parts.projection(model.lm_head, dtype),
+        positions=_alibi(body.num_heads, config.head_dim) if config.alibi else parts.rotary(body.rotary_emb),
+    )
