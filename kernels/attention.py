@@ -9,7 +9,7 @@ from fastdecode.kernels import common, tuning
 from fastdecode.kernels.attention_decode import attention_decode, attention_merge
 from fastdecode.kernels.attention_prefill import attention_append, attention_prefill
 from fastdecode.kernels.attention_tiles import operand_dtype
-from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, strides
+from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
 
 _MOST_SPLITS = 128
 _MERGED_AT_ONCE = 4096  # elements in a tile of the merge
@@ -80,6 +80,7 @@ def _decode(call: _Call, tiling: Tiling) -> Tensor:
         *(kv_heads, group, head_dim, call.half, operand_dtype(q, keys), call.block_dim, call.block_heads, tiling.keys),
         num_warps=8 if call.block_heads * call.block_dim > 4096 else 4,
         num_stages=tiling.stages,
+        **register_budget(255),
     )
     if tiling.splits > 1:
         block_splits = padded(tiling.splits, least=32)
@@ -113,6 +114,7 @@ def _prefill(call: _Call) -> Tensor:
         *(kv_heads, group, head_dim, call.half, operand_dtype(q, keys), call.block_dim, block_queries, call.block_keys),
         num_warps=8 if call.tensor_cores else 4,
         num_stages=2,
+        **register_budget(255),
     )
     _append(call, keys, call.values, call.lengths)
     return out

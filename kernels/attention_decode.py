@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.attention_tiles import LOG2_E, NO_SCORE, attend, cached_length, load_rotated, no_keys
-from fastdecode.kernels.common import load_wide, real_tokens
+from fastdecode.kernels.attention_tiles import NO_SCORE, attend, cached_length, load_rotated, no_keys
+from fastdecode.kernels.common import LOG2_E, load_wide, real_tokens
 
 
 @triton.jit(do_not_specialize=["capacity", "window", "positions"])
@@ -62,35 +62,15 @@ def attention_decode(
     heads = q + row * q_strides[0] + kv_head * q_strides[2] + members[:, None] * q_strides[3]
     queries = load_rotated(heads, rotation, row, present, HEAD_DIM, HALF, BLOCK_DIM)
     queries = queries.to(OPERAND)
-    takes_new = tl.full((1, 1), True, tl.int1) & active & (split == splits - 1)
-    new_head = k + row * k_strides[0] + kv_head * k_strides[2]
-    new_key = load_rotated(new_head, rotation, row, takes_new, HEAD_DIM, HALF, BLOCK_DIM).to(keys.dtype.element_ty)
-    new_value = load_wide(v + row * v_strides[0] + kv_head * v_strides[2] + channels, takes_new & in_head)
-    new_value = new_value.to(values.dtype.element_ty)
-
     keys += ring_index * capacity * HEAD_DIM
     values += ring_index * capacity * HEAD_DIM
     origin = length % capacity
-    written = origin.to(tl.int64) * HEAD_DIM + channels
-    tl.store(keys + written, new_key, takes_new & in_head & (head_block == 0))
-    tl.store(values + written, new_value, takes_new & in_head & (head_block == 0))
-
-    # The running softmax starts from the new token where this program takes it, and from nothing elsewhere.
     bias_rows = (kv_head * GROUP + tl.minimum(members, GROUP - 1)) * positions
-    maximum, total, mixed = no_keys(BLOCK_HEADS, BLOCK_DIM)
-    if active & (split == splits - 1):
-        score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scale
-        if key_bias is not None:
-            score += tl.load(key_bias + bias_rows + tl.minimum(length, positions - 1))
-        maximum = tl.maximum(score * LOG2_E, NO_SCORE)
-        total = tl.where(score == float("-inf"), 0.0, 1.0 + 0.0 * score)  # a NaN score stays NaN
-        mixed = total[:, None] * new_value.to(tl.float32)
-
     visible = tl.where(active, tl.minimum(length, window - 1), 0)
     share = tl.cdiv(tl.cdiv(visible, splits), BLOCK_KEYS) * BLOCK_KEYS
     begin = split * share - visible
     maximum, total, mixed = attend(
-        (maximum, total, mixed),
+        no_keys(BLOCK_HEADS, BLOCK_DIM),
         queries,
         None,
         (keys, values, origin, capacity),
@@ -104,8 +84,27 @@ def attention_decode(
         BLOCK_KEYS,
     )
 
+    if active & (split == splits - 1):
+        whole = tl.full((1, 1), True, tl.int1)
+        new_head = k + row * k_strides[0] + kv_head * k_strides[2]
+        new_key = load_rotated(new_head, rotation, row, whole, HEAD_DIM, HALF, BLOCK_DIM).to(keys.dtype.element_ty)
+        new_value = load_wide(v + row * v_strides[0] + kv_head * v_strides[2] + channels, in_head)
+        new_value = new_value.to(values.dtype.element_ty)
+        written = origin.to(tl.int64) * HEAD_DIM + channels
+        tl.store(keys + written, new_key, in_head & (head_block == 0))
+        tl.store(values + written, new_value, in_head & (head_block == 0))
+        score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * (scale * LOG2_E)
+        if key_bias is not None:
+            score += tl.load(key_bias + bias_rows + tl.minimum(length, positions - 1)) * LOG2_E
+        new_maximum = tl.maximum(maximum, score)
+        new_share = tl.exp2(score - new_maximum)
+        shrink = tl.exp2(maximum - new_maximum)
+        maximum = new_maximum
+        total = total * shrink + new_share
+        mixed = mixed * shrink[:, None] + new_share[:, None] * new_value.to(tl.float32)
+
     places = (ring_index * GROUP + members) * splits + split
-    mixed /= tl.where(total == 0, 1.0, total)[:, None]
+    mixed *= tl.where(total == 0, 0.0, 1.0 / total)[:, None]
     tl.store(out + places[:, None] * HEAD_DIM + channels, mixed, present & in_head)
     if log_sums is not None:
         tl.store(log_sums + places, maximum + tl.log2(total), members < GROUP)

@@ -127,5 +127,5 @@ def attention_prefill(
 
     channels = tl.arange(0, BLOCK_DIM)[None, :]
     places = (((row * tokens + token) * KV_HEADS + kv_head) * GROUP + member) * HEAD_DIM + channels
-    mixed = tl.where(token < count, mixed / total[:, None], 0.0)
+    mixed = tl.where(token < count, mixed * (1.0 / total)[:, None], 0.0)
     tl.store(out + places, mixed, (token < tokens) & (channels < HEAD_DIM))

@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import load_wide
+from fastdecode.kernels.common import LOG2_E, load_wide
 
-LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in base 2, which the hardware exponentiates
 NO_SCORE = tl.constexpr(-3.0e38)  # the maximum before any key; finite, so that differences with it are never NaN
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}

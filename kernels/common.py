@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+LOG2_E = tl.constexpr(1.4426950408889634)  # exponents are kept in base 2, which the hardware exponentiates
 SMALLEST_DOT = 16  # the least extent of a tensor-core product, on each axis
 _INTERPRETER_PROCESSORS = 4  # enough to split work, and few enough to interpret quickly
 
@@ -21,6 +22,14 @@ def processors(device: torch.device) -> int:
     if device.type != "cuda":
         return _INTERPRETER_PROCESSORS
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def register_budget(registers: int) -> dict[str, int]:
+    """Launch options that grant each thread this many registers.
+
+    Left alone, NVIDIA's assembler saves registers by issuing loads one at a time, just before their use.
+    """
+    return {} if torch.version.hip else {"maxnreg": registers}
 
 
 def blocks(size: int, block: int) -> int:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels import common
-from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, strides
+from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, strides
 
 
 @triton.jit
@@ -95,5 +95,6 @@ def conv(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, counts: 
             *(out, x, state, weight, bias, counts, strides(x, 2), strides(state, 3), tokens),
             *(channels, taps, kept, silu, block_tokens, block_channels, block_kept),
             num_warps=warps,
+            **register_budget(128),
         )
     return out

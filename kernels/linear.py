@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdecode.kernels import common, tuning
-from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded
+from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget
 from fastdecode.kernels.linear_epilogue import linear_epilogue, output_sizes
 from fastdecode.kernels.linear_fused import linear_fused
 from fastdecode.kernels.norm import norm_as
@@ -81,6 +81,9 @@ def _fused(x: Tensor, layer: _Layer, tiling: Tiling) -> Tensor:
     out = x.new_empty((*x.shape[:2], sum(sizes)), dtype=layer.dtype)
     may_overflow = rows > 1 and layer.weights[0].dtype == torch.float16  # x is rounded to fp16 for the tensor cores
     before = layer.center or layer.norm_bias is not None or may_overflow
+    # 80 registers let six programs share a multiprocessor. Moments, groups, masks and wider tiles need more.
+    narrow = x.shape[2] % tiling.inputs == 0 and tiling.inputs * x.element_size() <= 512 * tiling.warps
+    light = rows == 1 and narrow and not before and layer.groups == 1
     linear_fused[(sum(blocks(size, tiling.outputs) for size in sizes),)](
         *(out, x, layer.weights, layer.biases, layer.norm_weight, layer.norm_bias, layer.residual),
         *(sizes, sum(sizes), rows, layer.eps),
@@ -95,6 +98,7 @@ def _fused(x: Tensor, layer: _Layer, tiling: Tiling) -> Tensor:
         BLOCK_IN=tiling.inputs,
         STAGES=tiling.stages if x.element_size() <= layer.weights[0].element_size() else min(tiling.stages, 3),
         num_warps=tiling.warps,
+        **register_budget(80 if light else 128 if rows == 1 else 255),
     )
     return out
 

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels import tuning
-from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, strides
-from fastdecode.kernels.ssm_scan import ssm_scan
+from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
+from fastdecode.kernels.ssm_scan import ssm_scan, ssm_steps
 from fastdecode.kernels.ssm_update import ssm_update
 
 _LARGEST_SCANNED = 256  # a longer state leaves the scan no registers
@@ -44,46 +44,46 @@ class _Call(NamedTuple):
         shared_bias = self.dt_bias is None or self.dt_bias.shape[1] == 1
         return self.dt.shape[3] == 1 and self.A.shape[1:] == (1, 1) and shared_bias
 
-    def arguments(self) -> tuple[object, ...]:
-        """What both kernels take after `out`."""
-        x, state, dt, A, B, C, D, z, dt_bias, counts, slots = self[:11]
-        return (
-            *(x, state, dt, A, B, C, D, z, dt_bias, counts, slots),
-            *(strides(x, 3), strides(dt, 4), strides(A, 3), strides(B, 3), strides(C, 3)),
-            *(strides(D, 2), strides(z, 3), strides(dt_bias, 2), self.limits, x.shape[1], state.shape[0]),
-            *(*state.shape[1:], B.shape[2], self.a_is_log, self.softplus),
-        )
-
 
 def _update(call: _Call, tiling: Tiling) -> Tensor:
-    batch, tokens, heads, head_dim = call.x.shape
-    out = call.x.new_empty(call.x.shape)
+    x, state, dt, A, B, C, D, z, dt_bias, counts, slots = call[:11]
+    batch, tokens, heads, head_dim = x.shape
+    out = x.new_empty(x.shape)
     ssm_update[(batch * heads * blocks(head_dim, tiling.channels),)](
-        out,
-        *call.arguments(),
-        PER_HEAD=call.per_head,
-        ONE_TOKEN=tokens == 1,
-        BLOCK_CHANNELS=tiling.channels,
-        BLOCK_SIZE=padded(call.state.shape[3]),
+        *(out, x, state, dt, A, B, C, D, z, dt_bias, counts, slots),
+        *(strides(x, 3), strides(dt, 4), strides(A, 3), strides(B, 3), strides(C, 3)),
+        *(strides(D, 2), strides(z, 3), strides(dt_bias, 2), call.limits, tokens, state.shape[0]),
+        *(heads, head_dim, state.shape[3], B.shape[2], call.a_is_log, call.softplus, call.per_head, tokens == 1),
+        *(tiling.channels, padded(state.shape[3])),
         num_warps=tiling.warps,
+        **register_budget(80 if call.per_head and tokens == 1 else 255),
     )
     return out
 
 
 def _scan(call: _Call) -> Tensor:
-    batch, _, heads, head_dim = call.x.shape
-    out = call.x.new_empty(call.x.shape)
-    block_size = padded(call.state.shape[3], least=SMALLEST_DOT)
-    dtypes = {call.x.dtype, call.B.dtype, call.C.dtype}
-    if dtypes == {torch.bfloat16}:
-        operand, precision, chunk, channels = tl.bfloat16, "ieee", 64 if block_size <= 128 else 32, 32
-    elif torch.float32 in dtypes or torch.version.hip:
-        operand, precision, chunk, channels = tl.float32, "ieee", 16, 16
-    else:  # the state can exceed fp16's range, and TF32 has fp16's digits with fp32's range
-        operand, precision, chunk, channels = tl.float32, "tf32", 32 if block_size <= 128 else 16, 32
-    channels = padded(head_dim, least=SMALLEST_DOT, most=channels)
-    ssm_scan[(batch * heads * blocks(head_dim, channels),)](
-        out, *call.arguments(), operand, precision, chunk, channels, block_size, num_warps=4, num_stages=2
+    x, state, dt, A, B, C, D, z, dt_bias, counts, slots = call[:11]
+    batch, tokens, heads, head_dim = x.shape
+    block_size = padded(state.shape[3], least=SMALLEST_DOT)
+    dtypes = {x.dtype, B.dtype, C.dtype}
+    chunk = 32 if dtypes == {torch.bfloat16} and block_size <= 128 else SMALLEST_DOT  # longer ones spill registers
+    operand = tl.bfloat16 if dtypes == {torch.bfloat16} else tl.float32
+    # The state can exceed fp16's range, and TF32 has fp16's digits with fp32's range.
+    precision = "tf32" if dtypes == {torch.float16} and not torch.version.hip else "ieee"
+
+    steps = x.new_empty((batch, heads, blocks(tokens, chunk), 2, chunk), dtype=torch.float32)
+    ssm_steps[(math.prod(steps.shape[:3]),)](
+        *(steps, dt, A, dt_bias, counts, strides(dt, 3), strides(A, 1), strides(dt_bias, 1), call.limits, tokens),
+        *(heads, call.a_is_log, call.softplus, chunk),
+        num_warps=1,
+    )
+    out = x.new_empty(x.shape)
+    ssm_scan[(batch * heads * blocks(head_dim, SMALLEST_DOT),)](
+        *(out, x, state, steps, B, C, D, z, counts, slots),
+        *(strides(x, 3), strides(B, 3), strides(C, 3), strides(D, 2), strides(z, 3), tokens, state.shape[0]),
+        *(heads, head_dim, state.shape[3], B.shape[2], operand, precision, chunk, SMALLEST_DOT, block_size),
+        num_warps=4,
+        num_stages=2,
     )
     return out
 
@@ -142,7 +142,7 @@ def ssm(
     dt_min: float,
     dt_max: float,
 ) -> Tensor:
-    """See `fastdecode.ops.ssm.ssm`. One launch."""
+    """See `fastdecode.ops.ssm.ssm`. One launch, or two for a chunked scan."""
     limits = (float(dt_min), float(dt_max))
     call = _Call(x, state, dt, A, B, C, D, z, dt_bias, counts, slots, a_is_log, softplus, limits)
     with torch.cuda.device_of(x):

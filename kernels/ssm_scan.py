@@ -3,8 +3,48 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import load_wide, real_tokens, silu
+from fastdecode.kernels.common import LOG2_E, load_wide, real_tokens, silu
 from fastdecode.kernels.ssm_update import find_slot, step_size
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def ssm_steps(
+    steps: tl.tensor,
+    dt: tl.tensor,
+    A: tl.tensor,
+    dt_bias: tl.tensor,
+    counts: tl.tensor,
+    dt_strides: tl.tuple,
+    A_strides: tl.tuple,
+    bias_strides: tl.tuple,
+    limits: tl.tuple,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    A_IS_LOG: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """dt: (batch, T, HEADS). Writes steps: (batch, HEADS, chunks, 2, CHUNK), Δ and then log2 of the decay so far.
+
+    A program takes one chunk of one head. Padding gets Δ = 0, which leaves a state as it is.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    chunks = tl.cdiv(tokens, CHUNK)
+    head = program // chunks % HEADS
+    row = program // chunks // HEADS
+    offsets = tl.arange(0, CHUNK)
+    token = program % chunks * CHUNK + offsets
+    real = token < real_tokens(counts, row, tokens)
+    step = load_wide(dt + row * dt_strides[0] + token * dt_strides[1] + head * dt_strides[2], real)
+    if dt_bias is not None:
+        step += tl.load(dt_bias + head * bias_strides[0]).to(tl.float32)
+    step = tl.where(real, step_size(step, limits, SOFTPLUS), 0.0)
+    rate = tl.load(A + head * A_strides[0]).to(tl.float32)
+    if A_IS_LOG:
+        rate = -tl.exp(rate)
+    steps += program * (2 * CHUNK) + offsets
+    tl.store(steps, step)
+    tl.store(steps + CHUNK, tl.cumsum(step * rate, 0) * LOG2_E)
 
 
 @triton.jit(do_not_specialize=["tokens", "slot_count"])
@@ -12,41 +52,33 @@ def ssm_scan(
     out: tl.tensor,
     x: tl.tensor,
     state: tl.tensor,
-    dt: tl.tensor,
-    A: tl.tensor,
+    steps: tl.tensor,
     B: tl.tensor,
     C: tl.tensor,
     D: tl.tensor,
     z: tl.tensor,
-    dt_bias: tl.tensor,
     counts: tl.tensor,
     slots: tl.tensor,
     x_strides: tl.tuple,
-    dt_strides: tl.tuple,
-    A_strides: tl.tuple,
     B_strides: tl.tuple,
     C_strides: tl.tuple,
     D_strides: tl.tuple,
     z_strides: tl.tuple,
-    bias_strides: tl.tuple,
-    limits: tl.tuple,
     tokens: tl.tensor,
     slot_count: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
-    A_IS_LOG: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
     OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). state: (slots, HEADS, HEAD_DIM, SIZE).
+    """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). steps: from `ssm_steps`.
 
-    Mutates `state`. Δ and A are scalars of the head. A program carries BLOCK_CHANNELS rows of one head's state, in
+    state: (slots, HEADS, HEAD_DIM, SIZE), mutated. A program carries BLOCK_CHANNELS rows of one head's state, in
     fp32 registers, through the row's chunks in order. A token's output is what the state at the start of its chunk
     contributes, plus a causal product within the chunk. Products round their operands to OPERAND and sum in fp32.
     """
@@ -55,62 +87,57 @@ def ssm_scan(
     head = (program // CHANNEL_BLOCKS % HEADS).to(tl.int64)
     row = (program // CHANNEL_BLOCKS // HEADS).to(tl.int64)
     group = head // (HEADS // GROUPS)
-    channels = program % CHANNEL_BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    lanes = tl.arange(0, BLOCK_SIZE)[None, :]
+    channels = program % CHANNEL_BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]
+    lanes = tl.arange(0, BLOCK_SIZE)
     offsets = tl.arange(0, CHUNK)
-    in_head = channels[None, :] < HEAD_DIM
-    in_size = lanes < SIZE
+    in_head = channels < HEAD_DIM
+    in_size = lanes[None, :] < SIZE
 
     slot, placed = find_slot(slots, row, slot_count)
     count = tl.where(placed, real_tokens(counts, row, tokens), 0)
     state += (slot * HEADS + head) * (HEAD_DIM * SIZE)
-    cells = channels[:, None] * SIZE + lanes
-    in_state = (channels[:, None] < HEAD_DIM) & in_size & (count > 0)
+    cells = channels * SIZE + lanes[:, None]  # transposed, which is how both of its products want it
+    in_state = in_head & (lanes[:, None] < SIZE) & (count > 0)
     current = load_wide(state + cells, in_state)
-    rate = tl.load(A + head * A_strides[0]).to(tl.float32)
-    if A_IS_LOG:
-        rate = -tl.exp(rate)
+    steps += (row * HEADS + head) * tl.cdiv(tokens, CHUNK) * (2 * CHUNK)
     out += (row * tokens * HEADS + head) * HEAD_DIM
     x += row * x_strides[0] + head * x_strides[2]
-    dt += row * dt_strides[0] + head * dt_strides[2]
     B += row * B_strides[0] + group * B_strides[2]
     C += row * C_strides[0] + group * C_strides[2]
+    if D is not None:
+        skip = load_wide(D + head * D_strides[0] + channels.to(tl.int64) * D_strides[1], in_head)
 
     for start in range(0, count, CHUNK):
         token = (start + offsets).to(tl.int64)[:, None]
         real = (start + offsets)[:, None] < count
-        step = load_wide(dt + (start + offsets).to(tl.int64) * dt_strides[1], start + offsets < count)
-        if dt_bias is not None:
-            step += tl.load(dt_bias + head * bias_strides[0]).to(tl.float32)
-        step = tl.where(start + offsets < count, step_size(step, limits, SOFTPLUS), 0.0)
-        decay = tl.cumsum(step * rate, 0)  # logarithms, from the start of the chunk
-        total = tl.sum(tl.where(offsets == CHUNK - 1, decay, 0.0), 0)
-        inputs = tl.load(x + token * x_strides[1] + channels[None, :], real & in_head, 0.0).to(OPERAND)
-        write = tl.load(B + token * B_strides[1] + lanes, real & in_size, 0.0).to(OPERAND)
-        read = tl.load(C + token * C_strides[1] + lanes, real & in_size, 0.0).to(OPERAND)
+        step = tl.load(steps + 2 * start + offsets)
+        decay = tl.load(steps + 2 * start + CHUNK + offsets)  # logarithms in base 2, from the start of the chunk
+        total = tl.load(steps + 2 * start + 2 * CHUNK - 1)
+        inputs = tl.load(x + token * x_strides[1] + channels, real & in_head, 0.0).to(OPERAND)
+        write = tl.load(B + token * B_strides[1] + lanes[None, :], real & in_size, 0.0).to(OPERAND)
+        read = tl.load(C + token * C_strides[1] + lanes[None, :], real & in_size, 0.0).to(OPERAND)
 
-        y = tl.dot(read, tl.trans(current.to(OPERAND)), input_precision=PRECISION) * tl.exp(decay)[:, None]
         mixing = tl.dot(read, tl.trans(write), input_precision=PRECISION)
-        mixing *= tl.exp(decay[:, None] - decay[None, :]) * step[None, :]
-        mixing = tl.where(offsets[:, None] >= offsets[None, :], mixing, 0.0)
-        y = tl.dot(mixing.to(OPERAND), inputs, y, input_precision=PRECISION)
+        mixing *= tl.exp2(decay[:, None] - decay[None, :]) * step[None, :]
+        mixing = tl.where(offsets[:, None] >= offsets[None, :], mixing, 0.0).to(OPERAND)
+        y = tl.dot(read, current.to(OPERAND), input_precision=PRECISION) * tl.exp2(decay)[:, None]
+        y = tl.dot(mixing, inputs, y, input_precision=PRECISION)
         if D is not None:
-            skip = load_wide(D + head * D_strides[0] + channels[None, :].to(tl.int64) * D_strides[1], in_head)
             y += skip * inputs.to(tl.float32)
         if z is not None:
-            gates = z + row * z_strides[0] + head * z_strides[2] + token * z_strides[1] + channels[None, :]
+            gates = z + row * z_strides[0] + head * z_strides[2] + token * z_strides[1] + channels
             y *= silu(load_wide(gates, real & in_head))
-        tl.store(out + token * (HEADS * HEAD_DIM) + channels[None, :], y, real & in_head)
+        tl.store(out + token * (HEADS * HEAD_DIM) + channels, y, real & in_head)
 
-        added = tl.trans(inputs.to(tl.float32) * (step * tl.exp(total - decay))[:, None])
+        added = inputs.to(tl.float32) * (step * tl.exp2(total - decay))[:, None]
         rounded = added.to(OPERAND)
-        current = tl.dot(rounded, write, current * tl.exp(total), input_precision=PRECISION)
+        current = tl.dot(tl.trans(write), rounded, current * tl.exp2(total), input_precision=PRECISION)
         if rounded.dtype != tl.float32:  # the state outlives the call, so it also gets what the rounding dropped
-            current = tl.dot((added - rounded.to(tl.float32)).to(OPERAND), write, current)
+            current = tl.dot(tl.trans(write), (added - rounded.to(tl.float32)).to(OPERAND), current)
 
     tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
     tl.store(state + cells, current, in_state)
     for start in range(count, tokens, CHUNK):
         padding = (start + offsets).to(tl.int64)[:, None]
         zeros = tl.zeros((CHUNK, BLOCK_CHANNELS), tl.float32)
-        tl.store(out + padding * (HEADS * HEAD_DIM) + channels[None, :], zeros, (padding < tokens) & in_head)
+        tl.store(out + padding * (HEADS * HEAD_DIM) + channels, zeros, (padding < tokens) & in_head)

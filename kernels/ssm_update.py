@@ -83,10 +83,10 @@ def ssm_update(
     row = (program // CHANNEL_BLOCKS // HEADS).to(tl.int64)
     group = head // (HEADS // GROUPS)
     channels = (program % CHANNEL_BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[:, None]).to(tl.int64)
-    lanes = tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :]
+    # B and C are loaded in the state's own shape. That gives them its layout, so nothing moves between threads.
+    lanes = tl.broadcast_to(tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :], (BLOCK_CHANNELS, BLOCK_SIZE))
     in_head = channels < HEAD_DIM
-    in_size = lanes < SIZE
-    inside = in_head & in_size
+    inside = in_head & (lanes < SIZE)
 
     slot, placed = find_slot(slots, row, slot_count)
     state += ((slot * HEADS + head) * HEAD_DIM + channels) * SIZE + lanes
@@ -99,8 +99,8 @@ def ssm_update(
     for index in range(1 if ONE_TOKEN else tokens):
         token = tl.full((), 0, tl.int64) + index
         inputs = load_wide(x + row * x_strides[0] + token * x_strides[1] + head * x_strides[2] + channels, in_head)
-        write = load_wide(B + row * B_strides[0] + token * B_strides[1] + group * B_strides[2] + lanes, in_size)
-        read = load_wide(C + row * C_strides[0] + token * C_strides[1] + group * C_strides[2] + lanes, in_size)
+        write = load_wide(B + row * B_strides[0] + token * B_strides[1] + group * B_strides[2] + lanes, inside)
+        read = load_wide(C + row * C_strides[0] + token * C_strides[1] + group * C_strides[2] + lanes, inside)
         head_dt = dt + row * dt_strides[0] + token * dt_strides[1] + head * dt_strides[2]
         step = _parameter(head_dt, channels * dt_strides[3], in_head, PER_HEAD)
         if dt_bias is not None:

@@ -30,7 +30,7 @@ _logger = logging.getLogger(__name__)
 
 @dataclass
 class Trial(Generic[Candidate]):
-    """One call on scratch buffers. `run` mutates `state` and nothing else; `precision` lists the dtypes it rounds to."""
+    """One call on scratch buffers. `run` mutates `state` alone, and rounds to the dtypes in `precision`."""
 
     run: Callable[[Candidate], Tensor]
     precision: Sequence[torch.dtype]

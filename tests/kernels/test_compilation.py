@@ -1,0 +1,69 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.rehearsal.compiler import LIBRARY, counting
+from tests.kernels.layers import SHAPES, Layers
+
+STREAMING = {"attention_decode", "attention_prefill", "conv_tiles", "linear_fused", "ssm_scan", "ssm_update"}
+OTHERS = {"attention_append", "attention_merge", "linear_epilogue", "norm_rows", "ssm_steps"}
+
+
+@pytest.fixture(scope="module")
+def findings():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_kernels"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_without_a_fault(findings, target):
+    assert findings[target]["faults"] == []
+    assert set(findings[target]["streaming"]) == STREAMING
+    assert set(findings[target]["not_streaming"]) == OTHERS
+
+
+def test_only_half_precision_uses_tensor_cores(findings):
+    products = {"attention_decode", "linear_fused", "ssm_scan"}
+    assert products <= set(findings["sm_90"]["tensor_cores"])
+    assert products <= set(findings["fp32"]["streaming"])
+    assert findings["fp32"]["tensor_cores"] == []
+
+
+def test_other_lengths_and_capacities_compile_nothing_new(findings):
+    assert findings["many_sizes"]["variants"] == findings["one_size"]["variants"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "linear_fused on sm_120 streams with",
+        "misshapen on sm_120 doesn't compile",
+        "hoarding on sm_120 spills",
+        "hoarding on sm_120 has the grid",
+        "deeply_staged on sm_120 needs",
+    ],
+)
+def test_a_planted_fault_is_found(findings, fault):
+    assert any(found.startswith(fault) for found in findings["planted"]["faults"]), findings["planted"]["faults"]
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("model", SHAPES)
+def test_launches_in_a_decode_layer(model, batch):
+    layers = Layers(model, batch, 1)
+    with counting() as launches:
+        layers.attention()
+        layers.mlp()
+    assert 5 <= len(launches) <= 6
+    assert LIBRARY not in [launch.kernel for launch in launches]
+    if layers.family == "nemotron_h":
+        with counting() as launches:
+            layers.mamba2()
+        assert [launch.kernel for launch in launches] == ["linear_fused", "conv_tiles", "ssm_update", "linear_fused"]
