@@ -86,13 +86,14 @@ def _fused(x: Tensor, layer: _Layer, tiling: Tiling) -> Tensor:
     light = rows == 1 and narrow and not before and layer.groups == 1
     linear_fused[(sum(blocks(size, tiling.outputs) for size in sizes),)](
         *(out, x, layer.weights, layer.biases, layer.norm_weight, layer.norm_bias, layer.residual),
-        *(sizes, sum(sizes), rows, layer.eps),
+        *(sizes, sum(sizes), rows, layer.groups * blocks(x.shape[2] // layer.groups, tiling.inputs), layer.eps),
         GROUPS=layer.groups,
         GROUP_WIDTH=x.shape[2] // layer.groups,
         NORM="none" if layer.norm_weight is None else "before" if before else "after",
         CENTER=layer.center,
         ACTIVATION=layer.activation,
         GATED=layer.gated,
+        WHOLE_BLOCKS=all(size % tiling.outputs == 0 for size in sizes),
         BLOCK_ROWS=1 if rows == 1 else FUSED_ROWS,
         BLOCK_OUT=tiling.outputs,
         BLOCK_IN=tiling.inputs,

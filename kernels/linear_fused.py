@@ -31,7 +31,7 @@ def _inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.
     return tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "steps"])
 def linear_fused(
     out: tl.tensor,
     x: tl.tensor,
@@ -43,6 +43,7 @@ def linear_fused(
     sizes: tl.tuple,
     width: tl.tensor,
     rows: tl.tensor,
+    steps: tl.tensor,
     eps: tl.tensor,
     GROUPS: tl.constexpr,
     GROUP_WIDTH: tl.constexpr,
@@ -50,6 +51,7 @@ def linear_fused(
     CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    WHOLE_BLOCKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
@@ -68,7 +70,8 @@ def linear_fused(
     MOMENTS_BLOCK: tl.constexpr = BLOCK_IN if BLOCK_ROWS == 1 else 128
     part, size, offset, block = locate(tl.program_id(0), sizes, BLOCK_OUT)
     outputs = block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    starts = tl.minimum(outputs, size - 1).to(tl.int64)[:, None] * (GROUPS * GROUP_WIDTH)
+    starts = (block.to(tl.int64) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]) * (GROUPS * GROUP_WIDTH)
+    owned = (outputs[:, None] < size) | WHOLE_BLOCKS
     weight = pick(weights, part)
     row = tl.arange(0, BLOCK_ROWS).to(tl.int64)[:, None]
     present = (row < rows) | (BLOCK_ROWS == 1)
@@ -86,8 +89,9 @@ def linear_fused(
     if NORM == "before":
         mean, scale = moments(x, None, present, eps, GROUP_WIDTH, CENTER, MOMENTS_BLOCK)
 
-    # One loop over the tiles of all groups, so that its pipeline of loads is filled only once.
-    for step in tl.range(GROUPS * TILES, num_stages=STAGES):
+    # One loop over the tiles of all groups, so that its pipeline of loads is filled only once. Its bound is
+    # an argument because the assembler spills registers when it unrolls a loop of known length.
+    for step in tl.range(steps, num_stages=STAGES):
         first = step // TILES * GROUP_WIDTH
         within = step % TILES * BLOCK_IN + tl.arange(0, BLOCK_IN)[None, :]
         inside = (within < GROUP_WIDTH) | (GROUP_WIDTH % BLOCK_IN == 0)
@@ -104,9 +108,9 @@ def linear_fused(
             inputs = inputs.to(tl.float32)
             squares += _fold(inputs * inputs)
             inputs *= load_wide(norm_weight + columns, inside)
-        y = _accumulate(y, inputs, weight + starts + columns, inside, EVICTION)
+        y = _accumulate(y, inputs, weight + starts + columns, owned & inside, EVICTION)
         if GATED:
-            multiplier = _accumulate(multiplier, inputs, weights[1] + starts + columns, inside, EVICTION)
+            multiplier = _accumulate(multiplier, inputs, weights[1] + starts + columns, owned & inside, EVICTION)
         if NORM == "after" and GROUPS > 1:  # noqa: SIM102
             if step % TILES == TILES - 1:
                 group_scale = _inverse_rms(squares, eps, GROUP_WIDTH)

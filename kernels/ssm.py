@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdecode.kernels import tuning
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
-from fastdecode.kernels.ssm_scan import ssm_scan, ssm_steps
+from fastdecode.kernels.ssm_scan import ssm_scan, ssm_scores, ssm_steps
 from fastdecode.kernels.ssm_update import ssm_update
 
 _LARGEST_SCANNED = 256  # a longer state leaves the scan no registers
@@ -66,7 +66,7 @@ def _scan(call: _Call) -> Tensor:
     batch, tokens, heads, head_dim = x.shape
     block_size = padded(state.shape[3], least=SMALLEST_DOT)
     dtypes = {x.dtype, B.dtype, C.dtype}
-    chunk = 32 if dtypes == {torch.bfloat16} and block_size <= 128 else SMALLEST_DOT  # longer ones spill registers
+    chunk = 64 if dtypes == {torch.bfloat16} and block_size <= 128 else SMALLEST_DOT  # longer ones spill registers
     operand = tl.bfloat16 if dtypes == {torch.bfloat16} else tl.float32
     # The state can exceed fp16's range, and TF32 has fp16's digits with fp32's range.
     precision = "tf32" if dtypes == {torch.float16} and not torch.version.hip else "ieee"
@@ -77,12 +77,18 @@ def _scan(call: _Call) -> Tensor:
         *(heads, call.a_is_log, call.softplus, chunk),
         num_warps=1,
     )
+    scores = x.new_empty((batch, B.shape[2], blocks(tokens, chunk), chunk, chunk), dtype=torch.float32)
+    ssm_scores[(math.prod(scores.shape[:3]),)](
+        *(scores, B, C, counts, strides(B, 3), strides(C, 3), tokens),
+        *(state.shape[3], B.shape[2], operand, precision, chunk, block_size),
+    )
+    channels = padded(head_dim, SMALLEST_DOT, min(chunk, 32))
     out = x.new_empty(x.shape)
-    ssm_scan[(batch * heads * blocks(head_dim, SMALLEST_DOT),)](
-        *(out, x, state, steps, B, C, D, z, counts, slots),
+    ssm_scan[(batch * heads * blocks(head_dim, channels),)](
+        *(out, x, state, steps, scores, B, C, D, z, counts, slots),
         *(strides(x, 3), strides(B, 3), strides(C, 3), strides(D, 2), strides(z, 3), tokens, state.shape[0]),
-        *(heads, head_dim, state.shape[3], B.shape[2], operand, precision, chunk, SMALLEST_DOT, block_size),
-        num_warps=4,
+        *(heads, head_dim, state.shape[3], B.shape[2], operand, precision, chunk, channels, block_size),
+        num_warps=8 if chunk == 64 else 4,
         num_stages=2,
     )
     return out
@@ -142,7 +148,7 @@ def ssm(
     dt_min: float,
     dt_max: float,
 ) -> Tensor:
-    """See `fastdecode.ops.ssm.ssm`. One launch, or two for a chunked scan."""
+    """See `fastdecode.ops.ssm.ssm`. One launch, or three for a chunked scan."""
     limits = (float(dt_min), float(dt_max))
     call = _Call(x, state, dt, A, B, C, D, z, dt_bias, counts, slots, a_is_log, softplus, limits)
     with torch.cuda.device_of(x):

@@ -47,12 +47,47 @@ def ssm_steps(
     tl.store(steps + CHUNK, tl.cumsum(step * rate, 0) * LOG2_E)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def ssm_scores(
+    scores: tl.tensor,
+    B: tl.tensor,
+    C: tl.tensor,
+    counts: tl.tensor,
+    B_strides: tl.tuple,
+    C_strides: tl.tuple,
+    tokens: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """B, C: (batch, T, GROUPS, SIZE). Writes scores: (batch, GROUPS, chunks, CHUNK, CHUNK), C·Bᵀ within each chunk.
+
+    A program takes one chunk of one group, whose heads all share the result.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    chunks = tl.cdiv(tokens, CHUNK)
+    group = program // chunks % GROUPS
+    row = program // chunks // GROUPS
+    offsets = tl.arange(0, CHUNK)
+    lanes = tl.arange(0, BLOCK_SIZE)[None, :]
+    token = program % chunks * CHUNK + offsets[:, None]
+    mask = (token < real_tokens(counts, row, tokens)) & (lanes < SIZE)
+    write = tl.load(B + row * B_strides[0] + token * B_strides[1] + group * B_strides[2] + lanes, mask, 0.0)
+    read = tl.load(C + row * C_strides[0] + token * C_strides[1] + group * C_strides[2] + lanes, mask, 0.0)
+    products = tl.dot(read.to(OPERAND), tl.trans(write.to(OPERAND)), input_precision=PRECISION)
+    tl.store(scores + (program * CHUNK + offsets[:, None]) * CHUNK + offsets[None, :], products)
+
+
 @triton.jit(do_not_specialize=["tokens", "slot_count"])
 def ssm_scan(
     out: tl.tensor,
     x: tl.tensor,
     state: tl.tensor,
     steps: tl.tensor,
+    scores: tl.tensor,
     B: tl.tensor,
     C: tl.tensor,
     D: tl.tensor,
@@ -76,7 +111,7 @@ def ssm_scan(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). steps: from `ssm_steps`.
+    """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). steps, scores: from the kernels above.
 
     state: (slots, HEADS, HEAD_DIM, SIZE), mutated. A program carries BLOCK_CHANNELS rows of one head's state, in
     fp32 registers, through the row's chunks in order. A token's output is what the state at the start of its chunk
@@ -100,6 +135,7 @@ def ssm_scan(
     in_state = in_head & (lanes[:, None] < SIZE) & (count > 0)
     current = load_wide(state + cells, in_state)
     steps += (row * HEADS + head) * tl.cdiv(tokens, CHUNK) * (2 * CHUNK)
+    scores += (row * GROUPS + group) * tl.cdiv(tokens, CHUNK) * (CHUNK * CHUNK)
     out += (row * tokens * HEADS + head) * HEAD_DIM
     x += row * x_strides[0] + head * x_strides[2]
     B += row * B_strides[0] + group * B_strides[2]
@@ -117,7 +153,7 @@ def ssm_scan(
         write = tl.load(B + token * B_strides[1] + lanes[None, :], real & in_size, 0.0).to(OPERAND)
         read = tl.load(C + token * C_strides[1] + lanes[None, :], real & in_size, 0.0).to(OPERAND)
 
-        mixing = tl.dot(read, tl.trans(write), input_precision=PRECISION)
+        mixing = tl.load(scores + token * CHUNK + offsets[None, :])
         mixing *= tl.exp2(decay[:, None] - decay[None, :]) * step[None, :]
         mixing = tl.where(offsets[:, None] >= offsets[None, :], mixing, 0.0).to(OPERAND)
         y = tl.dot(read, current.to(OPERAND), input_precision=PRECISION) * tl.exp2(decay)[:, None]

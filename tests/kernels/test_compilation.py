@@ -10,7 +10,7 @@ from bench.rehearsal.compiler import LIBRARY, counting
 from tests.kernels.layers import SHAPES, Layers
 
 STREAMING = {"attention_decode", "attention_prefill", "conv_tiles", "linear_fused", "ssm_scan", "ssm_update"}
-OTHERS = {"attention_append", "attention_merge", "linear_epilogue", "norm_rows", "ssm_steps"}
+OTHERS = {"attention_append", "attention_merge", "linear_epilogue", "norm_rows", "ssm_scores", "ssm_steps"}
 
 
 @pytest.fixture(scope="module")

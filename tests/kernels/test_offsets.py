@@ -18,6 +18,8 @@ def huge(triton_backend, tmp_path):
 
     def allocate(*shape):
         if triton_backend.device == "cuda":
+            if torch.cuda.get_device_properties(0).total_memory < 38 << 30:
+                pytest.skip("needs 40 GB on the card")
             return torch.empty(shape, dtype=BFLOAT16, device="cuda")
         paths.append(tmp_path / f"sparse-{len(paths)}")
         with paths[-1].open("wb") as file:
@@ -36,14 +38,14 @@ def spread(huge, tensor, axis):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_norm(triton_backend, huge, axis):
+def test_norm_reaches_far(triton_backend, huge, axis):
     x, gate = (spread(huge, triton_backend.random(3, 3, 8), axis) for _ in range(2))
     arguments = (x, gate, triton_backend.random(8), None, 1e-5, 1, False)
     assert_near(norm.norm(*arguments), test_norm.reference(*exact(arguments)), BFLOAT16)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_conv(triton_backend, huge, axis):
+def test_conv_reaches_far(triton_backend, huge, axis):
     x, state = (spread(huge, triton_backend.random(3, 3, 8), axis) for _ in range(2))
     arguments = (x, state, triton_backend.random(8, 4), None, None, True)
     wanted = exact(arguments)
@@ -52,7 +54,7 @@ def test_conv(triton_backend, huge, axis):
 
 
 @pytest.mark.parametrize(("tokens", "axis"), [(1, 0), (3, 1)])
-def test_ssm(triton_backend, huge, tokens, axis):
+def test_ssm_reaches_far(triton_backend, huge, tokens, axis):
     arguments = test_ssm.make(triton_backend, BFLOAT16, tokens, head_dim=4, size=8, slots=[0, 1, 2])
     for index in (0, 2, 4, 5, 7):
         arguments[index] = spread(huge, arguments[index], axis)
@@ -67,7 +69,7 @@ def test_ssm(triton_backend, huge, tokens, axis):
 
 
 @pytest.mark.parametrize(("tokens", "axis"), [(1, 0), (3, 1)])
-def test_attention(triton_backend, huge, tokens, axis):
+def test_attention_reaches_far(triton_backend, huge, tokens, axis):
     arguments = test_attention.make(triton_backend, BFLOAT16, tokens, [5, 5, 5], capacity=8, half=12, window=6)
     arguments[:3] = [spread(huge, tensor, axis) for tensor in arguments[:3]]
     wanted = exact(arguments)
@@ -96,7 +98,7 @@ def test_the_last_rows_of_a_large_weight(triton_backend, huge, rows):
         last = (size // 16 - 1, 0, 0)
         patch.setattr(interpreter.InterpreterBuilder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", last))
         linear_fused.linear_fused[(1,)](
-            *(out, x, (weight,), None, None, None, None, (size,), size, rows, 0.0),
-            *(1, width, "none", False, "none", False, rows, 16, width, 1),
+            *(out, x, (weight,), None, None, None, None, (size,), size, rows, 1, 0.0),
+            *(1, width, "none", False, "none", False, True, rows, 16, width, 1),
         )
     assert_near(out[:, -16:], exact(x) @ exact(weight[-16:]).T, BFLOAT16)

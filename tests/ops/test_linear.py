@@ -51,6 +51,7 @@ def check(backend, arguments, precision):
     result = linear(*arguments, backend.name)
     assert result.dtype == arguments[-1] and result.is_contiguous()
     assert_near(result, reference(*exact(arguments[:-1]), torch.float64), precision)
+    return result
 
 
 @each_dtype
