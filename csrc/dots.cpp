@@ -73,9 +73,10 @@ void multiply_as(const T* matrix, Index count, Index width, const float* x, Inde
       // Later passes find their rows in the cache, and fetch the next ones meanwhile.
       const Index ahead = kPrefetchBytes + (first ? width * Index(sizeof(T)) : 0);
       with_constant<kVectorsAtOnce>(vectors - first, [&](auto n) __attribute__((always_inline)) {
+        constexpr int kVectors = decltype(n)::value;
         float sums[kVectorsAtOnce * kStreams + kLanes];
-        dot_rows<T, Pairs, n>(rows, width, x + first * stride, stride, ahead, sums);
-        UNROLL for (int v = 0; v < n; ++v) {
+        dot_rows<T, Pairs, kVectors>(rows, width, x + first * stride, stride, ahead, sums);
+        UNROLL for (int v = 0; v < kVectors; ++v) {
           UNROLL for (int s = 0; s < kStreams; ++s) out[(first + v) * out_stride + index[s]] = sums[v * kStreams + s];
         }
       });

@@ -14,15 +14,16 @@
 namespace fastdecode {
 
 using Kernel = void(const Call&, Team&);
-Kernel advance, attention, conv, embed, linear, norm, pick, rope, ssm;
+Kernel advance, attention, bandwidth, conv, embed, linear, norm, pick, rope, ssm;
 
 namespace {
 
 const struct {
   const char* name;
   Kernel* kernel;
-} kOps[] = {{"advance", advance}, {"attention", attention}, {"conv", conv}, {"embed", embed}, {"linear", linear},
-            {"norm", norm},       {"pick", pick},           {"rope", rope}, {"ssm", ssm}};
+} kOps[] = {{"advance", advance}, {"attention", attention}, {"bandwidth", bandwidth}, {"conv", conv},
+            {"embed", embed},     {"linear", linear},       {"norm", norm},           {"pick", pick},
+            {"rope", rope},       {"ssm", ssm}};
 
 // Scratch memory, kept between calls so that its pages are touched only once.
 class Arena {

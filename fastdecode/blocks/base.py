@@ -14,7 +14,7 @@ class Pass:
     """One pass of T tokens a row through the model."""
 
     backend: str
-    dtype: torch.dtype  # of the activations
+    dtype: torch.dtype  # of the activations inside a block. The residual stream between blocks is always fp32.
     lengths: Tensor | None = None  # (batch,) tokens that came before
     counts: Tensor | None = None  # (batch,) real tokens, which come first in their row
     rotation: Tensor | None = None

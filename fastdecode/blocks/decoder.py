@@ -48,10 +48,10 @@ class Decoder:
     def embed(self, ids: Tensor, now: Pass) -> Tensor:
         table = self.embedding
         if isinstance(table, Plain):
-            return embed(ids, table.weight, now.dtype, now.backend)
+            return embed(ids, table.weight, now.backend)
 
         def look_up(ids: Tensor) -> Tensor:
-            return table.module(ids.clamp(0, table.outputs - 1)).to(now.dtype).contiguous()
+            return table.module(ids.clamp(0, table.outputs - 1)).float().contiguous()
 
         return in_python(look_up, [ids], (*ids.shape, self.width))
 

@@ -67,7 +67,7 @@ def project(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`ops.linear`, in one launch where the projections are plain weights."""
-    result = dtype or now.dtype
+    result = dtype or (now.dtype if residual is None else residual.dtype)
     before = (norm.weight, norm.bias, norm.eps, norm.groups, norm.center) if norm else (None, None, 0.0, 1, False)
     if plain := _fusable(projections):
         weights = [part.weight for part in plain]

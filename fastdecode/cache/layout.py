@@ -45,14 +45,20 @@ class Layout:
     def dtype_of(self, spec: Spec) -> torch.dtype:
         return self.dtype if isinstance(spec, KV) else torch.float32
 
+    def specs(self) -> list[Spec]:
+        return [spec for layer in self.layers for spec in layer.values()]
+
+    def can_forget(self, tokens: int) -> bool:
+        """Whether a text of this length can be shortened by lowering its length alone."""
+        return all(isinstance(spec, KV) and tokens <= (spec.window or tokens) for spec in self.specs())
+
     def slots_for(self, tokens: int) -> int:
         """The capacity that a text needs. It stops growing at the widest window, if every layer has one."""
-        windows = (spec.window for layer in self.layers for spec in layer.values() if isinstance(spec, KV))
+        windows = (spec.window for spec in self.specs() if isinstance(spec, KV))
         return max((min(tokens, window or tokens) for window in windows), default=1)
 
     def nbytes(self, batch: int, capacity: int) -> int:
-        specs = (spec for layer in self.layers for spec in layer.values())
-        state = sum(math.prod(spec.shape(batch, capacity)) * self.dtype_of(spec).itemsize for spec in specs)
+        state = sum(math.prod(spec.shape(batch, capacity)) * self.dtype_of(spec).itemsize for spec in self.specs())
         return state + 4 * (batch * self.vocabulary + self.biased_heads * capacity)
 
 

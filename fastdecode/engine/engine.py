@@ -45,6 +45,7 @@ class Engine:
         self.decoder = decoder
         self.layout = decoder.layout()
         self.hooked = hooked
+        self.has_foreign_modules = bool(decoder.foreign_modules())
         self.pool = Pool(self.layout, options.max_length)
         self.captures: weakref.WeakKeyDictionary[State, dict[bool, Capture]] = weakref.WeakKeyDictionary()
         self._report = report
@@ -99,7 +100,7 @@ class Engine:
         methods: dict[str, Callable[[], Replay]] = {}
         if self.compiles:
             methods["torch.compile"] = lambda: compile_step(self._programs, decoder, state, now, sampled)
-        if self.compiles and on_gpu and not decoder.foreign_modules():  # unguarded, it would freeze their Python
+        if self.compiles and on_gpu and not self.has_foreign_modules:  # unguarded, it would freeze their Python
             methods["CUDA graph"] = lambda: GraphedStep(decoder, state.buffers, now, sampled)
         remaining = [method for method in methods if method not in self._failed]
         for index, method in enumerate(remaining):

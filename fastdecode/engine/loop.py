@@ -1,6 +1,6 @@
 """The token loop in which each step picks its own next token, so that the host only watches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -58,7 +58,7 @@ def _read_later(tokens: Tensor) -> Callable[[], list[int]]:
     return read
 
 
-def chain(engine: Engine, session: Session, logits: Tensor, rules: Rules, budget: int, ahead: bool) -> Iterator[list[int]]:
+def chain(engine: Engine, session: Session, logits: Tensor, rules: Rules, budget: int, ahead: bool) -> Generator[list[int], None, None]:
     """Yield up to `budget` tokens for each row, starting from the prompt's `logits`. Close it to stop sooner.
 
     A row's last token is never taken into the state, and a row that has stopped repeats that token. With `ahead`,

@@ -40,10 +40,10 @@ def prefill(decoder: Decoder, state: State, now: Pass, inputs: Tensor, real: Ten
     chunk = CHUNK_TOKENS.get(device.type, CHUNK_TOKENS["cpu"])
     columns = max(1, longest) if whole else max(MIN_CHUNK_COLUMNS, chunk // batch)
 
-    kept = torch.zeros(batch, keep, decoder.width, dtype=now.dtype, device=device)
+    kept = torch.zeros(batch, keep, decoder.width, dtype=torch.float32, device=device)
     for start in range(0, longest, columns):
         part = inputs[:, start : start + columns]
-        hidden = decoder.embed(part, now) if part.dim() == 2 else part.to(now.dtype).contiguous()
+        hidden = decoder.embed(part, now) if part.dim() == 2 else part.float().contiguous()
         hidden = decoder.run(hidden, state.buffers, (counts - start).clamp(0, columns).to(device, torch.int32), now)
         row, column = ((wanted >= start) & (wanted < start + columns)).nonzero(as_tuple=True)
         if len(row):

@@ -1,0 +1,1 @@
+"""Timing, memory and bandwidth, for the command line and for bench/. Private."""

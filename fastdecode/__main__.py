@@ -1,0 +1,3 @@
+from fastdecode.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,85 @@
+"""Compare patched with stock on your own checkpoint and device: the error, the speed-up and the report."""
+
+import argparse
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdecode.cli import loading
+from fastdecode.hf.api import explain, patch, unpatch
+from fastdecode.measure.timing import random_prompt, time_best
+
+PROMPT = "Explain, step by step and with an example, why the sky is blue during the day and red at sunset."
+FLOAT32_LIMIT = 5e-4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    loading.add_model_arguments(parser, shapes=True)
+    parser.add_argument("--prompt", default=PROMPT, help="random tokens are used if the model has no tokenizer")
+    parser.add_argument("--max-new-tokens", type=loading.positive, default=32)
+
+
+def _prompt(options: argparse.Namespace, model: Any) -> Tensor:
+    try:
+        ids = loading.encode(loading.load_tokenizer(options), options.prompt, chat=True)
+    except (OSError, ValueError, TypeError):
+        return random_prompt(model, 1, 32)
+    usable = ids.shape[1] > 1 and int(ids.max()) < model.config.vocab_size
+    return ids.to(model.device) if usable else random_prompt(model, 1, 32)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float(((actual - expected).abs().amax(-1) / expected.abs().amax(-1)).max())
+
+
+@torch.no_grad()
+def _uncached_logits(model: Any, text: Tensor, steps: int) -> Tensor:
+    return model(text[:, :-1], use_cache=False).logits[0, -steps:].float()
+
+
+def _cast(parameters: list[Any], dtypes: list[torch.dtype], *_: Any) -> None:
+    for parameter, dtype in zip(parameters, dtypes, strict=True):
+        parameter.data = parameter.data.to(dtype)
+
+
+def _in_float32(model: Any, text: Tensor, steps: int) -> Tensor:
+    """Widen one layer at a time, so that a model that fills the device can still be checked."""
+    parts = [model.get_output_embeddings()]
+    for child in model.base_model.children():
+        parts += child if isinstance(child, torch.nn.ModuleList) else [child]
+    with ExitStack() as hooks:
+        for part in parts:
+            owned = list(part.parameters())
+            widen = partial(_cast, owned, [torch.float32] * len(owned))
+            hooks.enter_context(part.register_forward_pre_hook(widen))
+            hooks.enter_context(part.register_forward_hook(partial(_cast, owned, [each.dtype for each in owned])))
+        return _uncached_logits(model, text, steps)
+
+
+def run(options: argparse.Namespace) -> int:
+    model = patch(loading.load_model(options), backend=options.backend)
+    prompt, steps = _prompt(options, model), max(2, options.max_new_tokens)
+    settings = {"do_sample": False, "max_new_tokens": steps, "min_new_tokens": steps, "return_dict_in_generate": True}
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), output_logits=True, **settings)
+    ours, fast, report = torch.cat(output.logits), time_best(model, prompt, steps, 2), explain(model)
+    slow = time_best(unpatch(model), prompt, steps, 2)
+
+    exact = _in_float32(model, output.sequences, steps)
+    error, limit = _error(ours, exact), FLOAT32_LIMIT
+    print(f"Largest logit error over {steps} steps, relative to stock in float32 without a cache:")
+    print(f"  fastdecode  {error:.1e}")
+    if model.dtype != torch.float32:
+        stock_error = _error(_uncached_logits(model, output.sequences, steps), exact)
+        limit = max(limit, 2 * stock_error)  # the largest of a few roundings varies by this much
+        print(f"  stock       {stock_error:.1e} in {str(model.dtype).removeprefix('torch.')}")
+    print(f"Same greedy token at {int((ours.argmax(-1) == exact.argmax(-1)).sum())} of {steps} steps.")
+    print(
+        f"Speed-up {fast.decode_rate / slow.decode_rate:.1f}×: "
+        f"{fast.decode_rate:,.1f} tokens/s, against stock's {slow.decode_rate:,.1f}."
+    )
+    print(f"\n{report}\n")
+    print("OK" if error <= limit else f"FAILED: the error is above {limit:.1e}")
+    return 0 if error <= limit else 1

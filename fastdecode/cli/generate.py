@@ -1,0 +1,47 @@
+"""Stream a model's answer to a prompt, then print its speed."""
+
+import argparse
+import sys
+
+import torch
+from transformers import TextStreamer
+
+from fastdecode.cli import loading
+from fastdecode.hf.api import patch, warmup
+from fastdecode.measure.bandwidth import step_bytes
+from fastdecode.measure.timing import Stopwatch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    loading.add_model_arguments(parser, shapes=False)
+    parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
+    parser.add_argument("--max-new-tokens", type=loading.positive, default=256)
+    parser.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
+    parser.add_argument("--temperature", type=float, help="sample at this temperature; default and 0: greedy")
+    parser.add_argument("--top-k", type=loading.positive)
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--min-p", type=float)
+    parser.add_argument("--seed", type=int)
+
+
+def run(options: argparse.Namespace) -> int:
+    tokenizer = loading.load_tokenizer(options)
+    model = patch(loading.load_model(options), backend=options.backend)
+    text = sys.stdin.read() if options.prompt == "-" else options.prompt
+    prompt = loading.encode(tokenizer, text, chat=not options.raw).to(model.device)
+    given = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    sampling = {name: value for name, value in given.items() if value is not None and options.temperature != 0}
+    if model.device.type == "cuda":  # compiling is no part of the speed
+        warmup(model, max_length=prompt.shape[1] + min(options.max_new_tokens, 4096))
+    if options.seed is not None:
+        torch.manual_seed(options.seed)
+    watch = Stopwatch(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    limits = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": options.max_new_tokens}
+    model.generate(prompt, **limits, streamer=watch, do_sample=bool(sampling), **sampling)
+
+    summary = f"{watch.tokens} tokens, the first after {watch.first_token_seconds * 1e3:,.0f} ms"
+    if rate := watch.steps_per_second:
+        moved = rate * step_bytes(model, 1, prompt.shape[1] + watch.tokens // 2)
+        summary += f", then {rate:,.1f} tokens/s, {moved / 1e9:,.1f} GB/s"
+    print(f"\n{summary}")
+    return 0

@@ -1,0 +1,71 @@
+"""The arguments that name a model, and loading it."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from fastdecode.families import check_model_type
+from fastdecode.measure.shapes import SHAPES, random_model
+from fastdecode.ops.registry import BACKENDS
+
+DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, shapes: bool) -> None:
+    builtin = f", or a built-in shape with random weights: {', '.join(SHAPES)}" if shapes else ""
+    parser.add_argument("model", metavar="MODEL", help=f"a name on the Hugging Face Hub or a folder{builtin}")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's own")
+    parser.add_argument("--device", help="default: cuda if there is one, else cpu")
+    parser.add_argument("--backend", choices=BACKENDS, default="auto")
+    parser.add_argument("--threads", type=positive, help="CPU threads; default: torch's")
+
+
+def is_shape(name: str) -> bool:
+    return name in SHAPES and not Path(name).exists()
+
+
+def load_model(options: argparse.Namespace) -> Any:
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"--device {options.device} was asked for, but torch finds no GPU")
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    if is_shape(options.model):
+        return random_model(options.model, DTYPES[options.dtype or "bfloat16"], device)
+    try:
+        config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
+    except OSError as error:
+        raise OSError(f"{options.model!r} is no folder, built-in shape or model that can be downloaded: {error}") from error
+    check_model_type(config.model_type, options.model)  # before the download
+    dtype = DTYPES.get(options.dtype, "auto")
+    return AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, trust_remote_code=False).to(device)
+
+
+def load_tokenizer(options: argparse.Namespace) -> Any:
+    if is_shape(options.model):
+        raise ValueError(f"{options.model} is a shape with random weights and no tokenizer: use it with bench or check")
+    return AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
+
+
+def encode(tokenizer: Any, text: str, chat: bool) -> torch.Tensor:
+    """Ids (1, tokens). With `chat`, the text is a user's message in the model's chat template, if it has one."""
+    if chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": text}]
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    return tokenizer(text, return_tensors="pt")["input_ids"].long()

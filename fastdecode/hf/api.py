@@ -1,0 +1,131 @@
+"""`patch`, `unpatch`, `warmup` and `explain`."""
+
+import types
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from tqdm.auto import tqdm
+
+from fastdecode import families
+from fastdecode.engine.engine import Options
+from fastdecode.engine.loop import Rules, first_pick
+from fastdecode.engine.session import Session
+from fastdecode.engine.step import plain_modes
+from fastdecode.errors import Obstacle
+from fastdecode.hf import inputs
+from fastdecode.hf.explain import Explanation, describe
+from fastdecode.hf.runtime import ATTRIBUTE, Runtime, runtime_of
+from fastdecode.hf.subclass import patched_class
+from fastdecode.ops.registry import BACKENDS, choose_backend
+
+Model = TypeVar("Model")
+
+WARM_LENGTH = 1024
+WARM_PROMPT = 24
+
+
+def _inner(model: Any) -> Any:
+    """The transformers model inside a PEFT wrapper."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def _stock_class(model: Any) -> type | None:
+    return vars(type(model)).get("_patched")
+
+
+def _set_class(model: Any, cls: Any) -> None:
+    """Bound methods that were stored on the model keep their old function, so those are bound again."""
+    old, own = type(model), vars(model)
+    model.__class__ = cls
+    for attribute, method in (("_old_forward", "forward"), ("forward", "forward"), ("generate", "generate")):
+        if getattr(own.get(attribute), "__func__", None) is getattr(old, method):
+            own[attribute] = types.MethodType(getattr(cls, method), model)
+
+
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"fastdecode: {name} must be a positive integer, got {value!r}")
+
+
+def patch(
+    model: Model,
+    *,
+    backend: str = "auto",
+    compile: bool | None = None,
+    max_length: int | None = None,
+    strict: bool = False,
+) -> Model:
+    """Make `model.generate` run on fastdecode's kernels, and return the model. No weight is copied.
+
+    backend: "triton", "native" (C++, for CPUs), "reference" (plain torch) or "auto".
+    compile: capture the step with torch.compile. None means yes on a GPU and no on a CPU.
+    max_length: pin the cache to this many tokens a row. Without it the cache grows in buckets, with the text.
+    strict: raise where a call would otherwise fall back to slower code with a warning.
+
+    Only this instance changes. Patching again replaces the options. An unsupported model raises a ValueError.
+    """
+    inner = _inner(model)
+    if backend not in BACKENDS:
+        raise ValueError(f"fastdecode: backend must be one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
+    if compile not in (None, True, False):
+        raise ValueError(f"fastdecode: compile must be True, False or None, got {compile!r}")
+    if max_length is not None:
+        _check_count("max_length", max_length)
+    try:
+        choose_backend(backend, families.read(inner).layout().device)
+    except Obstacle:
+        pass  # it may be gone by the first call, which warns if it isn't
+    options = Options(backend, compile, max_length, bool(strict))
+    if _stock_class(inner) is None:
+        _set_class(inner, patched_class(type(inner)))
+    if ATTRIBUTE not in vars(inner) or runtime_of(inner).options != options:
+        vars(inner)[ATTRIBUTE] = Runtime(options)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Put `model` back on stock code, free its caches and captured steps, and return it."""
+    inner = _inner(model)
+    if stock := _stock_class(inner):
+        _set_class(inner, stock)
+        vars(inner).pop(ATTRIBUTE, None)
+    return model
+
+
+def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | None = None) -> Model:
+    """Allocate, tune and capture now, greedy and sampled, what calls of these batch sizes need. Returns the model.
+
+    Later texts of up to `max_length` tokens then capture nothing. The default is patch's `max_length`, or 1,024.
+    """
+    inner = _inner(model)
+    if _stock_class(inner) is None:
+        raise ValueError("fastdecode: warmup needs a patched model: call fastdecode.patch(model) first")
+    runtime = runtime_of(inner)
+    sizes = [batch_sizes] if isinstance(batch_sizes, int) else list(batch_sizes)
+    length = (runtime.options.max_length or WARM_LENGTH) if max_length is None else max_length
+    _check_count("max_length", length)
+    inputs.check_length(length, runtime.options.max_length)
+    for batch in sizes:
+        _check_count("each batch size", batch)
+    try:
+        engine = runtime.engine(inner)
+    except Obstacle as obstacle:
+        runtime.report.fall_back(str(obstacle))
+        return model
+    for batch in tqdm(sizes, desc="fastdecode: warming up", disable=None if engine.compiles else True, leave=False):
+        session = Session(engine.layout, batch, engine.pool)
+        state = session.reserve(length)
+        engine.pool.keep(state)
+        prompt = torch.zeros(batch, min(WARM_PROMPT, length), dtype=torch.int64, device="cpu")
+        first_pick(engine, session, session.feed(engine, prompt, prompt == 0)[:, 0], Rules())
+        with plain_modes(engine.layout.device):
+            for sampled in (False, True):
+                engine.capture(state, sampled)
+    return model
+
+
+def explain(model: Any) -> Explanation:
+    """A printable report: the backend, the captured steps, the memory held, and each fallback with its cause."""
+    inner = _inner(model)
+    return describe(inner, runtime_of(inner) if _stock_class(inner) else None)

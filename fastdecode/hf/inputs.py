@@ -1,0 +1,133 @@
+"""Checks a call's inputs before any kernel runs, and works out which tokens are new."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdecode.engine.engine import Engine
+from fastdecode.errors import Obstacle
+from fastdecode.hf.ledger import UNKNOWN, Ledger
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_SERVED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", *CACHE_NAMES}
+_WITHOUT_EFFECT = {"use_cache", "return_dict", "cache_position"}
+
+
+def take_cache(kwargs: dict[str, Any]) -> Any:
+    """Remove the cache from `kwargs`, under whichever of its names it came."""
+    given = {name: cache for name in CACHE_NAMES if (cache := kwargs.pop(name, None)) is not None}
+    if len({id(cache) for cache in given.values()}) > 1:
+        raise ValueError(f"fastdecode: {' and '.join(given)} name the same argument, and were given different caches")
+    return next(iter(given.values()), None)
+
+
+def check_arguments(kwargs: dict[str, Any]) -> None:
+    """Raise `Obstacle` for an argument of `forward` that the fast path would ignore."""
+    for name, value in kwargs.items():
+        if name not in _SERVED and name not in _WITHOUT_EFFECT and value is not None and value is not False:
+            raise Obstacle(f"{name} was passed")
+    mask = kwargs.get("attention_mask")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() <= 2):
+        raise Obstacle("the attention_mask is 4-D or already prepared")
+
+
+def check_shapes(inputs: Tensor, mask: Tensor | None, cached: int) -> None:
+    """`inputs` and `mask` as they were given to `generate`: the inputs may or may not repeat the cached columns."""
+    if inputs.dim() != (3 if inputs.is_floating_point() else 2):
+        raise ValueError(
+            "fastdecode: expected integer input_ids of shape (batch, tokens) or inputs_embeds of shape "
+            f"(batch, tokens, width), got {inputs.dtype} of shape {tuple(inputs.shape)}"
+        )
+    batch, columns = inputs.shape[:2]
+    if not batch or not columns:
+        raise ValueError(f"fastdecode: the prompt is empty: the input has shape {tuple(inputs.shape)}")
+    if isinstance(mask, Tensor) and mask.dim() <= 2 and mask.shape not in ((batch, columns), (batch, cached + columns)):
+        also = f" or {(batch, cached + columns)}" if cached else ""
+        raise ValueError(f"fastdecode: attention_mask must have shape {(batch, columns)}{also}, got {tuple(mask.shape)}")
+
+
+def check_ids(ids: Tensor, vocabulary: int) -> None:
+    low, high = map(int, ids.aminmax())
+    if low < 0 or high >= vocabulary:
+        raise ValueError(
+            f"fastdecode: token id {low if low < 0 else high} is out of range for a vocabulary of {vocabulary} tokens"
+        )
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What one call adds to a cache."""
+
+    inputs: Tensor  # ids (batch, T) or embeddings (batch, T, width)
+    new: Ledger
+    revived: Tensor  # (batch, cached columns): skipped tokens that go in first
+
+    def longest(self, past: Ledger) -> int:
+        return int(((past.fed | self.revived).sum(1) + self.new.fed.sum(1)).max())
+
+
+def read_mask(mask: Tensor | None, batch: int, columns: int) -> Tensor:
+    if mask is None:
+        return torch.ones(batch, columns, dtype=torch.bool, device="cpu")
+    if mask.shape != (batch, columns):
+        raise ValueError(
+            f"fastdecode: attention_mask must cover the cached and the new tokens, with shape {(batch, columns)}, "
+            f"got {tuple(mask.shape)}"
+        )
+    return mask.cpu() != 0
+
+
+def read_turn(engine: Engine, past: Ledger, inputs: Tensor, kwargs: dict[str, Any]) -> Turn:
+    """`inputs` are the new columns only. Raises `Obstacle` for what stock code would treat differently."""
+    check_shapes(inputs, None, 0)
+    batch, columns = inputs.shape[:2]
+    ids = None
+    if inputs.dim() == 2:
+        ids = inputs.cpu()
+        check_ids(ids, engine.decoder.embedding.outputs)
+    elif inputs.shape[2] != engine.decoder.width:
+        raise ValueError(f"fastdecode: inputs_embeds must have width {engine.decoder.width}, got {inputs.shape[2]}")
+    mask = read_mask(kwargs.get("attention_mask"), batch, past.columns + columns)
+    earlier, real = mask[:, : past.columns], mask[:, past.columns :]
+    if (past.fed & ~earlier).any():
+        raise Obstacle("the attention_mask hides tokens that the cache has already taken in")
+    if engine.hooked and not real.all():
+        raise Obstacle("a projection has a forward hook, which would see a padded batch in another layout")
+    positions = kwargs.get("position_ids")
+    if positions is not None and engine.layout.frequencies:
+        shift = positions.cpu()[..., -columns:] - (mask.cumsum(1) - 1)[:, -columns:]
+        if shift.dim() != 2 or shift[real].any():
+            raise Obstacle("position_ids don't count the unmasked tokens from 0")
+    return Turn(inputs.long() if ids is not None else inputs, Ledger.of(ids, real), past.skipped & earlier)
+
+
+def check_prompt(turn: Turn, past: Ledger) -> None:
+    """Every row of a prompt needs a token to go on from."""
+    if empty := (~turn.new.fed.any(1) & ~turn.revived.any(1)).nonzero()[:, 0].tolist():
+        what = "new tokens are" if past.columns else "prompt is"
+        raise ValueError(f"fastdecode: the attention_mask is all zeros for row {empty[0]}: its {what} fully masked")
+    if not turn.new.fed[:, -1].all():
+        warnings.warn(
+            "fastdecode: the batch has right padding. Each row goes on from its last real token, but the padding stays "
+            "in the middle of the output. Set padding_side='left' on the tokenizer.",
+            stacklevel=2,
+        )
+
+
+def warn_if_diverged(past: Ledger, ids: Tensor) -> None:
+    if (past.fed & (past.ids != UNKNOWN) & (past.ids != ids[:, : past.columns].cpu())).any():
+        warnings.warn(
+            "fastdecode: input_ids don't begin with the tokens in the cache. The text goes on from the cache's tokens.",
+            stacklevel=2,
+        )
+
+
+def check_length(tokens: int, max_length: int | None) -> None:
+    if max_length is not None and tokens > max_length:
+        raise ValueError(
+            f"fastdecode: the text may reach {tokens:,} tokens, beyond the max_length={max_length:,} given to patch. "
+            "Lower max_new_tokens, or patch with a larger max_length or none."
+        )

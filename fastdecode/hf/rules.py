@@ -1,0 +1,53 @@
+"""Recognises the logits processors and stopping criteria that the captured step applies by itself."""
+
+import math
+from typing import Any
+
+from transformers import generation as stock
+
+from fastdecode.engine.loop import Rules
+
+# In the order in which `ops.pick` applies them.
+_WARPERS = {
+    stock.TemperatureLogitsWarper: "temperature",
+    stock.TopKLogitsWarper: "top_k",
+    stock.TopPLogitsWarper: "top_p",
+    stock.MinPLogitsWarper: "min_p",
+}
+
+
+def stop_tokens(criteria: Any) -> tuple[int, ...]:
+    found = (each.eos_token_id.flatten().tolist() for each in criteria if type(each) is stock.EosTokenCriteria)
+    return tuple(sorted({token for tokens in found for token in tokens}))
+
+
+def other_criteria(criteria: Any, max_length: int) -> Any:
+    """Those that have to be asked on the host after each token."""
+
+    def is_builtin(each: Any) -> bool:
+        at_budget = type(each) is stock.MaxLengthCriteria and each.max_length == max_length
+        return at_budget or type(each) is stock.EosTokenCriteria
+
+    return stock.StoppingCriteriaList(each for each in criteria if not is_builtin(each))
+
+
+def as_rules(processors: Any, sampled: bool, stops: tuple[int, ...], prompt_columns: int) -> Rules | None:
+    """Rules with the effect of `processors`, or None if they have to run on the host."""
+    settings: dict[str, Any] = {}
+    allowed, min_new_tokens = list(_WARPERS) if sampled else [], 0
+    for each in processors:
+        kind = type(each)
+        if kind in (stock.MinLengthLogitsProcessor, stock.MinNewTokensLengthLogitsProcessor):
+            if settings or tuple(sorted(set(each.eos_token_id.flatten().tolist()))) != stops:
+                return None
+            whole = kind is stock.MinLengthLogitsProcessor
+            columns = each.min_length if whole else each.prompt_length_to_skip + each.min_new_tokens
+            min_new_tokens = max(min_new_tokens, columns - prompt_columns)
+        elif kind in allowed:
+            if getattr(each, "filter_value", -math.inf) != -math.inf or getattr(each, "min_tokens_to_keep", 1) != 1:
+                return None
+            settings[_WARPERS[kind]] = getattr(each, _WARPERS[kind])
+            allowed = allowed[allowed.index(kind) + 1 :]
+        else:
+            return None
+    return Rules(sampled, stops=stops, min_new_tokens=min_new_tokens, **settings)

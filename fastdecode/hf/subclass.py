@@ -1,0 +1,150 @@
+"""The class of a patched model: a subclass of its own, with the same name, that overrides a few methods."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from fastdecode.errors import Obstacle
+from fastdecode.families.hooks import has_hooks, has_own_forward
+from fastdecode.hf import inputs
+from fastdecode.hf.cache import Cache
+from fastdecode.hf.forward import forward as forward_with_our_cache
+from fastdecode.hf.request import Request, check_config, open_request
+from fastdecode.hf.runtime import runtime_of
+from fastdecode.hf.sample import Sampler
+
+_DEFERRED = "_fastdecode_deferred"
+
+
+def new_patched(stock: type) -> Any:
+    """Pickles of patched models name this function: keep its name and its module."""
+    return object.__new__(patched_class(stock))
+
+
+def _check_loop(model: Any, stock: type, beams: bool, synced_gpus: bool) -> None:
+    if synced_gpus:
+        raise Obstacle("synced_gpus is on")
+    if has_hooks(model) and not beams:
+        raise Obstacle("the model has a forward hook, which the token loop would bypass")
+    # accelerate's mixed precision wraps forward in autocast, which the fast path has no use for.
+    if has_own_forward(model) and (beams or "_original_forward" not in vars(model)):
+        raise Obstacle("the model's forward was replaced, by a hook or a patch")
+    for name in ("prepare_inputs_for_generation", "_sample"):
+        if not getattr(stock, name).__module__.startswith("transformers."):
+            raise Obstacle(f"the model's class overrides {name}")
+
+
+@functools.cache
+def patched_class(stock: Any) -> type:
+    signature = inspect.signature(stock.forward)
+    positional = list(signature.parameters)[1:]
+    name = next(name for name in inputs.CACHE_NAMES if name in signature.parameters)
+
+    @functools.wraps(stock.forward)  # `generate` inspects the signature
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(key in kwargs for key in inputs.CACHE_NAMES):
+            kwargs[name] = inputs.take_cache(kwargs)
+        if not any(isinstance(value, Cache) for value in (*args, kwargs.get(name))):
+            return stock.forward(self, *args, **kwargs)
+        kwargs.update(zip(positional, args, strict=False))
+        return forward_with_our_cache(self, functools.partial(stock.forward, self), name, kwargs.pop(name), kwargs)
+
+    @functools.wraps(stock.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        cache = inputs.take_cache(kwargs)
+        candidates = (kwargs.get("inputs_embeds"), *args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
+        prompt = next((each for each in candidates if isinstance(each, Tensor)), None)
+        if prompt is not None:
+            cached = 0 if cache is None or kwargs.get("attention_mask") is None else int(cache.get_seq_length())
+            inputs.check_shapes(prompt, kwargs.get("attention_mask"), cached)
+        return stock.generate(self, *args, **kwargs, **({} if cache is None else {name: cache}))
+
+    def _prepare_cache_for_generation(self: Any, config: Any, kwargs: dict[str, Any], mode: Any, *rest: Any) -> Any:
+        """Only the decoding method sees enough to choose a path, so a stock cache waits until one is needed."""
+        try:
+            check_config(self, config, mode, kwargs)
+        except Obstacle as obstacle:
+            runtime_of(self).report.fall_back(str(obstacle))
+            return stock._prepare_cache_for_generation(self, config, kwargs, mode, *rest)
+        setattr(config, _DEFERRED, (mode, *rest))
+
+    def choose(model: Any, input_ids: Tensor, config: Any, synced_gpus: bool, kwargs: dict[str, Any]) -> Request | None:
+        if (deferred := vars(config).pop(_DEFERRED, None)) is None:
+            return None
+        try:
+            _check_loop(model, stock, config.num_beams > 1, synced_gpus)
+            return open_request(model, input_ids, kwargs.get(name), config, kwargs)
+        except Obstacle as obstacle:
+            runtime_of(model).report.fall_back(str(obstacle))
+        stock._prepare_cache_for_generation(model, config, kwargs, *deferred)
+        return None
+
+    def _sample(
+        self: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        steering = (logits_processor, stopping_criteria, generation_config)
+        request = choose(self, input_ids, generation_config, synced_gpus, model_kwargs)
+        if request is None:
+            return stock._sample(self, input_ids, *steering, synced_gpus, streamer, **model_kwargs)
+        sampler = Sampler(request, input_ids, *steering, streamer)
+        with request.serving(self):
+            sampler.run()
+        if not generation_config.return_dict_in_generate:
+            return sampler.transcript.ids
+        cache = request.cache if request.stock is None else request.stock
+        return GenerateDecoderOnlyOutput(sampler.transcript.ids, sampler.scores, sampler.logits, **{name: cache})
+
+    def _beam_search(
+        self: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        **model_kwargs: Any,
+    ) -> Any:
+        """Stock's search, which steps through `forward` and reorders our cache."""
+        arguments = (self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus)
+        request = choose(self, input_ids, generation_config, synced_gpus, model_kwargs)
+        if request is None:
+            return stock._beam_search(*arguments, **model_kwargs)
+        generation_config.use_cache = True
+        with request.serving(self):
+            output = stock._beam_search(*arguments, **(model_kwargs | {name: request.cache, "use_cache": True}))
+        if request.stock is not None and generation_config.return_dict_in_generate:
+            output[name] = request.stock
+        return output
+
+    def prepare_inputs_for_generation(self: Any, input_ids: Tensor, inputs_embeds: Any = None, **kwargs: Any) -> Any:
+        """`generate` refuses `inputs_embeds` unless this signature names it, and NemotronH's own doesn't."""
+        return stock.prepare_inputs_for_generation(self, input_ids, inputs_embeds=inputs_embeds, **kwargs)
+
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """`.to(...)` must free the old weights, and `.to` that moves nothing must keep the captured steps."""
+        before = [parameter.data_ptr() for parameter in self.parameters()]
+        result = stock._apply(self, *args, **kwargs)
+        if before != [parameter.data_ptr() for parameter in self.parameters()]:
+            runtime_of(self).release()
+        return result
+
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        return new_patched, (stock,), self.__getstate__()
+
+    assert issubclass(stock, GenerationMixin)
+    methods = (forward, generate, _prepare_cache_for_generation, _sample, _beam_search, _apply, __reduce_ex__)
+    body = {method.__name__: method for method in methods}
+    if "inputs_embeds" not in inspect.signature(stock.prepare_inputs_for_generation).parameters:
+        body["prepare_inputs_for_generation"] = prepare_inputs_for_generation
+    identity = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    return type(stock.__name__, (stock,), {**body, **identity, "_patched": stock})

@@ -1,0 +1,83 @@
+"""One benchmark case, for fastdecode and for stock transformers."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fastdecode.engine.capture import TapedStep
+from fastdecode.engine.session import Session
+from fastdecode.engine.step import plain_modes
+from fastdecode.hf.api import patch, unpatch
+from fastdecode.hf.runtime import runtime_of
+from fastdecode.measure.bandwidth import step_bytes
+from fastdecode.measure.memory import peak_bytes, reset_peak
+from fastdecode.measure.timing import random_prompt, time_best
+
+FASTDECODE, STOCK, STOCK_COMPILED = "fastdecode", "stock", "stock compiled"
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int
+    prompt: int
+    new: int
+
+
+def measure(model: Any, system: str, case: Case, bandwidth: float, runs: int, backend: str = "auto") -> dict[str, Any]:
+    """A row of results. The model is left patched for fastdecode, so that later cases reuse its compiled code."""
+    kwargs = {"cache_implementation": "static"} if system == STOCK_COMPILED else {}  # on a GPU, generate then compiles
+    if system == FASTDECODE:
+        patch(model, backend=backend, strict=True)
+    else:
+        unpatch(model)
+    reset_peak(model.device)
+    timing = time_best(model, random_prompt(model, case.batch, case.prompt), case.new, runs, **kwargs)
+    moved = timing.decode_rate / case.batch * step_bytes(model, case.batch, case.prompt + case.new // 2)
+    return {
+        "system": system,
+        "batch": case.batch,
+        "prompt": case.prompt,
+        "first token ms": timing.first_token_seconds * 1e3,
+        "prefill tokens/s": timing.prefill_rate,
+        "decode tokens/s": timing.decode_rate,
+        "GB/s": moved / 1e9,
+        "% of bandwidth": 100 * moved / bandwidth,
+        "peak MB": peak_bytes(model.device) / 1e6,
+    }
+
+
+def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) -> list[dict[str, Any]]:
+    """Where a decode step's time goes: by native op on a CPU, and by kernel on a GPU."""
+    engine = runtime_of(patch(model, backend=backend, strict=True)).engine(model)
+    session = Session(engine.layout, case.batch, engine.pool)
+    state = session.reserve(case.prompt + steps + 1)
+    prompt = random_prompt(model, case.batch, case.prompt)
+    session.feed(engine, prompt, torch.ones(prompt.shape, dtype=torch.bool))
+    calls: dict[str, int] = defaultdict(int)
+    seconds: dict[str, float] = defaultdict(float)
+    with plain_modes(model.device):
+        state.buffers.stops.zero_()
+        state.buffers.active.fill_(1)
+        replay = engine.capture(state, sampled=False).replay
+        replay()
+        if isinstance(replay, TapedStep):
+            for name, time in (entry for _ in range(steps) for entry in replay.tape.profile()):
+                calls[name] += 1
+                seconds[name] += time
+        else:
+            with torch.profiler.profile() as profile:
+                for _ in range(steps):
+                    replay()
+            on_gpu = model.device.type == "cuda"
+            for event in profile.key_averages():
+                if not on_gpu or event.device_type == torch.autograd.DeviceType.CUDA:
+                    calls[event.key] += event.count
+                    seconds[event.key] += 1e-6 * (event.self_device_time_total if on_gpu else event.self_cpu_time_total)
+    total = sum(seconds.values())
+    return [
+        {"op": name, "calls a step": calls[name] / steps, "µs a step": time / steps * 1e6, "% of step": 100 * time / total}
+        for name, time in sorted(seconds.items(), key=lambda item: -item[1])
+        if time > 0
+    ]

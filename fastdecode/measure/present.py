@@ -1,0 +1,65 @@
+"""Rows of results as a Markdown table or a bar chart."""
+
+import platform
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+Row = dict[str, Any]
+
+
+def machine(device: torch.device) -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            name = found[1]
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{name}, {torch.get_num_threads()} threads"
+    return f"{where}; torch {torch.__version__}, transformers {transformers.__version__}"
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 or value.is_integer() else f"{value:.3g}"
+    return "" if value is None else str(value)
+
+
+def table(rows: Sequence[Row]) -> str:
+    headers = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [headers, *([_cell(row.get(key)) for key in headers] for row in rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    numeric = [any(isinstance(row.get(key), int | float) for row in rows) for key in headers]
+
+    def line(texts: Sequence[str]) -> str:
+        columns = zip(texts, widths, numeric, strict=True)
+        return "| " + " | ".join(text.rjust(width) if right else text.ljust(width) for text, width, right in columns) + " |"
+
+    rule = ["-" * (width - 1) + (":" if right else "-") for width, right in zip(widths, numeric, strict=True)]
+    return "\n".join(map(line, [headers, rule, *cells[1:]]))
+
+
+def plot(rows: Sequence[Row], labels: Sequence[str], path: Path, title: str, value: str = "decode tokens/s") -> None:
+    """A group of bars for each label, with one bar for each row's "system". `labels` has an entry for each row."""
+    from matplotlib.figure import Figure
+
+    groups, systems = list(dict.fromkeys(labels)), list(dict.fromkeys(row["system"] for row in rows))
+    figure = Figure(figsize=(8, 1.3 + 0.24 * len(groups) * (len(systems) + 1)), layout="constrained")
+    axes = figure.subplots()
+    colours = ("#0b6fb8", "#e08a1e", "#9aa0a6", "#5f6368", "#3c8d5a")
+    for index, system in enumerate(systems):
+        own = [(label, row) for label, row in zip(labels, rows, strict=True) if row["system"] == system]
+        places = [groups.index(label) * (len(systems) + 1) + index for label, _ in own]
+        bars = axes.barh(places, [row[value] for _, row in own], 0.9, label=system, color=colours[index % len(colours)])
+        axes.bar_label(bars, [_cell(float(row[value])) for _, row in own], padding=3)
+    axes.set_yticks([group * (len(systems) + 1) + (len(systems) - 1) / 2 for group in range(len(groups))], groups)
+    axes.invert_yaxis()
+    axes.set_xlabel(value)
+    axes.set_title(title, fontsize=10)
+    axes.margins(x=0.08)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(systems), frameon=False)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,141 @@
+"""Per-step logits against the unpatched, uncached, unpadded fp32 model."""
+
+import copy
+
+import pytest
+import torch
+
+import fastdecode
+from fastdecode.engine import prefill
+from fastdecode.native import library
+from tests.models import (
+    CONFIGS,
+    DYNAMIC_ROPE,
+    FAMILIES,
+    STATE_KINDS,
+    WINDOW,
+    assert_matches_oracle,
+    cache_of,
+    expected_logits,
+    generate,
+    next_turn,
+    pair,
+    prompts,
+    relative_error,
+)
+from tests.support import NATIVE, TRITON, needs_native
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setitem(prefill.CHUNK_TOKENS, "cpu", 1)  # leaves chunks of 16 columns
+
+
+@pytest.mark.parametrize("backend", [NATIVE, "reference"])
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("lengths", [(1,), (11,), (37, 1, 14)], ids=["one-token", "plain", "padded"])
+def test_every_variant(name, backend, lengths, small_chunks):
+    model, stock = pair(name, backend=backend)
+    batch = prompts(*lengths)
+    with_logits = generate(model, batch, 10, output_logits=True)
+    assert_matches_oracle(with_logits, stock, batch["attention_mask"])
+    assert generate(model, batch, 10).sequences.equal(with_logits.sequences)  # the device picks for itself here
+    assert fastdecode.explain(model).backend == backend
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_in_the_interpreter(name, backend, small_chunks):
+    model, stock = pair(name, backend=backend)
+    batch = prompts(19, 2)
+    assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
+    assert fastdecode.explain(model).backend == "triton"
+
+
+@pytest.mark.parametrize("variant", library.variants())
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_instruction_set(name, variant, monkeypatch):
+    monkeypatch.setenv(library.OVERRIDE, variant)
+    model, stock = pair(name, backend="native")
+    batch = prompts(150, 3)
+    assert_matches_oracle(generate(model, batch, 4, output_logits=True), stock, batch["attention_mask"])
+    assert variant in fastdecode.explain(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [pytest.param(name, "native", marks=needs_native) for name in FAMILIES]
+    + [(name, "reference") for name in FAMILIES]
+    + [pytest.param(name, "triton", marks=TRITON.marks) for name in ("nemotron_h", "mistral")],
+)
+def test_half_precision_is_no_further_from_the_oracle_than_stock(name, backend, dtype):
+    model, stock = pair(name, backend=backend)
+    half = copy.deepcopy(stock).to(dtype)
+    exact = copy.deepcopy(half).float()  # the same rounded weights
+    batch = prompts(20, 3)  # stock's padded fp16 rows could give NaN
+    output = generate(model.to(dtype), batch, 4 if backend == "triton" else 16, output_logits=True)
+    expected = expected_logits(exact, output.sequences, batch["attention_mask"])
+    theirs = expected_logits(half, output.sequences, batch["attention_mask"])
+    assert (torch.stack(output.logits, dim=1) - expected).norm() <= (theirs - expected).norm()
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "nemotron_h_biased", "nemotron_h_no_attention", "llama_longrope"])
+def test_later_turns_on_a_padded_batch(name):
+    model, stock = pair(name)
+    batch = prompts(7, 3)
+    output = generate(model, batch, 4)
+    for seed, lengths in enumerate([(2, 5), (9, 1)]):
+        batch = next_turn(output.sequences, batch["attention_mask"], *lengths, seed=seed)
+        output = generate(model, batch, 4, past_key_values=cache_of(output), output_logits=True)
+        assert_matches_oracle(output, stock, batch["attention_mask"])
+
+
+@pytest.mark.parametrize("name", STATE_KINDS)
+def test_a_thousand_cached_tokens_do_not_drift(name):
+    model, stock = pair(name)
+    batch = prompts(5)
+    assert_matches_oracle(generate(model, batch, 1000, output_logits=True, do_sample=True), stock, batch["attention_mask"])
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "falcon_alibi"])
+@pytest.mark.parametrize("output_logits", [False, True])
+def test_the_cache_grows_in_the_middle_of_a_call(name, output_logits, monkeypatch):
+    monkeypatch.setattr("fastdecode.engine.session.MAX_RESERVED", 0)
+    model, stock = pair(name)
+    batch = prompts(250, 9)
+    assert_matches_oracle(generate(model, batch, 12, output_logits=output_logits), stock, batch["attention_mask"])
+    assert "capacity 512" in fastdecode.explain(model)
+
+
+@pytest.mark.parametrize("length", [WINDOW - 1, WINDOW, WINDOW + 1, 5 * WINDOW])
+def test_the_edge_of_the_window(length):
+    model, stock = pair("mistral")
+    batch = prompts(length)
+    assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
+
+
+@pytest.mark.parametrize("name", STATE_KINDS)
+def test_nothing_leaks_into_the_next_call(name):
+    model, stock = pair(name)
+    embeddings = torch.full((1, 40, stock.config.hidden_size), torch.nan)
+    model.generate(inputs_embeds=embeddings, max_new_tokens=3)
+    batch = prompts(1)
+    assert_matches_oracle(generate(model, batch, output_logits=True), stock, batch["attention_mask"])
+    assert fastdecode.explain(model).captures == 1  # so the poisoned state was the one used
+
+
+@pytest.mark.parametrize("name", STATE_KINDS)
+def test_greedy_text_does_not_depend_on_the_budget(name):
+    model, _ = pair(name)
+    short, long = (model.generate(**prompts(9, 4), max_new_tokens=count) for count in (5, 300))
+    assert long[:, :14].equal(short)
+
+
+def test_dynamic_rope_follows_a_fresh_stock_model_and_forgets_a_long_call():
+    model, stock = pair("llama", DYNAMIC_ROPE)
+    for length, steps in [(30, 6), (13, 3), (9, 8), (4, 4)]:
+        ours = generate(model, prompts(length), steps, output_logits=True)
+        theirs = generate(copy.deepcopy(stock), prompts(length), steps, output_logits=True)
+        assert relative_error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 5e-4
+    assert_matches_oracle(ours, stock, prompts(4)["attention_mask"])
