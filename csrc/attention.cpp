@@ -35,7 +35,8 @@ void Attention::rotate(const float* from, Index row, Index token, float factor, 
     store(to + i, (first * cos - second * sin) * factor, half - i);
     store(to + half + i, (second * cos + first * sin) * factor, half - i);
   }
-  for (Index i = 2 * half; i < head_dim; i += kLanes) store(to + i, load(from + i, head_dim - i) * factor, head_dim - i);
+  for (Index i = 2 * half; i < head_dim; i += kLanes)
+    store(to + i, load(from + i, head_dim - i) * factor, head_dim - i);
 }
 
 void attention(const Call& call, Team& team) {

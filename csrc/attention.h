@@ -18,8 +18,12 @@ struct Attention {
 
   Index length(Index row) const { return most(0, *lengths.at<int32_t>(row)); }
   Index count(Index row) const { return real_tokens(counts, row, tokens); }
-  Index staged_at(Index row, Index head, Index token) const { return ((row * kv_heads + head) * tokens + token) * key_bytes; }
-  Index cached_at(Index row, Index head, Index slot) const { return ((row * kv_heads + head) * capacity + slot) * key_bytes; }
+  Index staged_at(Index row, Index head, Index token) const {
+    return ((row * kv_heads + head) * tokens + token) * key_bytes;
+  }
+  Index cached_at(Index row, Index head, Index slot) const {
+    return ((row * kv_heads + head) * capacity + slot) * key_bytes;
+  }
 
   float bias(Index head, Index member, Index position) const {
     return *key_bias.at<float>(head * group + member, least(position, key_bias.size[1] - 1));

@@ -11,13 +11,15 @@ constexpr Index kPrefetchBytes = 2048;
 
 // mixed[head] += Σ weights[head][key]·values[key], for Vecs vectors of channels, of which `channels` exist.
 template <class T, int Heads, int Vecs, bool Whole>
-void mix(const T* values, Index keys, Index head_dim, Index channels, const float* weights, float* mixed, Index stride) {
+void mix(const T* values, Index keys, Index head_dim, Index channels, const float* weights, float* mixed,
+         Index stride) {
   Vec totals[Heads][Vecs] = {};
   for (Index key = 0; key < keys; ++key, values += head_dim) {
     for (Index line = 0; line < Vecs * kLanes * Index(sizeof(T)); line += 64) prefetch(values, kPrefetchBytes + line);
     UNROLL for (int v = 0; v < Vecs; ++v) {
       const Vec value = Whole ? load(values + v * kLanes) : load(values + v * kLanes, channels - v * kLanes);
-      UNROLL for (int h = 0; h < Heads; ++h) totals[h][v] += weights[h * kRun + key] * value;
+      UNROLL for (int h = 0; h < Heads; ++h)
+        totals[h][v] += weights[h * kRun + key] * value;
     }
   }
   UNROLL for (int h = 0; h < Heads; ++h) {

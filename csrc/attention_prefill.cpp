@@ -29,15 +29,16 @@ class QueryPanel {
     if (!count_) return;
     begin();
     const Index earliest = op_.length(row) + token(0), latest = op_.length(row) + token(count_ - 1);
-    op_.each_run(row, head, most(0, earliest - op_.window + 1), latest + 1, kRun,
-                 [&](Index position, Index count, const char* keys, const char* values) {
-      const Matrix matrix = as_words(op_.keys.dtype, keys, count, op_.head_dim, op_.head_dim, pairs_, scratch_);
-      multiply_panel(matrix, queries_, pairs_ ? op_.head_dim / 2 : op_.head_dim, vecs_, pairs_, false, scores_);
-      if (op_.key_bias) add_bias(position, count);
-      if (position + count - 1 > earliest || position <= latest - op_.window) hide(position, count);
-      soften(count);
-      mix(values, count);
-    });
+    op_.each_run(
+        row, head, most(0, earliest - op_.window + 1), latest + 1, kRun,
+        [&](Index position, Index count, const char* keys, const char* values) {
+          const Matrix matrix = as_words(op_.keys.dtype, keys, count, op_.head_dim, op_.head_dim, pairs_, scratch_);
+          multiply_panel(matrix, queries_, pairs_ ? op_.head_dim / 2 : op_.head_dim, vecs_, pairs_, false, scores_);
+          if (op_.key_bias) add_bias(position, count);
+          if (position + count - 1 > earliest || position <= latest - op_.window) hide(position, count);
+          soften(count);
+          mix(values, count);
+        });
     finish();
   }
 
@@ -52,7 +53,8 @@ class QueryPanel {
       for (Index lane = 0; lane < kLanes; ++lane) {
         const Index i = vec * kLanes + least(lane, lanes - 1);
         tokens_[vec][lane] = int32_t(token(i));
-        op_.rotate(op_.q.at<float>(row_, token(i), head_, member(i)), row_, token(i), op_.scale, scratch_ + lane * op_.head_dim);
+        op_.rotate(op_.q.at<float>(row_, token(i), head_, member(i)), row_, token(i), op_.scale,
+                   scratch_ + lane * op_.head_dim);
       }
       pack_panel(scratch_, lanes, op_.head_dim, pairs_, queries_, vec);
       peak_[vec] = splat(-1e30f);
@@ -64,7 +66,8 @@ class QueryPanel {
   void add_bias(Index position, Index keys) {
     for (Index i = 0; i < count_; ++i) {
       const Index own = member(i);
-      for (Index key = 0; key < keys; ++key) scores_[key].vecs[i / kLanes][i % kLanes] += op_.bias(head_, own, position + key);
+      for (Index key = 0; key < keys; ++key)
+        scores_[key].vecs[i / kLanes][i % kLanes] += op_.bias(head_, own, position + key);
     }
   }
 
@@ -83,7 +86,8 @@ class QueryPanel {
     for (Index vec = 0; vec < vecs_; ++vec) {
       if (keys % 2) scores_[keys].vecs[vec] = splat(-INFINITY);
       Vec peak = peak_[vec], total{};
-      for (Index key = 0; key < keys; key += 2) peak = larger(larger(scores_[key].vecs[vec], scores_[key + 1].vecs[vec]), peak);
+      for (Index key = 0; key < keys; key += 2)
+        peak = larger(larger(scores_[key].vecs[vec], scores_[key + 1].vecs[vec]), peak);
       for (Index key = 0; key < keys; key += 2) {
         const Vec even = exp(scores_[key].vecs[vec] - peak), odd = exp(scores_[key + 1].vecs[vec] - peak);
         total += even + odd;
@@ -123,7 +127,8 @@ class QueryPanel {
       const Vec inverse = 1.0f / total_[vec];
       for (Index i = 0; i < op_.head_dim; i += kLanes) {
         Vec square[kLanes];
-        UNROLL for (int r = 0; r < kLanes; ++r) square[r] = mixed_[least(i + r, op_.head_dim - 1)].vecs[vec] * inverse;
+        UNROLL for (int r = 0; r < kLanes; ++r)
+          square[r] = mixed_[least(i + r, op_.head_dim - 1)].vecs[vec] * inverse;
         transpose(square);
         for (Index lane = 0; lane < least(kLanes, count_ - vec * kLanes); ++lane) {
           store(result(vec * kLanes + lane) + i, square[lane], op_.head_dim - i);

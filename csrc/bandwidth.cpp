@@ -17,7 +17,8 @@ void bandwidth(const Call& call, Team& team) {
         UNROLL for (int s = 0; s < kStreams; ++s) {
           const float* line = first + s * length + i;
           if (ahead) prefetch(line, ahead);
-          UNROLL for (Index at = 0; at < kLine; at += kLanes) total ^= read<Ints>(line + at);
+          UNROLL for (Index at = 0; at < kLine; at += kLanes)
+            total ^= read<Ints>(line + at);
         }
       }
       *totals.at<float>(task) = sum(Vec(total));

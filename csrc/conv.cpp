@@ -12,7 +12,8 @@ void load_taps(const Tensor& weight, Index channel, Index count, Vec* to) {
   const Index taps = weight.size[1];
   if (taps == 4 && count >= kLanes) {  // Mamba's width, by shuffles in place of gathers
     Vec raw[4];
-    UNROLL for (int i = 0; i < 4; ++i) raw[i] = load(weight, channel * 4 + i * kLanes, kLanes);
+    UNROLL for (int i = 0; i < 4; ++i)
+      raw[i] = load(weight, channel * 4 + i * kLanes, kLanes);
     const Vec a = evens(raw[0], raw[1]), b = evens(raw[2], raw[3]), c = odds(raw[0], raw[1]), d = odds(raw[2], raw[3]);
     to[0] = evens(a, b), to[1] = evens(c, d), to[2] = odds(a, b), to[3] = odds(c, d);
     return;
@@ -32,23 +33,27 @@ void conv(const Call& call, Team& team) {
   Vec* history = team.local<Vec>(kBlockVecs * kept);
 
   team.run(x.size[0] * blocks, [&](Index task) {
-    const Index row = task / blocks, first = task % blocks * kBlockVecs * kLanes, count = real_tokens(counts, row, tokens);
+    const Index row = task / blocks, first = task % blocks * kBlockVecs * kLanes,
+                count = real_tokens(counts, row, tokens);
     const auto each_vec = [&](auto&& body) {
-      for (Index vec = 0, at = first; vec < kBlockVecs && at < channels; ++vec, at += kLanes) body(vec, at, channels - at);
+      for (Index vec = 0, at = first; vec < kBlockVecs && at < channels; ++vec, at += kLanes)
+        body(vec, at, channels - at);
     };
     const auto input = [&](Index token, Index vec, Index at, Index left) {
       return token < 0 ? history[vec * kept + kept + token] : load(x.at<float>(row, token) + at, left);
     };
     each_vec([&](Index vec, Index at, Index left) {
       load_taps(weight, at, left, weights + vec * taps);
-      for (Index i = 0; i < kept; ++i) history[vec * kept + i] = load(state, state.offset(row, i, at), left, state.stride[2]);
+      for (Index i = 0; i < kept; ++i)
+        history[vec * kept + i] = load(state, state.offset(row, i, at), left, state.stride[2]);
     });
     for (Index token = 0; token < tokens; ++token) {
       each_vec([&](Index vec, Index at, Index left) {
         Vec y{};
         if (token < count) {
           if (bias) y = load(bias, at, left);
-          for (Index tap = 0; tap < taps; ++tap) y += weights[vec * taps + tap] * input(token - taps + 1 + tap, vec, at, left);
+          for (Index tap = 0; tap < taps; ++tap)
+            y += weights[vec * taps + tap] * input(token - taps + 1 + tap, vec, at, left);
         }
         store(out.at<float>(row, token) + at, activated ? silu(y) : y, left);
       });

@@ -55,7 +55,8 @@ INLINE void dot_rows(const T* const (&rows)[kStreams], Index width, const float*
     accumulate<T, Pairs, Vectors>(tails, 0, x, stride, totals);
   }
   constexpr int kAtOnce = kTotals < kLanes ? kTotals : kLanes;
-  UNROLL for (int i = 0; i < kTotals; i += kAtOnce) store(sums + i, sum_each<kAtOnce>(totals + i));
+  UNROLL for (int i = 0; i < kTotals; i += kAtOnce)
+    store(sums + i, sum_each<kAtOnce>(totals + i));
 }
 
 template <class T, bool Pairs>
@@ -77,7 +78,8 @@ void multiply_as(const T* matrix, Index count, Index width, const float* x, Inde
         float sums[kVectorsAtOnce * kStreams + kLanes];
         dot_rows<T, Pairs, kVectors>(rows, width, x + first * stride, stride, ahead, sums);
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          UNROLL for (int s = 0; s < kStreams; ++s) out[(first + v) * out_stride + index[s]] = sums[v * kStreams + s];
+          UNROLL for (int s = 0; s < kStreams; ++s)
+            out[(first + v) * out_stride + index[s]] = sums[v * kStreams + s];
         }
       });
     }

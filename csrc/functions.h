@@ -28,7 +28,8 @@ INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
 INLINE Vec gelu(Vec x) {
   const Vec z = (x < 0.0f ? -x : x) * 0.70710678f;
   const Vec t = 1.0f / (1.0f + 0.3275911f * z);
-  const Vec series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const Vec series =
+      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   const Vec tail = 0.5f * series * exp(-z * z);
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }

@@ -21,9 +21,8 @@ namespace {
 const struct {
   const char* name;
   Kernel* kernel;
-} kOps[] = {{"advance", advance}, {"attention", attention}, {"bandwidth", bandwidth}, {"conv", conv},
-            {"embed", embed},     {"linear", linear},       {"norm", norm},           {"pick", pick},
-            {"rope", rope},       {"ssm", ssm}};
+} kOps[] = {{"advance", advance}, {"attention", attention}, {"bandwidth", bandwidth}, {"conv", conv}, {"embed", embed},
+            {"linear", linear},   {"norm", norm},           {"pick", pick},           {"rope", rope}, {"ssm", ssm}};
 
 // Scratch memory, kept between calls so that its pages are touched only once.
 class Arena {

@@ -8,11 +8,11 @@
 namespace fastdecode {
 namespace {
 
-constexpr Index kFewTokens = 12;        // up to here, the time is that of reading the weights
-constexpr Index kTaskBytes = 1 << 20;   // shorter streams lose time starting up, longer ones balance badly
-constexpr Index kTokensAtOnce = 512;    // bounds the packed activations
-constexpr Index kBlockRows = 48;        // a multiple of kTileRows and of kLanes
-constexpr Index kBlockDepth = 512;      // words; a block of weights and a slice of a panel share the L2 cache
+constexpr Index kFewTokens = 12;       // up to here, the time is that of reading the weights
+constexpr Index kTaskBytes = 1 << 20;  // shorter streams lose time starting up, longer ones balance badly
+constexpr Index kTokensAtOnce = 512;   // bounds the packed activations
+constexpr Index kBlockRows = 48;       // a multiple of kTileRows and of kLanes
+constexpr Index kBlockDepth = 512;     // words; a block of weights and a slice of a panel share the L2 cache
 
 class Linear {
  public:
@@ -44,7 +44,8 @@ class Linear {
   void each_part(Index first, Index end, Index limit, Body&& body) const {
     for (Index weight = 0, start = 0; start < end; start += weights_[weight++].size[0]) {
       const Index stop = least(end, start + weights_[weight].size[0]);
-      for (Index at = most(first, start); at < stop; at += limit) body(Part{weight, at - start, least(limit, stop - at), at});
+      for (Index at = most(first, start); at < stop; at += limit)
+        body(Part{weight, at - start, least(limit, stop - at), at});
     }
   }
 
@@ -159,7 +160,8 @@ class Linear {
       for (Index i = 0; i < part.rows; i += kLanes) {
         const auto by_token = [&](const Line* lines, Vec(&square)[kLanes]) {
           lines += vec / kPanelVecs * kBlockRows;
-          UNROLL for (int r = 0; r < kLanes; ++r) square[r] = lines[least(i + r, part.rows - 1)].vecs[vec % kPanelVecs];
+          UNROLL for (int r = 0; r < kLanes; ++r)
+            square[r] = lines[least(i + r, part.rows - 1)].vecs[vec % kPanelVecs];
           transpose(square);
         };
         Vec y[kLanes], up[kLanes];

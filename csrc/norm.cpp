@@ -28,7 +28,8 @@ void Norm::apply(const float* from, float* to, Index width) const {
 
 void norm(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &x = call.tensors[1], &gate = call.tensors[2];
-  const Norm spec{call.tensors[3], call.tensors[4], float(call.scalars[0]), Index(call.scalars[1]), call.scalars[2] != 0};
+  const Norm spec{call.tensors[3], call.tensors[4], float(call.scalars[0]), Index(call.scalars[1]),
+                  call.scalars[2] != 0};
   const Index tokens = x.size[1], width = x.size[2];
   team.each(x.size[0] * tokens, ceil_div(8192, width), [&](Index index) {
     const Index row = index / tokens, token = index % tokens;

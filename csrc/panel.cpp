@@ -11,11 +11,13 @@ void multiply_tiles(const Matrix& matrix, const Line* panel, Index depth, bool a
     Vec totals[kTileRows][Vecs];
     UNROLL for (int r = 0; r < kTileRows; ++r) {
       rows[r] = static_cast<const char*>(matrix.words) + least(first + r, matrix.rows - 1) * matrix.row_stride * 4;
-      UNROLL for (int v = 0; v < Vecs; ++v) totals[r][v] = add ? out[first + r].vecs[v] : Vec{};
+      UNROLL for (int v = 0; v < Vecs; ++v)
+        totals[r][v] = add ? out[first + r].vecs[v] : Vec{};
     }
     for (Index k = 0, offset = 0; k < depth; ++k, offset += step) {
       Vec line[Vecs];
-      UNROLL for (int v = 0; v < Vecs; ++v) line[v] = panel[k].vecs[v];
+      UNROLL for (int v = 0; v < Vecs; ++v)
+        line[v] = panel[k].vecs[v];
       UNROLL for (int r = 0; r < kTileRows; ++r) {
         const Vec word = Vec(read<uint32_t>(rows[r] + offset) + Words{});
         UNROLL for (int v = 0; v < Vecs; ++v) {
@@ -28,7 +30,8 @@ void multiply_tiles(const Matrix& matrix, const Line* panel, Index depth, bool a
       }
     }
     UNROLL for (int r = 0; r < kTileRows; ++r) {
-      UNROLL for (int v = 0; v < Vecs; ++v) out[first + r].vecs[v] = totals[r][v];
+      UNROLL for (int v = 0; v < Vecs; ++v)
+        out[first + r].vecs[v] = totals[r][v];
     }
   }
 }

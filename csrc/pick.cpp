@@ -132,7 +132,8 @@ class Candidates {
 }  // namespace
 
 void pick(const Call& call, Team& team) {
-  const Tensor &tokens = call.tensors[0], &logits = call.tensors[1], &active = call.tensors[2], &lengths = call.tensors[3];
+  const Tensor &tokens = call.tensors[0], &logits = call.tensors[1], &active = call.tensors[2],
+               &lengths = call.tensors[3];
   const Tensor &stops = call.tensors[4], &min_lengths = call.tensors[5], &settings = call.tensors[6];
   const Tensor& uniform = call.tensors[7];
   const Index vocabulary = logits.size[1];

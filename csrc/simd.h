@@ -209,7 +209,8 @@ INLINE float sum(Vec value) { return sum_each<1>(&value)[0]; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 INLINE float largest(Vec value) {
-  UNROLL for (int width = kLanes; width > 1; width /= 2) value = larger(evens(value, value), odds(value, value));
+  UNROLL for (int width = kLanes; width > 1; width /= 2)
+    value = larger(evens(value, value), odds(value, value));
   return value[0];
 }
 
@@ -220,7 +221,8 @@ INLINE void transpose(Vec (&square)[kLanes]) {
       next[i] = evens(square[2 * i], square[2 * i + 1]);
       next[i + kLanes / 2] = odds(square[2 * i], square[2 * i + 1]);
     }
-    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+    UNROLL for (int i = 0; i < kLanes; ++i)
+      square[i] = next[i];
   }
 }
 

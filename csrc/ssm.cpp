@@ -50,7 +50,9 @@ class Head {
     const Index first = state_.offset(slot, head);
     float* state = in_place_ ? state_.at<float>() + first : padded_state_;
     if (!in_place_) {
-      each_vec(rows_, [&](Index p, Index n, Index left) { store(state + p * stride_ + n, left ? load(state_, first + p * size_ + n, left) : Vec{}); });
+      each_vec(rows_, [&](Index p, Index n, Index left) {
+        store(state + p * stride_ + n, left ? load(state_, first + p * size_ + n, left) : Vec{});
+      });
     }
     read_parameters(head);
     for (Index token = 0; token < count; ++token) {
@@ -58,7 +60,9 @@ class Head {
       one_decay_ ? update<true>(row, token, head, state) : update<false>(row, token, head, state);
     }
     if (!in_place_) {
-      each_vec(head_dim_, [&](Index p, Index n, Index left) { store(state_, first + p * size_ + n, load(state + p * stride_ + n), left); });
+      each_vec(head_dim_, [&](Index p, Index n, Index left) {
+        store(state_, first + p * size_ + n, load(state + p * stride_ + n), left);
+      });
     }
   }
 
@@ -124,7 +128,8 @@ class Head {
       for (Index block = 0; block < kLanes; block += kRowsAtOnce) {
         const Index p = first + block;
         Vec sums[kRowsAtOnce] = {}, input[kRowsAtOnce];
-        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) input[r] = splat(inputs[p + r]);
+        UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
+          input[r] = splat(inputs[p + r]);
         for (Index n = 0; n < stride; n += kLanes) {
           const Vec b_part = load(b + n), c_part = load(c + n);
           UNROLL for (int r = 0; r < kRowsAtOnce; ++r) {
@@ -136,7 +141,8 @@ class Head {
             sums[r] += updated * c_part;
           }
         }
-        UNROLL for (int r = 0; r < kRowsAtOnce; ++r) totals[block + r] = sums[r];
+        UNROLL for (int r = 0; r < kRowsAtOnce; ++r)
+          totals[block + r] = sums[r];
       }
       const Index left = head_dim_ - first;
       Vec y = sum_each<kLanes>(totals) + load(skips_ + first) * load(x_.at<float>(row, token, head) + first, left);

@@ -26,7 +26,11 @@ class Rotary:
     def switches(self, before: Sequence[int], after: Sequence[int]) -> bool:
         """Whether growing the rows from these lengths to those calls for recomputing them."""
         limit = self.limit
-        return self.switches_once and limit is not None and any(0 < a <= limit < b for a, b in zip(before, after, strict=True))
+        return (
+            self.switches_once
+            and limit is not None
+            and any(0 < a <= limit < b for a, b in zip(before, after, strict=True))
+        )
 
 
 @dataclass(frozen=True)

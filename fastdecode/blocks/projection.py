@@ -76,7 +76,9 @@ def project(
 
     def one_by_one(x: Tensor) -> Tensor:
         parts = [
-            part.module(x.to(part.dtype)).to(result) if isinstance(part, Foreign) else project(x, [part], now, dtype=result)
+            part.module(x.to(part.dtype)).to(result)
+            if isinstance(part, Foreign)
+            else project(x, [part], now, dtype=result)
             for part in projections
         ]
         return finish(parts, activation, gated, residual).to(result).contiguous()

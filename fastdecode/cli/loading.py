@@ -51,7 +51,9 @@ def load_model(options: argparse.Namespace) -> Any:
     try:
         config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
     except OSError as error:
-        raise OSError(f"{options.model!r} is no folder, built-in shape or model that can be downloaded: {error}") from error
+        raise OSError(
+            f"{options.model!r} is no folder, built-in shape or model that can be downloaded: {error}"
+        ) from error
     check_model_type(config.model_type, options.model)  # before the download
     dtype = DTYPES.get(options.dtype, "auto")
     return AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, trust_remote_code=False).to(device)

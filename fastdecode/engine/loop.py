@@ -58,7 +58,9 @@ def _read_later(tokens: Tensor) -> Callable[[], list[int]]:
     return read
 
 
-def chain(engine: Engine, session: Session, logits: Tensor, rules: Rules, budget: int, ahead: bool) -> Generator[list[int], None, None]:
+def chain(
+    engine: Engine, session: Session, logits: Tensor, rules: Rules, budget: int, ahead: bool
+) -> Generator[list[int], None, None]:
     """Yield up to `budget` tokens for each row, starting from the prompt's `logits`. Close it to stop sooner.
 
     A row's last token is never taken into the state, and a row that has stopped repeats that token. With `ahead`,

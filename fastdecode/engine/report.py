@@ -19,6 +19,8 @@ class Report:
 
     def fall_back(self, cause: str, instead: str = "stock transformers code") -> None:
         if self.strict:
-            raise RuntimeError(f"fastdecode: {cause}. With strict=True that is an error; otherwise {instead} would run.")
+            raise RuntimeError(
+                f"fastdecode: {cause}. With strict=True that is an error; otherwise {instead} would run."
+            )
         self.fallbacks[cause] += 1
         self.warn(f"falling back to {instead}, because {cause}")

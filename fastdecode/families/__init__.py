@@ -31,7 +31,9 @@ def read(model: Any) -> Decoder:
     name = type(model).__name__
     check_model_type(model_type, name)
     defines_forward = next(cls for cls in type(model).__mro__ if "forward" in vars(cls) and "_patched" not in vars(cls))
-    if not (defines_forward.__name__.endswith("ForCausalLM") and defines_forward.__module__.startswith("transformers.")):
+    if not (
+        defines_forward.__name__.endswith("ForCausalLM") and defines_forward.__module__.startswith("transformers.")
+    ):
         raise Unsupported(
             f"fastdecode does not support {name} (model_type {model_type!r}): its forward is not that of transformers' "
             f"own ForCausalLM class. Load it with AutoModelForCausalLM, without trust_remote_code. {_supported()}"

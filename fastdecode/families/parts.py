@@ -58,7 +58,12 @@ def projection(module: Any, dtype: torch.dtype) -> Projection:
 
 
 def embedding(module: Any) -> Projection:
-    if type(module) is nn.Embedding and module.max_norm is None and not is_intercepted(module) and _is_plain(module.weight):
+    if (
+        type(module) is nn.Embedding
+        and module.max_norm is None
+        and not is_intercepted(module)
+        and _is_plain(module.weight)
+    ):
         return Plain(tensor(module.weight))
     return Foreign(module, module.weight.shape[0], working_dtype(module))
 
@@ -89,7 +94,9 @@ def attention(before: Any, module: Any, dtype: torch.dtype, window: int | None =
     """Attention with separate q_proj, k_proj and v_proj. Heads are counted from the weights, which may be pruned."""
     q, k, v, out = (projection(part, dtype) for part in (module.q_proj, module.k_proj, module.v_proj, module.o_proj))
     width = module.head_dim
-    return Attention(norm(before), (q, k, v), out, q.outputs // width, k.outputs // width, width, module.scaling, window)
+    return Attention(
+        norm(before), (q, k, v), out, q.outputs // width, k.outputs // width, width, module.scaling, window
+    )
 
 
 def rotary(module: Any) -> Rotary:

@@ -23,7 +23,7 @@ def check_convertible(stock: Any) -> None:
 
 
 def columns_in(stock: Any) -> int:
-    lengths = (layer.get_seq_length() for layer in stock.layers if hasattr(layer, "keys") and layer.is_initialized)
+    lengths = (layer.get_seq_length() for layer in stock.layers if getattr(layer, "keys", None) is not None)
     return max(map(int, lengths), default=0)
 
 

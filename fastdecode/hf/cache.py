@@ -194,7 +194,14 @@ class Cache(transformers.Cache):
             raise
 
     def _feed(
-        self, engine: Engine, inputs: Tensor, new: Ledger, *, revived: Tensor | None = None, keep: int = 1, more: int = 0
+        self,
+        engine: Engine,
+        inputs: Tensor,
+        new: Ledger,
+        *,
+        revived: Tensor | None = None,
+        keep: int = 1,
+        more: int = 0,
     ) -> Tensor:
         """Take in the `revived` earlier tokens and then `inputs`, which `new` describes. `more` tokens may follow."""
         session, past, positions = self._session, self._ledger, engine.decoder.positions

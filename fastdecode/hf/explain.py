@@ -55,7 +55,9 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
     rows.append(("captures", f"{report.captures}, of which {runtime.programs.compilations} compiled"))
     rows.append(("cache", f"{cache_bytes:,} bytes kept between calls"))
     rows.append(("fast calls", str(report.fast_calls)))
-    rows += [("fallback", f"{cause} ({count}×)") for cause, count in report.fallbacks.items()] or [("fallbacks", "none")]
+    rows += [("fallback", f"{cause} ({count}×)") for cause, count in report.fallbacks.items()] or [
+        ("fallbacks", "none")
+    ]
     rows += [("missing", reason) for reason in _missing()]
     text = "\n".join([f"fastdecode: {type(model).__name__}", *(f"  {label:<18}{value}" for label, value in rows)])
     counts = (report.captures, runtime.programs.compilations, cache_bytes, report.fast_calls)

@@ -46,7 +46,9 @@ def check_shapes(inputs: Tensor, mask: Tensor | None, cached: int) -> None:
         raise ValueError(f"fastdecode: the prompt is empty: the input has shape {tuple(inputs.shape)}")
     if isinstance(mask, Tensor) and mask.dim() <= 2 and mask.shape not in ((batch, columns), (batch, cached + columns)):
         also = f" or {(batch, cached + columns)}" if cached else ""
-        raise ValueError(f"fastdecode: attention_mask must have shape {(batch, columns)}{also}, got {tuple(mask.shape)}")
+        raise ValueError(
+            f"fastdecode: attention_mask must have shape {(batch, columns)}{also}, got {tuple(mask.shape)}"
+        )
 
 
 def check_ids(ids: Tensor, vocabulary: int) -> None:

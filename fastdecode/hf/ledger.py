@@ -20,7 +20,9 @@ class Ledger:
 
     @staticmethod
     def of(ids: Tensor | None, fed: Tensor, skipped: Tensor | None = None) -> "Ledger":
-        known = torch.full_like(fed, UNKNOWN, dtype=torch.int64) if ids is None else ids.to("cpu", torch.int64, copy=True)
+        known = (
+            torch.full_like(fed, UNKNOWN, dtype=torch.int64) if ids is None else ids.to("cpu", torch.int64, copy=True)
+        )
         return Ledger(known, fed, torch.zeros_like(fed) if skipped is None else skipped)
 
     @staticmethod

@@ -23,7 +23,10 @@ def _fingerprint(model: Any) -> tuple[list[object], list[object]]:
     The second list keeps the objects alive whose ids are in the first, so that no id can be reused.
     """
     objects: list[object] = [*vars(model.config).values()]
-    marks: list[object] = [len(nn.modules.module._global_forward_hooks), len(nn.modules.module._global_forward_pre_hooks)]
+    marks: list[object] = [
+        len(nn.modules.module._global_forward_hooks),
+        len(nn.modules.module._global_forward_pre_hooks),
+    ]
     modules = list(model._modules.values())
     for module in modules:
         if module is None:

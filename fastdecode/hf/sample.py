@@ -37,7 +37,9 @@ class Transcript:
 
 
 class Sampler:
-    def __init__(self, request: Request, prompt: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
+    def __init__(
+        self, request: Request, prompt: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
+    ) -> None:
         self.request = request
         self.transcript = Transcript(prompt)
         self.processors = processors
@@ -113,7 +115,8 @@ class Sampler:
         done = self.criteria(transcript.ids, self.scores).tolist() if self.criteria else [False] * len(tokens)
         ended = [row for row, alive in enumerate(running) if alive and done[row]]
         transcript.running = [
-            alive and not stop and token not in self.stops for alive, stop, token in zip(running, done, tokens, strict=True)
+            alive and not stop and token not in self.stops
+            for alive, stop, token in zip(running, done, tokens, strict=True)
         ]
         transcript.continued.append([True] * len(tokens) if self.pad is None else transcript.running)
         return ended

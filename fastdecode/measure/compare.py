@@ -77,7 +77,12 @@ def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) 
                     seconds[event.key] += 1e-6 * (event.self_device_time_total if on_gpu else event.self_cpu_time_total)
     total = sum(seconds.values())
     return [
-        {"op": name, "calls a step": calls[name] / steps, "µs a step": time / steps * 1e6, "% of step": 100 * time / total}
+        {
+            "op": name,
+            "calls a step": calls[name] / steps,
+            "µs a step": time / steps * 1e6,
+            "% of step": 100 * time / total,
+        }
         for name, time in sorted(seconds.items(), key=lambda item: -item[1])
         if time > 0
     ]

@@ -18,7 +18,9 @@ def machine(device: torch.device) -> str:
     with suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             name = found[1]
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{name}, {torch.get_num_threads()} threads"
+    where = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{name}, {torch.get_num_threads()} threads"
+    )
     return f"{where}; torch {torch.__version__}, transformers {transformers.__version__}"
 
 
@@ -36,7 +38,11 @@ def table(rows: Sequence[Row]) -> str:
 
     def line(texts: Sequence[str]) -> str:
         columns = zip(texts, widths, numeric, strict=True)
-        return "| " + " | ".join(text.rjust(width) if right else text.ljust(width) for text, width, right in columns) + " |"
+        return (
+            "| "
+            + " | ".join(text.rjust(width) if right else text.ljust(width) for text, width, right in columns)
+            + " |"
+        )
 
     rule = ["-" * (width - 1) + (":" if right else "-") for width, right in zip(widths, numeric, strict=True)]
     return "\n".join(map(line, [headers, rule, *cells[1:]]))

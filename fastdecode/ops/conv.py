@@ -9,7 +9,9 @@ from fastdecode.ops.checks import INT32, Check, as_activation, packed, valid_tok
 from fastdecode.ops.registry import choose_backend, like_first, register, triton_kernels
 
 
-def reference(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor | None, silu: bool) -> Tensor:
+def reference(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor | None, silu: bool
+) -> Tensor:
     tokens, kept, taps = x.shape[1], state.shape[1], weight.shape[1]
     valid = valid_tokens(counts, x)
     history = torch.cat([wide(state), wide(x)], dim=1)

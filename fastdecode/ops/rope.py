@@ -20,4 +20,6 @@ def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, backen
     check = Check("rope", lengths, backend)
     check.tensor("lengths", lengths, ("batch",), INT32)
     check.tensor("frequencies", frequencies, (len(lengths), "half"), FLOAT32)
-    return native.call("rope", native.empty((len(lengths), tokens, 2, frequencies.shape[1])), [lengths, frequencies], [scale])
+    return native.call(
+        "rope", native.empty((len(lengths), tokens, 2, frequencies.shape[1])), [lengths, frequencies], [scale]
+    )

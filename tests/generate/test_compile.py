@@ -36,7 +36,9 @@ def test_one_graph_serves_every_length_and_budget(name):
     before = graphs()
     for lengths, steps, output_logits in [((9, 2), 12, True), ((30, 17), 5, False), ((1, 1), 40, True)]:
         batch = prompts(*lengths)
-        assert_matches_oracle(generate(model, batch, steps, output_logits=output_logits), stock, batch["attention_mask"])
+        assert_matches_oracle(
+            generate(model, batch, steps, output_logits=output_logits), stock, batch["attention_mask"]
+        )
     assert graphs() == before + 1
     assert "torch.compile" in fastdecode.explain(model)
 

@@ -95,7 +95,9 @@ def test_later_turns_on_a_padded_batch(name):
 def test_a_thousand_cached_tokens_do_not_drift(name):
     model, stock = pair(name)
     batch = prompts(5)
-    assert_matches_oracle(generate(model, batch, 1000, output_logits=True, do_sample=True), stock, batch["attention_mask"])
+    assert_matches_oracle(
+        generate(model, batch, 1000, output_logits=True, do_sample=True), stock, batch["attention_mask"]
+    )
 
 
 @pytest.mark.parametrize("name", ["nemotron_h", "falcon_alibi"])

@@ -1,0 +1,137 @@
+"""Times llama.cpp on a built-in shape with random weights. bench/cpu.py runs it in a process of its own.
+
+It reads lines of "batch prompt new", and answers each with the prefill and decode rates: the better of flash
+attention on and off. Its decode is the forward pass alone, with no sampling, which favours llama.cpp.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+
+
+def _describe(out: Any, shape: dict[str, Any], layers: str) -> None:
+    out.add_tokenizer_model("none")
+    out.add_vocab_size(shape["vocab_size"])
+    out.add_context_length(shape["max_position_embeddings"])
+    out.add_embedding_length(shape["hidden_size"])
+    out.add_block_count(len(layers))
+    out.add_head_count(shape["num_attention_heads"])
+    out.add_head_count_kv([shape["num_key_value_heads"] if kind in "L*" else 0 for kind in layers])
+    out.add_feed_forward_length([shape["intermediate_size"] if kind in "L-" else 0 for kind in layers])
+    out.add_key_length(shape["head_dim"])
+    out.add_value_length(shape["head_dim"])
+    out.add_layer_norm_rms_eps(1e-5)
+    out.add_layer_norm_eps(1e-5)
+    if "M" in layers:
+        out.add_ssm_conv_kernel(shape["conv_kernel"])
+        out.add_ssm_inner_size(shape["mamba_num_heads"] * shape["mamba_head_dim"])
+        out.add_ssm_state_size(shape["ssm_state_size"])
+        out.add_ssm_time_step_rank(shape["mamba_num_heads"])
+        out.add_ssm_group_count(shape["n_groups"])
+
+
+def write_gguf(shape: dict[str, Any], path: Path) -> None:
+    """bf16 matrices. A layer is "L" (Llama's), or one of NemotronH's "M", "*" and "-"."""
+    out, random = gguf.GGUFWriter(path, shape["model_type"]), np.random.default_rng(0)
+    layers = shape.get("hybrid_override_pattern") or "L" * shape["num_hidden_layers"]
+    _describe(out, shape, layers)
+
+    def matrix(name: str, rows: int, columns: int) -> None:
+        values, kind = random.standard_normal((rows, columns), dtype=np.float32) * 0.02, gguf.GGMLQuantizationType.BF16
+        out.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
+
+    def constant(name: str, *sizes: int, value: float = 1.0) -> None:
+        out.add_tensor(name, np.full(sizes, value, dtype=np.float32))
+
+    width, inner = shape["hidden_size"], shape["intermediate_size"]
+    queries, keys = (shape[name] * shape["head_dim"] for name in ("num_attention_heads", "num_key_value_heads"))
+    matrix("token_embd", shape["vocab_size"], width)
+    constant("output_norm.weight", width)
+    if not shape.get("tie_word_embeddings"):
+        matrix("output", shape["vocab_size"], width)
+    for index, kind in enumerate(layers):
+        block = f"blk.{index}"
+        constant(f"{block}.attn_norm.weight", width)
+        if kind in "L*":
+            for name, rows in (("q", queries), ("k", keys), ("v", keys)):
+                matrix(f"{block}.attn_{name}", rows, width)
+            matrix(f"{block}.attn_output", width, queries)
+        if kind == "L":
+            constant(f"{block}.ffn_norm.weight", width)
+            matrix(f"{block}.ffn_gate", inner, width)
+        if kind in "L-":
+            matrix(f"{block}.ffn_up", inner, width)
+            matrix(f"{block}.ffn_down", width, inner)
+        if kind == "M":
+            heads, groups = shape["mamba_num_heads"], shape["n_groups"]
+            mixed = heads * shape["mamba_head_dim"]
+            channels = mixed + 2 * groups * shape["ssm_state_size"]
+            matrix(f"{block}.ssm_in", mixed + channels + heads, width)
+            matrix(f"{block}.ssm_out", width, mixed)
+            constant(f"{block}.ssm_conv1d.weight", channels, shape["conv_kernel"], value=0.3)
+            constant(f"{block}.ssm_conv1d.bias", channels, value=0.1)
+            constant(f"{block}.ssm_dt.bias", heads, value=-3.0)
+            constant(f"{block}.ssm_a", heads, 1, value=-2.0)
+            constant(f"{block}.ssm_d", heads, 1)
+            constant(f"{block}.ssm_norm.weight", groups, mixed // groups)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+def measure(model: Any, threads: int, flash: int, rows: int, prompt: int, new: int) -> tuple[float, float]:
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_ctx, settings.n_batch, settings.n_seq_max = (prompt + new + 256) * rows, prompt * rows, rows
+    settings.n_threads = settings.n_threads_batch = threads
+    settings.flash_attn_type = flash
+    context = llama_cpp.llama_init_from_model(model, settings)
+    batch = llama_cpp.llama_batch_init(prompt * rows, 0, 1)
+
+    def feed(start: int, count: int) -> float:
+        """Returns the seconds that llama.cpp took, without those of filling the batch from Python."""
+        batch.n_tokens = count * rows
+        for slot in range(batch.n_tokens):
+            row, offset = divmod(slot, count)
+            batch.token[slot], batch.pos[slot] = 5 + 7919 * (start + slot) % 30000, start + offset
+            batch.n_seq_id[slot], batch.seq_id[slot][0], batch.logits[slot] = 1, row, offset == count - 1
+        began = time.perf_counter()
+        if llama_cpp.llama_decode(context, batch):
+            raise RuntimeError("llama_decode failed")
+        llama_cpp.llama_synchronize(context)
+        return time.perf_counter() - began
+
+    feed(0, min(prompt, 512))  # the first use of a context touches its buffers
+    llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
+    prefill = feed(0, prompt)
+    decode = sum(feed(prompt + step, 1) for step in range(new))
+    llama_cpp.llama_batch_free(batch)
+    llama_cpp.llama_free(context)
+    return rows * prompt / prefill, rows * new / decode
+
+
+def main(shape: dict[str, Any], threads: int) -> None:
+    quiet = llama_cpp.llama_log_callback(lambda *_: None)
+    llama_cpp.llama_log_set(quiet, None)
+    llama_cpp.llama_backend_init()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        write_gguf(shape, path)
+        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        if not model:
+            raise SystemExit("llama.cpp could not load this shape")
+        print("ready", flush=True)
+        for line in sys.stdin:
+            rates = [measure(model, threads, flash, *map(int, line.split())) for flash in (0, 1)]
+            print(json.dumps([max(each) for each in zip(*rates, strict=True)]), flush=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,176 @@
+"""Lowers the step with Inductor on fake CUDA tensors, and reads from its code whether it would be one CUDA graph.
+
+It needs a CUDA build of torch, but no driver.
+"""
+
+import re
+import time
+import types
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import compile_fx
+from torch._inductor.graph import GraphLowering
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._triton import has_triton
+
+from bench.rehearsal.compiler import _Driver
+from bench.rehearsal.models import unwritten_decoder
+from fastdecode.blocks.base import Pass
+from fastdecode.cache.state import State
+from fastdecode.engine import compiled
+from fastdecode.engine.step import plain_modes
+
+SKIPPED = "skipped: needs a CUDA build"
+CAPACITY = 1024
+_H100 = types.SimpleNamespace(
+    name="NVIDIA H100",
+    gcnArchName="NVIDIA H100",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+    total_memory=80 << 30,
+    L2_cache_size=50 << 20,
+    shared_memory_per_block_optin=227 << 10,
+)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    source: str  # Inductor's wrapper
+    partitions: int
+    op_calls: int  # of fastdecode's ops
+    own_kernels: int  # launches of kernels that Inductor generated
+    copied: list[str]  # state and weights that Inductor's own code touches
+    copied_views: int  # arguments of our ops that Inductor rearranges first
+    mutated_not_static: list[str]
+    not_static: list[str]  # a graph copies each of these at every replay
+    disabled: str | None  # Inductor's reason to use no CUDA graph
+    seconds: dict[str, float]
+
+
+class _Finished(BaseException):
+    """Stops the compilation before anything needs a driver. Dynamo would wrap an ordinary exception."""
+
+
+def available() -> bool:
+    return torch.version.cuda is not None
+
+
+@contextmanager
+def _imaginary_card() -> Iterator[None]:
+    answers = [
+        (torch.cuda, "get_device_properties", _H100),
+        (torch.cuda, "get_device_capability", (9, 0)),
+        (torch.cuda, "current_device", 0),
+        (CudaInterface, "get_device_properties", _H100),
+        (CudaInterface, "is_available", True),
+        (CudaInterface.Worker, "get_device_properties", _H100),
+    ]
+    with ExitStack() as stack:
+        stack.callback(has_triton.cache_clear)
+        for owner, name, answer in answers:
+            stack.enter_context(mock.patch.object(owner, name, lambda *_, answer=answer, **__: answer))
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _Driver("sm_90")))
+        stack.enter_context(mock.patch("fastdecode.cache.state.free_bytes", lambda device: None))
+        stack.enter_context(torch._inductor.config.patch(shape_padding=False, force_disable_caches=True))
+        has_triton.cache_clear()
+        yield
+
+
+def _read(graph: Any, source: str, static: set[int], seconds: dict[str, float]) -> Lowered:
+    names = list(graph.graph_inputs)
+    lines = source.splitlines()
+    ours = [line for line in lines if re.match(r"\s*\w+ = torch\.ops\.fastdecode\.", line)]
+    launches = [line for line in lines if re.match(r"\s*triton_\w+\.run\(", line)]
+    others = [line for line in lines if re.match(r"[^#]*(\.copy_\(|= torch\.ops\.aten\.|extern_kernels\.)", line)]
+
+    def mentioned(calls: list[str]) -> set[str]:
+        return set(re.findall(r"\barg\d+_1\b", "\n".join(calls)))
+
+    # State and matrices are for our ops alone. Only an embedding is also read, by the lookup.
+    guarded = {name for name in mentioned(ours) if len(graph.graph_inputs[name].get_size()) >= 2}
+    lookups = [line for line in launches if "embedding" in line]
+    touched = mentioned([line for line in launches + others if line not in lookups])
+    large = {name for name in names if len(graph.graph_inputs[name].get_size()) >= 3}
+    moves = r"\s*triton_poi_fused_(?:(?:clone|copy|view|split|with|sizes|select|slice|as|strided|%s)_)*\d+\.run"
+    return Lowered(
+        source=source,
+        partitions=len(re.findall(r"^def partition_\d+", source, re.MULTILINE)),
+        op_calls=len(ours),
+        own_kernels=len(launches),
+        copied=sorted(touched & (guarded | large)),
+        copied_views=sum(bool(re.match(moves % "linear|attention|conv|ssm|norm", line)) for line in launches),
+        mutated_not_static=[names[index] for index in graph.mutated_input_idxs if index not in static],
+        not_static=[name for index, name in enumerate(names) if index not in static],
+        disabled=graph.disable_cudagraphs_reason,
+        seconds=seconds,
+    )
+
+
+def _intercept(call: Callable[[], object]) -> Lowered:
+    static: set[int] = set()
+    marks = [time.perf_counter()]
+    found: list[Lowered] = []
+    begin_autograd, begin_inductor = compile_fx.compile_fx, compile_fx.fx_codegen_and_compile
+
+    def autograd(*arguments: Any, **options: Any) -> Any:
+        marks[1:] = marks[1:] or [time.perf_counter()]  # it calls itself
+        return begin_autograd(*arguments, **options)
+
+    def inductor(*arguments: Any, **options: Any) -> Any:
+        marks.append(time.perf_counter())
+        static.update(options["static_input_idxs"])
+        return begin_inductor(*arguments, **options)
+
+    def finish(graph: Any) -> None:
+        source = graph.codegen()[0].value
+        marks.append(time.perf_counter())
+        stages = ("Dynamo s", "AOT s", "Inductor s")
+        seconds = {stage: marks[index + 1] - marks[index] for index, stage in enumerate(stages)}
+        found.append(_read(graph, source, static, seconds))
+        raise _Finished
+
+    with (
+        mock.patch.object(compile_fx, "compile_fx", autograd),
+        mock.patch.object(compile_fx, "fx_codegen_and_compile", inductor),
+        mock.patch.object(GraphLowering, "compile_to_module", finish),
+    ):
+        try:
+            call()
+        except _Finished:
+            return found[0]
+    raise RuntimeError("the step never reached Inductor")
+
+
+def lower(settings: dict[str, Any], batch: int, sampled: bool) -> Lowered:
+    """Send the engine's own program through torch.compile, as far as the generated code."""
+    with _imaginary_card():
+        with FakeTensorMode():
+            decoder = unwritten_decoder(settings, torch.bfloat16, "cuda:0")
+            buffers = State(decoder.layout(), batch, CAPACITY).buffers
+        compiled.mark_static(decoder, buffers)
+        with plain_modes(torch.device("cpu")):
+            return _intercept(lambda: compiled.Program()(decoder, buffers, Pass("triton", torch.bfloat16), sampled))
+
+
+def faults(lowered: Lowered) -> list[str]:
+    checks = (
+        (lowered.partitions != 1, f"has {lowered.partitions} partitions"),
+        (lowered.disabled, f"gets no CUDA graph: {lowered.disabled}"),
+        (lowered.copied, f"copies state or weights: {lowered.copied}"),
+        (lowered.copied_views, f"copies {lowered.copied_views} arguments of our ops"),
+        (lowered.mutated_not_static, f"mutates inputs that aren't static: {lowered.mutated_not_static}"),
+        (lowered.not_static, f"has {len(lowered.not_static)} inputs that each replay would copy"),
+    )
+    return [f"the step {message}" for failed, message in checks if failed]

@@ -1,0 +1,80 @@
+"""Calls, continuations, forks and aborts in any order, against the oracle."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from tests.models import STATE_KINDS, cache_of, expected_logits, generate, next_turn, pair, prompts, relative_error
+
+SEEDS, LENGTHS = st.integers(0, 99), st.lists(st.integers(1, 12), min_size=3, max_size=3)
+STOPS = list(range(3, 20))  # so that rows often finish early
+
+
+@dataclass
+class Chat:
+    cache: object
+    text: torch.Tensor
+    mask: torch.Tensor
+
+
+def machine_for(name):
+    model, stock = pair(name)
+
+    class Chats(RuleBasedStateMachine):
+        def answer(self, batch, cache, output_logits):
+            output = generate(model, batch, 5, past_key_values=cache, eos_token_id=STOPS, output_logits=output_logits)
+            new = output.sequences[:, batch["input_ids"].shape[1] :]
+            stopped = torch.isin(new, torch.tensor(STOPS)).long()
+            real = stopped.cumsum(1) - stopped == 0
+            expected = expected_logits(stock, output.sequences, batch["attention_mask"])
+            assert new[real].equal(expected.argmax(-1)[real])
+            if output_logits:
+                assert relative_error(torch.stack(output.logits, dim=1)[real], expected[real]) < 5e-4
+            return Chat(cache_of(output), output.sequences, torch.cat([batch["attention_mask"], real], dim=1))
+
+        def pick(self, seed):
+            return self.chats[seed % len(self.chats)]
+
+        @initialize()
+        def begin(self):
+            self.chats = [self.answer(prompts(4, 2), None, False)]
+
+        @rule(rows=st.integers(1, 3), lengths=LENGTHS, seed=SEEDS, output_logits=st.booleans())
+        def call(self, rows, lengths, seed, output_logits):
+            self.chats = [*self.chats[-2:], self.answer(prompts(*lengths[:rows], seed=seed), None, output_logits)]
+
+        @rule(lengths=LENGTHS, seed=SEEDS, output_logits=st.booleans())
+        def go_on(self, lengths, seed, output_logits):
+            chat = self.pick(seed)
+            batch = next_turn(chat.text, chat.mask, *lengths[: len(chat.text)], seed=seed)
+            vars(chat).update(vars(self.answer(batch, chat.cache, output_logits)))
+
+        @rule(seed=SEEDS)
+        def fork(self, seed):
+            self.chats.append(copy.deepcopy(self.pick(seed)))
+
+        @rule(lengths=LENGTHS, seed=SEEDS)
+        def abort(self, lengths, seed):
+            chat = self.pick(seed)
+            batch = next_turn(chat.text, chat.mask, *lengths[: len(chat.text)], seed=seed)
+
+            def interrupt(input_ids, scores):
+                if input_ids.shape[1] > batch["input_ids"].shape[1] + seed % 8:
+                    raise InterruptedError
+                return torch.zeros(len(input_ids), dtype=torch.bool)
+
+            with pytest.raises(InterruptedError):
+                generate(model, batch, 20, past_key_values=chat.cache, stopping_criteria=[interrupt])
+
+    return Chats
+
+
+@pytest.mark.parametrize("name", STATE_KINDS)
+def test_any_mix_of_calls(name):
+    limits = settings(max_examples=8, stateful_step_count=12, derandomize=True, deadline=None, database=None)
+    run_state_machine_as_test(machine_for(name), settings=limits)

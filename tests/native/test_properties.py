@@ -1,0 +1,221 @@
+"""The native kernels against float64, over random shapes, strides, lengths and thread counts."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from fastdecode.ops import attention, conv, linear, norm, ssm
+from fastdecode.ops.advance import advance
+from fastdecode.ops.embed import embed
+from fastdecode.ops.pick import pick
+from fastdecode.ops.rope import rope
+from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
+
+pytestmark = pytest.mark.usefixtures("every_build")
+CASES = 60
+
+
+class Draw(random.Random):
+    def size(self, most):
+        """Mostly small, and often at the edge of a vector."""
+        edge = self.choice([4, 8, 16, 32, 48, 64, 96]) + self.choice([-1, 0, 0, 1])
+        return min(most, self.choice([1, self.randint(1, 9), edge, self.randint(1, most)]))
+
+    def maybe(self, value):
+        return value if self.random() < 0.6 else None
+
+    def dense(self, *shape, dtype=FLOAT32, scale=1.0):
+        """Contiguous, at an address that is aligned for its dtype only."""
+        skip = self.randint(0, 3)
+        return (torch.randn(skip + math.prod(shape)) * scale).to(dtype)[skip:].view(shape)
+
+    def strided(self, *shape, dtype=FLOAT32):
+        """Adjacent in the last dimension, with gaps of NaN in the others."""
+        whole = torch.full([size + self.randint(0, 2) for size in shape], torch.nan, dtype=dtype)
+        return whole[tuple(slice(-size, None) for size in shape)].copy_(torch.randn(shape))
+
+    def integers(self, count, low, high):
+        return torch.tensor([self.randint(low, high) for _ in range(count)], dtype=torch.int32)
+
+    def counts(self, batch, tokens):
+        return self.maybe(self.integers(batch, -1, tokens + 2))
+
+
+@pytest.fixture
+def draws(monkeypatch):
+    def each():
+        for seed in range(CASES):
+            torch.manual_seed(seed)
+            monkeypatch.setattr("fastdecode.native.library.threads", lambda seed=seed: (1, 2, 3, 7)[seed % 4])
+            yield Draw(seed)
+
+    return each()
+
+
+def test_linear(draws):
+    for draw in draws:
+        dtype, gated, groups = draw.choice(DTYPES), draw.random() < 0.3, draw.choice([1, 1, 3])
+        batch, tokens, width = draw.randint(1, 2), draw.size(300), groups * (2 + draw.size(700))
+        sizes = [draw.size(130)] * 2 if gated else [draw.size(130) for _ in range(draw.randint(1, 3))]
+        norm_weight = draw.maybe(draw.dense(width, dtype=draw.choice(DTYPES)))
+        arguments = [
+            draw.dense(batch, tokens, width),
+            [draw.dense(size, width, dtype=dtype, scale=width**-0.5) for size in sizes],
+            draw.maybe([draw.dense(size, dtype=dtype) for size in sizes]) or [],
+            norm_weight,
+            None if norm_weight is None else draw.maybe(draw.dense(width, dtype=dtype)),
+            *(0.01, groups, draw.random() < 0.5, draw.choice(list(linear.ACTIVATIONS)), gated),
+            draw.maybe(draw.dense(batch, tokens, sizes[0] if gated else sum(sizes))),
+        ]
+        expected = linear.reference(*exact(arguments), torch.float64)
+        assert_near(linear.linear(*arguments, FLOAT32, "native"), expected, BFLOAT16 if dtype == BFLOAT16 else FLOAT32)
+
+
+def test_norm(draws):
+    for draw in draws:
+        groups, dtype = draw.randint(1, 4), draw.choice(DTYPES)
+        shape = (draw.randint(1, 3), draw.size(20), groups * draw.size(200))
+        parameters = (draw.dense(shape[2], dtype=dtype), draw.maybe(draw.dense(shape[2], dtype=dtype)))
+        arguments = [
+            draw.strided(*shape),
+            draw.maybe(draw.strided(*shape)),
+            *parameters,
+            0.01,
+            groups,
+            draw.random() < 0.5,
+        ]
+        assert_near(norm.norm(*arguments, "native"), norm.reference(*exact(arguments)), FLOAT32)
+
+
+def test_attention(draws):
+    for draw in draws:
+        batch, tokens, dtype = draw.randint(1, 3), draw.choice([1, draw.size(120)]), draw.choice(DTYPES)
+        kv_heads, group, head_dim, capacity = draw.randint(1, 3), draw.size(9), draw.size(130), draw.size(1200)
+        lengths = draw.integers(batch, -1, 2 * capacity)
+        caches = [draw.dense(batch, kv_heads, capacity, head_dim, dtype=dtype) for _ in range(2)]
+        for cache in caches:
+            for row, length in enumerate(lengths.tolist()):
+                cache[row, :, max(length, 0) :] = torch.nan
+        angles = torch.randn(batch, tokens, draw.randint(1, max(1, head_dim // 2)))
+        arguments = [
+            draw.strided(batch, tokens, kv_heads, group, head_dim),
+            *(draw.strided(batch, tokens, kv_heads, head_dim) for _ in range(2)),
+            *caches,
+            lengths,
+            draw.counts(batch, tokens),
+            draw.maybe(torch.stack([angles.cos(), angles.sin()], dim=2)) if head_dim > 1 else None,
+            draw.maybe(draw.dense(kv_heads * group, draw.size(300))),
+            head_dim**-0.5,
+            draw.choice([0, draw.randint(1, capacity + 2)]),
+        ]
+        wide = exact(arguments)
+        expected = attention.reference(*wide)
+        assert_near(attention.attention(*arguments, "native"), expected, dtype)
+        for cache, expected_cache in zip(caches, wide[3:5], strict=True):
+            assert_near(cache, expected_cache, dtype)
+
+
+def test_conv(draws):
+    for draw in draws:
+        batch, tokens, channels, taps = draw.randint(1, 3), draw.size(20), draw.size(1100), draw.choice([1, 2, 4, 4, 5])
+        kept, dtype = max(1, taps + draw.randint(-1, 2)), draw.choice(DTYPES)
+        layouts = [
+            draw.strided(batch, kept, channels, dtype=dtype),
+            draw.strided(batch, channels, kept, dtype=dtype).mT,
+        ]
+        state = draw.choice(layouts)
+        parameters = (draw.dense(channels, taps, dtype=dtype), draw.maybe(draw.dense(channels, dtype=dtype)))
+        arguments = [
+            draw.strided(batch, tokens, channels),
+            state,
+            *parameters,
+            draw.counts(batch, tokens),
+            draw.random() < 0.7,
+        ]
+        wide = exact(arguments)
+        assert_near(conv.conv(*arguments, "native"), conv.reference(*wide), FLOAT32)
+        assert_near(state, wide[1], dtype)
+
+
+def test_ssm(draws):
+    for draw in draws:
+        batch, tokens, groups, dtype = draw.randint(1, 3), draw.size(40), draw.randint(1, 3), draw.choice(DTYPES)
+        heads, head_dim, size = groups * draw.randint(1, 3), draw.size(81), draw.size(130)
+        general = draw.random() < 0.4
+
+        def axis(length, draw=draw, general=general):
+            return draw.choice([1, length]) if general else 1
+
+        slots = draw.maybe(torch.tensor(draw.sample(range(-1, batch + 2), batch), dtype=torch.int32))
+        state = draw.dense(batch + (slots is not None), heads, head_dim, size, dtype=draw.choice([FLOAT32, dtype]))
+        arguments = [
+            draw.strided(batch, tokens, heads, head_dim),
+            state,
+            draw.strided(batch, tokens, axis(head_dim), heads).mT,
+            draw.strided(heads, axis(size), axis(head_dim), dtype=dtype).mT,
+            *(draw.strided(batch, tokens, groups, size) for _ in range(2)),
+            draw.maybe(draw.strided(heads, draw.choice([1, head_dim]), dtype=dtype)),
+            draw.maybe(draw.strided(batch, tokens, heads, head_dim)),
+            draw.maybe(draw.strided(heads, axis(head_dim), dtype=dtype)),
+            *(
+                draw.counts(batch, tokens),
+                slots,
+                True,
+                draw.random() < 0.7,
+                draw.choice([0.0, 0.3]),
+                draw.choice([1.0, math.inf]),
+            ),
+        ]
+        wide = exact(arguments)
+        assert_near(ssm.ssm(*arguments, "native"), ssm.reference(*wide), FLOAT32)
+        assert_near(state, wide[1], state.dtype)
+
+
+def test_pick(draws):
+    for draw in draws:
+        batch, vocabulary = draw.randint(1, 9), draw.size(600)
+        logits = draw.strided(batch, vocabulary).mul_(3)
+        logits[0] = logits[0].round()  # ties
+        logits[torch.rand(batch, vocabulary) < 0.1] = -torch.inf
+        logits[-1, -1] = draw.choice([0.0, 0.0, torch.nan, torch.inf])
+        settings = [draw.choice([0.3, 1, 2]), draw.choice([0, 1, 5, 10**6]), draw.choice([0, 0.53, 0.91, 1])]
+        rules = (
+            *(draw.integers(batch, 0, 4), torch.rand(vocabulary) < 0.2, draw.integers(batch, 0, 4)),
+            *(torch.tensor([*settings, draw.choice([0.0, 0.1, 1.0])]), draw.maybe(torch.rand(batch))),
+        )
+        active = draw.integers(batch, 0, 3).clamp(max=1)
+        outcomes = []
+        for backend in ("native", "reference"):
+            tokens, still_active = torch.full((batch, 1), 7), active.clone()
+            pick(tokens, logits, still_active, *rules, backend)
+            outcomes.append((tokens.tolist(), still_active.tolist()))
+        assert outcomes[0] == outcomes[1]
+
+
+def test_embed_rope_and_advance(draws):
+    for draw in draws:
+        batch, tokens = draw.randint(1, 3), draw.size(40)
+        table = draw.strided(9, draw.size(100), dtype=draw.choice(DTYPES))
+        ids = torch.randint(-2, 12, (tokens, batch)).T
+        assert embed(ids, table, "native").equal(embed(ids, table, "reference"))
+        lengths, frequencies = draw.integers(batch, 0, 10**5), torch.rand(batch, draw.size(64))
+        assert_near(*(rope(lengths, frequencies, tokens, 1.2, backend) for backend in ("native", "reference")), FLOAT32)
+        counts = draw.integers(batch, 0, tokens)
+        expected = lengths + counts
+        advance(lengths, counts, "native")
+        assert lengths.equal(expected)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16])
+def test_every_half_precision_value_widens_and_rounds_as_torch_does(dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    widened = embed(torch.zeros(1, 1, dtype=torch.int64), values[None], "native")
+    torch.testing.assert_close(widened[0, 0], values.float(), rtol=0, atol=0, equal_nan=True)
+
+    ties = (widened + widened.roll(1, 2)) / 2
+    x = torch.cat([widened, ties, ties * (1 + 2**-20), widened * (1 + 2**-11), widened * 1e3], dim=2)
+    state = torch.zeros(x.shape, dtype=dtype)
+    conv.conv(x, state, torch.ones(x.shape[2], 1), None, None, False, "native")
+    torch.testing.assert_close(state, x.to(dtype), rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,80 @@
+import json
+import re
+
+import pytest
+import torch
+
+from fastdecode.cli.main import main
+from fastdecode.measure import bandwidth, shapes
+from tests.models import CONFIGS, build
+from tests.support import needs_native, smollm2
+
+
+@pytest.fixture
+def folder(tmp_path):
+    build("nemotron_h").save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+@pytest.mark.download
+def test_generate_streams_text_and_then_its_speed(capsys):
+    assert main(["generate", smollm2(), "What is the capital of France?", "--device", "cpu"]) == 0
+    assert re.search(r"Paris.*tokens/s, [\d.]+ GB/s\n$", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bf16"])
+def test_check_passes_a_sound_model(folder, dtype, capsys):
+    assert main(["check", folder, "--dtype", dtype, "--max-new-tokens", "8"]) == 0
+    assert re.search(r"logit error.*Speed-up.*backend.*OK", capsys.readouterr().out, re.DOTALL)
+
+
+def test_check_fails_on_wrong_logits(folder, monkeypatch, capsys):
+    monkeypatch.setattr("fastdecode.families.parts.activation", lambda module: "relu")
+    assert main(["check", folder, "--max-new-tokens", "4"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+@needs_native
+def test_bench_sweeps_a_shape_and_writes_json_and_a_plot(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setitem(shapes.SHAPES, "toy", CONFIGS["nemotron_h"] | {"vocab_size": 50, "hidden_size": 24})
+    monkeypatch.setitem(bandwidth.BUFFER_BYTES, "cpu", 1 << 20)
+    outputs = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png"), "--device", "cpu"]
+    assert (
+        main(["bench", "toy", "--batch", "1,2", "--context", "4", "9", "--max-new-tokens", "3", "--ops", *outputs]) == 0
+    )
+    results = json.loads((tmp_path / "out.json").read_text())
+    cases = [(row["batch"], row["prompt"], row["system"]) for row in results["rows"]]
+    assert cases == [(b, p, system) for b in (1, 2) for p in (4, 9) for system in ("fastdecode", "stock")]
+    assert {"linear", "attention", "ssm", "conv"} < {row["op"] for row in results["ops"]}
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert "% of bandwidth" in capsys.readouterr().out
+
+
+def test_the_bytes_of_a_step():
+    model = build("nemotron_h")
+    weights = sum(parameter.nbytes for name, parameter in model.named_parameters() if "embeddings" not in name)
+    keys_and_values, recurrent = 2 * 2 * 100 * 10, 2 * (6 * 7 * 12 + 4 * (42 + 2 * 24))
+    assert bandwidth.step_bytes(model, 3, 100) == weights + 3 * 4 * (keys_and_values + 2 * recurrent)
+
+
+def test_random_models_give_finite_logits():
+    model = shapes.random_model(
+        CONFIGS["llama_biased_tied"] | {"vocab_size": 50, "hidden_size": 24}, torch.float16, "cpu"
+    )
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model(torch.arange(9)[None]).logits.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "hybrid-250m", "Hello"], "no tokenizer"),
+        (["bench", "/no/such/folder"], "is no folder"),
+        (["bench", "hybrid-250m", "--json", "/no/such/folder/out.json"], "can't write"),
+        (["bench", "hybrid-250m", "--device", "abacus"], "abacus"),
+    ],
+)
+def test_mistakes_get_a_message_and_no_traceback(arguments, message, capsys):
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err

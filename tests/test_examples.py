@@ -1,0 +1,40 @@
+import io
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.support import smollm2
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments, typed=""):
+        monkeypatch.setattr("sys.argv", [name, *arguments])
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        runpy.run_path(str(EXAMPLES / name))
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.download
+def test_the_chat_reuses_its_cache(run):
+    printed = run("chat.py", smollm2(), typed="What is the capital of France?\nAnd of Italy?\n")
+    assert "Paris" in printed and "Rome" in printed
+    first, second = map(int, re.findall(r"(\d+) tokens from the cache", printed))
+    assert first == 0 and second > 30
+
+
+def test_the_rollouts_learn(run):
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", run("rollouts.py"))]
+    assert rewards[0] < 0.35 and rewards[-1] > 0.6
+
+
+def test_the_probe_finds_memory_in_each_mamba2_layer(run):
+    found = re.findall(r"layer (\d):.*erased (\S+)", run("ssm_probe.py"))
+    assert [layer for layer, _ in found] == ["0", "2", "4"]
+    assert all(float(divergence) > 1e-6 for _, divergence in found)
