@@ -3,6 +3,12 @@
 
 namespace fastdecode {
 
+namespace {
+
+constexpr Tensor kAbsent{};
+
+}  // namespace
+
 Attention::Attention(const Call& call, Team& team)
     : out(call.tensors[0]),
       q(call.tensors[1]),
@@ -23,10 +29,14 @@ Attention::Attention(const Call& call, Team& team)
       window(call.scalars[1] > 0 ? Index(call.scalars[1]) : capacity),
       key_bytes(head_dim * (keys.dtype == Dtype::f32 ? 4 : 2)),
       scale(float(call.scalars[0])),
+      cap(float(call.scalars[2])),
+      q_norm(call.tensors[10], kAbsent, call.scalars + 4),
+      k_norm(call.tensors[11], kAbsent, call.scalars + 4),
       new_keys(team.shared<char>(batch * kv_heads * tokens * key_bytes)),
       new_values(team.shared<char>(batch * kv_heads * tokens * key_bytes)) {}
 
-void Attention::rotate(const float* from, Index row, Index token, float factor, float* to) const {
+float* Attention::prepare(const float* from, const Norm& norm, Index row, Index token, float factor, float* to) const {
+  if (norm.weight) norm.apply(from, to, head_dim), from = to;
   const Index half = rotation ? rotation.size[3] : 0;
   for (Index i = 0; i < half; i += kLanes) {
     const float* table = rotation.at<float>(row, token);
@@ -37,9 +47,10 @@ void Attention::rotate(const float* from, Index row, Index token, float factor, 
   }
   for (Index i = 2 * half; i < head_dim; i += kLanes)
     store(to + i, load(from + i, head_dim - i) * factor, head_dim - i);
+  return to;
 }
 
-void attention(const Call& call, Team& team) {
+static void run(const Call& call, Team& team, bool answer, bool commit) {
   const Attention op(call, team);
   const auto each_token = [&](auto&& body) {
     team.each(op.batch * op.tokens, 32, [&](Index index) {
@@ -57,12 +68,13 @@ void attention(const Call& call, Team& team) {
 
   float* rotated = team.local<float>(op.head_dim);
   each_token([&](Index row, Index token, Index head) {
-    op.rotate(op.k.at<float>(row, token, head), row, token, 1.0f, rotated);
+    op.prepare(op.k.at<float>(row, token, head), op.k_norm, row, token, 1.0f, rotated);
     narrow(rotated, op.new_keys + op.staged_at(row, head, token));
     narrow(op.v.at<float>(row, token, head), op.new_values + op.staged_at(row, head, token));
   });
 
-  op.tokens == 1 ? attend_one(op, team) : attend_many(op, team);
+  if (answer) op.tokens == 1 ? attend_one(op, team) : attend_many(op, team);
+  if (!commit) return;
 
   each_token([&](Index row, Index token, Index head) {
     if (token < op.count(row) - op.capacity) return;  // a later token takes this slot
@@ -72,5 +84,8 @@ void attention(const Call& call, Team& team) {
     std::memcpy(op.values.data + to, op.new_values + from, op.key_bytes);
   });
 }
+
+void attention(const Call& call, Team& team) { run(call, team, true, call.scalars[3] != 0); }
+void append(const Call& call, Team& team) { run(call, team, false, true); }
 
 }  // namespace fastdecode

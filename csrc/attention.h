@@ -2,6 +2,7 @@
 #pragma once
 
 #include "functions.h"
+#include "norm.h"
 #include "team.h"
 
 namespace fastdecode {
@@ -11,7 +12,8 @@ struct Attention {
 
   const Tensor &out, &q, &k, &v, &keys, &values, &lengths, &counts, &rotation, &key_bias;
   const Index batch, tokens, kv_heads, group, head_dim, capacity, window, key_bytes;
-  const float scale;
+  const float scale, cap;
+  const Norm q_norm, k_norm;
   // (batch, kv_heads, tokens, head_dim) in the cache's dtype. New tokens wait here until every query has been
   // answered, since in a ring they replace keys that earlier queries still see.
   char *const new_keys, *const new_values;
@@ -29,7 +31,11 @@ struct Attention {
     return *key_bias.at<float>(head * group + member, least(position, key_bias.size[1] - 1));
   }
 
-  void rotate(const float* from, Index row, Index token, float factor, float* to) const;
+  // Normalises a head if there is a weight for that, rotates it, and multiplies it by `factor`.
+  float* prepare(const float* from, const Norm& norm, Index row, Index token, float factor, float* to) const;
+  float* query(Index row, Index token, Index head, Index member, float* to) const {
+    return prepare(q.at<float>(row, token, head, member), q_norm, row, token, scale, to);
+  }
 
   // Calls body(position, count, keys, values) on runs of at most `limit` adjacent keys, from `first` to `end`.
   template <class Body>

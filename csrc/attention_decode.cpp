@@ -89,8 +89,7 @@ void attend_one(const Attention& op, Team& team) {
     std::memset(mixed, 0, op.group * stride * sizeof(float));
     for (Index member = 0; member < op.group; ++member) {
       running[member] = {-1e30f, 0.0f};
-      op.rotate(op.q.at<float>(row, 0, head, member), row, 0, op.scale, rotated);
-      dots.arrange(rotated, queries + member * dots.stride());
+      dots.arrange(op.query(row, 0, head, member, rotated), queries + member * dots.stride());
     }
     const Index end = op.length(row) + 1, seen = least(end, op.window), first = end - seen;
     const Index from = first + seen * split / splits, to = first + seen * (split + 1) / splits;
@@ -99,6 +98,7 @@ void attend_one(const Attention& op, Team& team) {
       for (Index bytes = 0; bytes < least(kPrefetchBytes, count * op.key_bytes); bytes += 64) prefetch(values, bytes);
       for (Index member = 0; member < op.group; ++member) {
         float* own = scores + member * kRun;
+        for (Index key = 0; op.cap && key < count; key += kLanes) store(own + key, soft_cap(load(own + key), op.cap));
         for (Index key = 0; op.key_bias && key < count; ++key) own[key] += op.bias(head, member, position + key);
         soften(own, count, running[member], mixed + member * stride, stride);
       }

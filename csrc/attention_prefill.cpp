@@ -34,6 +34,10 @@ class QueryPanel {
         [&](Index position, Index count, const char* keys, const char* values) {
           const Matrix matrix = as_words(op_.keys.dtype, keys, count, op_.head_dim, op_.head_dim, pairs_, scratch_);
           multiply_panel(matrix, queries_, pairs_ ? op_.head_dim / 2 : op_.head_dim, vecs_, pairs_, false, scores_);
+          for (Index i = 0; op_.cap && i < count * vecs_; ++i) {
+            Vec& score = scores_[i / vecs_].vecs[i % vecs_];
+            score = soft_cap(score, op_.cap);
+          }
           if (op_.key_bias) add_bias(position, count);
           if (position + count - 1 > earliest || position <= latest - op_.window) hide(position, count);
           soften(count);
@@ -50,13 +54,13 @@ class QueryPanel {
   void begin() {
     for (Index vec = 0; vec < vecs_; ++vec) {
       const Index lanes = least(kLanes, count_ - vec * kLanes);
+      const float* queries[kLanes];
       for (Index lane = 0; lane < kLanes; ++lane) {
         const Index i = vec * kLanes + least(lane, lanes - 1);
         tokens_[vec][lane] = int32_t(token(i));
-        op_.rotate(op_.q.at<float>(row_, token(i), head_, member(i)), row_, token(i), op_.scale,
-                   scratch_ + lane * op_.head_dim);
+        queries[lane] = op_.query(row_, token(i), head_, member(i), scratch_ + lane * op_.head_dim);
       }
-      pack_panel(scratch_, lanes, op_.head_dim, pairs_, queries_, vec);
+      pack_panel(queries, lanes, op_.head_dim, pairs_, queries_, vec);
       peak_[vec] = splat(-1e30f);
       total_[vec] = Vec{};
     }

@@ -7,7 +7,7 @@ namespace fastdecode {
 
 using Index = int64_t;
 
-enum class Dtype : int64_t { f32, bf16, f16, i32, i64, boolean };
+enum class Dtype : int64_t { f32, bf16, f16, i32, i64, boolean, u8 };
 
 struct Tensor {
   char* data;  // null for an absent argument
@@ -32,10 +32,13 @@ struct Tensor {
   }
 };
 
+// Calls lie one after another, each only as long as its tensors need.
 struct Call {
-  Index op;
-  double scalars[6];
-  Tensor tensors[12];  // the result comes first
+  Index op, count;
+  double scalars[12];
+  Tensor tensors[];  // the result comes first
+
+  const Call* next() const { return reinterpret_cast<const Call*>(tensors + count); }
 };
 
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }

@@ -25,8 +25,8 @@ void load_taps(const Tensor& weight, Index channel, Index count, Vec* to) {
 
 void conv(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &x = call.tensors[1], &state = call.tensors[2], &weight = call.tensors[3];
-  const Tensor &bias = call.tensors[4], &counts = call.tensors[5];
-  const bool activated = call.scalars[0] != 0;
+  const Tensor &bias = call.tensors[4], &counts = call.tensors[5], &before = call.tensors[6], &after = call.tensors[7];
+  const bool activated = call.scalars[0] != 0, commit = call.scalars[1] != 0;
   const Index tokens = x.size[1], channels = x.size[2], kept = state.size[1], taps = weight.size[1];
   const Index blocks = ceil_div(channels, kBlockVecs * kLanes);
   Vec* weights = team.local<Vec>(kBlockVecs * taps);
@@ -40,7 +40,9 @@ void conv(const Call& call, Team& team) {
         body(vec, at, channels - at);
     };
     const auto input = [&](Index token, Index vec, Index at, Index left) {
-      return token < 0 ? history[vec * kept + kept + token] : load(x.at<float>(row, token) + at, left);
+      if (token < 0) return history[vec * kept + kept + token];
+      const Vec value = load(x.at<float>(row, token, at), left);
+      return before ? value * load(before.at<float>(row, token, at), left) : value;
     };
     each_vec([&](Index vec, Index at, Index left) {
       load_taps(weight, at, left, weights + vec * taps);
@@ -54,11 +56,13 @@ void conv(const Call& call, Team& team) {
           if (bias) y = load(bias, at, left);
           for (Index tap = 0; tap < taps; ++tap)
             y += weights[vec * taps + tap] * input(token - taps + 1 + tap, vec, at, left);
+          if (activated) y = silu(y);
+          if (after) y *= load(after.at<float>(row, token, at), left);
         }
-        store(out.at<float>(row, token) + at, activated ? silu(y) : y, left);
+        store(out.at<float>(row, token) + at, y, left);
       });
     }
-    for (Index i = 0; count && i < kept; ++i) {
+    for (Index i = 0; commit && count && i < kept; ++i) {
       each_vec([&](Index vec, Index at, Index left) {
         store(state, state.offset(row, i, at), input(count - kept + i, vec, at, left), left, state.stride[2]);
       });

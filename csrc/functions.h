@@ -22,7 +22,16 @@ INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : series * Vec((Words(shifted) + 127) << 23);
 }
 
+INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+
+// cap·tanh(x / cap). Near zero, where 1 - e^-2u would cancel, it is the series.
+INLINE Vec soft_cap(Vec x, float cap) {
+  const Vec u = x * (1.0f / cap), square = u * u, small = exp(u < 0.0f ? 2.0f * u : -2.0f * u);
+  const Vec far = (u < 0.0f ? small - 1.0f : 1.0f - small) / (1.0f + small) * cap;
+  const Vec series = 1.0f + square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
+  return square < 0.06f ? x * series : far;
+}
 
 // By Abramowitz and Stegun's formula 7.1.26 for erfc, whose error is under 1.5e-7.
 INLINE Vec gelu(Vec x) {
@@ -46,6 +55,15 @@ INLINE Vec activate(Activation activation, Vec x) {
     case Activation::relu2: return x < 0.0f ? Vec{} : x * x;
     default: return x;
   }
+}
+
+// max(x, 0) + log(1 + e^-|x|), with the logarithm as 2·atanh(s) for s ≤ 1/3.
+INLINE Vec softplus(Vec x) {
+  const Vec small = exp(x < 0.0f ? x : -x), s = small / (2.0f + small), square = s * s;
+  Vec series = splat(2.0f / 15);
+  UNROLL for (int odd = 13; odd > 0; odd -= 2)
+    series = series * square + 2.0f / odd;
+  return (x < 0.0f ? Vec{} : x) + series * s;
 }
 
 inline float softplus(float x) { return x > 20.0f ? x : std::log1p(std::exp(x)); }

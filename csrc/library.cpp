@@ -14,15 +14,14 @@
 namespace fastdecode {
 
 using Kernel = void(const Call&, Team&);
-Kernel advance, attention, bandwidth, conv, embed, linear, norm, pick, rope, ssm;
+Kernel advance, append, attention, bandwidth, conv, delta, embed, experts, gate, join, linear, norm, pick, rope, route, scale, ssm;
 
 namespace {
 
 const struct {
   const char* name;
   Kernel* kernel;
-} kOps[] = {{"advance", advance}, {"attention", attention}, {"bandwidth", bandwidth}, {"conv", conv}, {"embed", embed},
-            {"linear", linear},   {"norm", norm},           {"pick", pick},           {"rope", rope}, {"ssm", ssm}};
+} kOps[] = {{"advance", advance}, {"append", append}, {"attention", attention}, {"bandwidth", bandwidth}, {"conv", conv}, {"delta", delta}, {"embed", embed}, {"experts", experts}, {"gate", gate}, {"join", join}, {"linear", linear}, {"norm", norm}, {"pick", pick}, {"rope", rope}, {"route", route}, {"scale", scale}, {"ssm", ssm}};
 
 // Scratch memory, kept between calls so that its pages are touched only once.
 class Arena {
@@ -76,9 +75,10 @@ EXPORT int fastdecode_supports(const char* variant) {
 // Returns 1, having run nothing, if scratch memory can't be had. `seconds`, if given, receives each call's time.
 EXPORT int fastdecode_run(const Call* calls, Index count, Index threads, double* seconds) {
   Index shared = 128, local = 0;
-  for (Index i = 0; i < count; ++i) {
+  const Call* sized = calls;
+  for (Index i = 0; i < count; ++i, sized = sized->next()) {
     Team sizing(threads, nullptr, nullptr, nullptr);
-    kOps[calls[i].op].kernel(calls[i], sizing);
+    kOps[sized->op].kernel(*sized, sizing);
     shared = most(shared, sizing.shared_bytes());
     local = most(local, sizing.local_bytes());
   }
@@ -96,10 +96,11 @@ EXPORT int fastdecode_run(const Call* calls, Index count, Index threads, double*
 #endif
     Team team(threads, &progress, scratch, scratch + shared + thread * local);
     const bool timed = seconds && thread == 0;
-    for (Index i = 0; i < count; ++i) {
+    const Call* call = calls;
+    for (Index i = 0; i < count; ++i, call = call->next()) {
       const double start = timed ? now() : 0;
       team.begin_op();
-      kOps[calls[i].op].kernel(calls[i], team);
+      kOps[call->op].kernel(*call, team);
       if (timed) seconds[i] = now() - start;
     }
   }

@@ -8,37 +8,46 @@ namespace fastdecode {
 
 void Norm::apply(const float* from, float* to, Index width) const {
   const Index size = width / groups;
-  for (Index first = 0; first < width; first += size) {
-    const Index end = first + size;
-    Vec total{}, squares{};
-    for (Index i = first; center && i < end; i += kLanes) total += load(from + i, end - i);
+  for (Index first = 0; first < width; first += size, from += size, to += size) {
+    Vec total{}, squares[2] = {};
+    for (Index i = 0; center && i < size; i += kLanes) total += load(from + i, size - i);
     const float mean = center ? sum(total) / size : 0.0f;
-    for (Index i = first; i < end; i += kLanes) {
-      const Vec deviation = lane_numbers() < int32_t(end - i) ? load(from + i, end - i) - mean : Vec{};
-      squares += deviation * deviation;
+    for (Index i = 0; i < size; i += kLanes) {
+      const Vec deviation = lane_numbers() < int32_t(size - i) ? load(from + i, size - i) - mean : Vec{};
+      squares[0] = std::exchange(squares[1], squares[0] + deviation * deviation);  // two sums, taking turns
     }
-    const float scale = 1.0f / std::sqrt(sum(squares) / size + eps);
-    for (Index i = first; i < end; i += kLanes) {
-      Vec y = (load(from + i, end - i) - mean) * scale * load(weight, i, end - i);
-      if (bias) y += load(bias, i, end - i);
-      store(to + i, y, end - i);
-    }
+    const float scale = 1.0f / std::sqrt(sum(squares[0] + squares[1]) / size + eps);
+    with_type(weight.dtype, [&](auto type) {
+      const auto* scales = weight ? weight.at<decltype(type)>(weight.size[0] > size ? first : 0) : nullptr;
+      const Vec times = splat(factor), plus = splat(offset);
+      for (Index i = 0; i < size; i += kLanes) {
+        const Vec own = scales ? load(scales + i, size - i) : splat(1.0f);
+        store(to + i, (load(from + i, size - i) - mean) * scale * (own * times + plus), size - i);
+      }
+    });
+    for (Index i = 0; bias && i < size; i += kLanes)
+      store(to + i, load(to + i, size - i) + load(bias, first + i, size - i), size - i);
   }
 }
 
 void norm(const Call& call, Team& team) {
-  const Tensor &out = call.tensors[0], &x = call.tensors[1], &gate = call.tensors[2];
-  const Norm spec{call.tensors[3], call.tensors[4], float(call.scalars[0]), Index(call.scalars[1]),
-                  call.scalars[2] != 0};
+  const Tensor &out = call.tensors[0], &x = call.tensors[1], &gate = call.tensors[2], &residual = call.tensors[5];
+  const Norm spec(call.tensors[3], call.tensors[4], call.scalars);
+  const bool gate_last = gate && call.scalars[Norm::kScalars] != 0, gate_first = gate && !gate_last;
   const Index tokens = x.size[1], width = x.size[2];
   team.each(x.size[0] * tokens, ceil_div(8192, width), [&](Index index) {
     const Index row = index / tokens, token = index % tokens;
     const float* from = x.at<float>(row, token);
     float* to = out.at<float>(row, token);
-    for (Index i = 0; gate && i < width; i += kLanes) {
-      store(to + i, load(from + i, width - i) * silu(load(gate.at<float>(row, token) + i, width - i)), width - i);
-    }
-    spec.apply(gate ? to : from, to, width);
+    const auto open = [&](const float* values) {
+      for (Index i = 0; i < width; i += kLanes)
+        store(to + i, load(values + i, width - i) * silu(load(gate.at<float>(row, token, i), width - i)), width - i);
+    };
+    if (gate_first) open(from);
+    spec.apply(gate_first ? to : from, to, width);
+    if (gate_last) open(to);
+    for (Index i = 0; residual && i < width; i += kLanes)
+      store(to + i, load(to + i, width - i) + load(residual.at<float>(row, token, i), width - i), width - i);
   });
 }
 

@@ -23,8 +23,8 @@ struct Matrix {
   Index rows, row_stride, word_stride;
 };
 
-// Lays kLanes row-major vectors into one Vec of each of a panel's lines. Only the first `count` are read.
-void pack_panel(const float* vectors, Index count, Index width, bool pairs, Line* panel, Index vec);
+// Lays up to kLanes vectors into one Vec of each of a panel's lines.
+void pack_panel(const float* const* vectors, Index count, Index width, bool pairs, Line* panel, Index vec);
 
 // out[r] (+)= Σ matrix[r][k]·panel[k] over k < depth, in the first `vecs` Vecs of each line.
 // `out` has room for the rows rounded up to kTileRows.

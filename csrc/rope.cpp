@@ -1,6 +1,7 @@
 // fastdecode/ops/rope.py. A task is a few tokens.
 #include <cmath>
 
+#include "simd.h"
 #include "team.h"
 
 namespace fastdecode {
@@ -13,7 +14,7 @@ void rope(const Call& call, Team& team) {
     const Index row = index / tokens, token = index % tokens;
     const float position = float(*lengths.at<int32_t>(row) + token);
     for (Index i = 0; i < half; ++i) {
-      const float angle = position * *frequencies.at<float>(row, i);
+      const float angle = position * element(frequencies, frequencies.offset(row, i));
       *out.at<float>(row, token, 0, i) = std::cos(angle) * scale;
       *out.at<float>(row, token, 1, i) = std::sin(angle) * scale;
     }

@@ -102,6 +102,59 @@ INLINE Vec load(const Float16* from) {
 #endif
 }
 
+INLINE float widen_one(Float16 value) {
+#if defined(__AVX2__)
+  return _cvtsh_ss(value.bits);
+#else
+  const Float16 lanes[kLanes] = {value};
+  return load(lanes)[0];
+#endif
+}
+
+// kLanes bytes, one to a lane.
+INLINE Ints load_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  return Ints((Words{} + read<uint32_t>(from)) >> Words(8 * lane_numbers()) & 255);
+#endif
+}
+
+INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
+
+// Sixteen floats, looked up by the lowest four bits of each lane.
+class Table {
+ public:
+  explicit Table(const float* values) {
+    if (values) std::memcpy(values_, values, sizeof values_);
+  }
+
+  INLINE Vec operator[](Ints index) const {
+#if defined(__AVX512F__)
+    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), load(values_));
+#elif defined(__AVX2__)
+    const __m256 low = _mm256_permutevar8x32_ps(load(values_), __m256i(index));
+    return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(values_ + 8), __m256i(index)), __m256(Words(index) << 28));
+#else
+    return Vec{values_[index[0] & 15], values_[index[1] & 15], values_[index[2] & 15], values_[index[3] & 15]};
+#endif
+  }
+
+ private:
+  float values_[16] = {};
+};
+
+// Has `value` computed by here. Left alone, the compiler reorders a long unrolled loop until its registers run out.
+INLINE void keep_order(Vec& value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#endif
+}
+
 // Rounds to the nearest bf16, ties to even, and leaves it in the upper half of each lane.
 INLINE Words round_to_bf16(Vec value) {
   const Words bits = Words(value);
@@ -136,6 +189,9 @@ INLINE void store(Float16* to, Vec value) {
 template <class T>
 INLINE Vec load(const T* from, Index count) {
   if (__builtin_expect(count >= kLanes, 1)) return load(from);
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps((1u << most(count, 0)) - 1, from);
+#endif
   T padded[kLanes] = {};
   if (count > 0) std::memcpy(padded, from, count * sizeof(T));
   return load(padded);

@@ -25,6 +25,7 @@ class Head {
         slots_(call.tensors[11]),
         a_is_log_(call.scalars[0] != 0),
         softplus_(call.scalars[1] != 0),
+        commit_(call.scalars[4] != 0),
         dt_min_(float(call.scalars[2])),
         dt_max_(float(call.scalars[3])),
         head_dim_(x_.size[3]),
@@ -32,7 +33,7 @@ class Head {
         rows_(round_up(head_dim_, kLanes)),
         stride_(round_up(size_, kLanes)),
         one_decay_(A_.size[1] == 1 && A_.size[2] == 1 && dt_.size[3] == 1 && (!dt_bias_ || dt_bias_.size[1] == 1)),
-        in_place_(state_.dtype == Dtype::f32 && rows_ == head_dim_ && stride_ == size_),
+        in_place_(commit_ && state_.dtype == Dtype::f32 && rows_ == head_dim_ && stride_ == size_),
         padded_state_(team.local<float>(in_place_ ? 0 : rows_ * stride_)),
         rates_(team.local<float>(one_decay_ ? 1 : rows_ * stride_)),
         steps_(team.local<float>(rows_)),
@@ -59,7 +60,7 @@ class Head {
       read_token(row, token, head);
       one_decay_ ? update<true>(row, token, head, state) : update<false>(row, token, head, state);
     }
-    if (!in_place_) {
+    if (commit_ && !in_place_) {
       each_vec(head_dim_, [&](Index p, Index n, Index left) {
         store(state_, first + p * size_ + n, load(state + p * stride_ + n), left);
       });
@@ -92,16 +93,18 @@ class Head {
     });
   }
 
-  float step(Index row, Index token, Index head, Index p) const {
-    float dt = element(dt_, dt_.broadcast(row, token, head, p));
-    if (dt_bias_) dt += element(dt_bias_, dt_bias_.broadcast(head, p));
+  // Δ for the channels from `p` on.
+  Vec steps(Index row, Index token, Index head, Index p) const {
+    const Index count = one_decay_ ? 1 : head_dim_ - p;
+    Vec dt = load(dt_, dt_.broadcast(row, token, head, p), count, step_along(dt_, 3));
+    if (dt_bias_) dt += load(dt_bias_, dt_bias_.broadcast(head, p), count, step_along(dt_bias_, 1));
     if (softplus_) dt = softplus(dt);
-    dt = dt < dt_min_ ? dt_min_ : dt;
-    return dt > dt_max_ ? dt_max_ : dt;
+    dt = dt < dt_min_ ? splat(dt_min_) : dt;
+    return dt > dt_max_ ? splat(dt_max_) : dt;
   }
 
   void read_token(Index row, Index token, Index head) const {
-    for (Index p = 0; p < (one_decay_ ? 1 : rows_); ++p) steps_[p] = p < head_dim_ ? step(row, token, head, p) : 0;
+    for (Index p = 0; p < (one_decay_ ? 1 : rows_); p += kLanes) store(steps_ + p, steps(row, token, head, p));
     const float* x = x_.at<float>(row, token, head);
     for (Index p = 0; p < rows_; p += kLanes) {
       prefetch(x + p, x_.stride[1] * 4);
@@ -152,7 +155,7 @@ class Head {
   }
 
   const Tensor &out_, &x_, &state_, &dt_, &A_, &B_, &C_, &D_, &z_, &dt_bias_, &counts_, &slots_;
-  const bool a_is_log_, softplus_;
+  const bool a_is_log_, softplus_, commit_;
   const float dt_min_, dt_max_;
   const Index head_dim_, size_, rows_, stride_;
   const bool one_decay_, in_place_;

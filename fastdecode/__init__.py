@@ -1,7 +1,8 @@
-"""fastdecode: Hugging Face models that generate at the speed of the hardware, with the same answers."""
+"""Makes a Hugging Face transformers model generate at the speed of the hardware, with the same answers."""
 
-from fastdecode import ops
-from fastdecode.hf.api import explain, patch, unpatch, warmup
+from fastdecode import extend, ops
+from fastdecode.hf.api import clear_prefix_cache, explain, patch, unpatch, warmup
 from fastdecode.hf.cache import Cache
+from fastdecode.hf.quantize import quantize
 
-__all__ = ["Cache", "explain", "ops", "patch", "unpatch", "warmup"]
+__all__ = ["Cache", "clear_prefix_cache", "explain", "extend", "ops", "patch", "quantize", "unpatch", "warmup"]

@@ -7,3 +7,7 @@ class Unsupported(ValueError):
 
 class Obstacle(Exception):
     """Something about the model as it is now, or about this call, keeps it off the fast path. Stock code runs."""
+
+
+class UnknownParameter(Obstacle):
+    """The model holds a parameter that its family's reader didn't find."""

@@ -36,6 +36,11 @@ class _Call(NamedTuple):
     key_bias: Tensor | None
     scale: float
     window: int
+    commit: bool
+    cap: float | None
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    norm: tuple[float, float]
 
     @property
     def half(self) -> int:
@@ -75,9 +80,10 @@ def _decode(call: _Call, tiling: Tiling) -> Tensor:
         parts = q.new_empty((heads, tiling.splits, head_dim), dtype=torch.float32)
         log_sums = q.new_empty((heads, tiling.splits), dtype=torch.float32)
     attention_decode[(batch * kv_heads * blocks(group, call.block_heads), tiling.splits)](
-        *(parts, log_sums, *call[:9], strides(q, 4), strides(k, 3), strides(v, 3)),
-        *(call.scale, keys.shape[2], call.window, call.positions),
-        *(kv_heads, group, head_dim, call.half, operand_dtype(q, keys), call.block_dim, call.block_heads, tiling.keys),
+        *(parts, log_sums, *call[:9], call.q_norm, call.k_norm, call.norm, strides(q, 4), strides(k, 3), strides(v, 3)),
+        *(call.scale, call.cap, keys.shape[2], call.window, call.positions),
+        *(kv_heads, group, head_dim, call.half, call.commit),
+        *(operand_dtype(q, keys), call.block_dim, call.block_heads, tiling.keys),
         num_warps=8 if call.block_heads * call.block_dim > 4096 else 4,
         num_stages=tiling.stages,
         **register_budget(255),
@@ -95,7 +101,8 @@ def _append(call: _Call, keys: Tensor, values: Tensor, lengths: Tensor | None) -
     batch, tokens, kv_heads, head_dim = call.k.shape
     block_tokens = max(1, 2048 // call.block_dim)
     attention_append[(batch * kv_heads * blocks(tokens, block_tokens),)](
-        *(call.k, call.v, keys, values, lengths, call.counts, call.rotation, strides(call.k, 3), strides(call.v, 3)),
+        *(call.k, call.v, keys, values, lengths, call.counts, call.rotation, call.k_norm, call.norm),
+        *(strides(call.k, 3), strides(call.v, 3)),
         *(tokens, keys.shape[2], kv_heads, head_dim, call.half, call.block_dim, block_tokens),
     )
 
@@ -109,14 +116,15 @@ def _prefill(call: _Call) -> Tensor:
     _append(call, new_keys, new_values, None)
     block_queries = padded(16384 // call.block_dim, SMALLEST_DOT, 128) if call.tensor_cores else SMALLEST_DOT
     attention_prefill[(batch * kv_heads * blocks(tokens * group, block_queries),)](
-        *(out, q, new_keys, new_values, *call[3:9], strides(q, 4)),
-        *(call.scale, tokens, keys.shape[2], call.window, call.positions),
+        *(out, q, new_keys, new_values, *call[3:9], call.q_norm, call.norm, strides(q, 4)),
+        *(call.scale, call.cap, tokens, keys.shape[2], call.window, call.positions),
         *(kv_heads, group, head_dim, call.half, operand_dtype(q, keys), call.block_dim, block_queries, call.block_keys),
         num_warps=8 if call.tensor_cores else 4,
         num_stages=2,
         **register_budget(255),
     )
-    _append(call, keys, call.values, call.lengths)
+    if call.commit:
+        _append(call, keys, call.values, call.lengths)
     return out
 
 
@@ -171,9 +179,35 @@ def attention(
     key_bias: Tensor | None,
     scale: float,
     window: int,
+    commit: bool = True,
+    cap: float = 0.0,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
 ) -> Tensor:
     """See `fastdecode.ops.attention.attention`. At most two launches for one token a row, and three for more."""
     window = min(window or keys.shape[2], keys.shape[2])
-    call = _Call(q, k, v, keys, values, lengths, counts, rotation, key_bias, float(scale), window)
+    extras = (commit, float(cap) or None, q_norm, k_norm, (float(eps), float(offset)))
+    call = _Call(q, k, v, keys, values, lengths, counts, rotation, key_bias, float(scale), window, *extras)
     with torch.cuda.device_of(q):
         return _decode(call, _choose(call)) if q.shape[1] == 1 else _prefill(call)
+
+
+def append(
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    counts: Tensor | None,
+    rotation: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+    offset: float,
+) -> None:
+    """See `fastdecode.ops.attention.append`. One launch."""
+    extras = (True, None, None, k_norm, (float(eps), float(offset)))
+    call = _Call(k[:, :, :, None], k, v, keys, values, lengths, counts, rotation, None, 1.0, 0, *extras)
+    with torch.cuda.device_of(k):
+        _append(call, keys, values, lengths)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.attention_tiles import NO_SCORE, attend, cached_length, load_rotated, no_keys
+from fastdecode.kernels.attention_tiles import NO_SCORE, attend, cached_length, in_base_2, load_rotated, no_keys
 from fastdecode.kernels.common import LOG2_E, load_wide, real_tokens
 
 
@@ -20,10 +20,14 @@ def attention_decode(
     counts: tl.tensor,
     rotation: tl.tensor,
     key_bias: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    norm: tl.tuple,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     scale: tl.tensor,
+    cap: tl.tensor,
     capacity: tl.tensor,
     window: tl.tensor,
     positions: tl.tensor,
@@ -31,6 +35,7 @@ def attention_decode(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
+    COMMIT: tl.constexpr,
     OPERAND: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -60,7 +65,7 @@ def attention_decode(
     length = cached_length(lengths, row)
     active = real_tokens(counts, row, 1) > 0
     heads = q + row * q_strides[0] + kv_head * q_strides[2] + members[:, None] * q_strides[3]
-    queries = load_rotated(heads, rotation, row, present, HEAD_DIM, HALF, BLOCK_DIM)
+    queries = load_rotated(heads, rotation, row, present, q_norm, norm, HEAD_DIM, HALF, BLOCK_DIM)
     queries = queries.to(OPERAND)
     keys += ring_index * capacity * HEAD_DIM
     values += ring_index * capacity * HEAD_DIM
@@ -78,6 +83,7 @@ def attention_decode(
         tl.minimum(begin + share, 0),
         window,
         scale,
+        cap,
         key_bias,
         (bias_rows[:, None], length, positions),
         HEAD_DIM,
@@ -87,13 +93,15 @@ def attention_decode(
     if active & (split == splits - 1):
         whole = tl.full((1, 1), True, tl.int1)
         new_head = k + row * k_strides[0] + kv_head * k_strides[2]
-        new_key = load_rotated(new_head, rotation, row, whole, HEAD_DIM, HALF, BLOCK_DIM).to(keys.dtype.element_ty)
+        new_key = load_rotated(new_head, rotation, row, whole, k_norm, norm, HEAD_DIM, HALF, BLOCK_DIM)
+        new_key = new_key.to(keys.dtype.element_ty)
         new_value = load_wide(v + row * v_strides[0] + kv_head * v_strides[2] + channels, in_head)
         new_value = new_value.to(values.dtype.element_ty)
         written = origin.to(tl.int64) * HEAD_DIM + channels
-        tl.store(keys + written, new_key, in_head & (head_block == 0))
-        tl.store(values + written, new_value, in_head & (head_block == 0))
-        score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * (scale * LOG2_E)
+        if COMMIT:
+            tl.store(keys + written, new_key, in_head & (head_block == 0))
+            tl.store(values + written, new_value, in_head & (head_block == 0))
+        score = in_base_2(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1), scale, cap)
         if key_bias is not None:
             score += tl.load(key_bias + bias_rows + tl.minimum(length, positions - 1)) * LOG2_E
         new_maximum = tl.maximum(maximum, score)

@@ -16,6 +16,8 @@ def attention_append(
     lengths: tl.tensor,
     counts: tl.tensor,
     rotation: tl.tensor,
+    k_norm: tl.tensor,
+    norm: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     tokens: tl.tensor,
@@ -42,7 +44,7 @@ def attention_append(
     mask = kept & (channels < HEAD_DIM)
 
     heads = k + row * k_strides[0] + token * k_strides[1] + kv_head * k_strides[2]
-    new_keys = load_rotated(heads, rotation, row * tokens + token, kept, HEAD_DIM, HALF, BLOCK_DIM)
+    new_keys = load_rotated(heads, rotation, row * tokens + token, kept, k_norm, norm, HEAD_DIM, HALF, BLOCK_DIM)
     new_values = load_wide(v + row * v_strides[0] + token * v_strides[1] + kv_head * v_strides[2] + channels, mask)
     slot = token
     if lengths is not None:
@@ -64,8 +66,11 @@ def attention_prefill(
     counts: tl.tensor,
     rotation: tl.tensor,
     key_bias: tl.tensor,
+    q_norm: tl.tensor,
+    norm: tl.tuple,
     q_strides: tl.tuple,
     scale: tl.tensor,
+    cap: tl.tensor,
     tokens: tl.tensor,
     capacity: tl.tensor,
     window: tl.tensor,
@@ -99,7 +104,10 @@ def attention_prefill(
     length = cached_length(lengths, row)
 
     heads = q + row * q_strides[0] + token.to(tl.int64) * q_strides[1] + kv_head * q_strides[2] + member * q_strides[3]
-    queries = load_rotated(heads, rotation, row * tokens + token, token < count, HEAD_DIM, HALF, BLOCK_DIM).to(OPERAND)
+    queries = load_rotated(
+        heads, rotation, row * tokens + token, token < count, q_norm, norm, HEAD_DIM, HALF, BLOCK_DIM
+    )
+    queries = queries.to(OPERAND)
     end = tl.minimum(((first + BLOCK_QUERIES - 1) // GROUP).to(tl.int32) + 1, count)
     begin = tl.where(first_token < count, tl.maximum(first_token - window + 1, -length), end)
     bias_table = ((kv_head * GROUP + member) * positions, length, positions)
@@ -108,7 +116,9 @@ def attention_prefill(
 
     running = no_keys(BLOCK_QUERIES, BLOCK_DIM)
     ring = (keys + old, values + old, length % capacity, capacity)
-    running = attend(running, queries, token, ring, begin, 0, window, scale, key_bias, bias_table, HEAD_DIM, BLOCK_KEYS)
+    running = attend(
+        running, queries, token, ring, begin, 0, window, scale, cap, key_bias, bias_table, HEAD_DIM, BLOCK_KEYS
+    )
     ring = (new_keys + new, new_values + new, tl.full((), 0, tl.int32), tokens)
     _, total, mixed = attend(
         running,
@@ -119,6 +129,7 @@ def attention_prefill(
         end,
         window,
         scale,
+        cap,
         key_bias,
         bias_table,
         HEAD_DIM,

@@ -3,21 +3,18 @@
 Keys are indexed from the call's first new token, so cached keys have negative indices.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import LOG2_E, load_wide
+from fastdecode.kernels.common import DTYPES, LOG2_E, load_wide
 
 NO_SCORE = tl.constexpr(-3.0e38)  # the maximum before any key; finite, so that differences with it are never NaN
-
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 def operand_dtype(q: Tensor, keys: Tensor) -> tl.dtype:
     """What the products' operands are rounded to: the cache's dtype if the queries share it, else fp32."""
-    return _DTYPES[keys.dtype] if q.dtype == keys.dtype else tl.float32
+    return DTYPES[keys.dtype] if q.dtype == keys.dtype else tl.float32
 
 
 @triton.jit
@@ -31,21 +28,43 @@ def load_rotated(
     rotation: tl.tensor,
     token: tl.tensor,
     present: tl.tensor,
+    weight: tl.tensor,
+    norm: tl.tuple,
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """The heads at (rows, 1) pointers, in fp32, turned by the angles of `token`, which counts through the batch."""
+    """The heads at (rows, 1) pointers, in fp32, turned by the angles of `token`, which counts through the batch.
+
+    With a `weight` they are normalised first. norm: the epsilon, and what is added to the weight.
+    """
     channels = tl.arange(0, BLOCK_DIM)[None, :]
     tile = load_wide(heads + channels, present & (channels < HEAD_DIM))
+    if weight is not None:
+        inverse = tl.rsqrt(tl.sum(tile * tile, 1, keep_dims=True) / HEAD_DIM + norm[0])
+        tile *= inverse * (load_wide(weight + channels, channels < HEAD_DIM) + norm[1])
     if rotation is not None:
         turned = channels < 2 * HALF
         partner = load_wide(heads + (channels + HALF) % (2 * HALF), present & turned)
+        if weight is not None:
+            partner *= inverse * (load_wide(weight + (channels + HALF) % (2 * HALF), turned) + norm[1])
         angles = rotation + token * (2 * HALF) + channels % HALF
         cos = load_wide(angles, present & turned)
         sin = load_wide(angles + HALF, present & turned)
         tile = tl.where(turned, tile * cos + tl.where(channels < HALF, -partner, partner) * sin, tile)
     return tile
+
+
+@triton.jit
+def in_base_2(products: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """The scores, with the soft cap if there is one. Near zero, where 1 - e^-2u would cancel, tanh is its series."""
+    scores = products * (scale * LOG2_E)
+    if cap is not None:
+        u = products * (scale / cap)
+        small = tl.exp(-2.0 * tl.abs(u))
+        far = tl.where(u < 0, small - 1.0, 1.0 - small) / (1.0 + small) * (cap * LOG2_E)
+        scores = tl.where(u * u < 0.01, scores * (1.0 + u * u * (-1.0 / 3 + u * u * (2.0 / 15))), far)
+    return scores
 
 
 @triton.jit
@@ -58,6 +77,7 @@ def attend(
     end: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
     key_bias: tl.tensor,
     bias_table: tl.tuple,
     HEAD_DIM: tl.constexpr,
@@ -79,7 +99,7 @@ def attend(
         filled = (index[:, None] < end) & (channels < HEAD_DIM)
         key_tile = tl.load(keys + offsets, filled, 0.0).to(queries.dtype)
         value_tile = tl.load(values + offsets, filled, 0.0).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * (scale * LOG2_E)
+        scores = in_base_2(tl.dot(queries, tl.trans(key_tile), input_precision="ieee"), scale, cap)
         if key_bias is not None:
             bias_rows, length, positions = bias_table
             position = tl.minimum(length.to(tl.int64) + index[None, :], positions - 1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # exponents are kept in base 2, which the hardware exponentiates
 SMALLEST_DOT = 16  # the least extent of a tensor-core product, on each axis
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _INTERPRETER_PROCESSORS = 4  # enough to split work, and few enough to interpret quickly
 
 
@@ -66,3 +67,20 @@ def real_tokens(counts: tl.tensor, row: tl.tensor, tokens: tl.tensor) -> tl.tens
     if counts is not None:
         count = tl.minimum(tl.maximum(tl.load(counts + row), 0), count)
     return count
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """The logarithm is corrected for the rounding of 1 + small: the result is often so small that it loses digits."""
+    small = tl.exp(-tl.abs(x))
+    rounded = (1.0 + small) - 1.0
+    return tl.where(x < 0, 0.0, x) + tl.where(rounded == 0, small, tl.log(1.0 + small) * (small / rounded))
+
+
+@triton.jit
+def pick(choices: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """choices[index], for an index that is known only at run time."""
+    chosen = choices[0]
+    for other in tl.static_range(1, len(choices)):
+        chosen = tl.where(index == other, choices[other], chosen)
+    return chosen

@@ -12,8 +12,10 @@ from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, re
 @triton.jit
 def _history(
     x: tl.tensor,
+    before: tl.tensor,
     state: tl.tensor,
     x_stride: tl.tensor,
+    before_stride: tl.tensor,
     state_stride: tl.tensor,
     token: tl.tensor,
     stop: tl.tensor,
@@ -23,6 +25,8 @@ def _history(
     """The inputs at `token`: from the state where that is negative, from x below `stop`, and zeros after."""
     old = load_wide(state + (token + KEPT) * state_stride, mask & (token < 0))
     new = load_wide(x + token * x_stride, mask & (token >= 0) & (token < stop))
+    if before is not None:
+        new *= load_wide(before + token * before_stride, mask & (token >= 0) & (token < stop))
     return tl.where(token < 0, old, new)
 
 
@@ -34,18 +38,23 @@ def conv_tiles(
     weight: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
     x_strides: tl.tuple,
+    before_strides: tl.tuple,
+    after_strides: tl.tuple,
     state_strides: tl.tuple,
     tokens: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     KEPT: tl.constexpr,
     SILU: tl.constexpr,
+    COMMIT: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_KEPT: tl.constexpr,
 ) -> None:
-    """x, out: (batch, T, CHANNELS). weight: (CHANNELS, TAPS). state: (batch, KEPT, CHANNELS), mutated.
+    """x, out: (batch, T, CHANNELS). weight: (CHANNELS, TAPS). state: (batch, KEPT, CHANNELS), mutated if COMMIT.
 
     A program takes a tile of tokens and channels. Only a row's first tile of tokens reaches back into the state, and
     that same program writes the new state afterwards, so no program reads what another writes.
@@ -61,27 +70,54 @@ def conv_tiles(
     count = real_tokens(counts, row, tokens)
     x += row * x_strides[0] + channels
     state += row * state_strides[0] + channels * state_strides[2]
+    if before is not None:
+        before += row * before_strides[0] + channels
 
     y = tl.zeros((BLOCK_TOKENS, BLOCK_CHANNELS), tl.float32)
     for tap in tl.static_range(TAPS):
-        inputs = _history(x, state, x_strides[1], state_strides[1], token + (tap + 1 - TAPS), tokens, inside, KEPT)
+        inputs = _history(
+            x,
+            before,
+            state,
+            x_strides[1],
+            before_strides[1],
+            state_strides[1],
+            token + (tap + 1 - TAPS),
+            tokens,
+            inside,
+            KEPT,
+        )
         y += inputs * load_wide(weight + channels * TAPS + tap, inside)
     if bias is not None:
         y += load_wide(bias + channels, inside)
     if SILU:
         y = common.silu(y)
+    if after is not None:
+        y *= load_wide(after + row * after_strides[0] + token * after_strides[1] + channels, inside & (token < tokens))
     y = tl.where(token < count, y, 0.0)
     tl.store(out + (row * tokens + token) * CHANNELS + channels, y, inside & (token < tokens))
 
-    if (token_block == 0) & (count > 0):
+    if (token_block == 0) & (count > 0) & COMMIT:
         age = tl.arange(0, BLOCK_KEPT).to(tl.int64)[:, None]
         kept = inside & (age < KEPT)
-        latest = _history(x, state, x_strides[1], state_strides[1], count - KEPT + age, tokens, kept, KEPT)
+        latest = _history(
+            x, before, state, x_strides[1], before_strides[1], state_strides[1], count - KEPT + age, tokens, kept, KEPT
+        )
         tl.debug_barrier()  # every thread has read the old state before any overwrites it
         tl.store(state + age * state_strides[1], latest, kept)
 
 
-def conv(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor | None, silu: bool) -> Tensor:
+def conv(
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    counts: Tensor | None,
+    silu: bool,
+    commit: bool = True,
+    before: Tensor | None = None,
+    after: Tensor | None = None,
+) -> Tensor:
     """See `fastdecode.ops.conv.conv`. One launch."""
     batch, tokens, channels = x.shape
     taps, kept = weight.shape[1], state.shape[1]
@@ -92,8 +128,9 @@ def conv(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, counts: 
     warps = padded(max(block_tokens, block_kept) * block_channels // 512, most=4)
     with torch.cuda.device_of(x):
         conv_tiles[(batch * blocks(tokens, block_tokens) * blocks(channels, block_channels),)](
-            *(out, x, state, weight, bias, counts, strides(x, 2), strides(state, 3), tokens),
-            *(channels, taps, kept, silu, block_tokens, block_channels, block_kept),
+            *(out, x, state, weight, bias, counts, before, after),
+            *(strides(x, 2), strides(before, 2), strides(after, 2), strides(state, 3), tokens),
+            *(channels, taps, kept, silu, commit, block_tokens, block_channels, block_kept),
             num_warps=warps,
             **register_budget(128),
         )

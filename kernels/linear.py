@@ -1,4 +1,4 @@
-"""Projections: the fused kernel up to 16 rows, and cuBLAS between two small kernels above that."""
+"""Projections: the fused kernel up to 16 rows, and a matrix product between two small kernels above that."""
 
 import functools
 from collections.abc import Sequence
@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from fastdecode.kernels import common, tuning
-from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget
+from fastdecode.kernels.common import DTYPES, SMALLEST_DOT, blocks, padded, register_budget
 from fastdecode.kernels.linear_epilogue import linear_epilogue, output_sizes
 from fastdecode.kernels.linear_fused import linear_fused
-from fastdecode.kernels.norm import norm_as
+from fastdecode.kernels.matmul import matmul
+from fastdecode.kernels.norm import norm
+from fastdecode.kernels.packing import SMALLEST_TILE, describe
 
 FUSED_ROWS = 16
 _EPILOGUE_BLOCK = 1024
 
 
 class Tiling(NamedTuple):
-    """How `linear_fused` is launched. As a choice, None stands for cuBLAS."""
+    """How `linear_fused` is launched. As a choice, None stands for the unfused way."""
 
     outputs: int
     inputs: int
@@ -30,16 +32,53 @@ class _Layer(NamedTuple):
     """Everything about a call but x."""
 
     weights: tuple[Tensor, ...]
-    biases: tuple[Tensor, ...] | None
-    norm_weight: Tensor | None
-    norm_bias: Tensor | None
-    eps: float
-    groups: int
-    center: bool
+    packing: str
+    tables: tuple[Tensor, ...]
     activation: str
     gated: bool
-    residual: Tensor | None
     dtype: torch.dtype
+    operand: torch.dtype  # what both factors are rounded to for the tensor cores
+    biases: tuple[Tensor | None, ...] = ()
+    scales: tuple[float, ...] = ()
+    gains: Tensor | None = None
+    residual: Tensor | None = None
+    norm_weight: Tensor | None = None
+    norm_bias: Tensor | None = None
+    eps: float = 0.0
+    groups: int = 1
+    center: bool = False
+    factor: float = 1.0
+    offset: float = 0.0
+
+    @property
+    def halves(self) -> bool:
+        return self.gated and len(self.weights) == 1
+
+    def tail(self) -> tuple[object, ...]:
+        """The argument of `linear_epilogue.finish`."""
+        biases, scales = self.biases or (None,), self.scales * (1 + self.halves)
+        if self.halves and biases[0] is not None:
+            biases = biases[0].chunk(2, dim=-1)
+        steps = tuple(0 if bias is None or bias.dim() == 1 else _row_stride(bias) for bias in biases)
+        return (biases, steps, scales or None, self.gains, self.residual)
+
+    def normalise(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        settings = (self.eps, self.groups, self.center, self.factor, self.offset)
+        return norm(x, None, self.norm_weight, self.norm_bias, *settings, dtype=dtype)
+
+
+def _row_stride(x: Tensor) -> int:
+    return x.stride(1) if x.shape[1] > 1 else x.stride(0) if x.shape[0] > 1 else 0
+
+
+@functools.cache
+def _packed_tilings(outputs: int, group_width: int, streams: int, rows: int, processors: int) -> tuple[Tiling, ...]:
+    """A thread's 16-byte load unpacks to as many as 32 values, so it has fewer in flight than with plain weights."""
+    if rows > 1:
+        return tuple(Tiling(height // streams, padded(group_width, SMALLEST_TILE, 128), 4, 3) for height in (32, 64))
+    columns = padded(group_width, SMALLEST_TILE, 1024)
+    heights = (8, 4) if outputs * streams >= 16 * processors else (4, 8)
+    return tuple(Tiling(height // streams, columns, padded(height * columns // 2048), 1) for height in heights)
 
 
 @functools.cache
@@ -75,31 +114,42 @@ def _matrix_tilings(outputs: int, group_width: int, streams: int, item: int, pro
     return tuple(map(tiling, heights))
 
 
-def _fused(x: Tensor, layer: _Layer, tiling: Tiling) -> Tensor:
-    rows = x.shape[0] * x.shape[1]
-    sizes = output_sizes(layer.weights, layer.gated)
-    out = x.new_empty((*x.shape[:2], sum(sizes)), dtype=layer.dtype)
-    may_overflow = rows > 1 and layer.weights[0].dtype == torch.float16  # x is rounded to fp16 for the tensor cores
+def _fused(
+    out: Tensor, x: Tensor, layer: _Layer, tiling: Tiling, ids: Tensor | None = None, experts: int = 1
+) -> Tensor:
+    rows, width = x.shape[0] * x.shape[1] if ids is None else 1, x.shape[2]
+    sizes = tuple(size // experts for size in output_sizes(layer.weights, layer.gated))
+    weights = layer.weights * (1 + layer.halves)
+    tables = describe(weights, width, layer.packing, layer.tables * (1 + layer.halves))
+    may_overflow = rows > 1 and layer.operand == torch.float16
     before = layer.center or layer.norm_bias is not None or may_overflow
     # 80 registers let six programs share a multiprocessor. Moments, groups, masks and wider tiles need more.
-    narrow = x.shape[2] % tiling.inputs == 0 and tiling.inputs * x.element_size() <= 512 * tiling.warps
-    light = rows == 1 and narrow and not before and layer.groups == 1
-    linear_fused[(sum(blocks(size, tiling.outputs) for size in sizes),)](
-        *(out, x, layer.weights, layer.biases, layer.norm_weight, layer.norm_bias, layer.residual),
-        *(sizes, sum(sizes), rows, layer.groups * blocks(x.shape[2] // layer.groups, tiling.inputs), layer.eps),
+    narrow = width % tiling.inputs == 0 and tiling.inputs * x.element_size() <= 512 * tiling.warps
+    light = narrow and not before and layer.groups == 1
+    pairs = 1 if ids is None else ids.numel()
+    linear_fused[(sum(blocks(size, tiling.outputs) for size in sizes), pairs)](
+        *(out, x, weights, tables, layer.norm_weight, layer.norm_bias, layer.tail(), ids, _row_stride(x)),
+        *(sizes, sum(sizes), rows, layer.groups * blocks(width // layer.groups, tiling.inputs), layer.eps),
         GROUPS=layer.groups,
-        GROUP_WIDTH=x.shape[2] // layer.groups,
+        GROUP_WIDTH=width // layer.groups,
         NORM="none" if layer.norm_weight is None else "before" if before else "after",
         CENTER=layer.center,
+        FACTOR=layer.factor,
+        OFFSET=layer.offset,
+        PACKING=layer.packing,
+        OPERAND=DTYPES[layer.operand],
+        SECOND_ROW=sizes[0] if layer.halves else 0,
+        EXPERTS=experts,
+        COPIES=1 if ids is None else pairs // x.shape[1],
         ACTIVATION=layer.activation,
         GATED=layer.gated,
         WHOLE_BLOCKS=all(size % tiling.outputs == 0 for size in sizes),
         BLOCK_ROWS=1 if rows == 1 else FUSED_ROWS,
         BLOCK_OUT=tiling.outputs,
         BLOCK_IN=tiling.inputs,
-        STAGES=tiling.stages if x.element_size() <= layer.weights[0].element_size() else min(tiling.stages, 3),
+        STAGES=tiling.stages if x.element_size() <= layer.operand.itemsize else min(tiling.stages, 3),
         num_warps=tiling.warps,
-        **register_budget(80 if light else 128 if rows == 1 else 255),
+        **register_budget(255 if rows > 1 or tables else 80 if light else 128),
     )
     return out
 
@@ -113,59 +163,89 @@ def multiply(x: Tensor, weight: Tensor, dtype: torch.dtype, out: Tensor | None =
     return torch.mm(x.float(), weight.float().T)  # torch has no `out_dtype` on a CPU
 
 
-def _library(x: Tensor, layer: _Layer) -> Tensor:
-    operand = layer.weights[0].dtype
+def _product(flat: Tensor, layer: _Layer, index: int, dtype: torch.dtype) -> Tensor:
+    weight, count = layer.weights[index], len(layer.tables) // len(layer.weights)
+    if not count:
+        return multiply(flat, weight, dtype)
+    tables = describe([weight], flat.shape[1], layer.packing, layer.tables[index * count : (index + 1) * count])
+    return matmul(flat.new_empty((len(flat), len(weight)), dtype=dtype), flat, weight, layer.packing, tables)
+
+
+def _unfused(x: Tensor, layer: _Layer) -> Tensor:
     if layer.norm_weight is not None:
-        x = norm_as(operand, x, None, layer.norm_weight, layer.norm_bias, layer.eps, layer.groups, layer.center)
-    flat = x.to(operand).flatten(0, 1)
+        x = layer.normalise(x, layer.operand)
+    flat = x.to(layer.operand).flatten(0, 1)
     rows = flat.shape[0]
     sizes = output_sizes(layer.weights, layer.gated)
     shape = (*x.shape[:2], sum(sizes))
-    product = operand if layer.dtype == operand else torch.float32
-    bare = layer.activation == "none" and not layer.gated and layer.biases is None and layer.residual is None
+    product = layer.operand if layer.dtype == layer.operand else torch.float32
+    extras = layer.gated or layer.biases or layer.scales or layer.gains is not None or layer.residual is not None
+    bare = layer.activation == "none" and not extras
     if bare and layer.dtype == product and len(sizes) == 1:
-        return multiply(flat, layer.weights[0], product).view(shape)
+        return _product(flat, layer, 0, product).view(shape)
     out = x.new_empty(shape, dtype=layer.dtype)
-    if bare and layer.dtype == operand:
+    if bare and layer.dtype == layer.operand and not layer.tables:
         for weight, columns in zip(layer.weights, out.view(rows, -1).split(list(sizes), dim=1), strict=True):
-            multiply(flat, weight, operand, columns)
+            multiply(flat, weight, layer.operand, columns)
         return out
-    products = tuple(multiply(flat, weight, product) for weight in layer.weights)
+    products = tuple(_product(flat, layer, index, product) for index in range(len(layer.weights)))
     linear_epilogue[(rows * sum(blocks(size, _EPILOGUE_BLOCK) for size in sizes),)](
-        *(out, products, layer.biases, layer.residual, sizes, sum(sizes), rows),
-        *(layer.activation, layer.gated, _EPILOGUE_BLOCK),
+        *(out, products[0].chunk(2, dim=1) if layer.halves else products, layer.tail(), sizes, sum(sizes), rows),
+        *(layer.activation, layer.gated, layer.halves, _EPILOGUE_BLOCK),
     )
     return out
 
 
 def _run(x: Tensor, layer: _Layer, tiling: Tiling | None) -> Tensor:
-    return _library(x, layer) if tiling is None else _fused(x, layer, tiling)
+    if tiling is None:
+        return _unfused(x, layer)
+    out = x.new_empty((*x.shape[:2], sum(output_sizes(layer.weights, layer.gated))), dtype=layer.dtype)
+    return _fused(out, x, layer, tiling)
+
+
+def _tilings(layer: _Layer, outputs: int, x: Tensor, rows: int) -> tuple[Tiling, ...]:
+    shape, processors = (outputs, x.shape[-1] // layer.groups, 1 + layer.gated), common.processors(x.device)
+    if layer.tables:
+        return _packed_tilings(*shape, rows, processors)
+    return (_vector_tilings if rows == 1 else _matrix_tilings)(*shape, layer.operand.itemsize, processors)
 
 
 def _choose(x: Tensor, layer: _Layer) -> Tiling | None:
     rows, width = x.shape[0] * x.shape[1], x.shape[2]
     if rows > FUSED_ROWS:
         return None
-    weight = layer.weights[0]
     sizes = output_sizes(layer.weights, layer.gated)
-    tilings = (_vector_tilings if rows == 1 else _matrix_tilings)(
-        sum(sizes), width // layer.groups, 1 + layer.gated, weight.element_size(), common.processors(x.device)
-    )
 
     def trial() -> tuning.Trial[Tiling | None]:
         inputs = tuning.noise(x.shape, x.dtype, x.device)
-        return tuning.Trial(lambda tiling: _run(inputs, layer, tiling), precision=(x.dtype, weight.dtype, layer.dtype))
+        return tuning.Trial(lambda tiling: _run(inputs, layer, tiling), (x.dtype, layer.operand, layer.dtype))
 
-    extras = tuple(extra is not None for extra in (layer.biases, layer.norm_weight, layer.norm_bias, layer.residual))
-    form = (layer.groups, layer.center, layer.activation, layer.gated, extras)
-    key = ("linear", padded(rows), width, sizes, x.dtype, weight.dtype, layer.dtype, form)
-    return tuning.choose(key, (*tilings, None), x.device, trial)
+    extras = tuple(extra is not None for extra in (layer.norm_weight, layer.norm_bias, layer.residual))
+    form = (layer.packing, layer.groups, layer.center, layer.activation, layer.gated, bool(layer.biases), extras)
+    key = ("linear", padded(rows), width, sizes, x.dtype, layer.operand, layer.dtype, form)
+    return tuning.choose(key, (*_tilings(layer, sum(sizes), x, rows), None), x.device, trial)
+
+
+def each_by_its_expert(
+    out: Tensor,
+    x: Tensor,
+    ids: Tensor,
+    stack: Tensor,
+    experts: int,
+    packing: str,
+    tables: Sequence[Tensor],
+    activation: str,
+    gated: bool,
+) -> None:
+    """Fill row i of `out` with the ids[i]-th matrix of the stack times x[i // copies]. Both are 2-D. One launch."""
+    layer = _Layer((stack,), packing, tuple(tables), activation, gated, out.dtype, x.dtype if tables else stack.dtype)
+    _fused(out, x[None], layer, _tilings(layer, out.numel(), x, 1)[0], ids, experts)
 
 
 def linear(
     x: Tensor,
     weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
     norm_weight: Tensor | None,
     norm_bias: Tensor | None,
     eps: float,
@@ -175,11 +255,23 @@ def linear(
     gated: bool,
     residual: Tensor | None,
     dtype: torch.dtype,
+    tables: Sequence[Tensor] = (),
+    packing: str = "plain",
+    factor: float = 1.0,
+    offset: float = 0.0,
+    scales: Sequence[float] | None = None,
+    gains: Tensor | None = None,
 ) -> Tensor:
-    """See `fastdecode.ops.linear.linear`. One launch up to 16 rows, unless tuning found cuBLAS faster."""
-    if norm_weight is None:
-        groups, center = 1, False
-    norm = (norm_weight, norm_bias, eps, groups, center)
-    layer = _Layer(tuple(weights), tuple(biases) or None, *norm, activation, gated, residual, dtype)
+    """See `fastdecode.ops.linear.linear`. One launch up to 16 rows, unless tuning found the unfused way faster."""
+    operand = weights[0].dtype
+    if tables:  # a packed weight has no dtype of its own, so the model's is taken from whatever shows it
+        operand = min((x.dtype, dtype, (x if norm_weight is None else norm_weight).dtype), key=lambda d: d.itemsize)
+    tail = (tuple(biases), tuple(map(float, scales or ())), gains, residual)
+    layer = bare = _Layer(tuple(weights), packing, tuple(tables), activation, gated, dtype, operand, *tail)
+    if norm_weight is not None:
+        layer = bare._replace(norm_weight=norm_weight, norm_bias=norm_bias, eps=eps, groups=groups, center=center)
+        layer = layer._replace(factor=factor, offset=offset)
     with torch.cuda.device_of(x):
+        if tables and layer.groups > 1 and x.shape[2] // groups % SMALLEST_TILE:  # a tile would split a group of codes
+            x, layer = layer.normalise(x, operand), bare
         return _run(x, layer, _choose(x, layer))

@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import load_wide, silu
+from fastdecode.kernels.common import load_wide, pick, silu
 
 
 def output_sizes(weights: Sequence[Tensor], gated: bool) -> tuple[int, ...]:
     """The widths of the parts that are concatenated into the result."""
-    return tuple(weight.shape[0] for weight in (weights[:1] if gated else weights))
+    sizes = tuple(weight.shape[0] for weight in weights)
+    return (sum(sizes) // 2,) if gated else sizes
 
 
 @triton.jit
@@ -35,15 +36,7 @@ def locate(block: tl.tensor, sizes: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def pick(pointers: tl.tuple, part: tl.tensor) -> tl.tensor:
-    pointer = pointers[0]
-    for index in tl.static_range(1, len(pointers)):
-        pointer = tl.where(part == index, pointers[index], pointer)
-    return pointer
-
-
-@triton.jit
-def _activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         y = silu(y)
     elif ACTIVATION == "gelu":
@@ -63,21 +56,38 @@ def _activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def finish(
     y: tl.tensor,
     multiplier: tl.tensor,
-    biases: tl.tuple,
+    tail: tl.tuple,
     part: tl.tensor,
+    row: tl.tensor,
     columns: tl.tensor,
+    offset: tl.tensor,
+    width: tl.tensor,
     inside: tl.tensor,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tl.tensor:
-    """Add the biases to an fp32 tile at `columns` of `part`, activate it, and if GATED apply the multiplier."""
-    if biases is not None:
-        y += load_wide(pick(biases, part) + columns, inside)
+    """The results for an fp32 tile of sums at `columns` of `part`, which starts at `offset` in rows of `width`.
+
+    tail: each weight's bias or None, the biases' row strides, each weight's scale, the gains, and the residual.
+    """
+    for index in tl.static_range(len(tail[0])):
+        if tail[0][index] is not None:
+            pointers = tail[0][index] + row * tail[1][index] + columns
+            if GATED and index == 1:
+                multiplier += load_wide(pointers, inside)
+            else:
+                y += load_wide(pointers, inside & (part == index))
+    if tail[2] is not None:
+        y *= pick(tail[2], part)
         if GATED:
-            multiplier += load_wide(biases[1] + columns, inside)
-    y = _activate(y, ACTIVATION)
+            multiplier *= tail[2][1]
+    y = activate(y, ACTIVATION)
     if GATED:
         y *= multiplier
+    if tail[3] is not None:
+        y *= load_wide(tail[3] + row * 0 + offset + columns, inside)
+    if tail[4] is not None:
+        y += load_wide(tail[4] + row * width + offset + columns, inside)
     return y
 
 
@@ -85,16 +95,16 @@ def finish(
 def linear_epilogue(
     out: tl.tensor,
     products: tl.tuple,
-    biases: tl.tuple,
-    residual: tl.tensor,
+    tail: tl.tuple,
     sizes: tl.tuple,
     width: tl.tensor,
     rows: tl.tensor,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    HALVES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """products: one (rows, size) for each weight. out, residual: (rows, width). Writes `out` only.
+    """products: one (rows, size) for each weight, or with HALVES the two halves of one. Writes out: (rows, width).
 
     A program takes BLOCK columns of one row.
     """
@@ -103,12 +113,10 @@ def linear_epilogue(
     part, size, offset, block = locate(tl.program_id(0) % row_blocks, sizes, BLOCK)
     columns = block * BLOCK + tl.arange(0, BLOCK)
     inside = columns < size
-    y = load_wide(pick(products, part) + row * size + columns, inside)
+    start = row * size * (2 if HALVES else 1)
+    y = load_wide(pick(products, part) + start + columns, inside)
     multiplier = y
     if GATED:
-        multiplier = load_wide(products[1] + row * size + columns, inside)
-    y = finish(y, multiplier, biases, part, columns, inside, ACTIVATION, GATED)
-    places = row * width + offset + columns
-    if residual is not None:
-        y += load_wide(residual + places, inside)
-    tl.store(out + places, y, inside)
+        multiplier = load_wide(products[1] + start + columns, inside)
+    y = finish(y, multiplier, tail, part, row, columns, offset, width, inside, ACTIVATION, GATED)
+    tl.store(out + row * width + offset + columns, y, inside)

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import load_wide
-from fastdecode.kernels.linear_epilogue import finish, locate, pick
-from fastdecode.kernels.norm import moments
+from fastdecode.kernels.common import load_wide, pick
+from fastdecode.kernels.linear_epilogue import finish, locate
+from fastdecode.kernels.norm import moments, norm_scales
+from fastdecode.kernels.packing import load_tile
 
 
 @triton.jit
@@ -15,14 +16,11 @@ def _fold(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _accumulate(
-    sums: tl.tensor, inputs: tl.tensor, pointers: tl.tensor, inside: tl.tensor, EVICTION: tl.constexpr
-) -> tl.tensor:
-    tile = tl.load(pointers, inside, 0.0, eviction_policy=EVICTION)
+def _accumulate(sums: tl.tensor, inputs: tl.tensor, tile: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     if inputs.shape[0] == 1:
         sums += _fold(tile.to(tl.float32) * inputs.to(tl.float32))
     else:
-        sums = tl.dot(inputs.to(tile.dtype), tl.trans(tile), sums, input_precision="ieee")
+        sums = tl.dot(inputs.to(OPERAND), tl.trans(tile.to(OPERAND)), sums, input_precision="ieee")
     return sums
 
 
@@ -36,10 +34,12 @@ def linear_fused(
     out: tl.tensor,
     x: tl.tensor,
     weights: tl.tuple,
-    biases: tl.tuple,
+    tables: tl.tuple,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
-    residual: tl.tensor,
+    tail: tl.tuple,
+    ids: tl.tensor,
+    x_stride: tl.tensor,
     sizes: tl.tuple,
     width: tl.tensor,
     rows: tl.tensor,
@@ -49,6 +49,13 @@ def linear_fused(
     GROUP_WIDTH: tl.constexpr,
     NORM: tl.constexpr,
     CENTER: tl.constexpr,
+    FACTOR: tl.constexpr,
+    OFFSET: tl.constexpr,
+    PACKING: tl.constexpr,
+    OPERAND: tl.constexpr,
+    SECOND_ROW: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    COPIES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
@@ -57,25 +64,34 @@ def linear_fused(
     BLOCK_IN: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """x: (rows, GROUPS·GROUP_WIDTH). weights: each (size, the same). out, residual: (rows, width). Writes `out` only.
+    """x: (rows, GROUPS·GROUP_WIDTH). weights: each (size, the same). out: (rows, width). Writes `out` only.
 
     A program owns BLOCK_OUT rows of a weight and walks along them BLOCK_IN columns at a time, never across the end
     of a norm's group. One row of x is multiplied on the FMA units, and more on the tensor cores.
 
     NORM is "none", "before" or "after". With "after" the inverse RMS multiplies each group's sums and not x: the
     squares are summed on the way, and the weights start to stream without waiting for a pass over x.
+
+    If GATED, the second weight is read from its SECOND_ROW on. With `ids`, the weight is a stack of EXPERTS matrices,
+    and the grid's second axis counts single rows of `out`, each with its own matrix; COPIES of them share a row of x.
     """
+    WIDTH: tl.constexpr = GROUPS * GROUP_WIDTH
     TILES: tl.constexpr = (GROUP_WIDTH + BLOCK_IN - 1) // BLOCK_IN
     EVICTION: tl.constexpr = "evict_first" if STAGES == 1 else ""  # read once, so they shouldn't push x out of cache
     MOMENTS_BLOCK: tl.constexpr = BLOCK_IN if BLOCK_ROWS == 1 else 128
     part, size, offset, block = locate(tl.program_id(0), sizes, BLOCK_OUT)
     outputs = block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    starts = (block.to(tl.int64) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]) * (GROUPS * GROUP_WIDTH)
+    own = block.to(tl.int64) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]
+    if ids is not None:
+        pair = tl.program_id(1).to(tl.int64)
+        own += tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64) * (size + SECOND_ROW)
+        x += pair // COPIES * x_stride
+        out += pair * width
     owned = (outputs[:, None] < size) | WHOLE_BLOCKS
     weight = pick(weights, part)
     row = tl.arange(0, BLOCK_ROWS).to(tl.int64)[:, None]
     present = (row < rows) | (BLOCK_ROWS == 1)
-    x += row * (GROUPS * GROUP_WIDTH)
+    x += row * x_stride
 
     if BLOCK_ROWS == 1:
         zeros = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
@@ -101,16 +117,27 @@ def linear_fused(
             if GROUPS > 1:  # noqa: SIM102 (decided when compiling, unlike the inner test)
                 if (step > 0) & (step % TILES == 0):
                     mean, scale = moments(x + first, None, present, eps, GROUP_WIDTH, CENTER, MOMENTS_BLOCK)
-            inputs = (inputs.to(tl.float32) - mean) * scale * load_wide(norm_weight + columns, inside)
+            inputs = (inputs.to(tl.float32) - mean) * scale * norm_scales(norm_weight + columns, inside, FACTOR, OFFSET)
             if norm_bias is not None:
                 inputs += load_wide(norm_bias + columns, inside)
+            inputs = tl.where(inside, inputs, 0.0)
         if NORM == "after":
             inputs = inputs.to(tl.float32)
             squares += _fold(inputs * inputs)
-            inputs *= load_wide(norm_weight + columns, inside)
-        y = _accumulate(y, inputs, weight + starts + columns, owned & inside, EVICTION)
+            inputs *= norm_scales(norm_weight + columns, inside, FACTOR, OFFSET)
+        start = first + step % TILES * BLOCK_IN
+        if PACKING == "plain":
+            tile = tl.load(weight + own * WIDTH + columns, owned & inside, 0.0, eviction_policy=EVICTION)
+        else:
+            tile = load_tile(weight, tables, part, own, owned, start, WIDTH, PACKING, BLOCK_IN)
+        y = _accumulate(y, inputs, tile, OPERAND)
         if GATED:
-            multiplier = _accumulate(multiplier, inputs, weights[1] + starts + columns, owned & inside, EVICTION)
+            if PACKING == "plain":
+                pointers = weights[1] + (own + SECOND_ROW) * WIDTH + columns
+                tile = tl.load(pointers, owned & inside, 0.0, eviction_policy=EVICTION)
+            else:
+                tile = load_tile(weights[1], tables, part + 1, own + SECOND_ROW, owned, start, WIDTH, PACKING, BLOCK_IN)
+            multiplier = _accumulate(multiplier, inputs, tile, OPERAND)
         if NORM == "after" and GROUPS > 1:  # noqa: SIM102
             if step % TILES == TILES - 1:
                 group_scale = _inverse_rms(squares, eps, GROUP_WIDTH)
@@ -130,9 +157,6 @@ def linear_fused(
         scale = _inverse_rms(squares, eps, GROUP_WIDTH)
         y *= scale
         multiplier *= scale
-    kept = outputs[None, :] < size
-    y = finish(y, multiplier, biases, part, outputs[None, :], kept, ACTIVATION, GATED)
-    places = row * width + offset + outputs[None, :]
-    if residual is not None:
-        y += load_wide(residual + places, present & kept)
-    tl.store(out + places, y, present & kept)
+    kept = present & (outputs[None, :] < size)
+    y = finish(y, multiplier, tail, part, row, outputs[None, :], offset, width, kept, ACTIVATION, GATED)
+    tl.store(out + row * width + offset + outputs[None, :], y, kept)

@@ -17,6 +17,14 @@ def _gated(x: tl.tensor, gate: tl.tensor, columns: tl.tensor, mask: tl.tensor) -
 
 
 @triton.jit
+def norm_scales(weights: tl.tensor, mask: tl.tensor, FACTOR: tl.constexpr, OFFSET: tl.constexpr) -> tl.tensor:
+    scales = load_wide(weights, mask)
+    if FACTOR != 1 or OFFSET != 0:
+        scales = scales * FACTOR + OFFSET
+    return scales
+
+
+@triton.jit
 def moments(
     x: tl.tensor,
     gate: tl.tensor,
@@ -49,6 +57,7 @@ def norm_rows(
     gate: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
     x_strides: tl.tuple,
     gate_strides: tl.tuple,
     tokens: tl.tensor,
@@ -56,9 +65,13 @@ def norm_rows(
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     CENTER: tl.constexpr,
+    FACTOR: tl.constexpr,
+    OFFSET: tl.constexpr,
+    SHARED_WEIGHT: tl.constexpr,
+    GATE_LAST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """x, gate, out: (batch, T, GROUPS·WIDTH). Writes `out` only.
+    """x, gate, residual, out: (batch, T, GROUPS·WIDTH). Writes `out` only.
 
     A program takes one group of one token: it finds the moments, then reads the group again from cache to scale it.
     """
@@ -69,40 +82,52 @@ def norm_rows(
     x += row * x_strides[0] + token * x_strides[1] + first
     if gate is not None:
         gate += row * gate_strides[0] + token * gate_strides[1] + first
-    mean, scale = moments(x, gate, tl.full((1, 1), True, tl.int1), eps, WIDTH, CENTER, BLOCK)
+    whole = tl.full((1, 1), True, tl.int1)
+    if GATE_LAST:
+        mean, scale = moments(x, None, whole, eps, WIDTH, CENTER, BLOCK)
+    else:
+        mean, scale = moments(x, gate, whole, eps, WIDTH, CENTER, BLOCK)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         inside = columns < WIDTH
-        y = (_gated(x, gate, columns, inside) - mean) * scale * load_wide(weight + first + columns, inside)
+        y = load_wide(x + columns, inside) if GATE_LAST else _gated(x, gate, columns, inside)
+        y = (y - mean) * scale
+        if weight is None:
+            y *= FACTOR + OFFSET
+        else:
+            y *= norm_scales(weight + (0 if SHARED_WEIGHT else first) + columns, inside, FACTOR, OFFSET)
         if bias is not None:
             y += load_wide(bias + first + columns, inside)
+        if GATE_LAST:
+            y *= silu(load_wide(gate + columns, inside))
+        if residual is not None:
+            y += load_wide(residual + program * WIDTH + columns, inside)
         tl.store(out + program * WIDTH + columns, y, inside)
 
 
-def norm_as(
-    dtype: torch.dtype,
+def norm(
     x: Tensor,
     gate: Tensor | None,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
     groups: int,
     center: bool,
+    factor: float = 1.0,
+    offset: float = 0.0,
+    gate_last: bool = False,
+    residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`norm`, with the result in `dtype`."""
+    """See `fastdecode.ops.norm.norm`. One launch. `dtype` overrides that of the result."""
     batch, tokens, width = x.shape
-    out = x.new_empty(x.shape, dtype=dtype)
+    out = x.new_empty(x.shape, dtype=dtype or (x if residual is None else residual).dtype)
     block = padded(width // groups, most=4096)
-    arguments = (out, x, gate, weight, bias, strides(x, 2), strides(gate, 2), tokens, eps)
+    shared = weight is not None and len(weight) < width
     with torch.cuda.device_of(x):
         norm_rows[(batch * tokens * groups,)](
-            *arguments, groups, width // groups, center, block, num_warps=padded(block // 256, most=8)
+            *(out, x, gate, weight, bias, residual, strides(x, 2), strides(gate, 2), tokens, eps),
+            *(groups, width // groups, center, factor, offset, shared, gate_last and gate is not None, block),
+            num_warps=padded(block // 256, most=8),
         )
     return out
-
-
-def norm(
-    x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, groups: int, center: bool
-) -> Tensor:
-    """See `fastdecode.ops.norm.norm`. One launch."""
-    return norm_as(x.dtype, x, gate, weight, bias, eps, groups, center)

@@ -37,6 +37,7 @@ class _Call(NamedTuple):
     a_is_log: bool
     softplus: bool
     limits: tuple[float, float]
+    commit: bool
 
     @property
     def per_head(self) -> bool:
@@ -54,7 +55,7 @@ def _update(call: _Call, tiling: Tiling) -> Tensor:
         *(strides(x, 3), strides(dt, 4), strides(A, 3), strides(B, 3), strides(C, 3)),
         *(strides(D, 2), strides(z, 3), strides(dt_bias, 2), call.limits, tokens, state.shape[0]),
         *(heads, head_dim, state.shape[3], B.shape[2], call.a_is_log, call.softplus, call.per_head, tokens == 1),
-        *(tiling.channels, padded(state.shape[3])),
+        *(call.commit, tiling.channels, padded(state.shape[3])),
         num_warps=tiling.warps,
         **register_budget(80 if call.per_head and tokens == 1 else 255),
     )
@@ -147,11 +148,12 @@ def ssm(
     softplus: bool,
     dt_min: float,
     dt_max: float,
+    commit: bool = True,
 ) -> Tensor:
     """See `fastdecode.ops.ssm.ssm`. One launch, or three for a chunked scan."""
     limits = (float(dt_min), float(dt_max))
-    call = _Call(x, state, dt, A, B, C, D, z, dt_bias, counts, slots, a_is_log, softplus, limits)
+    call = _Call(x, state, dt, A, B, C, D, z, dt_bias, counts, slots, a_is_log, softplus, limits, commit)
     with torch.cuda.device_of(x):
-        if x.shape[1] > 1 and call.per_head and state.shape[3] <= _LARGEST_SCANNED:
+        if commit and x.shape[1] > 1 and call.per_head and state.shape[3] <= _LARGEST_SCANNED:
             return _scan(call)
         return _update(call, _choose(call))

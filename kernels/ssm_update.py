@@ -3,17 +3,14 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import load_wide, real_tokens, silu
+from fastdecode.kernels.common import load_wide, real_tokens, silu, softplus
 
 
 @triton.jit
 def step_size(dt: tl.tensor, limits: tl.tuple, SOFTPLUS: tl.constexpr) -> tl.tensor:
     """Δ, from dt with its bias added."""
     if SOFTPLUS:
-        # log(1 + small), corrected for the rounding of the sum: Δ is often so small that the sum loses its digits.
-        small = tl.exp(-tl.abs(dt))
-        rounded = (1.0 + small) - 1.0
-        dt = tl.where(dt < 0, 0.0, dt) + tl.where(rounded == 0, small, tl.log(1.0 + small) * (small / rounded))
+        dt = softplus(dt)
     dt = tl.where(dt < limits[0], limits[0], dt)
     return tl.where(dt > limits[1], limits[1], dt)
 
@@ -68,13 +65,14 @@ def ssm_update(
     SOFTPLUS: tl.constexpr,
     PER_HEAD: tl.constexpr,
     ONE_TOKEN: tl.constexpr,
+    COMMIT: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). state: (slots, HEADS, HEAD_DIM, SIZE).
 
-    Mutates `state`. A program holds BLOCK_CHANNELS rows of one head's state in registers, so each element is read
-    and written once. With PER_HEAD, Δ and A are scalars and the decay takes one exponential. No load waits for the
+    Mutates `state` if COMMIT. A program holds BLOCK_CHANNELS rows of one head's state in registers, so each element is
+    read and written once. With PER_HEAD, Δ and A are scalars and the decay takes one exponential. No load waits for the
     row's count: padding is computed on, and its results are discarded.
     """
     CHANNEL_BLOCKS: tl.constexpr = (HEAD_DIM + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
@@ -119,5 +117,6 @@ def ssm_update(
         y = tl.where(token < count, y, 0.0)
         tl.store(out + ((row * tokens + token) * HEADS + head) * HEAD_DIM + channels, y, in_head)
 
-    tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
-    tl.store(state, current, inside & (count > 0))
+    if COMMIT:
+        tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
+        tl.store(state, current, inside & (count > 0))

@@ -39,6 +39,71 @@ def _rope(kind, **parameters):
     return _LLAMA | {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
 
 
+_ATTENDING = {name: value for name, value in _LLAMA.items() if name not in ("model_type", "head_dim")}
+_MAMBA2 = _ATTENDING | {"mamba_n_heads": 6, "mamba_d_head": 12, "mamba_n_groups": 2, "mamba_d_state": 10}
+_MAMBA2 |= {"mamba_chunk_size": 8}
+_EXPERTS = _NEMOTRON | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 12, "num_experts_per_tok": 3}
+_EXPERTS |= {"moe_intermediate_size": 14, "moe_shared_expert_intermediate_size": 22, "routed_scaling_factor": 2.5}
+_GRANITE = _MAMBA2 | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}
+_GRANITE |= {"shared_intermediate_size": 22, "embedding_multiplier": 3.0, "logits_scaling": 2.0}
+_GRANITE |= {"residual_multiplier": 0.6, "attention_multiplier": 0.2}
+_FALCON_H1 = _MAMBA2 | {"model_type": "falcon_h1", "head_dim": 10, "mamba_d_ssm": 72, "lm_head_multiplier": 0.7}
+_FALCON_H1 |= {"embedding_multiplier": 2.0, "mlp_multipliers": [0.8, 0.6], "key_multiplier": 0.7}
+_FALCON_H1 |= {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.3}
+_FALCON_H1 |= {"ssm_out_multiplier": 0.6, "ssm_multipliers": [0.9, 0.8, 0.7, 1.1, 1.2]}
+_ZAMBA = _ATTENDING | {"model_type": "zamba2", "num_key_value_heads": 6, "num_hidden_layers": 4, "adapter_rank": 5}
+_ZAMBA |= {"mamba_d_state": 10, "mamba_ngroups": 2, "n_mamba_heads": 6, "chunk_size": 8}
+_ZAMBA |= {"layers_block_type": ["mamba", "hybrid", "hybrid", "hybrid"]}
+_MAMBA = {"num_hidden_layers": 2, "state_size": 10, "time_step_rank": 5, "tie_word_embeddings": False}
+_DELTA = _LLAMA | {"head_dim": 24, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 7}
+_DELTA |= {"linear_value_head_dim": 10, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+_WINDOWED = _LLAMA | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _WINDOWED | {"query_pre_attn_scalar": 12, "final_logit_softcapping": 5.0, "tie_word_embeddings": False}
+MORE_FAMILIES = {
+    "nemotron_h_experts": _EXPERTS | {"n_group": 3, "topk_group": 2},
+    "mamba2": _MAMBA | {"model_type": "mamba2", "num_heads": 6, "head_dim": 12, "n_groups": 2, "chunk_size": 8},
+    "bamba": _MAMBA2 | {"model_type": "bamba", "attn_layer_indices": [1], "hidden_size": 48, "mamba_d_head": 16},
+    "granitemoehybrid": _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "falcon_h1": _FALCON_H1 | {"mamba_rms_norm": True, "mamba_norm_before_gate": False},
+    "zamba2": _ZAMBA | {"use_shared_attention_adapter": True, "use_mem_rope": True, "num_mem_blocks": 2},
+    "qwen3_5_text": _DELTA | {"model_type": "qwen3_5_text"},
+    "qwen3_next": _DELTA
+    | {"model_type": "qwen3_next", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 14}
+    | {"shared_expert_intermediate_size": 22},
+    "jamba": _ATTENDING
+    | {"model_type": "jamba", "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 5, "mamba_d_state": 10},
+    "mamba": _MAMBA | {"model_type": "mamba", "use_bias": True},
+    "falcon_mamba": _MAMBA | {"model_type": "falcon_mamba"},
+    "lfm2": _ATTENDING
+    | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "conv_bias": True, "block_multiple_of": 7}
+    | {"tie_word_embeddings": False},
+    "qwen2": _WINDOWED | {"model_type": "qwen2", "use_sliding_window": True},
+    "qwen3": _LLAMA | {"model_type": "qwen3"},
+    "gemma2": _GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma3_text": _GEMMA | {"model_type": "gemma3_text"},
+    "phi3": _LLAMA | {"model_type": "phi3", "head_dim": 12, "partial_rotary_factor": 0.5, "sliding_window": WINDOW},
+}
+_OPTIONS = {
+    "nemotron_h_latent": _EXPERTS | {"moe_latent_size": 20, "mlp_bias": True, "norm_topk_prob": False},
+    "mamba2_limited": MORE_FAMILIES["mamba2"]
+    | {"time_step_limit": (0.3, 0.9), "use_bias": True, "use_conv_bias": False},
+    "granite_dense": _GRANITE | {"num_local_experts": 0, "position_embedding_type": "rope", "attention_bias": True},
+    "granite_unshared": MORE_FAMILIES["granitemoehybrid"] | {"shared_intermediate_size": 0, "mamba_proj_bias": True},
+    "falcon_h1_unnormed": _FALCON_H1 | {"mamba_rms_norm": False, "attention_bias": True, "mlp_bias": True},
+    "falcon_h1_gate_last": _FALCON_H1
+    | {"mamba_rms_norm": True, "mamba_norm_before_gate": True, "mamba_proj_bias": True, "projectors_bias": True},
+    "zamba2_plain": _ZAMBA | {"add_bias_linear": True, "tie_word_embeddings": False},
+    "qwen3_next_mixed": MORE_FAMILIES["qwen3_next"]
+    | {"mlp_only_layers": [0], "norm_topk_prob": False, "attention_bias": True, "linear_conv_kernel_dim": 3},
+    "gemma2_default": MORE_FAMILIES["gemma2"] | {"attn_implementation": None, "tie_word_embeddings": True},
+    "gemma3_scaled": MORE_FAMILIES["gemma3_text"]
+    | {
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        }
+    },
+}
 _SHORT = {"original_max_position_embeddings": 16}
 CONFIGS = {
     "nemotron_h": _NEMOTRON,
@@ -61,25 +126,35 @@ CONFIGS = {
         "longrope", factor=16.0, short_factor=[1.0, 1.1, 1.2, 1.3, 1.4], long_factor=[1.5, 2.0, 3.0, 5.0, 7.0], **_SHORT
     ),
     "mistral_no_window": _LLAMA | {"model_type": "mistral", "sliding_window": None},
+    **MORE_FAMILIES,
+    **_OPTIONS,
 }
 FAMILIES = ["nemotron_h", "llama", "mistral", "falcon_7b", "falcon_40b", "falcon_alibi"]
+EVERY_FAMILY = [*FAMILIES, *MORE_FAMILIES]
 STATE_KINDS = ["nemotron_h", "llama", "mistral"]  # recurrent, full and ring
 DYNAMIC_ROPE = _rope("dynamic", factor=4.0) | {"max_position_embeddings": 12}
 
 
 def build(name, seed=0, **overrides):
-    """Default initialisation repeats one token and hides most bugs, so every parameter is drawn again."""
     config = AutoConfig.for_model(**copy.deepcopy(_COMMON | CONFIGS[name] | overrides))
-    model = AutoModelForCausalLM.from_config(config).eval()
+    config._experts_implementation = "eager"  # the default needs sizes that are multiples of 16 bytes
+    return randomise(AutoModelForCausalLM.from_config(config).eval(), seed)
+
+
+def randomise(model, seed=0):
+    """Default initialisation repeats one token and hides most bugs, so every parameter is drawn again."""
     generator = torch.Generator().manual_seed(seed)
     for key, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() > 1:
-            parameter.data = noise * parameter[0].numel() ** -0.5
+            parameter.data = noise * max(1, parameter.shape[-1]) ** -0.5
         elif key.endswith(("weight", ".D")):
             parameter.data = 1 + 0.3 * noise
         else:
             parameter.data = 0.5 * noise - float(key.endswith(("A_log", "dt_bias")))
+    for key, buffer in model.named_buffers():
+        if key.endswith("correction_bias"):
+            buffer.normal_(std=0.1, generator=generator)
     return model
 
 

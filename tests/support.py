@@ -17,6 +17,10 @@ NATIVE = pytest.param("native", marks=needs_native)
 TRITON = pytest.param("triton", marks=_needs("triton"))
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def smollm2():
     """The name of a small trained model, downloaded. Offline, the test is skipped."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,7 +15,7 @@ def run(monkeypatch, capsys):
     def run(name, *arguments, typed=""):
         monkeypatch.setattr("sys.argv", [name, *arguments])
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))
-        runpy.run_path(str(EXAMPLES / name))
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
     return run
@@ -38,3 +38,8 @@ def test_the_probe_finds_memory_in_each_mamba2_layer(run):
     found = re.findall(r"layer (\d):.*erased (\S+)", run("ssm_probe.py"))
     assert [layer for layer, _ in found] == ["0", "2", "4"]
     assert all(float(divergence) > 1e-6 for _, divergence in found)
+
+
+def test_the_own_hybrid_equals_its_uncached_forward(run, monkeypatch):
+    monkeypatch.setattr("fastdecode.families.REGISTERED", {})
+    assert "equal to the uncached forward: True" in run("own_hybrid.py")

@@ -17,14 +17,13 @@ import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import compile_fx
 from torch._inductor.graph import GraphLowering
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._triton import has_triton
 
-from bench.rehearsal.compiler import _Driver
+from bench.rehearsal.compiler import _Driver, counting
 from bench.rehearsal.models import unwritten_decoder
-from fastdecode.blocks.base import Pass
 from fastdecode.cache.state import State
-from fastdecode.engine import compiled
+from fastdecode.engine import compiled, verify
 from fastdecode.engine.step import plain_modes
 
 SKIPPED = "skipped: needs a CUDA build"
@@ -153,15 +152,32 @@ def _intercept(call: Callable[[], object]) -> Lowered:
     raise RuntimeError("the step never reached Inductor")
 
 
-def lower(settings: dict[str, Any], batch: int, sampled: bool) -> Lowered:
-    """Send the engine's own program through torch.compile, as far as the generated code."""
+def lower(settings: dict[str, Any], sampled: bool = False, packing: str = "plain", part: str = "step") -> Lowered:
+    """Send one of the engine's own programs through torch.compile, as far as the generated code."""
     with _imaginary_card():
         with FakeTensorMode():
-            decoder = unwritten_decoder(settings, torch.bfloat16, "cuda:0")
-            buffers = State(decoder.layout(), batch, CAPACITY).buffers
-        compiled.mark_static(decoder, buffers)
+            decoder = unwritten_decoder(settings, torch.bfloat16, "cuda:0", packing)
+            buffers, now = State(decoder.layout(), 1, CAPACITY).buffers, decoder.on("triton")
+            drafts = verify.DraftBuffers.of(1, 4, decoder.device)
+            likes = [] if part == "step" else _trial_results(settings)
+            results = [torch.empty(shape, dtype=dtype, device=decoder.device) for shape, dtype in likes]
+        compiled.mark_static(decoder, buffers, [*drafts.tensors(), *results])
+        function, *arguments = {
+            "step": (compiled.whole_step, decoder, buffers, now, sampled),
+            "trial": (verify.trial_into, decoder, buffers, drafts, now, sampled, results),
+            "commit": (verify.commit, decoder, buffers, drafts, now, results),
+        }[part]
         with plain_modes(torch.device("cpu")):
-            return _intercept(lambda: compiled.Program()(decoder, buffers, Pass("triton", torch.bfloat16), sampled))
+            return _intercept(lambda: compiled.Program(function)(*arguments))
+
+
+def _trial_results(settings: dict[str, Any]) -> list[tuple[torch.Size, torch.dtype]]:
+    with unset_fake_temporarily(), counting():
+        decoder = unwritten_decoder(settings, torch.bfloat16, "cpu")
+        buffers, drafts = State(decoder.layout(), 1, CAPACITY).buffers, verify.DraftBuffers.of(1, 4, decoder.device)
+        return [
+            (like.shape, like.dtype) for like in verify.trial(decoder, buffers, drafts, decoder.on("triton"), False)
+        ]
 
 
 def faults(lowered: Lowered) -> list[str]:

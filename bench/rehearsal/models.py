@@ -9,19 +9,21 @@ from torch import Tensor
 
 from fastdecode import families
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.projection import Plain
 from fastdecode.measure.shapes import SHAPES, skeleton
+from fastdecode.ops.packing import GROUP_COLUMNS, NESTED_BLOCKS, padded_width
 
+OWN = ("smollm2-135m", "hybrid-250m", "mistral-135m", "hybrid-moe-500m")
+PUBLISHED = [shape for shape in SHAPES if shape not in OWN]
 _TOY = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 4}
 _TOY_WHERE_PRESENT = {
-    "intermediate_size": 96,
-    "num_key_value_heads": 2,
-    "num_kv_heads": 2,
-    "head_dim": 16,
-    "mamba_num_heads": 8,
-    "mamba_head_dim": 16,
-    "ssm_state_size": 16,
-    "n_groups": 2,
-    "sliding_window": 8,
+    **dict.fromkeys(("intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size"), 96),
+    **dict.fromkeys(("num_key_value_heads", "num_kv_heads", "n_groups", "linear_num_key_heads"), 2),
+    **dict.fromkeys(("mamba_num_heads", "mamba_n_heads", "num_heads", "n_routed_experts", "sliding_window"), 8),
+    **dict.fromkeys(("head_dim", "mamba_head_dim", "mamba_d_head", "linear_key_head_dim", "linear_value_head_dim"), 16),
+    **dict.fromkeys(("ssm_state_size", "mamba_d_state", "state_size", "moe_intermediate_size"), 16),
+    "linear_num_value_heads": 4,
+    "mamba_d_ssm": 128,
 }
 
 
@@ -30,7 +32,10 @@ def shallow(shape: str) -> dict[str, Any]:
     settings = SHAPES[shape] | {"num_hidden_layers": 1}
     if pattern := settings.get("hybrid_override_pattern"):
         kinds = "".join(dict.fromkeys(pattern))
-        settings |= {"hybrid_override_pattern": kinds, "num_hidden_layers": len(kinds)}
+        return settings | {"hybrid_override_pattern": kinds, "num_hidden_layers": len(kinds)}
+    mixed = ["sliding_attention", "full_attention"] if "sliding_window_pattern" in settings else []
+    if types := list(dict.fromkeys(settings.get("layer_types", mixed))):
+        return settings | {"layer_types": types, "num_hidden_layers": len(types)}
     return settings
 
 
@@ -40,23 +45,40 @@ def toy(shape: str) -> dict[str, Any]:
     return settings | {name: size for name, size in _TOY_WHERE_PRESENT.items() if settings.get(name)}
 
 
-def _map_tensors(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
+def _map(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
         return convert(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: _map_tensors(getattr(value, field.name), convert) for field in dataclasses.fields(value)}
+        parts = {field.name: _map(getattr(value, field.name), kind, convert) for field in dataclasses.fields(value)}
         return dataclasses.replace(value, **parts)
-    return tuple(_map_tensors(item, convert) for item in value) if isinstance(value, tuple) else value
+    return tuple(_map(item, kind, convert) for item in value) if isinstance(value, tuple) else value
 
 
-def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str) -> Decoder:
+def _packed(plain: Plain, packing: str) -> Plain:
+    rows, width = len(plain.weight), padded_width(plain.weight.shape[1])
+    if packing in GROUP_COLUMNS:
+        tables = [torch.empty(rows, width // GROUP_COLUMNS[packing], 2, dtype=torch.float16)]
+    else:
+        blocks, nested = rows * width // 64, packing == "nested4"
+        tables = [torch.empty(blocks, dtype=torch.uint8 if nested else torch.float32), torch.empty(16)]
+        tables += [torch.empty(-(-blocks // NESTED_BLOCKS)), torch.empty(256), torch.empty(1)] * nested
+    codes = torch.empty(rows, width // (1 if packing == "int8" else 2), dtype=torch.uint8)
+    return dataclasses.replace(plain, weight=codes, packing=packing, tables=tuple(tables))
+
+
+def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str, packing: str = "plain") -> Decoder:
     """A decoder whose weights are never written, so a CPU lends it no pages. Under a fake mode they are fake."""
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         model = skeleton(settings, dtype).to_empty(device="cpu")
         model.tie_weights()
+        for name, buffer in model.named_buffers():
+            buffer.fill_(2.0 if name.endswith("embed_scale") else 0.0)
         decoder = families.read(model)
+        if packing != "plain":
+            packed = _map(decoder, Plain, lambda plain: _packed(plain, packing))
+            decoder = packed if packing in GROUP_COLUMNS else dataclasses.replace(decoder, layers=packed.layers)
 
     def allocate(like: Tensor) -> Tensor:
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
 
-    return _map_tensors(decoder, allocate)
+    return dataclasses.replace(_map(decoder, Tensor, allocate), device=torch.device(device))

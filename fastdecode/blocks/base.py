@@ -1,12 +1,13 @@
 """What every block is given, and what it offers."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from fastdecode.cache.layout import Spec
+
+LayerState = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -15,15 +16,47 @@ class Pass:
 
     backend: str
     dtype: torch.dtype  # of the activations inside a block. The residual stream between blocks is always fp32.
+    model_dtype: torch.dtype  # what stock code would hand a module
     lengths: Tensor | None = None  # (batch,) tokens that came before
     counts: Tensor | None = None  # (batch,) real tokens, which come first in their row
-    rotation: Tensor | None = None
+    rotations: tuple[Tensor, ...] = ()
     key_bias: Tensor | None = None
+    embedded: Tensor | None = None  # the first layer's input
+    # With a list here the pass is a trial: it changes no state, and each mixer adds what it would need to commit.
+    pending: list[Tensor] | None = None
+
+    @property
+    def commits(self) -> bool:
+        return self.pending is None
 
 
-class Block(Protocol):
-    def states(self) -> dict[str, Spec]:
-        """What the block keeps between tokens, by name."""
+class Block:
+    def mixers(self) -> tuple["Mixer", ...]:
+        """The parts of this block that keep state, in the order in which they run."""
+        return ()
 
-    def __call__(self, x: Tensor, residual: Tensor, state: dict[str, Tensor], now: Pass) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
         """Return residual + f(x), both (batch, T, width), and update `state` in place. Only ops and views may run."""
+        raise NotImplementedError
+
+
+class Mixer(Block):
+    """A block that keeps state between tokens. All that touches the state is in `mix`, after the first projection."""
+
+    def mixers(self) -> tuple["Mixer", ...]:
+        return (self,)
+
+    def states(self) -> dict[str, Spec]:
+        raise NotImplementedError
+
+    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+        raise NotImplementedError
+
+    def mix_or_try(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+        if now.pending is not None:
+            now.pending.append(projected)
+        return self.mix(projected, state, now)
+
+    def commit(self, projected: Tensor, state: LayerState, now: Pass) -> None:
+        """Take the first `now.counts` tokens of a trial into the state."""
+        self.mix(projected, state, now)

@@ -4,23 +4,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdecode.blocks.base import Pass
-from fastdecode.blocks.projection import Norm, Projection, project
-from fastdecode.cache.layout import Spec
+from fastdecode.blocks.base import Block, LayerState, Pass
+from fastdecode.blocks.projection import Norm, Projection, add_back, project
 
 
 @dataclass(frozen=True)
-class Mlp:
+class Mlp(Block):
     norm: Norm
-    up: Projection
+    up: tuple[Projection, ...]  # if gated, their joined results are first the gate and then what it multiplies
     down: Projection
     activation: str
-    gate: Projection | None = None
+    gated: bool
+    last_norm: Norm | None = None
 
-    def states(self) -> dict[str, Spec]:
-        return {}
-
-    def __call__(self, x: Tensor, residual: Tensor, state: dict[str, Tensor], now: Pass) -> Tensor:
-        inputs = [self.up] if self.gate is None else [self.gate, self.up]
-        inner = project(x, inputs, now, norm=self.norm, activation=self.activation, gated=self.gate is not None)
-        return project(inner, [self.down], now, residual=residual)
+    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
+        inner = project(x, self.up, now, norm=self.norm, activation=self.activation, gated=self.gated)
+        return add_back(inner, self.down, self.last_norm, residual, now)

@@ -8,25 +8,45 @@ from torch import Tensor
 
 from fastdecode.blocks.base import Pass
 from fastdecode.native.tape import in_python
-from fastdecode.ops.linear import finish, linear
+from fastdecode.ops.linear import MAX_WEIGHTS, finish, linear
 from fastdecode.ops.norm import norm as norm_op
 
 
 @dataclass(frozen=True)
 class Norm:
-    weight: Tensor
+    weight: Tensor | None
     eps: float
     bias: Tensor | None = None
     groups: int = 1
     center: bool = False
+    factor: float = 1.0  # the scale is weight·factor + offset
+    offset: float = 0.0
+
+    def __call__(self, x: Tensor, now: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+        """norm(x)·silu(gate) + residual."""
+        settings = (self.weight, self.bias, self.eps, self.groups, self.center)
+        return norm_op(x, gate, *settings, now.backend, self.factor, self.offset, True, residual)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Adds scale·up @ down @ x to a projection."""
+
+    down: Tensor
+    up: Tensor
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Plain:
-    """A weight that our kernels read where it lies."""
+    """A weight that our kernels read where it lies, as `ops.packing` describes it."""
 
     weight: Tensor
     bias: Tensor | None = None
+    packing: str = "plain"
+    tables: tuple[Tensor, ...] = ()
+    adapters: tuple[Adapter, ...] = ()
+    scale: float = 1.0  # of the result
 
     @property
     def outputs(self) -> int:
@@ -35,11 +55,12 @@ class Plain:
 
 @dataclass(frozen=True)
 class Foreign:
-    """A module that has to be called, such as a LoRA or quantised layer. Its `.weight` is not what it computes."""
+    """A module that has to be called, such as a hooked layer. Its `.weight` is not what it computes."""
 
     module: torch.nn.Module
     outputs: int
-    dtype: torch.dtype  # what the model would hand it
+    adapters: tuple[Adapter, ...] = ()
+    scale: float = 1.0
 
 
 Projection = Plain | Foreign
@@ -47,12 +68,21 @@ Projection = Plain | Foreign
 
 def _fusable(projections: Sequence[Projection]) -> list[Plain] | None:
     plain = [part for part in projections if isinstance(part, Plain)]
-    if len(plain) < len(projections):
-        return None
-    alike = all(
-        part.weight.dtype == plain[0].weight.dtype and (part.bias is None) == (plain[0].bias is None) for part in plain
-    )
-    return plain if alike else None
+    alike = all(part.weight.dtype == plain[0].weight.dtype and part.packing == plain[0].packing for part in plain)
+    return plain if alike and len(plain) == len(projections) else None
+
+
+def _biases(x: Tensor, projections: Sequence[Projection], norm: Norm | None, now: Pass) -> list[Tensor | None]:
+    """Each projection's bias, with the results of its adapters added, token by token."""
+    biases = [part.bias if isinstance(part, Plain) else None for part in projections]
+    owned = [(index, adapter) for index, part in enumerate(projections) for adapter in part.adapters]
+    for first in range(0, len(owned), MAX_WEIGHTS):
+        group = owned[first : first + MAX_WEIGHTS]
+        downs = [Plain(adapter.down, scale=adapter.scale) for _, adapter in group]
+        narrow = project(x, downs, now, norm=norm, dtype=torch.float32).split([part.outputs for part in downs], 2)
+        for (index, adapter), low in zip(group, narrow, strict=True):
+            biases[index] = project(low, [Plain(adapter.up, biases[index])], now, dtype=torch.float32)
+    return biases
 
 
 def project(
@@ -63,27 +93,49 @@ def project(
     norm: Norm | None = None,
     activation: str = "none",
     gated: bool = False,
+    gains: Tensor | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`ops.linear`, in one launch where the projections are plain weights."""
     result = dtype or (now.dtype if residual is None else residual.dtype)
-    before = (norm.weight, norm.bias, norm.eps, norm.groups, norm.center) if norm else (None, None, 0.0, 1, False)
-    if plain := _fusable(projections):
-        weights = [part.weight for part in plain]
-        biases = [part.bias for part in plain if part.bias is not None]
-        return linear(x, weights, biases, *before, activation, gated, residual, result, now.backend)
+    plain = _fusable(projections)
+    if norm is not None and (plain is None or norm.weight is None):
+        x, norm = norm(x, now), None
+    biases = _biases(x, projections, norm, now)
+    if plain is not None:
+        before = norm or Norm(None, 0.0)
+        return linear(
+            x,
+            [part.weight for part in plain],
+            biases if any(bias is not None for bias in biases) else [],
+            *(before.weight, before.bias, before.eps, before.groups, before.center),
+            *(activation, gated, residual, result, now.backend),
+            [table for part in plain for table in part.tables],
+            *(plain[0].packing, before.factor, before.offset),
+            [part.scale for part in plain] if any(part.scale != 1 for part in plain) else None,
+            gains,
+        )
+
+    def one(x: Tensor, part: Projection, bias: Tensor | None) -> Tensor:
+        if isinstance(part, Plain):
+            return project(
+                x, [Plain(part.weight, bias, part.packing, part.tables, scale=part.scale)], now, dtype=result
+            )
+        y = part.module(x.to(now.model_dtype)).to(result)
+        y = y if bias is None else y + bias
+        return y if part.scale == 1 else y * part.scale
 
     def one_by_one(x: Tensor) -> Tensor:
-        parts = [
-            part.module(x.to(part.dtype)).to(result)
-            if isinstance(part, Foreign)
-            else project(x, [part], now, dtype=result)
-            for part in projections
-        ]
-        return finish(parts, activation, gated, residual).to(result).contiguous()
+        parts = [one(x, part, bias) for part, bias in zip(projections, biases, strict=True)]
+        return finish(parts, activation, gated, residual, gains).to(result).contiguous()
 
-    if norm:
-        x = norm_op(x, None, norm.weight, norm.bias, norm.eps, norm.groups, norm.center, now.backend)
-    outputs = projections[0].outputs if gated else sum([part.outputs for part in projections])
+    outputs = sum([part.outputs for part in projections]) // (1 + gated)
     return in_python(one_by_one, [x], (*x.shape[:2], outputs))
+
+
+def add_back(x: Tensor, out: Projection, norm: Norm | None, residual: Tensor | None, now: Pass) -> Tensor:
+    """A block's last projection, normalised if there is a `norm`, and added to the residual stream."""
+    if norm is None:
+        return project(x, [out], now, residual=residual)
+    return norm(project(x, [out], now), now, residual=residual)

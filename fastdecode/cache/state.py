@@ -1,6 +1,7 @@
 """The buffers of one batch of texts. A captured step freezes their addresses, so they only ever change in place."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 
 import psutil
@@ -101,6 +102,22 @@ class State:
         """What more text destroys of `tokens` tokens' state: all but the keys and values of full attention."""
         views = zip(self.each(), self.filled(tokens), strict=True)
         return [view for (spec, _), view in views if not isinstance(spec, KV) or spec.window]
+
+    @contextmanager
+    def put_back(self, tokens: int) -> Iterator[None]:
+        """Undo whatever up to `tokens` more tokens in each row do in the block. Of a ring, only their slots are saved."""
+        lengths = self.buffers.lengths
+        places = (lengths[:, None] + torch.arange(tokens, device=lengths.device))[:, None, :, None]
+        whole = [lengths, *(tensor for spec, tensor in self.each() if not isinstance(spec, KV))]
+        rings = [tensor for spec, tensor in self.each() if isinstance(spec, KV) and spec.window]
+        slots = [(places % ring.shape[2]).expand(-1, ring.shape[1], -1, ring.shape[3]) for ring in rings]
+        saved = [tensor.clone() for tensor in whole]
+        overwritten = [ring.gather(2, index) for ring, index in zip(rings, slots, strict=True)]
+        yield
+        for tensor, content in zip(whole, saved, strict=True):
+            tensor.copy_(content)
+        for ring, index, content in zip(rings, slots, overwritten, strict=True):
+            ring.scatter_(2, index, content)
 
     def reset(self) -> None:
         for tensor in (self.buffers.lengths, *self.filled(0)):

@@ -61,6 +61,7 @@ def run(options: argparse.Namespace) -> int:
     ops = {case: time_per_op(model, case, options.backend) for case in cases if options.ops}
 
     title = f"{options.model} in {str(model.dtype).removeprefix('torch.')}"
+    title += f", quantised to {options.quantize}" if options.quantize else ""
     machine = present.machine(model.device)
     print(f"{title}\n{machine}; reads {bandwidth / 1e9:,.1f} GB/s\n\n{present.table(rows)}")
     for case, times in ops.items():

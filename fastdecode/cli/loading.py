@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from fastdecode.families import check_model_type
+from fastdecode.hf.quantize import PACKINGS, quantize
 from fastdecode.measure.shapes import SHAPES, random_model
 from fastdecode.ops.registry import BACKENDS
 
@@ -33,6 +34,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, shapes: bool) -> None:
     parser.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's own")
     parser.add_argument("--device", help="default: cuda if there is one, else cpu")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
+    parser.add_argument("--quantize", choices=PACKINGS, help="quantise the weights after loading them")
     parser.add_argument("--threads", type=positive, help="CPU threads; default: torch's")
 
 
@@ -41,6 +43,11 @@ def is_shape(name: str) -> bool:
 
 
 def load_model(options: argparse.Namespace) -> Any:
+    model = _load(options)
+    return quantize(model, options.quantize) if options.quantize else model
+
+
+def _load(options: argparse.Namespace) -> Any:
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"--device {options.device} was asked for, but torch finds no GPU")

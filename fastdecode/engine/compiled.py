@@ -5,7 +5,7 @@ import os
 import threading
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
@@ -14,9 +14,10 @@ from torch import Tensor
 from fastdecode.blocks.base import Pass
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.cache.state import Buffers, State
+from fastdecode.engine import verify
 from fastdecode.engine.step import plain_modes, step
 
-MAX_PROGRAMS = 16
+MAX_PROGRAMS = 32
 MAX_RECORDINGS = 64  # torch stops using graphs for a function once it has recorded 128 sets of addresses
 
 
@@ -25,22 +26,23 @@ def whole_step(decoder: Decoder, buffers: Buffers, now: Pass, sampled: bool) -> 
     buffers.logits.copy_(step(decoder, buffers, now, sampled))
 
 
-def mark_static(decoder: Decoder, buffers: Buffers) -> None:
+def mark_static(decoder: Decoder, buffers: Buffers, others: Sequence[Tensor] = ()) -> None:
     """Weights and state are inputs of the graph, and these marks keep torch from copying them at each replay."""
-    for tensor in (*decoder.weights(), *buffers.tensors()):
+    for tensor in (*decoder.weights(), *buffers.tensors(), *others):
         torch._dynamo.mark_static_address(tensor, guard=False)
 
 
 class Program:
-    """`whole_step` compiled for one set of shapes. It serves any weights and state of those shapes."""
+    """A function compiled for one set of shapes. It serves any weights and state of those shapes."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: Callable[..., None] = whole_step) -> None:
+        self._function = function
         self.recordings = 0
         self._renew()
 
     def _renew(self) -> None:
         # Dynamo counts recompilations for each code object, so every program has a copy of its own.
-        function = types.FunctionType(whole_step.__code__.replace(), globals())
+        function = types.FunctionType(self._function.__code__.replace(), self._function.__globals__)
         self._compiled = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
 
     def __call__(self, *arguments: object) -> None:
@@ -58,10 +60,11 @@ class Programs:
         self._programs: OrderedDict[object, Program] = OrderedDict()
         self.compilations = 0
 
-    def get(self, key: object) -> Program:
+    def get(self, function: Callable[..., None], key: object) -> Program:
+        key = (function, key)
         program = self._programs.pop(key, None)
         if program is None or program.recordings >= MAX_RECORDINGS:
-            program = Program()
+            program = Program(function)
             self.compilations += 1
         program.recordings += 1
         self._programs[key] = program
@@ -114,10 +117,28 @@ def compile_step(programs: Programs, decoder: Decoder, state: State, now: Pass, 
     """The first call compiles, if no program fits; on a GPU the second records the graph, and later ones replay it."""
     buffers, device = state.buffers, state.layout.device
     mark_static(decoder, buffers)
-    program = programs.get((decoder.signature(addresses=False), state.batch, state.capacity, now.backend, sampled))
+    program = programs.get(
+        whole_step, (decoder.signature(addresses=False), state.batch, state.capacity, now.backend, sampled)
+    )
 
     def replay() -> Tensor:
         _on_graph_thread(lambda: program(decoder, buffers, now, sampled), device)
         return buffers.logits
 
     return replay
+
+
+def compile_verifier(
+    programs: Programs, decoder: Decoder, state: State, drafts: verify.DraftBuffers, now: Pass, sampled: bool
+) -> verify.Verifier:
+    buffers, device = state.buffers, state.layout.device
+    results = [torch.zeros_like(like) for like in verify.trial(decoder, buffers, drafts, now, sampled)]
+    mark_static(decoder, buffers, [*drafts.tensors(), *results])
+    key = (decoder.signature(addresses=False), drafts.tokens.shape, state.capacity, now.backend)
+    trial, commit = programs.get(verify.trial_into, (key, sampled)), programs.get(verify.commit, key)
+    return verify.Verifier(
+        drafts,
+        lambda: _on_graph_thread(lambda: trial(decoder, buffers, drafts, now, sampled, results), device),
+        lambda: _on_graph_thread(lambda: commit(decoder, buffers, drafts, now, results), device),
+        results,
+    )

@@ -9,8 +9,13 @@ class Report:
         self.strict = strict
         self.fast_calls = 0
         self.captures = 0
+        self.drafted_tokens = self.accepted_tokens = self.reused_tokens = 0
         self.fallbacks: Counter[str] = Counter()
         self._warned: set[str] = set()
+
+    def note_drafts(self, drafted: int, accepted: int) -> None:
+        self.drafted_tokens += drafted
+        self.accepted_tokens += accepted
 
     def warn(self, message: str) -> None:
         if message not in self._warned:

@@ -13,6 +13,7 @@ from fastdecode.cache.state import State
 from fastdecode.engine.capture import Replay
 from fastdecode.engine.prefill import set_positions
 from fastdecode.engine.step import pick_next, step
+from fastdecode.engine.verify import Verifier
 
 PROMPT_TOKENS = 150  # several blocks of keys, and several chunks of a scan
 REPLAYS = 3  # torch warms a graph up, records it, and only then replays it
@@ -79,17 +80,39 @@ def as_scratch(decoder: Decoder, state: State) -> Iterator[int]:
             tensor.copy_(content)
 
 
-def check_replay(replay: Replay, decoder: Decoder, state: State, slots: int, now: Pass, sampled: bool) -> None:
-    """Raise unless replays on a lent state give the reference's logits, state and tokens."""
+def _twin_on_noise(decoder: Decoder, state: State, slots: int, room: int) -> State:
+    """Fill a lent state with noise, up to `room` tokens from its end, and return a copy of it."""
     buffers = state.buffers
     generator = torch.Generator(state.layout.device).manual_seed(0)  # the user's random numbers stay untouched
     for tensor in state.filled(slots):
         tensor.normal_(std=0.1, generator=generator)
-    buffers.lengths.fill_(max(0, slots - REPLAYS))
+    buffers.lengths.fill_(max(0, slots - room))
     buffers.settings.copy_(buffers.settings.new_tensor([1.0, 2, 1.0, 0.0]))
     buffers.uniform.fill_(0.999)
     twin = _scratch(decoder, state, slots)
     twin.copy_from(state, slots)
+    return twin
+
+
+def check_verifier(verifier: Verifier, decoder: Decoder, state: State, slots: int, now: Pass) -> None:
+    """Raise unless trials on a lent state, each with its first token committed, equal the reference's plain steps."""
+    twin, reference = _twin_on_noise(decoder, state, slots, REPLAYS), replace(now, backend="reference")
+    for ids in _ids(state, min(REPLAYS, slots), decoder).split(1, dim=1):
+        logits = verifier.run(ids.expand(verifier.drafts.tokens.shape).tolist(), None, False)[:, 0]
+        verifier.keep([1] * state.batch)
+        twin.buffers.tokens.copy_(ids)
+        twin.buffers.active.fill_(1)
+        _compare(
+            "the verifying step's logits", [logits], [step(decoder, twin.buffers, reference, False)], state.layout.dtype
+        )
+    if not state.buffers.lengths.equal(twin.buffers.lengths):
+        raise Mismatch("the verifying step's lengths differ from the reference ops'")
+    _compare("the verifying step's states", state.filled(slots), twin.filled(slots), state.layout.dtype)
+
+
+def check_replay(replay: Replay, decoder: Decoder, state: State, slots: int, now: Pass, sampled: bool) -> None:
+    """Raise unless replays on a lent state give the reference's logits, state and tokens."""
+    buffers, twin = state.buffers, _twin_on_noise(decoder, state, slots, REPLAYS)
     reference = replace(now, backend="reference")
     for ids in _ids(state, min(REPLAYS, slots), decoder).split(1, dim=1):
         for each in (buffers, twin.buffers):

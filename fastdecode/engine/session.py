@@ -1,7 +1,7 @@
 """A batch of texts in progress. It owns a state, and swaps it for a larger one as the texts grow."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,7 @@ from fastdecode.cache.state import State
 from fastdecode.engine.engine import Engine
 from fastdecode.engine.prefill import prefill, set_positions
 from fastdecode.engine.step import plain_modes
+from fastdecode.engine.verify import Verifier
 
 MAX_RESERVED = 4096  # room taken ahead for tokens that may never come
 
@@ -79,6 +80,11 @@ class Session:
     def set_lengths(self, lengths: list[int]) -> None:
         self.lengths = lengths
         self.state.buffers.lengths.copy_(torch.tensor(lengths, device="cpu"))
+
+    def keep(self, verifier: Verifier, counts: Sequence[int]) -> None:
+        """Take in the first counts[row] tokens of the verifier's latest trial."""
+        verifier.keep(counts)
+        self.lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
 
     def restart(self) -> None:
         self.state.reset()

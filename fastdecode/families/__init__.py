@@ -4,25 +4,77 @@ from collections.abc import Callable
 from typing import Any
 
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.errors import Obstacle, Unsupported
-from fastdecode.families import falcon, llama, mistral, nemotron_h
+from fastdecode.errors import Obstacle, UnknownParameter, Unsupported
+from fastdecode.families import (
+    bamba,
+    falcon,
+    falcon_h1,
+    gemma2,
+    gemma3_text,
+    granitemoehybrid,
+    jamba,
+    lfm2,
+    llama,
+    mamba,
+    mamba2,
+    mistral,
+    nemotron_h,
+    phi3,
+    qwen2,
+    qwen3_next,
+    zamba2,
+)
 from fastdecode.families.audit import audit
 
-READERS: dict[str, Callable[[Any], Decoder]] = {
+Reader = Callable[[Any], Decoder]
+
+READERS: dict[str, Reader] = {
+    "bamba": bamba.read,
     "falcon": falcon.read,
+    "falcon_h1": falcon_h1.read,
+    "falcon_mamba": mamba.read,
+    "gemma2": gemma2.read,
+    "gemma3_text": gemma3_text.read,
+    "granitemoehybrid": granitemoehybrid.read,
+    "jamba": jamba.read,
+    "lfm2": lfm2.read,
     "llama": llama.read,
+    "mamba": mamba.read,
+    "mamba2": mamba2.read,
     "mistral": mistral.read,
     "nemotron_h": nemotron_h.read,
+    "phi3": phi3.read,
+    "qwen2": qwen2.read,
+    "qwen3": qwen2.read,
+    "qwen3_5_text": qwen3_next.read,
+    "qwen3_next": qwen3_next.read,
+    "zamba2": zamba2.read,
 }
+REGISTERED: dict[str, Reader] = {}  # by users, for classes of their own
+_NATIVE = "Load it with AutoModelForCausalLM, without trust_remote_code, to get transformers' own class."
 
 
 def _supported() -> str:
-    return f"It supports causal language models of these types: {', '.join(READERS)}."
+    return f"It supports causal language models of these types: {', '.join([*READERS, *REGISTERED])}."
 
 
 def check_model_type(model_type: str | None, name: str) -> None:
-    if model_type not in READERS:
+    if model_type not in READERS and model_type not in REGISTERED:
         raise Unsupported(f"fastdecode does not support {name} (model_type {model_type!r}). {_supported()}")
+
+
+def defining_class(model: Any) -> type:
+    """The class whose forward the model has, our own subclass aside."""
+    return next(cls for cls in type(model).__mro__ if "forward" in vars(cls) and "_patched" not in vars(cls))
+
+
+def _read_remote_nemotron(model: Any) -> Decoder:
+    try:
+        decoder = nemotron_h.read(model)
+        audit(model, decoder, defining_class(model).__module__)
+    except (AttributeError, Unsupported, UnknownParameter) as error:
+        raise Unsupported(f"fastdecode does not recognise this {type(model).__name__} ({error}). {_NATIVE}") from error
+    return decoder
 
 
 def read(model: Any) -> Decoder:
@@ -30,17 +82,19 @@ def read(model: Any) -> Decoder:
     model_type: Any = getattr(getattr(model, "config", None), "model_type", None)
     name = type(model).__name__
     check_model_type(model_type, name)
-    defines_forward = next(cls for cls in type(model).__mro__ if "forward" in vars(cls) and "_patched" not in vars(cls))
-    if not (
-        defines_forward.__name__.endswith("ForCausalLM") and defines_forward.__module__.startswith("transformers.")
-    ):
+    owner, own = defining_class(model), model_type in REGISTERED
+    if not own and not (owner.__name__.endswith("ForCausalLM") and owner.__module__.startswith("transformers.")):
+        if owner.__name__ == "NemotronHForCausalLM":
+            return _read_remote_nemotron(model)
         raise Unsupported(
             f"fastdecode does not support {name} (model_type {model_type!r}): its forward is not that of transformers' "
-            f"own ForCausalLM class. Load it with AutoModelForCausalLM, without trust_remote_code. {_supported()}"
+            f"own ForCausalLM class. {_NATIVE} {_supported()}"
         )
     try:
-        decoder = READERS[model_type](model)
+        decoder = (REGISTERED if own else READERS)[model_type](model)
     except AttributeError as error:
         raise Obstacle(f"a module was replaced: {error}") from error
-    audit(model, decoder)
+    if not isinstance(decoder, Decoder):
+        raise Unsupported(f"the reader of {model_type!r} must return fastdecode.extend.decoder(...), got {decoder!r}")
+    audit(model, decoder, "" if own else "transformers.")
     return decoder

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.decoder import Decoder, Layer
-from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.positions import Alibi
 from fastdecode.families import parts
 
 
-def _layer(layer: Any, config: Any, dtype: torch.dtype) -> Layer:
+def _layer(layer: Any, config: Any) -> Layer:
     parallel = bool(config.new_decoder_architecture or config.parallel_attn)
     if config.new_decoder_architecture and config.num_ln_in_parallel_attn == 2:
         first, second = layer.ln_attn, layer.ln_mlp
@@ -23,16 +22,16 @@ def _layer(layer: Any, config: Any, dtype: torch.dtype) -> Layer:
     module = layer.self_attention
     attention = Attention(
         norm=parts.norm(first),
-        qkv=(parts.projection(module.query_key_value, dtype),),
-        out=parts.projection(module.dense, dtype),
+        qkv=(parts.projection(module.query_key_value),),
+        out=parts.projection(module.dense),
         heads=module.num_heads,
         kv_heads=module.num_kv_heads if config.new_decoder_architecture or config.multi_query else module.num_heads,
         head_dim=module.head_dim,
         scale=module.inv_norm_factor,
         interleaved=True,
     )
-    up, down = parts.projection(layer.mlp.dense_h_to_4h, dtype), parts.projection(layer.mlp.dense_4h_to_h, dtype)
-    return Layer((attention, Mlp(parts.norm(second), up, down, parts.activation(layer.mlp.act))), parallel)
+    mlp = parts.mlp(second, [layer.mlp.dense_h_to_4h], layer.mlp.dense_4h_to_h, layer.mlp.act, gated=False)
+    return Layer((attention, mlp), parallel=1 + parallel)
 
 
 def _alibi(heads: int, head_dim: int) -> Alibi:
@@ -48,11 +47,6 @@ def _alibi(heads: int, head_dim: int) -> Alibi:
 
 def read(model: Any) -> Decoder:
     body, config = model.transformer, model.config
-    dtype = parts.working_dtype(body.word_embeddings)
-    return Decoder(
-        embedding=parts.embedding(body.word_embeddings),
-        layers=tuple(_layer(layer, config, dtype) for layer in body.h),
-        norm=parts.norm(body.ln_f),
-        head=parts.projection(model.lm_head, dtype),
-        positions=_alibi(body.num_heads, config.head_dim) if config.alibi else parts.rotary(body.rotary_emb),
-    )
+    positions = _alibi(body.num_heads, config.head_dim) if config.alibi else parts.rotary(body.rotary_emb)
+    layers = (_layer(layer, config) for layer in body.h)
+    return parts.decoder(body.word_embeddings, layers, body.ln_f, model.lm_head, positions)

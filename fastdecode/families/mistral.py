@@ -7,4 +7,4 @@ from fastdecode.families import llama
 
 
 def read(model: Any) -> Decoder:
-    return llama.read(model, window=model.config.sliding_window)
+    return llama.read(model, [model.config.sliding_window] * len(model.model.layers))

@@ -1,59 +1,55 @@
-"""NemotronH: each layer is one of Mamba2, attention without positions, or an ungated MLP."""
+"""NemotronH: each layer is one of Mamba2, attention without positions, an ungated MLP, or a mixture of those MLPs.
 
+NVIDIA's own class, from `trust_remote_code=True`, has the same modules under `backbone`, and other names for the kinds.
+"""
+
+from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import nn
 
 from fastdecode.blocks.base import Block
-from fastdecode.blocks.decoder import Decoder, Layer
-from fastdecode.blocks.mamba2 import Mamba2
+from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.errors import Unsupported
 from fastdecode.families import parts
 
 
-def _mamba2(before: Any, mixer: Any, dtype: torch.dtype) -> Mamba2:
-    if mixer.activation not in ("silu", "swish"):
-        raise Unsupported(f"fastdecode does not support mamba_hidden_act={mixer.activation!r}, only 'silu'")
-    low, high = mixer.time_step_limit
-    return Mamba2(
-        norm=parts.norm(before),
-        into=parts.projection(mixer.in_proj, dtype),
-        conv_weight=parts.tensor(mixer.conv1d.weight[:, 0]),
-        conv_bias=parts.optional(mixer.conv1d.bias),
-        A_log=parts.tensor(mixer.A_log[:, None, None]),
-        D=parts.tensor(mixer.D[:, None]),
-        dt_bias=parts.tensor(mixer.dt_bias[:, None]),
-        dt_limit=(float(low), float(high)),
-        gated_norm=parts.norm(mixer.norm, groups=mixer.intermediate_size // mixer.norm.group_size),
-        out=parts.projection(mixer.out_proj, dtype),
-        heads=mixer.num_heads,
-        head_dim=mixer.head_dim,
-        groups=mixer.n_groups,
-        state_size=mixer.ssm_state_size,
-    )
+def _mlp(before: Any, module: Any) -> Mlp:
+    return parts.mlp(before, [module.up_proj], module.down_proj, module.act_fn, gated=False)
 
 
-def _block(layer: Any, dtype: torch.dtype) -> Block:
-    mixer = layer.mixer
-    if layer.block_type == "linear_attention":
-        return _mamba2(layer.norm, mixer, dtype)
-    if layer.block_type == "full_attention":
-        return parts.attention(layer.norm, mixer, dtype)
-    if layer.block_type == "mlp":
-        up, down = parts.projection(mixer.up_proj, dtype), parts.projection(mixer.down_proj, dtype)
-        return Mlp(parts.norm(layer.norm), up, down, parts.activation(mixer.act_fn))
-    raise Unsupported(
-        f"fastdecode does not support nemotron_h layers of type {layer.block_type!r}, only Mamba2, attention and MLP"
+def _moe(before: Any, module: Any) -> Block:
+    router = module.gate
+    if isinstance(module.experts, nn.ModuleList):
+        raise Unsupported("fastdecode does not support experts that are separate modules, only stacked weights")
+    moe = parts.moe(
+        *(before, router, module.experts),
+        choices=router.top_k,
+        softmax=False,
+        normalise=router.norm_topk_prob,
+        scale=float(router.routed_scaling_factor),
+        bias=parts.tensor(router.e_score_correction_bias),
+        groups=router.num_group,
+        kept_groups=router.topk_group,
     )
+    moe = replace(moe, shared=_mlp(before, module.shared_experts))
+    if isinstance(module.fc1_latent_proj, nn.Identity):
+        return moe
+    return replace(moe, latent=(parts.projection(module.fc1_latent_proj), parts.projection(module.fc2_latent_proj)))
+
+
+def _block(layer: Any) -> Block:
+    kind, before, mixer = layer.block_type, layer.norm, layer.mixer
+    if kind in ("linear_attention", "mamba"):
+        return parts.mamba2(before, mixer)
+    if kind in ("full_attention", "attention"):
+        return parts.attention(before, mixer)
+    if kind in ("mlp", "moe"):
+        return _mlp(before, mixer) if kind == "mlp" else _moe(before, mixer)
+    raise Unsupported(f"fastdecode does not support nemotron_h layers of type {kind!r}")
 
 
 def read(model: Any) -> Decoder:
-    body = model.model
-    dtype = parts.working_dtype(body.embeddings)
-    return Decoder(
-        embedding=parts.embedding(body.embeddings),
-        layers=tuple(Layer((_block(layer, dtype),)) for layer in body.layers),
-        norm=parts.norm(body.norm_f),
-        head=parts.projection(model.lm_head, dtype),
-    )
+    body = model.backbone if hasattr(model, "backbone") else model.model
+    return parts.decoder(body.embeddings, ([_block(layer)] for layer in body.layers), body.norm_f, model.lm_head)

@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +15,9 @@ from fastdecode.engine.session import Session
 from fastdecode.engine.step import plain_modes
 from fastdecode.errors import Obstacle
 from fastdecode.hf import inputs
+from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
-from fastdecode.hf.runtime import ATTRIBUTE, Runtime, runtime_of
+from fastdecode.hf.runtime import ATTRIBUTE, Runtime, inner_model, runtime_of
 from fastdecode.hf.subclass import patched_class
 from fastdecode.ops.registry import BACKENDS, choose_backend
 
@@ -23,11 +25,6 @@ Model = TypeVar("Model")
 
 WARM_LENGTH = 1024
 WARM_PROMPT = 24
-
-
-def _inner(model: Any) -> Any:
-    """The transformers model inside a PEFT wrapper."""
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def _stock_class(model: Any) -> type | None:
@@ -55,6 +52,7 @@ def patch(
     compile: bool | None = None,
     max_length: int | None = None,
     strict: bool = False,
+    prefix_cache_bytes: int | None = None,
 ) -> Model:
     """Make `model.generate` run on fastdecode's kernels, and return the model. No weight is copied.
 
@@ -62,23 +60,26 @@ def patch(
     compile: capture the step with torch.compile. None means yes on a GPU and no on a CPU.
     max_length: pin the cache to this many tokens a row. Without it the cache grows in buckets, with the text.
     strict: raise where a call would otherwise fall back to slower code with a warning.
+    prefix_cache_bytes: keep this much of earlier texts' states, so that a prompt's known beginning isn't read again.
 
     Only this instance changes. Patching again replaces the options. An unsupported model raises a ValueError.
     """
-    inner = _inner(model)
+    inner = inner_model(model)
     if backend not in BACKENDS:
         raise ValueError(f"fastdecode: backend must be one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
     if compile not in (None, True, False):
         raise ValueError(f"fastdecode: compile must be True, False or None, got {compile!r}")
     if max_length is not None:
         _check_count("max_length", max_length)
-    try:
+    if prefix_cache_bytes not in (None, 0):
+        _check_count("prefix_cache_bytes", prefix_cache_bytes)
+    with suppress(Obstacle):  # it may be gone by the first call, which warns if it isn't
         choose_backend(backend, families.read(inner).layout().device)
-    except Obstacle:
-        pass  # it may be gone by the first call, which warns if it isn't
-    options = Options(backend, compile, max_length, bool(strict))
+    if inner.config.model_type in families.REGISTERED:
+        check_description(inner, backend)
+    options = Options(backend, compile, max_length, bool(strict), prefix_cache_bytes or 0)
     if _stock_class(inner) is None:
-        _set_class(inner, patched_class(type(inner)))
+        _set_class(inner, patched_class(inner.__class__))
     if ATTRIBUTE not in vars(inner) or runtime_of(inner).options != options:
         vars(inner)[ATTRIBUTE] = Runtime(options)
     return model
@@ -86,7 +87,7 @@ def patch(
 
 def unpatch(model: Model) -> Model:
     """Put `model` back on stock code, free its caches and captured steps, and return it."""
-    inner = _inner(model)
+    inner = inner_model(model)
     if stock := _stock_class(inner):
         _set_class(inner, stock)
         vars(inner).pop(ATTRIBUTE, None)
@@ -98,7 +99,7 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
 
     Later texts of up to `max_length` tokens then capture nothing. The default is patch's `max_length`, or 1,024.
     """
-    inner = _inner(model)
+    inner = inner_model(model)
     if _stock_class(inner) is None:
         raise ValueError("fastdecode: warmup needs a patched model: call fastdecode.patch(model) first")
     runtime = runtime_of(inner)
@@ -125,7 +126,15 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
     return model
 
 
+def clear_prefix_cache(model: Model) -> Model:
+    """Drop the snapshots that `prefix_cache_bytes` keeps, after a change that fastdecode can't see. Returns the model."""
+    inner = inner_model(model)
+    if _stock_class(inner):
+        runtime_of(inner).clear_prefixes()
+    return model
+
+
 def explain(model: Any) -> Explanation:
     """A printable report: the backend, the captured steps, the memory held, and each fallback with its cause."""
-    inner = _inner(model)
+    inner = inner_model(model)
     return describe(inner, runtime_of(inner) if _stock_class(inner) else None)

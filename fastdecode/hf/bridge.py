@@ -9,10 +9,15 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
-from fastdecode.cache.layout import KV
+from fastdecode.cache.layout import KV, Layout
 from fastdecode.engine.session import Session
 from fastdecode.errors import Obstacle
 from fastdecode.hf.ledger import Ledger
+
+
+def check_layout(layout: Layout) -> None:
+    if others := {name for layer in layout.layers for name in layer} - {"keys", "values", "conv", "ssm"}:
+        raise Obstacle(f"a stock cache has no place for the states {sorted(others)}")
 
 
 def check_convertible(stock: Any) -> None:
@@ -45,7 +50,7 @@ def read(stock: Any, session: Session, fed: Tensor) -> None:
     lengths, position = fed.sum(1), fed.cumsum(1) - 1
     columns = fed.shape[1]
     state = session.reserve(max(1, int(lengths.max())))
-    copies = []
+    copies: list[tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor] | None]] = []
     for index, (specs, tensors) in enumerate(zip(state.layout.layers, state.buffers.layers, strict=True)):
         layer = stock.layers[index] if index < len(stock.layers) else None
         for name, spec in specs.items():
@@ -98,11 +103,12 @@ def write(session: Session, ledger: Ledger, stock: Any, config: Any, start: int)
             held = (fed & (position >= lengths - slots))[:, None, :, None]
             slot = (position % slots)[:, None, :, None]
             stock.update(*(tensors[name].take_along_dim(slot, 2).where(held, 0) for name in ("keys", "values")), index)
-        if "ssm" in tensors:
+        if "conv" in tensors:
             conv = tensors["conv"].transpose(1, 2).to(dtype)
             # Stock counts the columns that it is given, and keeps only the last few.
             stock.update_conv_state(conv[:, :, -1:].expand(-1, -1, count), index, conv_kernel_size=conv.shape[2])
             stock.layers[index].conv_states[0].copy_(conv)
+        if "ssm" in tensors:
             stock.update_recurrent_state(tensors["ssm"], index)
 
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastdecode.blocks.positions import Rotary
 from fastdecode.cache import storage
+from fastdecode.engine import prompts
 from fastdecode.engine.engine import Engine
 from fastdecode.engine.session import Session
 from fastdecode.engine.step import plain_modes
@@ -27,7 +28,8 @@ class LayerState:
     keys: Tensor | None = None  # (batch, kv_heads, slots, head_dim); a row's token p is in slot p % window
     values: Tensor | None = None
     conv: Tensor | None = None  # (batch, taps, channels), the latest inputs, oldest first
-    ssm: Tensor | None = None  # (batch, heads, head_dim, state_size), fp32
+    ssm: Tensor | None = None  # fp32, in stock's shape: for Mamba2, (batch, heads, head_dim, state_size)
+    states: dict[str, Tensor] = field(default_factory=dict)  # all of them by name, a user's own recurrence's too
 
 
 class Cache(transformers.Cache):
@@ -52,7 +54,10 @@ class Cache(transformers.Cache):
         state.shown = True
         state.wipe_unfilled(self._session.lengths)
         views = iter(state.filled(longest))
-        return [LayerState(**{name: next(views) for name in layer}) for layer in state.layout.layers]
+        named = ({name: next(views) for name in layer} for layer in state.layout.layers)
+        return [
+            LayerState(each.get("keys"), each.get("values"), each.get("conv"), each.get("ssm"), each) for each in named
+        ]
 
     @property
     def lengths(self) -> list[int]:
@@ -222,6 +227,9 @@ class Cache(transformers.Cache):
                 with plain_modes(engine.layout.device):
                     earlier = engine.decoder.embed(earlier, engine.now)
             inputs, real = torch.cat([earlier, inputs.to(earlier)], dim=1), torch.cat([revived[:, first:], real], dim=1)
-        logits = session.feed(engine, inputs, real, keep)
+        if not past.columns and inputs.dim() == 2 and keep == 1 and real.any(1).all():
+            logits = prompts.take_in(engine, session, inputs, real)
+        else:
+            logits = session.feed(engine, inputs, real, keep)
         self._ledger = ledger
         return logits

@@ -5,9 +5,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.projection import Plain
 from fastdecode.errors import Obstacle
 from fastdecode.hf.runtime import Runtime
 from fastdecode.native import library
+
+_PACKINGS = {"table4": "bitsandbytes 4-bit", "nested4": "bitsandbytes 4-bit with nested scales"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,6 +22,9 @@ class Explanation:
     cache_bytes: int = 0  # kept between calls; caches that the user holds are not counted
     fast_calls: int = 0  # of `generate`
     fallbacks: dict[str, int] = field(default_factory=dict)  # how often each cause came up
+    acceptance: float | None = None  # the share of draft tokens that held, if there have been any
+    prefix_bytes: int = 0  # in snapshots
+    reused_tokens: int = 0  # of prompts, which came from snapshots
     text: str = ""
 
     def __repr__(self) -> str:
@@ -32,10 +39,25 @@ def _missing() -> list[str]:
     return [reason for reason in (library.why_missing(), triton) if reason]
 
 
+def _projections(decoder: Decoder) -> list[tuple[str, str]]:
+    plain = [part for part in decoder.parts() if isinstance(part, Plain)]
+    read = Counter(_PACKINGS.get(part.packing, part.packing) for part in plain if part.packing != "plain")
+    read.update("adapter" for part in plain for _ in part.adapters)
+    called = Counter(map(_name, decoder.foreign_modules()))
+    kinds = (("in our kernels", read), ("called as modules", called))
+    return [(label, ", ".join(f"{n} × {name}" for name, n in counts.items())) for label, counts in kinds if counts]
+
+
+def _name(module: Any) -> str:
+    """torchao keeps the module, and replaces its weight."""
+    weight = type(getattr(module, "_parameters", {}).get("weight")).__name__
+    return type(module).__name__ + ("" if weight in ("Parameter", "NoneType") else f" ({weight})")
+
+
 def describe(model: Any, runtime: Runtime | None) -> Explanation:
     if runtime is None:
         return Explanation(text=f"fastdecode: this {type(model).__name__} is not patched")
-    report, backend, cache_bytes = runtime.report, None, 0
+    report, backend, cache_bytes, prefix_bytes = runtime.report, None, 0, 0
     rows = []
     try:
         engine = runtime.engine(model)
@@ -46,14 +68,20 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
         cache_bytes = sum(state.nbytes for state in engine.pool.idle)
         detail = f" ({library.variant()}, {library.threads()} threads)" if backend == "native" else ""
         rows.append(("backend", f"{backend}{detail}, {str(layout.dtype).removeprefix('torch.')} on {layout.device}"))
-        if foreign := Counter(type(module).__name__ for module in engine.decoder.foreign_modules()):
-            rows.append(("called as modules", ", ".join(f"{count} × {name}" for name, count in foreign.items())))
+        rows += _projections(engine.decoder)
+        if engine.prefixes.budget:
+            prefix_bytes = engine.prefixes.nbytes
+            held = f"{len(engine.prefixes)} snapshots in {prefix_bytes:,} of {engine.prefixes.budget:,} bytes"
+            rows.append(("prefixes", f"{held}; {report.reused_tokens:,} tokens reused"))
         for state, captures in list(engine.captures.items()):
-            for sampled, capture in list(captures.items()):
-                kind = "sampled" if sampled else "greedy"
+            for (width, sampled), capture in list(captures.items()):
+                kind = ("sampled" if sampled else "greedy") + (f", {width} tokens" if width > 1 else "")
                 rows.append(("step", f"batch {state.batch}, capacity {state.capacity:,}, {kind}: {capture.method}"))
     rows.append(("captures", f"{report.captures}, of which {runtime.programs.compilations} compiled"))
     rows.append(("cache", f"{cache_bytes:,} bytes kept between calls"))
+    acceptance = report.accepted_tokens / report.drafted_tokens if report.drafted_tokens else None
+    if acceptance is not None:
+        rows.append(("drafts", f"acceptance rate {acceptance:.0%}, of {report.drafted_tokens:,} tokens"))
     rows.append(("fast calls", str(report.fast_calls)))
     rows += [("fallback", f"{cause} ({count}×)") for cause, count in report.fallbacks.items()] or [
         ("fallbacks", "none")
@@ -61,4 +89,4 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
     rows += [("missing", reason) for reason in _missing()]
     text = "\n".join([f"fastdecode: {type(model).__name__}", *(f"  {label:<18}{value}" for label, value in rows)])
     counts = (report.captures, runtime.programs.compilations, cache_bytes, report.fast_calls)
-    return Explanation(backend, *counts, dict(report.fallbacks), text)
+    return Explanation(backend, *counts, dict(report.fallbacks), acceptance, prefix_bytes, report.reused_tokens, text)

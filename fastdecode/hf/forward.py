@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from fastdecode import families
 from fastdecode.errors import Obstacle
 from fastdecode.hf import bridge, inputs
 from fastdecode.hf.cache import Cache
@@ -16,7 +17,7 @@ from fastdecode.hf.runtime import runtime_of
 
 
 def forward(model: Any, stock_forward: Callable[..., Any], name: str, cache: Cache, kwargs: dict[str, Any]) -> Any:
-    """`name` is what this version of transformers calls the cache."""
+    """`name` is what the model's own forward calls the cache."""
     ids, embeddings = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
     if (ids is None) == (embeddings is None):
         raise ValueError("fastdecode: pass exactly one of input_ids and inputs_embeds")
@@ -24,7 +25,8 @@ def forward(model: Any, stock_forward: Callable[..., Any], name: str, cache: Cac
     inputs.check_shapes(given, None, 0)
     cache._check_fits(model, len(given))
     try:
-        output = CausalLMOutputWithPast(logits=_fast(model, cache, given, kwargs), **{name: cache})
+        output = CausalLMOutputWithPast(logits=_fast(model, cache, given, kwargs), **{inputs.CACHE_FIELD: cache})
+        setattr(output, name, cache)
     except Obstacle as obstacle:
         runtime_of(model).report.fall_back(str(obstacle))
         output = _through_stock(model, stock_forward, name, cache, given, kwargs)
@@ -56,6 +58,8 @@ def _through_stock(
     model: Any, stock_forward: Callable[..., Any], name: str, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any]
 ) -> Any:
     """Copy the state to a DynamicCache, run stock code on that, and copy the result back."""
+    if not families.defining_class(model).__module__.startswith("transformers."):
+        raise ValueError(f"fastdecode: this call needs {type(model).__name__}'s own code, which can't use our cache")
     batch, columns = given.shape[:2]
     mask = kwargs.get("attention_mask")
     flat = mask is None or (isinstance(mask, torch.Tensor) and mask.dim() <= 2)

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fastdecode.engine.engine import Engine
 from fastdecode.errors import Obstacle
 from fastdecode.hf.ledger import UNKNOWN, Ledger
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
 _SERVED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", *CACHE_NAMES}
 _WITHOUT_EFFECT = {"use_cache", "return_dict", "cache_position"}
 

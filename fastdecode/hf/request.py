@@ -17,6 +17,7 @@ from fastdecode.hf.cache import Cache
 from fastdecode.hf.inputs import Turn
 from fastdecode.hf.ledger import Ledger
 from fastdecode.hf.runtime import runtime_of
+from fastdecode.hf.speculation import CARRIER
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 _SOURCE = "_fastdecode_source"
@@ -24,8 +25,12 @@ _SOURCE = "_fastdecode_source"
 
 def check_config(model: Any, config: Any, mode: Any, kwargs: dict[str, Any]) -> None:
     """Raise `Obstacle` for a `generate` feature that only stock code has."""
-    if mode.value not in _MODES or getattr(config, "is_assistant", False):
-        raise Obstacle(f"{'an assistant' if mode.value in _MODES else mode.value} is not served yet")
+    if isinstance(obstacle := getattr(config, CARRIER, None), Obstacle):
+        raise obstacle
+    if mode.value not in _MODES:
+        raise Obstacle(f"this kind of {mode.value} is not served")
+    if getattr(config, "is_assistant", False):
+        raise Obstacle("the model is the assistant of a call that runs stock code")
     if any(word in (config.cache_implementation or "") for word in ("offloaded", "quantized")):
         raise Obstacle(f"cache_implementation is {config.cache_implementation!r}")
     for name in ("output_attentions", "output_hidden_states"):
@@ -75,10 +80,11 @@ class Request:
 
 def _stand_in(model: Any, engine: Engine, stock: Any, batch: int, mask: Tensor | None) -> Cache:
     bridge.check_convertible(stock)
+    bridge.check_layout(engine.layout)
     if bridge.is_empty(stock):
         return Cache()
     exact, checksum = vars(stock).get(_SOURCE) or (None, None)
-    if exact is not None and checksum.equal(bridge.checksum(stock)):
+    if exact is not None and checksum is not None and checksum.equal(bridge.checksum(stock)):
         return copy.deepcopy(exact)
     if not (columns := bridge.columns_in(stock)):
         raise Obstacle("the stock cache has no attention layer to tell its length")

@@ -31,6 +31,10 @@ def other_criteria(criteria: Any, max_length: int) -> Any:
     return stock.StoppingCriteriaList(each for each in criteria if not is_builtin(each))
 
 
+def are_stop_strings(criteria: Any) -> bool:
+    return all(type(each) is stock.StopStringCriteria for each in criteria)
+
+
 def as_rules(processors: Any, sampled: bool, stops: tuple[int, ...], prompt_columns: int) -> Rules | None:
     """Rules with the effect of `processors`, or None if they have to run on the host."""
     settings: dict[str, Any] = {}

@@ -12,9 +12,11 @@ from fastdecode.engine.engine import Engine, Options
 from fastdecode.engine.report import Report
 from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families.hooks import has_hooks
+from fastdecode.quantization.tensor import PackedTensor
 
 ATTRIBUTE = "_fastdecode"
 PICKLE_FORMAT = 1
+_TORCHS = frozenset(vars(nn.Module()))
 
 
 def _fingerprint(model: Any) -> tuple[list[object], list[object]]:
@@ -35,8 +37,12 @@ def _fingerprint(model: Any) -> tuple[list[object], list[object]]:
         modules += own["_modules"].values()
         objects += own.values()
         marks += (type(module), *own["_forward_hooks"], None, *own["_forward_pre_hooks"])
+        if "base_layer" in own["_modules"]:  # PEFT switches, scales and merges its adapters in place
+            marks += (repr(value) for name, value in own.items() if type(value) in (list, dict) and name not in _TORCHS)
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-            if type(tensor) is nn.Parameter or (tensor is not None and not hasattr(tensor, "__tensor_flatten__")):
+            if isinstance(tensor, PackedTensor):
+                marks += (tensor.codes.data_ptr(), tensor.scales.data_ptr(), tensor.dtype)
+            elif type(tensor) is nn.Parameter or (tensor is not None and not hasattr(tensor, "__tensor_flatten__")):
                 marks += (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
             else:
                 objects.append(tensor)
@@ -65,6 +71,10 @@ class Runtime:
         self._engine: Engine | None = None
         self._seen: tuple[list[object], list[object]] = ([], [])
 
+    def clear_prefixes(self) -> None:
+        if self._engine:
+            self._engine.prefixes.clear()
+
     def engine(self, model: Any) -> Engine:
         """The engine for `model` as it is now. Raises `Obstacle` if there can be none."""
         with self._lock:
@@ -81,8 +91,14 @@ class Runtime:
             if not engine or engine.hooked != hooked or engine.decoder.signature(True) != decoder.signature(True):
                 self._engine = engine = None  # free the old states before making new ones
                 engine = Engine(decoder, self.options, self.report, self.programs, hooked)
+            engine.prefixes.clear()  # what changed may lie inside a module that we only call
             self._engine, self._seen = engine, seen
             return engine
+
+
+def inner_model(model: Any) -> Any:
+    """The transformers model inside a PEFT wrapper."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def runtime_of(model: Any) -> Runtime:

@@ -1,17 +1,20 @@
 """Greedy and sampled generation: our `_sample`."""
 
+import functools
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdecode.blocks.positions import Rotary
-from fastdecode.engine import loop
+from fastdecode.engine import loop, prompts, speculate
+from fastdecode.engine.drafts import Drafter
 from fastdecode.hf import rules as recognise
-from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.ledger import UNKNOWN, Ledger
 from fastdecode.hf.request import Request
+from fastdecode.hf.speculation import CARRIER
 from fastdecode.ops.pick import NO_TOKEN
 
 
@@ -45,6 +48,7 @@ class Sampler:
         self.processors = processors
         self.sampled = bool(config.do_sample)
         self.streamer = streamer
+        self.speculation = getattr(config, CARRIER, None)
         self.stops = recognise.stop_tokens(criteria)
         self.criteria = recognise.other_criteria(criteria, config.max_length)
         # As in stock code, finished rows are padded only if some criterion has an EOS. Otherwise they go on.
@@ -57,10 +61,16 @@ class Sampler:
         request, transcript = self.request, self.transcript
         engine, cache, turn, session = request.engine, request.cache, request.turn, request.cache._session
         assert session is not None
+        from_ids_alone = not cache.get_seq_length() and turn.inputs.dim() == 2
         logits = cache._feed(engine, turn.inputs, turn.new, revived=turn.revived, more=request.budget)[:, 0]
-        rules = self._rules(session.longest)
+        fixed_positions = self._has_fixed_positions(session.longest)
+        drafter = self._drafter(fixed_positions)
+        rules = self._rules() if fixed_positions and (not drafter or self._rows_are_independent()) else None
         if rules is None:
-            source = self._hosted(logits)
+            source = self._hosted(logits, drafter)
+        elif drafter:
+            ends = functools.partial(self._ends, transcript.ids) if self.criteria else None
+            source = speculate.chain(engine, session, logits, rules, request.budget, drafter, ends)
         else:
             ahead = engine.layout.device.type == "cuda" and not self.criteria
             source = loop.chain(engine, session, logits, rules, request.budget, ahead)
@@ -71,36 +81,71 @@ class Sampler:
                     break
                 if ended and rules is not None and self.pad is not None:
                     loop.retire(session, ended)
-        if rules is not None and len(transcript.columns) > 1:
+        if (rules is not None or drafter) and len(transcript.columns) > 1:
             cache._ledger += transcript.ledger(0, -1)
+        if from_ids_alone and len(transcript.columns) > 1:
+            prompts.keep_texts(engine, session, cache._ledger.ids, cache._ledger.fed)
         if self.streamer is not None:
             self.streamer.end()
 
-    def _rules(self, longest: int) -> loop.Rules | None:
-        """The rules under which the device can go from token to token by itself, if it can."""
+    def _has_fixed_positions(self, longest: int) -> bool:
         positions = self.request.engine.decoder.positions
-        if isinstance(positions, Rotary) and positions.limit and longest + self.request.budget - 1 > positions.limit:
-            return None
+        limit = positions.limit if isinstance(positions, Rotary) else None
+        return not limit or longest + self.request.budget - 1 <= limit
+
+    def _rules(self) -> loop.Rules | None:
+        """The rules under which the device can go from token to token by itself, if it can."""
         if self.scores is not None or self.logits is not None:
             return None
         return recognise.as_rules(self.processors, self.sampled, self.stops, self.transcript.ids.shape[1])
 
-    def _hosted(self, logits: Tensor) -> Generator[list[int], None, None]:
-        """The same captured step, with the logits passing through the processors on their way to each token."""
+    def _drafter(self, fixed_positions: bool) -> Drafter | None:
+        engine, ledger = self.request.engine, self.request.cache._ledger
+        if self.speculation is None:
+            return None
+        if engine.hooked or not fixed_positions:
+            cause = (
+                "a hook would see rejected tokens"
+                if engine.hooked
+                else "the text may pass the length where RoPE stretches"
+            )
+            engine.report.warn(f"decoding without drafts, because {cause}")
+            return None
+        known = ledger.fed & (ledger.ids != UNKNOWN)
+        return self.speculation.drafter(
+            engine, [row[mask].tolist() for row, mask in zip(ledger.ids, known, strict=True)]
+        )
+
+    def _rows_are_independent(self) -> bool:
+        """Whether a row can run ahead of the others: its end must follow from its own tokens, and change no other's."""
+        alone = len(self.transcript.running) == 1 or self.pad is not None
+        return not self.criteria or (alone and recognise.are_stop_strings(self.criteria))
+
+    def _ends(self, prompt: Tensor, row: int, tokens: list[int]) -> bool:
+        return bool(self.criteria(torch.cat([prompt[row], prompt.new_tensor(tokens)])[None], None))
+
+    def _hosted(self, logits: Tensor, drafter: Drafter | None) -> Generator[list[int], None, None]:
+        """The same captured steps, with the logits passing through the processors on their way to each token."""
         request, transcript = self.request, self.transcript
         engine, cache, session = request.engine, request.cache, request.cache._session
         assert session is not None
-        for done in range(1, request.budget + 1):
-            logits = logits.to(transcript.ids.device)
-            if self.logits is not None:
-                self.logits += (logits.clone(),)
-            scores = self.processors(transcript.ids, logits)
-            if self.scores is not None:
-                self.scores += (scores,)
-            yield loop.first_pick(engine, session, scores, loop.Rules(self.sampled))[:, 0].tolist()
-            if done < request.budget:
-                new = transcript.ledger(done - 1, done)
-                logits = cache._feed(engine, new.ids, new, more=request.budget - done)[:, 0]
+        lookahead = speculate.Lookahead(engine, session, drafter) if drafter else None
+        with suppress(GeneratorExit):
+            for done in range(1, request.budget + 1):
+                logits = logits.to(transcript.ids.device)
+                if self.logits is not None:
+                    self.logits += (logits.clone(),)
+                scores = self.processors(transcript.ids, logits)
+                if self.scores is not None:
+                    self.scores += (scores,)
+                yield loop.first_pick(engine, session, scores, loop.Rules(self.sampled))[:, 0].tolist()
+                if done < request.budget and lookahead:
+                    logits = lookahead.feed(transcript.columns[-1], transcript.continued[-1], request.budget - done - 1)
+                elif done < request.budget:
+                    new = transcript.ledger(done - 1, done)
+                    logits = cache._feed(engine, new.ids, new, more=request.budget - done)[:, 0]
+        if lookahead:
+            lookahead.settle()
 
     def _accept(self, tokens: list[int]) -> list[int]:
         """Record one token for each row. Returns the rows that a criterion on the host has ended."""

@@ -8,9 +8,10 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from fastdecode.errors import Obstacle
+from fastdecode import families
+from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families.hooks import has_hooks, has_own_forward
-from fastdecode.hf import inputs
+from fastdecode.hf import inputs, speculation
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.forward import forward as forward_with_our_cache
 from fastdecode.hf.request import Request, check_config, open_request
@@ -34,20 +35,22 @@ def _check_loop(model: Any, stock: type, beams: bool, synced_gpus: bool) -> None
     if has_own_forward(model) and (beams or "_original_forward" not in vars(model)):
         raise Obstacle("the model's forward was replaced, by a hook or a patch")
     for name in ("prepare_inputs_for_generation", "_sample"):
-        if not getattr(stock, name).__module__.startswith("transformers."):
+        if not getattr(stock, name).__module__.startswith(("transformers.", families.defining_class(model).__module__)):
             raise Obstacle(f"the model's class overrides {name}")
 
 
 @functools.cache
 def patched_class(stock: Any) -> type:
+    if not hasattr(stock, "_sample"):
+        raise Unsupported(f"fastdecode: {stock.__name__} has no generate(): it must inherit from GenerationMixin")
     signature = inspect.signature(stock.forward)
     positional = list(signature.parameters)[1:]
-    name = next(name for name in inputs.CACHE_NAMES if name in signature.parameters)
+    name = next((name for name in inputs.CACHE_NAMES if name in signature.parameters), inputs.CACHE_FIELD)
 
     @functools.wraps(stock.forward)  # `generate` inspects the signature
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(key in kwargs for key in inputs.CACHE_NAMES):
-            kwargs[name] = inputs.take_cache(kwargs)
+        if (cache := inputs.take_cache(kwargs)) is not None:
+            kwargs[name] = cache
         if not any(isinstance(value, Cache) for value in (*args, kwargs.get(name))):
             return stock.forward(self, *args, **kwargs)
         kwargs.update(zip(positional, args, strict=False))
@@ -61,7 +64,14 @@ def patched_class(stock: Any) -> type:
         if prompt is not None:
             cached = 0 if cache is None or kwargs.get("attention_mask") is None else int(cache.get_seq_length())
             inputs.check_shapes(prompt, kwargs.get("attention_mask"), cached)
+        speculation.take_assistant(self, kwargs)
         return stock.generate(self, *args, **kwargs, **({} if cache is None else {name: cache}))
+
+    def _prepare_generation_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        carried = kwargs.pop(speculation.CARRIER, None)
+        config, model_kwargs = stock._prepare_generation_config(self, *args, **kwargs)
+        speculation.note(config, carried)
+        return config, model_kwargs
 
     def _prepare_cache_for_generation(self: Any, config: Any, kwargs: dict[str, Any], mode: Any, *rest: Any) -> Any:
         """Only the decoding method sees enough to choose a path, so a stock cache waits until one is needed."""
@@ -77,7 +87,7 @@ def patched_class(stock: Any) -> type:
             return None
         try:
             _check_loop(model, stock, config.num_beams > 1, synced_gpus)
-            return open_request(model, input_ids, kwargs.get(name), config, kwargs)
+            return open_request(model, input_ids, inputs.take_cache(dict(kwargs)), config, kwargs)
         except Obstacle as obstacle:
             runtime_of(model).report.fall_back(str(obstacle))
         stock._prepare_cache_for_generation(model, config, kwargs, *deferred)
@@ -103,7 +113,9 @@ def patched_class(stock: Any) -> type:
         if not generation_config.return_dict_in_generate:
             return sampler.transcript.ids
         cache = request.cache if request.stock is None else request.stock
-        return GenerateDecoderOnlyOutput(sampler.transcript.ids, sampler.scores, sampler.logits, **{name: cache})
+        return GenerateDecoderOnlyOutput(
+            sampler.transcript.ids, sampler.scores, sampler.logits, **{inputs.CACHE_FIELD: cache}
+        )
 
     def _beam_search(
         self: Any,
@@ -121,14 +133,29 @@ def patched_class(stock: Any) -> type:
             return stock._beam_search(*arguments, **model_kwargs)
         generation_config.use_cache = True
         with request.serving(self):
-            output = stock._beam_search(*arguments, **(model_kwargs | {name: request.cache, "use_cache": True}))
+            output = stock._beam_search(
+                *arguments, **(model_kwargs | {name: None, inputs.CACHE_FIELD: request.cache, "use_cache": True})
+            )
         if request.stock is not None and generation_config.return_dict_in_generate:
-            output[name] = request.stock
+            output[inputs.CACHE_FIELD] = request.stock
         return output
 
-    def prepare_inputs_for_generation(self: Any, input_ids: Tensor, inputs_embeds: Any = None, **kwargs: Any) -> Any:
-        """`generate` refuses `inputs_embeds` unless this signature names it, and NemotronH's own doesn't."""
-        return stock.prepare_inputs_for_generation(self, input_ids, inputs_embeds=inputs_embeds, **kwargs)
+    def prepare_inputs_for_generation(
+        self: Any, input_ids: Tensor, *args: Any, inputs_embeds: Any = None, **kwargs: Any
+    ) -> Any:
+        """Some families' own drop the cache or the mask. `generate` refuses `inputs_embeds` unless this names it."""
+        if inputs_embeds is not None:
+            kwargs["inputs_embeds"] = inputs_embeds
+        if not any(isinstance(kwargs.get(key), Cache) for key in inputs.CACHE_NAMES):
+            return stock.prepare_inputs_for_generation(self, input_ids, *args, **kwargs)
+        kwargs[inputs.CACHE_FIELD] = inputs.take_cache(kwargs)
+        return GenerationMixin.prepare_inputs_for_generation(self, input_ids, *args, **kwargs)
+
+    def _validate_model_kwargs(self: Any, kwargs: dict[str, Any]) -> None:
+        """A class of the user's own need not name a cache or a mask for the fast path to take them."""
+        stock._validate_model_kwargs(
+            self, {key: kwargs[key] for key in kwargs.keys() - {*inputs.CACHE_NAMES, "attention_mask"}}
+        )
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         """`.to(...)` must free the old weights, and `.to` that moves nothing must keep the captured steps."""
@@ -141,10 +168,8 @@ def patched_class(stock: Any) -> type:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return new_patched, (stock,), self.__getstate__()
 
-    assert issubclass(stock, GenerationMixin)
-    methods = (forward, generate, _prepare_cache_for_generation, _sample, _beam_search, _apply, __reduce_ex__)
+    methods = [forward, generate, _sample, _beam_search, _apply, __reduce_ex__, _validate_model_kwargs]
+    methods += [_prepare_generation_config, _prepare_cache_for_generation, prepare_inputs_for_generation]
     body = {method.__name__: method for method in methods}
-    if "inputs_embeds" not in inspect.signature(stock.prepare_inputs_for_generation).parameters:
-        body["prepare_inputs_for_generation"] = prepare_inputs_for_generation
     identity = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     return type(stock.__name__, (stock,), {**body, **identity, "_patched": stock})

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fastdecode.engine.capture import TapedStep
+from fastdecode.engine.capture import Taped
 from fastdecode.engine.session import Session
 from fastdecode.engine.step import plain_modes
 from fastdecode.hf.api import patch, unpatch
@@ -62,7 +62,7 @@ def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) 
         state.buffers.active.fill_(1)
         replay = engine.capture(state, sampled=False).replay
         replay()
-        if isinstance(replay, TapedStep):
+        if isinstance(replay, Taped):
             for name, time in (entry for _ in range(steps) for entry in replay.tape.profile()):
                 calls[name] += 1
                 seconds[name] += time

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SHAPES: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("shapes.json").read_text())
+_NOISE = 1_000_003  # values that are drawn and then repeated: a prime, so that no two rows of a weight are equal
 
 
 def skeleton(shape: str | dict[str, Any], dtype: torch.dtype) -> Any:
@@ -24,14 +25,19 @@ def random_model(shape: str | dict[str, Any], dtype: torch.dtype, device: torch.
     model = skeleton(shape, dtype).to_empty(device=device)
     model.tie_weights()
     generator = torch.Generator(device).manual_seed(0)
-    for name, parameter in model.named_parameters():
-        if parameter.dim() > 1:
-            bound = (3 / parameter[0].numel()) ** 0.5
-            parameter.uniform_(-bound, bound, generator=generator)
-        else:
+    noise = torch.empty(_NOISE, dtype=dtype, device=device).uniform_(-(3**0.5), 3**0.5, generator=generator)
+    for index, (name, parameter) in enumerate(model.named_parameters()):
+        if parameter.dim() == 1:
             parameter.fill_(-3.0 if name.endswith("dt_bias") else 0.1 if name.endswith("bias") else 1.0)
+            continue
+        scaled = noise.roll(index * 7919) * parameter.shape[-1] ** -0.5
+        for part in parameter.view(-1).split(_NOISE):
+            part.copy_(scaled[: len(part)])
     for module in model.modules():
-        if hasattr(module, "inv_freq"):
+        if type(module).__name__.endswith("RotaryEmbedding"):
             for name, buffer in type(module)(module.config).named_buffers():
                 setattr(module, name, buffer.to(device))
+            continue
+        for buffer in module.buffers(recurse=False):
+            buffer.fill_(1.0)
     return model

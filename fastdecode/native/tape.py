@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,13 +18,13 @@ from torch import Tensor
 from fastdecode.native import library
 
 # These mirror `Tensor`, `Call` and `Dtype` in csrc/call.h.
-_RANK, _TENSORS, _SCALARS = 5, 12, 6
+_RANK, _SCALARS = 5, 12
 _TENSOR = struct.Struct(f"Qq{_RANK}q{_RANK}q")
-_HEADER = struct.Struct(f"q{_SCALARS}d")
+_HEADER = struct.Struct(f"2q{_SCALARS}d")
 _ABSENT = bytes(_TENSOR.size)
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3, torch.int64: 4, torch.bool: 5}
+_ORDER = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool, torch.uint8)
+_DTYPES = {dtype: number for number, dtype in enumerate(_ORDER)}
 _PADDING = [(0,) * (_RANK - rank) for rank in range(_RANK + 1)]
-_CALL_BYTES = _HEADER.size + _TENSORS * _TENSOR.size
 _LINE = 16  # floats in a cache line
 
 _recording = threading.local()
@@ -42,12 +43,18 @@ def _describe(tensor: Tensor | None) -> bytes:
 
 
 def encode(name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> bytes:
-    header = _HEADER.pack(_op_number(name), *scalars, *[0.0] * (_SCALARS - len(scalars)))
-    return b"".join([header, *map(_describe, tensors), _ABSENT * (_TENSORS - len(tensors))])
+    header = _HEADER.pack(_op_number(name), len(tensors), *scalars, *[0.0] * (_SCALARS - len(scalars)))
+    return b"".join([header, *map(_describe, tensors)])
 
 
-def _run(calls: bytes, seconds: ctypes.Array[ctypes.c_double] | None = None) -> None:
-    if library.load().fastdecode_run(calls, len(calls) // _CALL_BYTES, library.threads(), seconds):
+@dataclass
+class _Calls:
+    encoded: bytes
+    count: int = 1
+
+
+def _run(calls: _Calls, seconds: ctypes.Array[ctypes.c_double] | None = None) -> None:
+    if library.load().fastdecode_run(calls.encoded, calls.count, library.threads(), seconds):
         raise MemoryError("the native kernels could not allocate their scratch memory")
 
 
@@ -58,7 +65,7 @@ class Tape:
     """
 
     def __init__(self) -> None:
-        self._segments: list[bytes | Callable[[], object]] = []
+        self._segments: list[_Calls | Callable[[], object]] = []
         self._names: list[str] = []
         self._buffers: list[np.ndarray] = []
         self._free: dict[int, list[np.ndarray]] = defaultdict(list)
@@ -74,7 +81,7 @@ class Tape:
 
     def replay(self) -> None:
         for segment in self._segments:
-            if isinstance(segment, bytes):
+            if isinstance(segment, _Calls):
                 _run(segment)
             else:
                 segment()
@@ -83,8 +90,8 @@ class Tape:
         """Replay, and return the name and the seconds of each native call."""
         times: list[float] = []
         for segment in self._segments:
-            if isinstance(segment, bytes):
-                seconds = (ctypes.c_double * (len(segment) // _CALL_BYTES))()
+            if isinstance(segment, _Calls):
+                seconds = (ctypes.c_double * segment.count)()
                 _run(segment, seconds)
                 times.extend(seconds)
             else:
@@ -97,10 +104,11 @@ class Tape:
 
     def add_call(self, name: str, encoded: bytes) -> None:
         self._names.append(name)
-        if self._segments and isinstance(self._segments[-1], bytes):
-            self._segments[-1] += encoded
+        if self._segments and isinstance(self._segments[-1], _Calls):
+            self._segments[-1].encoded += encoded
+            self._segments[-1].count += 1
         else:
-            self._segments.append(encoded)
+            self._segments.append(_Calls(encoded))
 
     def add_python(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         result = self.allocate(shape)
@@ -137,7 +145,7 @@ def call(name: str, result: Tensor, arguments: Sequence[Tensor | None], scalars:
     if tape := _tape():
         tape.add_call(name, encoded)
     else:
-        _run(encoded)
+        _run(_Calls(encoded))
     return result
 
 

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from fastdecode import native
+from fastdecode.ops import norm as norm_op
 from fastdecode.ops.checks import FLOAT32, INT32, Check, as_activation, packed, valid_tokens, wide
 from fastdecode.ops.registry import choose_backend, like_first, register, triton_kernels
 
 _SCORES_AT_ONCE = 1 << 24  # bounds the reference's memory, whatever the capacity
 
 
-def _rotate(x: Tensor, rotation: Tensor | None) -> Tensor:
+def _prepare(x: Tensor, rotation: Tensor | None, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    x = wide(x) if weight is None else norm_op.reference(wide(x), None, weight, None, eps, 1, False, offset=offset)
     if rotation is None:
         return x
     half = rotation.shape[-1]
@@ -31,12 +33,18 @@ def reference(
     key_bias: Tensor | None,
     scale: float,
     window: int,
+    commit: bool = True,
+    cap: float = 0.0,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
 ) -> Tensor:
     batch, tokens, kv_heads, group, _ = q.shape
     capacity = keys.shape[2]
     window = min(window or capacity, capacity)
-    queries = _rotate(wide(q), rotation) * scale
-    new_keys = _rotate(wide(k), rotation).to(keys.dtype).transpose(1, 2)
+    queries = _prepare(q, rotation, q_norm, eps, offset) * scale
+    new_keys = _prepare(k, rotation, k_norm, eps, offset).to(keys.dtype).transpose(1, 2)
     new_values = v.to(values.dtype).transpose(1, 2)
     valid = valid_tokens(counts, q)
     start = lengths.clamp(min=0).long()[:, None]
@@ -56,6 +64,8 @@ def reference(
     for first in range(0, tokens, block):
         part = slice(first, first + block)
         scores = torch.einsum("btkgd,bksd->bkgts", queries[:, part], all_keys)
+        if cap:
+            scores = (scores / cap).tanh() * cap
         if key_bias is not None:
             bias = key_bias[:, position.clamp(0, key_bias.shape[1] - 1)]
             scores = scores + bias.transpose(0, 1).reshape(batch, kv_heads, group, 1, -1)
@@ -65,12 +75,81 @@ def reference(
         mixed = torch.einsum("bkgts,bksd->btkgd", weights, all_values)
         out[:, part] = mixed.where(valid[:, part, None, None, None], 0)
 
+    if commit:
+        append_reference(k, v, keys, values, lengths, counts, rotation, k_norm, eps, offset)
+    return out
+
+
+def append_reference(
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    counts: Tensor | None,
+    rotation: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+    offset: float,
+) -> None:
+    capacity, start = keys.shape[2], lengths.clamp(min=0).long()[:, None]
+    end = start + valid_tokens(counts, k).sum(1, keepdim=True)
+    filled = min(capacity, int(end.max())) if k.is_cpu else capacity
+    slots = torch.arange(filled, device=k.device)
     token = end - 1 - (end - 1 - slots) % capacity - start  # the new token that ends up in each slot, if any
     written = (token >= 0)[:, None, :, None]
     source = token.clamp(min=0)[:, None, :, None]
-    for cache, fresh in ((keys, new_keys), (values, new_values)):
+    for cache, new in ((keys, _prepare(k, rotation, k_norm, eps, offset)), (values, v)):
+        fresh = new.to(cache.dtype).transpose(1, 2)
         cache[:, :, :filled] = fresh.take_along_dim(source, dim=2).where(written, cache[:, :, :filled])
-    return out
+
+
+def _check_new(
+    check: Check,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    counts: Tensor | None,
+    rotation: Tensor | None,
+    k_norm: Tensor | None,
+) -> None:
+    check.tensor("k", k, ("batch", "T", "kv_heads", "head_dim"), check.activations)
+    batch, tokens, kv_heads, head_dim = k.shape
+    check.tensor("v", v, k.shape, check.activations)
+    check.tensor("the key cache", keys, (batch, kv_heads, "capacity", head_dim), layout="contiguous")
+    check.tensor("the value cache", values, keys.shape, (keys.dtype,), "contiguous")
+    check.tensor("lengths", lengths, (batch,), INT32)
+    check.tensor("counts", counts, (batch,), INT32)
+    check.tensor("rotation", rotation, (batch, tokens, 2, "half"), FLOAT32, "contiguous")
+    check.tensor("k_norm", k_norm, (head_dim,))
+    rotated = 0 if rotation is None else 2 * rotation.shape[3]
+    check.that(rotated <= head_dim, f"at most {head_dim} channels can be rotated, got {rotated}")
+
+
+@register(fake=lambda *_: None, mutates=("keys", "values"))
+def append(
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    counts: Tensor | None,
+    rotation: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+    offset: float,
+    backend: str,
+) -> None:
+    """Change the cache as `attention` does, and attend to nothing."""
+    tensors = (k, v, keys, values, lengths, counts, rotation)
+    _check_new(Check("append", k, backend), *tensors, k_norm)
+    if backend == "native":  # k stands in for the result and for the queries, which are never touched
+        scalars = [1.0, 0, 0.0, True, eps, 1, False, 1.0, offset]
+        native.call("append", k, [k[:, :, :, None], *tensors, None, None, k_norm], scalars)
+    else:
+        (triton_kernels("attention").append if backend == "triton" else append_reference)(*tensors, k_norm, eps, offset)
 
 
 @register(fake=like_first, mutates=("keys", "values"))
@@ -87,8 +166,14 @@ def attention(
     scale: float,
     window: int,
     backend: str,
+    commit: bool = True,
+    cap: float = 0.0,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
 ) -> Tensor:
-    """Attend from T new tokens a row to the cache and to each other, and append them to the cache.
+    """Attend from T new tokens a row to the cache and to each other, and if `commit` append them to the cache.
 
     q and the result: (batch, T, kv_heads, group, head_dim). k, v: (batch, T, kv_heads, head_dim).
     keys, values: (batch, kv_heads, capacity, head_dim), mutated. Position p lives in slot p % capacity; slots that
@@ -99,27 +184,24 @@ def attention(
     rotation: (batch, T, 2, half), cos then sin. It rotates channel i with i + half, and leaves those past 2·half.
     key_bias: (heads, positions), added to the scaled score of the key at that position (clamped to the table).
     window: a query sees min(window, capacity) keys, its own included. 0 means the capacity.
+    cap: unless it is 0, a scaled score becomes cap·tanh(score / cap), before its bias.
+    q_norm, k_norm: (head_dim,), the weights, less `offset`, of an RMSNorm of each head before it is rotated.
     """
     check = Check("attention", q, backend)
     check.tensor("q", q, ("batch", "T", "kv_heads", "group", "head_dim"), check.activations)
     batch, tokens, kv_heads, group, head_dim = q.shape
     check.tensor("k", k, (batch, tokens, kv_heads, head_dim), check.activations)
-    check.tensor("v", v, k.shape, check.activations)
-    check.tensor("the key cache", keys, (batch, kv_heads, "capacity", head_dim), layout="contiguous")
-    check.tensor("the value cache", values, keys.shape, (keys.dtype,), "contiguous")
-    check.tensor("lengths", lengths, (batch,), INT32)
-    check.tensor("counts", counts, (batch,), INT32)
-    check.tensor("rotation", rotation, (batch, tokens, 2, "half"), FLOAT32, "contiguous")
+    _check_new(check, k, v, keys, values, lengths, counts, rotation, k_norm)
+    check.tensor("q_norm", q_norm, (head_dim,))
     check.tensor("key_bias", key_bias, (kv_heads * group, "positions"), FLOAT32, "contiguous")
-    rotated = 0 if rotation is None else 2 * rotation.shape[3]
-    check.that(rotated <= head_dim, f"at most {head_dim} channels can be rotated, got {rotated}")
     check.that(window >= 0, f"window must not be negative, got {window}")
     window = min(window, keys.shape[2])
     tensors = (q, k, v, keys, values, lengths, counts, rotation, key_bias)
     if backend == "native":
-        return native.call("attention", native.empty(q.shape), tensors, [scale, window])
+        scalars = [scale, window, cap, commit, eps, 1, False, 1.0, offset]
+        return native.call("attention", native.empty(q.shape), [*tensors, q_norm, k_norm], scalars)
     run = triton_kernels("attention").attention if backend == "triton" else reference
-    return run(*tensors, scale, window)
+    return run(*tensors, scale, window, commit, cap, q_norm, k_norm, eps, offset)
 
 
 @torch.no_grad()

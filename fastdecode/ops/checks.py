@@ -14,6 +14,13 @@ INT32 = (torch.int32,)
 Size = int | tuple[int, ...] | str
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
+_LAYOUTS = {
+    "contiguous": "be contiguous",
+    "rows": "have a last stride of 1",
+    "even rows": "have a last stride of 1 and evenly spaced rows",
+    "distinct": "not be expanded",
+}
+
 
 class Check:
     """Checks the arguments of one call against the device of its first tensor."""
@@ -39,7 +46,9 @@ class Check:
         dtypes: Sequence[torch.dtype] = FLOATS,
         layout: str = "rows",
     ) -> None:
-        """`layout` is "contiguous", "rows" (the last stride is 1), "distinct" (not expanded) or "any"."""
+        """`layout` is "contiguous", "rows" (the last stride is 1), "even rows" (equally far apart, too), "distinct"
+        (not expanded) or "any".
+        """
         if tensor is None:
             return
         if not isinstance(tensor, Tensor):
@@ -54,8 +63,7 @@ class Check:
         if tensor.layout != torch.strided:
             raise TypeError(f"{self.op}: {name} must be dense, got {tensor.layout}")
         if not _laid_out(tensor, layout):
-            expected = {"rows": "have a last stride of 1", "distinct": "not be expanded"}.get(layout, "be contiguous")
-            raise ValueError(f"{self.op}: {name} must {expected}, got strides {tensor.stride()}")
+            raise ValueError(f"{self.op}: {name} must {_LAYOUTS[layout]}, got strides {tensor.stride()}")
         if tensor.untyped_storage().nbytes() == 0:
             raise ValueError(f"{self.op}: {name} must hold data, but its storage has been freed")
 
@@ -71,6 +79,9 @@ def _laid_out(tensor: Tensor, layout: str) -> bool:
         return tensor.is_contiguous()
     if layout == "rows":
         return tensor.stride(-1) == 1 or tensor.shape[-1] == 1
+    if layout == "even rows":
+        even = tensor.dim() < 3 or 1 in tensor.shape[:2] or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
+        return even and _laid_out(tensor, "rows")
     if layout == "distinct":
         return all(stride > 0 or size == 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return True

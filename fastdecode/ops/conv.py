@@ -10,28 +10,48 @@ from fastdecode.ops.registry import choose_backend, like_first, register, triton
 
 
 def reference(
-    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor | None, silu: bool
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    counts: Tensor | None,
+    silu: bool,
+    commit: bool = True,
+    before: Tensor | None = None,
+    after: Tensor | None = None,
 ) -> Tensor:
     tokens, kept, taps = x.shape[1], state.shape[1], weight.shape[1]
     valid = valid_tokens(counts, x)
-    history = torch.cat([wide(state), wide(x)], dim=1)
+    history = torch.cat([wide(state), wide(x) if before is None else wide(x) * before], dim=1)
     first = kept - taps + 1
     y = torch.stack([history[:, first + tap : first + tap + tokens] * weight[:, tap] for tap in range(taps)]).sum(0)
     if bias is not None:
         y = y + bias
     latest = valid.sum(1, keepdim=True) + torch.arange(kept, device=x.device)
-    state.copy_(history.take_along_dim(latest[:, :, None], dim=1))
-    return (F.silu(y) if silu else y).where(valid[:, :, None], 0).to(x.dtype).contiguous()
+    if commit:
+        state.copy_(history.take_along_dim(latest[:, :, None], dim=1))
+    y = F.silu(y) if silu else y
+    return (y if after is None else y * after).where(valid[:, :, None], 0).to(x.dtype).contiguous()
 
 
 @register(fake=like_first, mutates=("state",))
 def conv(
-    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, counts: Tensor | None, silu: bool, backend: str
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    counts: Tensor | None,
+    silu: bool,
+    backend: str,
+    commit: bool = True,
+    before: Tensor | None = None,
+    after: Tensor | None = None,
 ) -> Tensor:
     """Convolve each channel over time, and leave the latest inputs in `state`.
 
     x and the result: (batch, T, channels). weight: (channels, taps), the last tap on the current token.
-    state: (batch, kept, channels) in any strides, oldest first, kept ≥ taps - 1, mutated.
+    state: (batch, kept, channels) in any strides, oldest first, kept ≥ taps - 1, mutated if `commit`.
+    before, after: like x. They multiply the input and the result, which makes it LFM2's gated short convolution.
     counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
     """
     check = Check("conv", x, backend)
@@ -43,10 +63,14 @@ def conv(
     check.that(state.shape[1] >= needed, f"the state must keep at least {needed} inputs, got {state.shape[1]}")
     check.tensor("bias", bias, (channels,))
     check.tensor("counts", counts, (batch,), INT32)
+    check.tensor("before", before, x.shape, check.activations)
+    check.tensor("after", after, x.shape, check.activations)
     if backend == "native":
-        return native.call("conv", native.empty(x.shape), [x, state, weight, bias, counts], [silu])
+        return native.call(
+            "conv", native.empty(x.shape), [x, state, weight, bias, counts, before, after], [silu, commit]
+        )
     run = triton_kernels("conv").conv if backend == "triton" else reference
-    return run(x, state, weight, bias, counts, silu)
+    return run(x, state, weight, bias, counts, silu, commit, before, after)
 
 
 def _channels_first(

@@ -6,49 +6,79 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops.checks import Check, as_activation, packed, wide
-from fastdecode.ops.registry import choose_backend, like_first, register, triton_kernels
+from fastdecode.ops.registry import choose_backend, register, triton_kernels
 
 
 def reference(
-    x: Tensor, gate: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, groups: int, center: bool
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    groups: int,
+    center: bool,
+    factor: float = 1.0,
+    offset: float = 0.0,
+    gate_last: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    y = wide(x) if gate is None else wide(x) * F.silu(wide(gate))
-    y = y.unflatten(-1, (groups, -1))
+    opened = 1.0 if gate is None else F.silu(wide(gate))
+    y = (wide(x) if gate_last else wide(x) * opened).unflatten(-1, (groups, -1))
     if center:
         y = y - y.mean(-1, keepdim=True)
-    y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)).flatten(-2) * weight
-    return (y if bias is None else y + bias).to(x.dtype).contiguous()
+    scales = 1.0 if weight is None else wide(weight).view(-1, y.shape[-1])
+    y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * (scales * factor + offset)).flatten(-2)
+    if bias is not None:
+        y = y + bias
+    if gate_last:
+        y = y * opened
+    return (y.to(x.dtype) if residual is None else (y + residual).to(residual.dtype)).contiguous()
 
 
-def check_norm(check: Check, width: int, weight: Tensor | None, bias: Tensor | None, groups: int) -> None:
-    check.tensor("the norm's weight", weight, (width,))
-    check.tensor("the norm's bias", bias, (width,))
+def check_norm(
+    check: Check, width: int, weight: Tensor | None, bias: Tensor | None, groups: int, shared: bool = False
+) -> None:
     check.that(groups > 0 and width % groups == 0, f"the number of groups must divide the width {width}, got {groups}")
+    check.tensor("the norm's weight", weight, ((width, width // groups) if shared and groups > 1 else width,))
+    check.tensor("the norm's bias", bias, (width,))
 
 
-@register(fake=like_first)
+def _fake(x: Tensor, *rest: object) -> Tensor:
+    residual = rest[10] if len(rest) > 10 else None
+    return x.new_empty(x.shape, dtype=residual.dtype if isinstance(residual, Tensor) else x.dtype)
+
+
+@register(fake=_fake)
 def norm(
     x: Tensor,
     gate: Tensor | None,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
     groups: int,
     center: bool,
     backend: str,
+    factor: float = 1.0,
+    offset: float = 0.0,
+    gate_last: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """Normalise x·silu(gate) within each of `groups` equal slices, then scale and shift. `center` makes it LayerNorm.
 
-    x, gate and the result: (batch, T, width). weight, bias: (width,).
+    x, gate, residual and the result: (batch, T, width). bias: (width,). weight: the same, or one group's width for
+    all groups; the scale is weight·factor + offset. With `gate_last` the gate multiplies the normalised x. The
+    residual is added last, and the result has its dtype.
     """
     check = Check("norm", x, backend)
     check.tensor("x", x, ("batch", "T", "width"), check.activations)
     check.tensor("gate", gate, x.shape, check.activations)
-    check_norm(check, x.shape[2], weight, bias, groups)
+    check.tensor("residual", residual, x.shape, check.activations, "contiguous")
+    check_norm(check, x.shape[2], weight, bias, groups, shared=True)
     if backend == "native":
-        return native.call("norm", native.empty(x.shape), [x, gate, weight, bias], [eps, groups, center])
+        scalars = [eps, groups, center, factor, offset, gate_last]
+        return native.call("norm", native.empty(x.shape), [x, gate, weight, bias, residual], scalars)
     run = triton_kernels("norm").norm if backend == "triton" else reference
-    return run(x, gate, weight, bias, eps, groups, center)
+    return run(x, gate, weight, bias, eps, groups, center, factor, offset, gate_last, residual)
 
 
 @torch.no_grad()
@@ -72,6 +102,7 @@ def gated_rms_norm(
     width = x.shape[-1]
     size = width if group_size is None else group_size
     check.that(size > 0 and width % size == 0, f"group_size must divide the width {width}, got {size}")
+    check.tensor("weight", weight, (width,), layout="any")
     rows = as_activation(x.reshape(1, -1, width), backend)
     gate = None if z is None else as_activation(z.reshape(1, -1, width), backend)
     return norm(rows, gate, packed(weight), None, eps, width // size, False, backend).view(x.shape).to(x.dtype)

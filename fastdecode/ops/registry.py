@@ -14,12 +14,12 @@ from fastdecode.native import library
 
 BACKENDS = ("auto", "triton", "native", "reference")
 
-Function = TypeVar("Function", bound=Callable[..., torch.Tensor])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _namespace = torch.library.Library("fastdecode", "DEF")
 
 
-def register(*, fake: Callable[..., torch.Tensor], mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+def register(*, fake: Callable[..., object], mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
     """Make a function the op `fastdecode::<name>`, opaque to torch.compile. `fake` allocates its result.
 
     `triton_op` would not do: it copies mutated state, widens floats to fp64, and can't be compiled on a CPU.
@@ -35,7 +35,7 @@ def register(*, fake: Callable[..., torch.Tensor], mutates: tuple[str, ...] = ()
     return decorate
 
 
-def like_first(x: torch.Tensor, *_: object) -> torch.Tensor:
+def like_first(x: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
     """A contiguous result with the shape and dtype of an op's first argument."""
     return x.new_empty(x.shape)
 

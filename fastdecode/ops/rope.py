@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import FLOAT32, INT32, Check
+from fastdecode.ops.checks import INT32, Check
 from fastdecode.ops.registry import runs_natively
 
 
@@ -19,7 +19,7 @@ def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, backen
         return torch.stack([angles.cos(), angles.sin()], dim=2) * scale
     check = Check("rope", lengths, backend)
     check.tensor("lengths", lengths, ("batch",), INT32)
-    check.tensor("frequencies", frequencies, (len(lengths), "half"), FLOAT32)
+    check.tensor("frequencies", frequencies, (len(lengths), "half"))
     return native.call(
         "rope", native.empty((len(lengths), tokens, 2, frequencies.shape[1])), [lengths, frequencies], [scale]
     )

@@ -1,4 +1,4 @@
-"""The selective state-space recurrence of Mamba2, for one token or many."""
+"""The selective state-space recurrence of Mamba and Mamba2, for one token or many."""
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ def reference(
     softplus: bool,
     dt_min: float,
     dt_max: float,
+    commit: bool = True,
 ) -> Tensor:
     inputs = wide(x)
     valid = valid_tokens(counts, x)
@@ -42,9 +43,9 @@ def reference(
         updated = current * (step * A).exp() + step * inputs[:, t, :, :, None] * B[:, t, :, None]
         current = updated.where(valid[:, t, None, None, None], current)
         steps.append((current * C[:, t, :, None]).sum(-1))
-    if slots is None:
+    if commit and slots is None:
         state.copy_(current)
-    else:
+    elif commit and slots is not None:
         state[slots[placed]] = current[placed].to(state.dtype)
     y = torch.stack(steps, dim=1)
     if D is not None:
@@ -72,13 +73,14 @@ def ssm(
     dt_min: float,
     dt_max: float,
     backend: str,
+    commit: bool = True,
 ) -> Tensor:
     """For each token: state = state·exp(Δ·A) + Δ·x⊗B, and y = (state·C + D·x)·silu(z).
 
     Δ = clamp(softplus(dt + dt_bias), dt_min, dt_max). With `a_is_log`, A stands for -exp(A).
     x, z and the result: (batch, T, heads, head_dim). B, C: (batch, T, groups, size).
-    state: (batch, heads, head_dim, size), mutated. With `slots` (batch,), row i uses state[slots[i]], and a slot
-        out of range skips the row.
+    state: (batch, heads, head_dim, size), mutated if `commit`. With `slots` (batch,), row i uses state[slots[i]],
+        and a slot out of range skips the row.
     dt: (batch, T, heads, head_dim). A: (heads, head_dim, size). D, dt_bias: (heads, head_dim). In these four, any
         strides do, and head_dim and size may be 1. That is Mamba2's case, which needs one exponential a head.
     counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
@@ -100,6 +102,6 @@ def ssm(
     check.tensor("slots", slots, (batch,), INT32)
     tensors = (x, state, dt, A, B, C, D, z, dt_bias, counts, slots)
     if backend == "native":
-        return native.call("ssm", native.empty(x.shape), tensors, [a_is_log, softplus, dt_min, dt_max])
+        return native.call("ssm", native.empty(x.shape), tensors, [a_is_log, softplus, dt_min, dt_max, commit])
     run = triton_kernels("ssm").ssm if backend == "triton" else reference
-    return run(*tensors, a_is_log, softplus, dt_min, dt_max)
+    return run(*tensors, a_is_log, softplus, dt_min, dt_max, commit)

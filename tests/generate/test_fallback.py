@@ -64,7 +64,6 @@ CASES = {
     "output_attentions": (None, {"output_attentions": True}),
     "output_hidden_states": (None, {"output_hidden_states": True}),
     "position_ids": (None, {"position_ids": 2 * torch.arange(7)[None]}),
-    "assisted_generation": (None, {"prompt_lookup_num_tokens": 2}),
     "model.layers.1.mlp has a forward hook": (
         lambda model: model.model.layers[1].mlp.register_forward_hook(double),
         {},

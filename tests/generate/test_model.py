@@ -54,8 +54,8 @@ def unsupported_models():
     yield AutoModel.from_config(build("llama").config), "LlamaModel.*AutoModelForCausalLM"
     yield build("llama", hidden_act="mish"), "Mish"
     yield build("nemotron_h", mamba_hidden_act="relu"), "mamba_hidden_act"
-    experts = {"moe_intermediate_size": 4, "moe_shared_expert_intermediate_size": 4}
-    yield build("nemotron_h", hybrid_override_pattern="ME*", **experts), "moe"
+    yield build("mamba2", hidden_act="gelu"), "hidden_act"
+    yield build("gemma3_text", use_bidirectional_attention=True), "use_bidirectional_attention"
 
 
 def test_an_unsupported_model_is_refused_and_untouched():

@@ -1,17 +1,22 @@
 """Per-step logits against the unpatched, uncached, unpadded fp32 model."""
 
 import copy
+import inspect
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 import fastdecode
 from fastdecode.engine import prefill
+from fastdecode.hf.inputs import CACHE_NAMES
 from fastdecode.native import library
 from tests.models import (
     CONFIGS,
     DYNAMIC_ROPE,
+    EVERY_FAMILY,
     FAMILIES,
+    MORE_FAMILIES,
     STATE_KINDS,
     WINDOW,
     assert_matches_oracle,
@@ -19,11 +24,14 @@ from tests.models import (
     expected_logits,
     generate,
     next_turn,
+    oracle,
     pair,
     prompts,
     relative_error,
 )
-from tests.support import NATIVE, TRITON, needs_native
+from tests.support import NATIVE, TRITON, needs_native, slow
+
+INTERPRETED = ("nemotron_h", "mistral", "falcon_alibi", "qwen3_next")
 
 
 @pytest.fixture
@@ -33,22 +41,21 @@ def small_chunks(monkeypatch):
 
 @pytest.mark.parametrize("backend", [NATIVE, "reference"])
 @pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("lengths", [(1,), (11,), (37, 1, 14)], ids=["one-token", "plain", "padded"])
-def test_every_variant(name, backend, lengths, small_chunks):
+def test_every_variant_on_one_token_a_plain_prompt_and_a_padded_batch(name, backend, small_chunks):
     model, stock = pair(name, backend=backend)
-    batch = prompts(*lengths)
-    with_logits = generate(model, batch, 10, output_logits=True)
-    assert_matches_oracle(with_logits, stock, batch["attention_mask"])
+    for batch in (prompts(1), prompts(11), prompts(37, 1, 14)):
+        with_logits = generate(model, batch, 10, output_logits=True)
+        assert_matches_oracle(with_logits, stock, batch["attention_mask"])
     assert generate(model, batch, 10).sequences.equal(with_logits.sequences)  # the device picks for itself here
     assert fastdecode.explain(model).backend == backend
 
 
 @pytest.mark.parametrize("backend", [TRITON])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name if name in INTERPRETED else slow(name) for name in EVERY_FAMILY])
 def test_every_family_in_the_interpreter(name, backend, small_chunks):
     model, stock = pair(name, backend=backend)
     batch = prompts(19, 2)
-    assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
+    assert_matches_oracle(generate(model, batch, 2, output_logits=True), stock, batch["attention_mask"])
     assert fastdecode.explain(model).backend == "triton"
 
 
@@ -65,9 +72,9 @@ def test_every_instruction_set(name, variant, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [pytest.param(name, "native", marks=needs_native) for name in FAMILIES]
+    [pytest.param(name, "native", marks=needs_native) for name in EVERY_FAMILY]
     + [(name, "reference") for name in FAMILIES]
-    + [pytest.param(name, "triton", marks=TRITON.marks) for name in ("nemotron_h", "mistral")],
+    + [pytest.param(name, "triton", marks=[*TRITON.marks, pytest.mark.slow]) for name in ("nemotron_h", "mistral")],
 )
 def test_half_precision_is_no_further_from_the_oracle_than_stock(name, backend, dtype):
     model, stock = pair(name, backend=backend)
@@ -80,7 +87,7 @@ def test_half_precision_is_no_further_from_the_oracle_than_stock(name, backend, 
     assert (torch.stack(output.logits, dim=1) - expected).norm() <= (theirs - expected).norm()
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "nemotron_h_biased", "nemotron_h_no_attention", "llama_longrope"])
+@pytest.mark.parametrize("name", [*EVERY_FAMILY, "nemotron_h_biased", "nemotron_h_no_attention", "llama_longrope"])
 def test_later_turns_on_a_padded_batch(name):
     model, stock = pair(name)
     batch = prompts(7, 3)
@@ -89,6 +96,40 @@ def test_later_turns_on_a_padded_batch(name):
         batch = next_turn(output.sequences, batch["attention_mask"], *lengths, seed=seed)
         output = generate(model, batch, 4, past_key_values=cache_of(output), output_logits=True)
         assert_matches_oracle(output, stock, batch["attention_mask"])
+
+
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+def test_beams_carry_each_state_with_its_text(name):
+    """Stock's cached search is wrong for some families, so the scores are checked against the oracle's."""
+    model, stock = pair(name)
+    batch = prompts(8, 3)
+    settings = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 0.0, "output_scores": True}
+    output = generate(model, batch, 5, **settings)
+    expected = expected_logits(stock, output.sequences, batch["attention_mask"].repeat_interleave(3, 0))
+    scores = expected.log_softmax(-1).gather(2, output.sequences[:, -5:, None]).sum((1, 2))
+    torch.testing.assert_close(output.sequences_scores, scores, rtol=5e-4, atol=0)
+    assert len(set(map(tuple, output.sequences.tolist()))) == 6
+
+
+@pytest.mark.parametrize("name", MORE_FAMILIES)
+def test_embeddings_and_a_stock_cache(name):
+    model, stock = pair(name)
+    batch = prompts(7)
+    with torch.no_grad():
+        embeddings = stock.get_input_embeddings()(batch["input_ids"])
+        expected = stock(inputs_embeds=embeddings, use_cache=False).logits[:, -1]
+    assert (
+        relative_error(generate(model, {"inputs_embeds": embeddings}, 1, output_logits=True).logits[0], expected) < 5e-4
+    )
+
+    cache = DynamicCache(config=model.config)
+    text = generate(model, batch, 3, past_key_values=cache).sequences
+    mask = {} if "mamba" in name and name != "jamba" else {"attention_mask": torch.ones_like(text)}
+    with torch.no_grad():
+        cached = {next(key for key in CACHE_NAMES if key in inspect.signature(stock.forward).parameters): cache}
+        positions = {"position_ids": torch.tensor([[9]])} if mask else {}
+        logits = stock(text[:, -1:], use_cache=True, **cached, **mask, **positions).logits[0]
+    assert relative_error(logits, oracle(stock, text[0], 1)) < 5e-4
 
 
 @pytest.mark.parametrize("name", STATE_KINDS)

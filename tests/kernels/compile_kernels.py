@@ -7,9 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
+from bench.rehearsal import launches
 from bench.rehearsal.compiler import LIBRARY, compiling, faults
+from bench.rehearsal.models import toy, unwritten_decoder
 from fastdecode.kernels.linear import linear
-from tests.kernels.layers import Layers
+
+HYBRID = "Nemotron-3-Nano-30B-A3B"
 
 
 @triton.jit
@@ -33,18 +36,19 @@ def deeply_staged(out, x, steps):
     tl.store(out + offsets, total)
 
 
+def launch(shape, batch, tokens, packing="plain", dtype=torch.bfloat16):
+    launches.launch_all(unwritten_decoder(toy(shape), dtype, "cpu", packing), batch, tokens)
+
+
 def every_kernel():
-    Layers("Mistral-7B-v0.1", 1, 1).attention()
-    Layers("Mistral-7B-v0.1", 8, 1).mlp()
-    Layers("Mistral-7B-v0.1", 1, 300).attention()
-    Layers("Nemotron-Nano-9B-v2", 1, 1).mamba2()
-    Layers("Nemotron-Nano-9B-v2", 1, 300).mamba2()
+    for shape, batch, tokens in [(HYBRID, 1, 1), (HYBRID, 1, 300), ("Qwen3.5-0.8B", 2, 1)]:
+        launch(shape, batch, tokens)
 
 
-def describe(launches):
-    ours = [launch for launch in launches if launch.kernel != LIBRARY]
+def describe(found):
+    ours = [launch for launch in found if launch.kernel != LIBRARY]
     return {
-        "faults": faults(launches),
+        "faults": faults(found),
         "kernels": sorted({launch.kernel for launch in ours}),
         "streaming": sorted({launch.kernel for launch in ours if launch.wide_loads}),
         "not_streaming": sorted({launch.kernel for launch in ours if not launch.wide_loads}),
@@ -56,31 +60,31 @@ def describe(launches):
 def main():
     findings = {}
     for target in ("sm_80", "sm_90"):
-        with compiling(target) as launches:
+        with compiling(target) as found:
             every_kernel()
-        findings[target] = describe(launches)
+        findings[target] = describe(found)
 
-    with compiling("sm_90") as launches:
-        Layers("smollm2-135m", 2, 1, torch.float32).attention()
-        Layers("hybrid-250m", 1, 20, torch.float32).mamba2()
-    findings["fp32"] = describe(launches)
+    with compiling("sm_90") as found:
+        launch("mamba2-130m", 1, 20, dtype=torch.float32)
+        launch("Llama-2-7B", 2, 1, dtype=torch.float32)
+    findings["fp32"] = describe(found)
 
-    for name, sizes in {"one_size": [(300, 4096)], "many_sizes": [(300, 4096), (17, 4099), (512, 1 << 20)]}.items():
-        with compiling("sm_90") as launches:
+    for name, sizes in {"one_size": [(300, 4096)], "many_sizes": [(300, 4096), (290, 4099), (512, 1 << 20)]}.items():
+        with compiling("sm_90") as found:
             for tokens, capacity in sizes:
-                Layers("Mistral-7B-v0.1", 1, 1, capacity=capacity).attention()
-                Layers("Mistral-7B-v0.1", 1, tokens, capacity=capacity).attention()
-                Layers("Nemotron-Nano-9B-v2", 1, tokens).mamba2()
-        findings[name] = describe(launches)
+                launches.CAPACITY = capacity
+                launch(HYBRID, 1, 1)
+                launch(HYBRID, 1, tokens)
+        findings[name] = describe(found)
 
-    with compiling("sm_120") as launches:
+    with compiling("sm_120") as found:
         x = torch.empty(1, 1, 255, dtype=torch.bfloat16)
         linear(x, [x[0].new_empty(8, 255)] * 3, [], None, None, 0.0, 1, False, "none", False, None, x.dtype)
         buffer = torch.empty(16)
         misshapen[(1,)](buffer)
         hoarding[(1, 70000)](buffer, buffer, num_warps=1, maxnreg=32)
         deeply_staged[(1,)](buffer, buffer, 100)
-    findings["planted"] = describe(launches)
+    findings["planted"] = describe(found)
     print(json.dumps(findings))
 
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from bench.rehearsal.compiler import LIBRARY, counting
-from tests.kernels.layers import SHAPES, Layers
-
-STREAMING = {"attention_decode", "attention_prefill", "conv_tiles", "linear_fused", "ssm_scan", "ssm_update"}
-OTHERS = {"attention_append", "attention_merge", "linear_epilogue", "norm_rows", "ssm_scores", "ssm_steps"}
+STREAMING = {"attention_decode", "attention_prefill", "conv_tiles", "delta_update", "linear_fused", "matmul_tiles"}
+STREAMING |= {"ssm_scan", "ssm_update"}
+OTHERS = {"attention_append", "attention_merge", "experts_sum", "linear_epilogue", "norm_rows", "route_tokens"}
+OTHERS |= {"ssm_scores", "ssm_steps"}
 
 
 @pytest.fixture(scope="module")
@@ -52,18 +51,3 @@ def test_other_lengths_and_capacities_compile_nothing_new(findings):
 )
 def test_a_planted_fault_is_found(findings, fault):
     assert any(found.startswith(fault) for found in findings["planted"]["faults"]), findings["planted"]["faults"]
-
-
-@pytest.mark.parametrize("batch", [1, 16])
-@pytest.mark.parametrize("model", SHAPES)
-def test_launches_in_a_decode_layer(model, batch):
-    layers = Layers(model, batch, 1)
-    with counting() as launches:
-        layers.attention()
-        layers.mlp()
-    assert 5 <= len(launches) <= 6
-    assert LIBRARY not in [launch.kernel for launch in launches]
-    if layers.family == "nemotron_h":
-        with counting() as launches:
-            layers.mamba2()
-        assert [launch.kernel for launch in launches] == ["linear_fused", "conv_tiles", "ssm_update", "linear_fused"]

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fastdecode.kernels import attention, conv, linear_fused, norm, ssm
+from fastdecode.kernels import attention, common, conv, linear_fused, norm, ssm
 from tests.ops import test_attention, test_conv, test_norm, test_ssm
 from tests.ops.backends import BFLOAT16, assert_near, exact
 
@@ -98,7 +98,25 @@ def test_the_last_rows_of_a_large_weight(triton_backend, huge, rows):
         last = (size // 16 - 1, 0, 0)
         patch.setattr(interpreter.InterpreterBuilder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", last))
         linear_fused.linear_fused[(1,)](
-            *(out, x, (weight,), None, None, None, None, (size,), size, rows, 1, 0.0),
-            *(1, width, "none", False, "none", False, True, rows, 16, width, 1),
+            *(out, x, (weight,), None, None, None, ((None,), (0,), None, None, None), None, width),
+            *(
+                (size,),
+                size,
+                rows,
+                1,
+                0.0,
+                1,
+                width,
+                "none",
+                False,
+                1.0,
+                0.0,
+                "plain",
+                common.DTYPES[BFLOAT16],
+                0,
+                1,
+                1,
+            ),
+            *("none", False, True, rows, 16, width, 1),
         )
     assert_near(out[:, -16:], exact(x) @ exact(weight[-16:]).T, BFLOAT16)

@@ -12,20 +12,21 @@ using fastdecode::Index;
 extern "C" int fastdecode_run(const Call* calls, Index count, Index threads, double* seconds);
 
 int main() {
-  constexpr int kTensors = sizeof(Call::tensors) / sizeof(Call::tensors[0]);
-  struct {
-    Call call;
-    Index threads, bytes[kTensors];
-  } request;
-  while (std::fread(&request, sizeof request, 1, stdin)) {
-    std::vector<std::vector<char>> memory(kTensors);
-    for (int i = 0; i < kTensors; ++i) {
-      if (!request.bytes[i]) continue;
-      memory[i].resize(request.bytes[i]);
-      if (!std::fread(memory[i].data(), request.bytes[i], 1, stdin)) return 1;
-      request.call.tensors[i].data = memory[i].data();
+  Index threads, count;
+  while (std::fread(&threads, sizeof threads, 1, stdin) && std::fread(&count, sizeof count, 1, stdin)) {
+    std::vector<Index> bytes(count);
+    std::vector<char> encoded(sizeof(Call) + count * sizeof(fastdecode::Tensor));
+    if (!std::fread(bytes.data(), sizeof(Index), count, stdin)) return 1;
+    if (!std::fread(encoded.data(), encoded.size(), 1, stdin)) return 1;
+    Call* call = reinterpret_cast<Call*>(encoded.data());
+    std::vector<std::vector<char>> memory(count);
+    for (Index i = 0; i < count; ++i) {
+      if (!bytes[i]) continue;
+      memory[i].resize(bytes[i]);
+      if (!std::fread(memory[i].data(), bytes[i], 1, stdin)) return 1;
+      call->tensors[i].data = memory[i].data();
     }
-    if (fastdecode_run(&request.call, 1, request.threads, nullptr)) return 1;
+    if (fastdecode_run(call, 1, threads, nullptr)) return 1;
     for (const auto& block : memory) {
       if (!block.empty()) std::fwrite(block.data(), block.size(), 1, stdout);
     }

@@ -52,10 +52,11 @@ def caller(process):
     """A stand-in for `fastdecode.native.call`."""
 
     def call(name, result, arguments, scalars=()):
-        tensors = [result, *arguments, *[None] * (11 - len(arguments))]
+        tensors = [result, *arguments]
         spans = [_span(tensor) for tensor in tensors]
         sent = [(t.data_ptr(), ctypes.string_at(t.data_ptr(), n)) for t, n in zip(tensors, spans, strict=True) if n]
-        process.stdin.write(tape.encode(name, tensors, scalars) + struct.pack("13q", library.threads(), *spans))
+        process.stdin.write(struct.pack(f"{2 + len(spans)}q", library.threads(), len(spans), *spans))
+        process.stdin.write(tape.encode(name, tensors, scalars))
         process.stdin.write(b"".join(content for _, content in sent))
         process.stdin.flush()
         for address, content in sent:

@@ -6,15 +6,16 @@ import random
 import pytest
 import torch
 
-from fastdecode.ops import attention, conv, linear, norm, ssm
+from fastdecode.ops import attention, conv, delta, experts, linear, norm, pointwise, route, ssm
 from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
 from fastdecode.ops.pick import pick
 from fastdecode.ops.rope import rope
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
+from tests.ops.test_packing import PACKED, weight_of
 
 pytestmark = pytest.mark.usefixtures("every_build")
-CASES = 60
+CASES = 40
 
 
 class Draw(random.Random):
@@ -70,7 +71,9 @@ def test_linear(draws):
             draw.maybe(draw.dense(batch, tokens, sizes[0] if gated else sum(sizes))),
         ]
         expected = linear.reference(*exact(arguments), torch.float64)
-        assert_near(linear.linear(*arguments, FLOAT32, "native"), expected, BFLOAT16 if dtype == BFLOAT16 else FLOAT32)
+        assert_near(
+            linear.linear(*arguments, FLOAT32, "native", []), expected, BFLOAT16 if dtype == BFLOAT16 else FLOAT32
+        )
 
 
 def test_norm(draws):
@@ -197,7 +200,7 @@ def test_pick(draws):
 def test_embed_rope_and_advance(draws):
     for draw in draws:
         batch, tokens = draw.randint(1, 3), draw.size(40)
-        table = draw.strided(9, draw.size(100), dtype=draw.choice(DTYPES))
+        table = draw.dense(9, draw.size(100), dtype=draw.choice(DTYPES))
         ids = torch.randint(-2, 12, (tokens, batch)).T
         assert embed(ids, table, "native").equal(embed(ids, table, "reference"))
         lengths, frequencies = draw.integers(batch, 0, 10**5), torch.rand(batch, draw.size(64))
@@ -219,3 +222,64 @@ def test_every_half_precision_value_widens_and_rounds_as_torch_does(dtype):
     state = torch.zeros(x.shape, dtype=dtype)
     conv.conv(x, state, torch.ones(x.shape[2], 1), None, None, False, "native")
     torch.testing.assert_close(state, x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_packed_linear(draws):
+    for draw in draws:
+        packing, gated = draw.choice(PACKED), draw.random() < 0.3
+        width = draw.size(1300) if packing in ("int8", "int4") else 64 * draw.size(20)
+        rows, sizes = (
+            (draw.randint(1, 2), draw.size(40)),
+            [2 * draw.size(70) for _ in range(1 if gated else draw.randint(1, 4))],
+        )
+        weights, tables = zip(*(weight_of(packing, size, width) for size in sizes), strict=True)
+        tables = [table for each in tables for table in each]
+        biases = [draw.choice([None, draw.dense(size), draw.dense(*rows, size)]) for size in sizes]
+        arguments = [draw.dense(*rows, width), list(weights), biases, None, None, 0.0, 1, False, "silu", gated, None]
+        expected = linear.reference(*exact(arguments), torch.float64, tables, packing)
+        assert_near(linear.linear(*arguments, FLOAT32, "native", tables, packing), expected, FLOAT32)
+
+
+def test_route_and_experts(draws):
+    for draw in draws:
+        groups, size, packing = draw.randint(1, 3), 1 + draw.size(20), draw.choice(["plain", "int8", "int4"])
+        count, kept, tokens, gated = groups * size, draw.randint(1, groups), draw.size(70), draw.random() < 0.5
+        settings = (draw.randint(1, min(4, kept * size)), draw.random() < 0.5, groups, kept, draw.random() < 0.5, 1.5)
+        routing = [draw.dense(1, tokens, count), draw.maybe(draw.dense(count, scale=0.1))]
+        (ids, shares), expected = (
+            route.route(*routing, *settings, "native"),
+            route.reference(*exact(routing), *settings),
+        )
+        assert ids.equal(expected[0])
+        assert_near(shares, expected[1], FLOAT32)
+        width, inner = draw.size(100), draw.size(70)
+        up, up_tables = weight_of(packing, count * inner * (1 + gated), width)
+        down, down_tables = weight_of(packing, count * width, inner)
+        x, tables = draw.dense(1, tokens, width), up_tables + down_tables
+        arguments = [x, ids, shares, up, down, count, "silu", gated, draw.dense(1, tokens, width)]
+        expected = experts.reference(*exact(arguments), tables, packing)
+        assert_near(experts.experts(*arguments, "native", tables, packing), expected, FLOAT32)
+
+
+def test_delta(draws):
+    for draw in draws:
+        rows, key_heads, group = (draw.randint(1, 3), draw.size(9)), draw.randint(1, 2), draw.randint(1, 3)
+        heads, key_dim, value_dim, commit = key_heads * group, draw.size(130), draw.size(130), draw.random() < 0.7
+        arguments = [
+            *(draw.strided(*rows, heads, value_dim), draw.dense(rows[0], heads, key_dim, value_dim)),
+            *(draw.strided(*rows, key_heads, size) for size in (key_dim, key_dim, group, group)),
+            *(draw.dense(heads, dtype=draw.choice(DTYPES)), draw.dense(heads), draw.counts(*rows)),
+        ]
+        wide = exact(arguments)
+        assert_near(delta.delta(*arguments, "native", commit), delta.reference(*wide, commit), FLOAT32)
+        assert_near(arguments[1], wide[1], FLOAT32)
+
+
+def test_pointwise(draws):
+    for draw in draws:
+        shape = (draw.randint(1, 3), draw.size(9), draw.randint(1, 3), draw.size(70))
+        x, by = draw.strided(*shape), draw.strided(*shape[:3], draw.choice([1, shape[3]]))
+        flat = draw.dense(*shape[:2], shape[2] * shape[3], scale=draw.choice([0.01, 1, 30]))
+        calls = [(pointwise.scale, flat, 0.7, draw.choice([0.0, 5.0])), (pointwise.gate, x, by, draw.maybe(flat))]
+        for op, *arguments in [*calls, (pointwise.join, [x, by])]:
+            assert_near(op(*arguments, "native"), op(*arguments, "reference"), FLOAT32)

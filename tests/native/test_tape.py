@@ -5,11 +5,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdecode
-from fastdecode.engine.capture import TapedStep
+from fastdecode.engine.capture import Taped
 from fastdecode.engine.session import Session
+from fastdecode.engine.step import step
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.native import library
-from tests.models import FAMILIES, assert_matches_oracle, generate, pair, prompts
+from tests.models import CONFIGS, assert_matches_oracle, generate, pair, prompts
 from tests.support import needs_native
 
 pytestmark = needs_native
@@ -30,10 +31,10 @@ def taped_step(name, **overrides):
     engine = runtime_of(model).engine(model)
     state = Session(engine.layout, 2, None).state
     with Spy() as spy:
-        return TapedStep(engine.decoder, state.buffers, engine.now, True), spy.ops
+        return Taped(lambda: step(engine.decoder, state.buffers, engine.now, True)), spy.ops
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", CONFIGS)
 def test_a_step_is_only_our_ops_and_views(name):
     """Anything else would run once, while recording, and never again."""
     _, ops = taped_step(name)

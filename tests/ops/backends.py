@@ -59,3 +59,8 @@ def assert_near(actual, expected, dtype):
 def assert_padding_is_zero(result, counts):
     for row, count in enumerate(counts or []):
         assert not result[row, max(count, 0) :].any()
+
+
+def exact_weights(tables):
+    """The tables of packed weights on the CPU. They are exact in their own dtypes."""
+    return [table.cpu() for table in tables]

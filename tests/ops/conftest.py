@@ -3,6 +3,7 @@ import importlib.util
 import os
 
 import pytest
+import torch
 
 from fastdecode.native import library
 from tests.ops.backends import Backend
@@ -32,6 +33,8 @@ def backend(request, monkeypatch):
 
         interpreter.repair()
         if variant == "reversed":
+            if request.node.callspec.params.get("dtype", torch.float32) != torch.float32:
+                pytest.skip("the order of programs is the same matter in every dtype")
             order = interpreter.reversed_grid()
     with order:
         yield Backend(name, "cuda" if variant == "cuda" else "cpu", variant)

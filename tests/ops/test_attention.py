@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from fastdecode import ops
-from fastdecode.ops.attention import attention, reference
+from fastdecode.ops.attention import append, attention, reference
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
 
 CASES = {
@@ -20,6 +20,7 @@ CASES = {
     "ragged-chunk": dict(tokens=9, lengths=[70, -1, 4], counts=[12, 4, 0], capacity=90, kv_heads=2, half=5),
     "chunk-past-the-ring": dict(tokens=50, lengths=[33, 2], counts=[50, 21], capacity=13, group=3, half=12),
     "chunk-past-the-window": dict(tokens=40, lengths=[85], capacity=90, window=19, group=4, positions=110),
+    "draft-past-the-ring": dict(tokens=4, lengths=[33, 2], counts=[3, 4], capacity=3, group=3, half=12),
     "chunk-of-71-heads": dict(tokens=2, lengths=[6], capacity=9, group=71, head_dim=7, half=3),
     "chunk-of-wide-heads": dict(tokens=3, lengths=[2**31 - 2], capacity=35, head_dim=256, half=128),
 }
@@ -138,3 +139,16 @@ def test_bad_arguments(change, error, message):
     arguments = {name: torch.ones(shape) for name, shape in shapes.items()}
     with pytest.raises(error, match=message):
         ops.cached_attention(**{**arguments, "lengths": torch.zeros(1, dtype=torch.int32), **change})
+
+
+@pytest.mark.parametrize("case", ["past-the-ring", "ragged-chunk", "draft-past-the-ring"])
+def test_a_trial_with_norms_and_a_cap_and_then_its_append(backend, case):
+    arguments = make(backend, FLOAT32, **CASES[case])
+    weights = [backend.random(arguments[0].shape[4], scale=0.3) for _ in range(2)]
+    wanted, before = exact(arguments), exact(arguments[3:5])
+    result = attention(*arguments, backend.name, False, 1.5, *weights, 0.1, 1.0)
+    assert_near(result, reference(*wanted, True, 1.5, *exact(weights), 0.1, 1.0), FLOAT32)
+    torch.testing.assert_close(exact(arguments[3:5]), before, rtol=0, atol=0, equal_nan=True)
+    append(*arguments[1:8], weights[1], 0.1, 1.0, backend.name)
+    for index in (3, 4):
+        assert_near(arguments[index], wanted[index], FLOAT32)

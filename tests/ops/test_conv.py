@@ -76,3 +76,14 @@ def test_bad_arguments(change, message):
     arguments = {"x": torch.ones(2, 5), "conv_state": torch.ones(2, 5, 4), "weight": torch.ones(5, 4)}
     with pytest.raises(ValueError, match=message):
         ops.causal_conv1d_update(**{**arguments, **change})
+
+
+@pytest.mark.parametrize("commit", [False, True])
+def test_gates_on_either_side(backend, commit):
+    x, before, after = (backend.sliced(2, 5, 21) for _ in range(3))
+    state, weight, counts = backend.random(2, 3, 21), backend.random(21, 3), backend.integers([5, 1])
+    wanted = exact([x * before, state, weight, None, counts])
+    expected_state = wanted[1] if commit else exact(state)
+    result = conv(x, state, weight, None, counts, False, backend.name, commit, before, after)
+    assert_near(result, reference(*wanted, False) * exact(after), FLOAT32)
+    assert_near(state, expected_state, FLOAT32)

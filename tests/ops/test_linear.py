@@ -48,7 +48,7 @@ def make(
 
 
 def check(backend, arguments, precision):
-    result = linear(*arguments, backend.name)
+    result = linear(*arguments, backend.name, [])
     assert result.dtype == arguments[-1] and result.is_contiguous()
     assert_near(result, reference(*exact(arguments[:-1]), torch.float64), precision)
     return result
@@ -71,7 +71,7 @@ def test_many_outputs(backend, rows):
 def test_activations_over_a_wide_range(backend, activation):
     x = torch.tensor([[[-200, -12, -3, -0.5, 0, 1e-3, 0.7, 2, 9, 200.0]]], device=backend.device)
     identity = torch.eye(10, device=backend.device)
-    result = linear(x, [identity], [], None, None, 0.0, 1, False, activation, False, None, FLOAT32, backend.name)
+    result = linear(x, [identity], [], None, None, 0.0, 1, False, activation, False, None, FLOAT32, backend.name, [])
     torch.testing.assert_close(exact(result), ACTIVATIONS[activation](exact(x)), rtol=1e-5, atol=2e-6)
 
 
@@ -120,10 +120,10 @@ def test_fused_linear(backend):
     ("change", "error", "message"),
     [
         ({"weights": torch.ones(4, 7)}, ValueError, r"shape \(out, 8\), got \(4, 7\)"),
-        ({"weights": [torch.ones(4, 8)] * 4}, ValueError, "1 to 3 weights, got 4"),
+        ({"weights": [torch.ones(4, 8)] * 5}, ValueError, "1 to 4 weights, got 5"),
         ({"weights": [torch.ones(4, 8), torch.ones(4, 8).half()]}, TypeError, "torch.float32, got torch.float16"),
         ({"biases": torch.ones(5)}, ValueError, r"shape \(4\), got \(5,\)"),
-        ({"gated": True}, ValueError, "needs 2 weights, got 1"),
+        ({"gated": True, "weights": torch.ones(5, 8)}, ValueError, "needs 2 weights, .* got 1"),
         ({"activation": "tanh"}, ValueError, "one of .*got 'tanh'"),
         ({"residual": torch.ones(2, 5)}, ValueError, r"shape \(1, 2, 4\), got \(1, 2, 5\)"),
     ],

@@ -54,3 +54,12 @@ def test_gated_rms_norm(backend):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         ops.gated_rms_norm(**{"x": torch.ones(2, 8), "weight": torch.ones(8), **change})
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_shared_weight_a_last_gate_and_a_residual(backend, weighted):
+    x, gate, residual, weight = *(backend.random(2, 2, 3 * 21) for _ in range(3)), backend.random(21)
+    result = norm(x, gate, weight if weighted else None, None, 0.1, 3, False, backend.name, 0.5, 1.0, True, residual)
+    scale = 0.5 * exact(weight) + 1 if weighted else 1.5
+    expected = (F.rms_norm(exact(x).view(2, 2, 3, 21), [21], eps=0.1) * scale).flatten(2) * F.silu(exact(gate))
+    assert_near(result, expected + exact(residual), FLOAT32)

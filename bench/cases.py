@@ -1,0 +1,152 @@
+"""One call of each op, at the sizes of Nemotron-H-8B and Mistral-7B. They serve for checking and for timing."""
+
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdecode.ops.attention import attention
+from fastdecode.ops.conv import conv
+from fastdecode.ops.delta import delta
+from fastdecode.ops.experts import experts
+from fastdecode.ops.linear import linear
+from fastdecode.ops.norm import norm
+from fastdecode.ops.route import route
+from fastdecode.ops.ssm import ssm
+from fastdecode.quantization.fit import pack
+
+
+@dataclass(frozen=True)
+class Case:
+    call: Callable[[str], Tensor]  # takes a backend
+    moved: int  # bytes of weights and state
+    state: Sequence[Tensor] = ()
+    peer: Callable[[], object] | None = None  # mamba_ssm's or flash-attn's, where installed
+
+    def error(self, backend: str) -> float:
+        """The largest relative difference from the reference, in the result or in a state."""
+        before = [tensor.clone() for tensor in self.state]
+        expected = [tensor.clone().float() for tensor in (self.call("reference"), *self.state)]
+        for tensor, content in zip(self.state, before, strict=True):
+            tensor.copy_(content)
+        pairs = zip((self.call(backend), *self.state), expected, strict=True)
+        return max(float(((ours - theirs).norm() / theirs.norm()).nan_to_num(math.inf)) for ours, theirs in pairs)
+
+
+@dataclass(frozen=True)
+class Maker:
+    device: torch.device
+    dtype: torch.dtype  # of activations; weights and keys are bf16
+    shrink: int = 1
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
+        return (torch.randn(shape, device=self.device) * scale).to(dtype or self.dtype)
+
+    def weight(self, *shape: int) -> Tensor:
+        return self.random(*shape, dtype=torch.bfloat16, scale=shape[-1] ** -0.5)
+
+    def size(self, real: int) -> int:
+        return max(1, real // self.shrink)
+
+    def peer(self, module: str, function: str, *arguments: Any, **options: Any) -> Callable[[], object] | None:
+        if self.device.type != "cuda" or importlib.util.find_spec(module.partition(".")[0]) is None:
+            return None
+        return partial(getattr(importlib.import_module(module), function), *arguments, **options)
+
+
+def linear_case(make: Maker, rows: int = 1, packing: str = "plain") -> Case:
+    width = make.size(4096)
+    weights, tables = [make.weight(make.size(14336), width) for _ in range(2)], []
+    if packing != "plain":
+        weights, tables = map(list, zip(*(pack(weight, packing) for weight in weights), strict=True))
+    first = (make.random(rows, 1, width), weights, [], make.weight(width) + 1, None, 1e-5, 1, False, "silu", True, None)
+    moved = sum(tensor.nbytes for tensor in weights + tables)
+    return Case(lambda backend: linear(*first, make.dtype, backend, tables, packing), moved)
+
+
+def attention_case(make: Maker, tokens: int = 1) -> Case:
+    window, heads, tokens = make.size(4096), make.size(8), make.size(tokens)
+    q, k, v = (make.random(1, tokens, *shape) for shape in ((heads, 4, 128), (heads, 128), (heads, 128)))
+    caches = [make.random(1, heads, window, 128, dtype=torch.bfloat16) for _ in range(2)]
+    lengths = torch.tensor([3 * window + 5], dtype=torch.int32, device=make.device)
+    theirs = (cache.transpose(1, 2).contiguous() for cache in caches)
+    peer = make.peer("flash_attn", "flash_attn_with_kvcache", q.flatten(2, 3), *theirs, causal=True)
+    call = partial(attention, q, k, v, *caches, lengths, None, None, None, 128**-0.5, window)
+    return Case(call, 2 * caches[0].nbytes, caches, peer)
+
+
+def ssm_case(make: Maker, batch: int = 1, tokens: int = 1) -> Case:
+    heads, rows = make.size(128), (make.size(batch), make.size(tokens))
+    x, dt = make.random(*rows, heads, 64), make.random(*rows, heads, 1)
+    B, C = (make.random(*rows, make.size(8), 128) for _ in range(2))
+    state, A = make.random(rows[0], heads, 64, 128, dtype=torch.float32), -make.random(heads, 1, 1).float().exp()
+    if tokens == 1:
+        theirs = (state.clone(), x[:, 0], dt[:, 0].expand(-1, -1, 64), A.expand(-1, 64, 128), B[:, 0], C[:, 0])
+        where = ("mamba_ssm.ops.triton.selective_state_update", "selective_state_update")
+    else:
+        theirs = (x, dt[..., 0], A.flatten(), B, C, 128)
+        where = ("mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")
+    call = partial(ssm, x, state, dt, A, B, C, *[None] * 5, False, True, 0.0, math.inf)
+    return Case(call, 2 * (state.nbytes + x.nbytes), [state], make.peer(*where, *theirs, dt_softplus=True))
+
+
+def conv_case(make: Maker) -> Case:
+    channels = make.size(10240)
+    state, weight = make.random(1, 4, channels, dtype=torch.float32), make.weight(channels, 4)
+    call = partial(conv, make.random(1, 1, channels), state, weight, None, None, True)
+    return Case(call, 2 * state.nbytes + weight.nbytes, [state])
+
+
+def norm_case(make: Maker) -> Case:
+    x, gate = (make.random(1, make.size(64), make.size(8192)) for _ in range(2))
+    return Case(partial(norm, x, gate, make.weight(x.shape[2]), None, 1e-5, 8, False), 3 * x.nbytes)
+
+
+def delta_case(make: Maker) -> Case:
+    heads = make.size(32)
+    state = make.random(1, heads, 128, 128, dtype=torch.float32)
+    v, *inputs = (make.random(1, 1, heads, size) for size in (128, 128, 128, 1, 1))
+    return Case(
+        partial(delta, v, state, *inputs, make.weight(heads), make.weight(heads), None), 2 * state.nbytes, [state]
+    )
+
+
+def route_case(make: Maker) -> Case:
+    logits = make.random(1, 1, 128, dtype=torch.float32)
+    return Case(lambda backend: route(logits, None, 6, False, 1, 1, True, 2.5, backend)[1], logits.nbytes)
+
+
+def experts_case(make: Maker, tokens: int = 1) -> Case:
+    width, inner, count = make.size(2688), make.size(1856), 16
+    up, down = make.weight(count * inner, width), make.weight(count * width, inner)
+    ids = torch.rand(1, tokens, count, device=make.device).topk(6).indices.int()
+    first = (make.random(1, tokens, width), ids, make.random(*ids.shape, dtype=torch.float32), up, down, count)
+    moved = (up.nbytes + down.nbytes) * len(ids.unique()) // count
+    return Case(lambda backend: experts(*first, "relu2", False, None, backend, []), moved)
+
+
+CASES: dict[str, Callable[[Maker], Case]] = {
+    "linear": linear_case,
+    "linear, batch 8": partial(linear_case, rows=8),
+    "linear, batch 64": partial(linear_case, rows=64),
+    "linear, int8": partial(linear_case, packing="int8"),
+    "linear, int4": partial(linear_case, packing="int4"),
+    "linear, int4, batch 64": partial(linear_case, rows=64, packing="int4"),
+    "attention": attention_case,
+    "attention, prompt": partial(attention_case, tokens=512),
+    "ssm": ssm_case,
+    "ssm, batch 64": partial(ssm_case, batch=64),
+    "ssm, prompt": partial(ssm_case, tokens=256),
+    "conv": conv_case,
+    "norm": norm_case,
+    "delta": delta_case,
+    "route": route_case,
+    "experts": experts_case,
+    "experts, batch 32": partial(experts_case, tokens=32),
+}

@@ -1,0 +1,112 @@
+"""The static checks of bench/gpu.py --rehearse. Each yields a row for every published shape."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from bench.rehearsal import compiler
+from bench.rehearsal import inductor as lowering
+from bench.rehearsal import launches as launching
+from bench.rehearsal import replay as replaying
+from bench.rehearsal.models import shallow, toy, unwritten_decoder
+from bench.stages.setting import Setting
+from fastdecode import families
+from fastdecode.measure.present import Row
+from fastdecode.measure.shapes import SHAPES, random_model
+
+DEEPEST = "Nemotron-H-8B"
+# Shapes that are also checked with packed weights, and with a verifying step.
+PACKED = {
+    "Llama-3.2-1B": ("int4",),
+    "Nemotron-H-8B": ("int8", "nested4"),
+    "Nemotron-3-Nano-30B-A3B": ("int4",),
+    "Falcon-7B": ("table4",),
+}
+DRAFTED = ("Nemotron-H-8B", "Qwen3.5-0.8B")
+
+
+def launches(setting: Setting) -> Iterator[Row]:
+    for shape in setting.shapes:
+        decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu")
+        (counts, first), (_, second) = (launching.count(decoder, batch) for batch in (1, 16))
+        yield {"shape": shape, "faults": "; ".join(first + second), **counts}
+
+
+def replay(setting: Setting) -> Iterator[Row]:
+    for shape in setting.shapes:
+        decoder = families.read(random_model(toy(shape), torch.float32, "cpu"))
+        found = replaying.faults(decoder) + replaying.faults(decoder, replaying.verifying_step)
+        yield {"shape": shape, "steps": replaying.STEPS, "faults": "; ".join(found)}
+
+
+def _lowered(row: Row, lowered: lowering.Lowered) -> Row:
+    counts = {"partitions": lowered.partitions, "our ops": lowered.op_calls, "Inductor's kernels": lowered.own_kernels}
+    return row | counts | lowered.seconds | {"faults": "; ".join(lowering.faults(lowered))}
+
+
+def inductor(setting: Setting) -> Iterator[Row]:
+    if not lowering.available():
+        yield {"note": lowering.SKIPPED}
+        return
+    for shape in setting.shapes:
+        cases = [("greedy", {})] + [(packing, {"packing": packing}) for packing in PACKED.get(shape, ())]
+        cases += [("sampled", {"sampled": True}), ("trial", {"part": "trial"}), ("commit", {"part": "commit"})] * (
+            shape in DRAFTED
+        )
+        for name, options in cases:
+            yield _lowered({"shape": shape, "step": name}, lowering.lower(shallow(shape), **options))
+
+
+def tracing(setting: Setting) -> Iterator[Row]:
+    """The share of a cold start that needs no GPU, at full depth and in a new process."""
+    if not lowering.available():
+        yield {"note": lowering.SKIPPED}
+        return
+    yield _lowered({"shape": DEEPEST, "layers": SHAPES[DEEPEST]["num_hidden_layers"]}, lowering.lower(SHAPES[DEEPEST]))
+
+
+class Job(NamedTuple):
+    shape: str
+    packing: str
+    target: str
+    passes: tuple[str, ...]
+
+
+PASSES = {"batch 1": (1, 1), "batch 8": (8, 1), "batch 64": (64, 1), "prompt": (1, 300), "draft": (1, 4, True)}
+
+
+def compile_job(job: Job) -> Row:
+    torch.set_num_threads(1)
+    decoder = unwritten_decoder(shallow(job.shape), torch.bfloat16, "cpu", job.packing)
+    with compiler.compiling(job.target) as found:
+        for name in job.passes:
+            launching.launch_all(decoder, *PASSES[name])
+    return {
+        **job._replace(passes=", ".join(job.passes))._asdict(),  # type: ignore[arg-type]
+        "kernels": len({launch.ptx for launch in found if launch.ptx}),
+        "most registers": max(launch.registers for launch in found),
+        "most shared KB": max(launch.shared for launch in found) / 1024,
+        "faults": "; ".join(compiler.faults(found)),
+    }
+
+
+def compilation(setting: Setting) -> Iterator[Row]:
+    """Batch 1 for every target. Unless it is exhaustive, the other passes for one target, which changes by shape."""
+    jobs, targets = [], list(compiler.TARGETS)
+    for shape in setting.shapes:
+        for index, packing in enumerate(("plain", *PACKED.get(shape, ())), list(SHAPES).index(shape)):
+            more = (
+                "batch 8",
+                "prompt",
+                *["batch 64"] * setting.exhaustive,
+                *["draft"] * (shape in DRAFTED and packing == "plain"),
+            )
+            for target in targets:
+                whole = setting.exhaustive or target == targets[index % len(targets)]
+                jobs.append(Job(shape, packing, target, ("batch 1", *more * whole)))
+    with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(compile_job, jobs)

@@ -1,0 +1,52 @@
+"""Each kernel against the reference ops, and the captured step against stock transformers."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+import fastdecode
+from bench.cases import CASES, Maker
+from bench.rehearsal.models import shallow, toy
+from bench.stages.setting import Setting
+from fastdecode.measure.present import Row
+from fastdecode.measure.shapes import random_model
+from fastdecode.measure.timing import random_prompt
+
+SHAPES = ("Nemotron-H-8B", "Mistral-7B-v0.1")
+KERNEL_LIMIT = 0.02  # a few roundings to bf16
+
+
+def _verdict(error: float, limit: float) -> Row:
+    return {"error": error, "limit": limit, "faults": "" if error <= limit else "too far from the reference"}
+
+
+def _kernel(name: str, setting: Setting) -> Row:
+    return _verdict(
+        CASES[name](Maker(setting.device, torch.bfloat16, setting.size(1, 64))).error("triton"), KERNEL_LIMIT
+    )
+
+
+def _step(shape: str, setting: Setting) -> Row:
+    """In bf16, no further from stock in fp32 than stock in bf16 is."""
+    stock = random_model(toy(shape) if setting.toy else shallow(shape), torch.bfloat16, setting.device)
+    model = fastdecode.patch(copy.deepcopy(stock), backend="triton", strict=True)
+    steps, prompt = setting.size(12, 2), random_prompt(stock, 1, setting.size(300, 10))
+    settings = {"max_new_tokens": steps, "do_sample": False}
+    output = model.generate(prompt, output_logits=True, return_dict_in_generate=True, **settings)
+    if not model.generate(prompt, **settings).equal(output.sequences):
+        return {"faults": "the text changes when the device picks the tokens"}
+    with torch.no_grad():
+        half = stock(output.sequences[:, :-1], use_cache=False).logits[0, -steps:]
+        exact = stock.float()(output.sequences[:, :-1], use_cache=False).logits[0, -steps:]
+    errors = [float((logits - exact).norm() / exact.norm()) for logits in (torch.cat(output.logits), half)]
+    return _verdict(*errors)
+
+
+def run(setting: Setting) -> Iterator[Row]:
+    torch.manual_seed(0)
+    for name in CASES:
+        yield setting.attempt({"what": name}, partial(_kernel, name, setting))
+    for shape in SHAPES:
+        yield setting.attempt({"what": f"the step of {shape}, one layer of each kind"}, partial(_step, shape, setting))

@@ -1,0 +1,90 @@
+// fastdecode/ops/experts.py. A task is a range of one chosen expert's outputs, for all the tokens that chose it.
+#include "projection.h"
+
+namespace fastdecode {
+namespace {
+
+// The pairs of a token and a choice, sorted by expert. A slot is an expert that some token chose.
+struct Assignment {
+  Assignment(Index pairs, Index experts, Team& team)
+      : slots(least(pairs, experts)),
+        places(team.shared<int32_t>(pairs)),
+        ends(team.shared<int32_t>(experts)),
+        chosen(team.shared<int32_t>(slots)) {}
+
+  void sort(const int32_t* ids, Index pairs, Index experts) const {
+    std::memset(ends, 0, experts * sizeof(int32_t));
+    for (Index pair = 0; pair < pairs; ++pair) ++ends[clamp(ids[pair], 0, experts - 1)];
+    Index slot = 0;
+    for (int32_t expert = 0, start = 0; expert < experts; ++expert) {
+      if (ends[expert]) chosen[slot++] = expert;
+      start += std::exchange(ends[expert], start);
+    }
+    while (slot < slots) chosen[slot++] = -1;
+    for (int32_t pair = 0; pair < pairs; ++pair) places[ends[clamp(ids[pair], 0, experts - 1)]++] = pair;
+  }
+
+  const Index slots;
+  int32_t *const places, *const ends, *const chosen;
+};
+
+// Runs `whole`, whose first weight is the stack of all experts, with each pair meeting its own expert.
+void project(const Projection& whole, const Assignment& assignment, Team& team) {
+  const Index splits = assignment.slots >= 8 * team.threads() ? 1 : team.threads();
+  const Index share = ceil_div(whole.outputs, splits), expert_rows = whole.outputs * (whole.gated ? 2 : 1);
+  const auto part = [&](Index expert, Index first, Index tokens) {
+    Projection op = whole;
+    op.tokens = tokens, op.outputs = least(share, whole.outputs - first);
+    op.weights[0] = whole.weights[0].slice(expert * expert_rows + first, op.outputs);
+    if (op.gated) op.weights[1] = op.weights[0].slice(whole.outputs, op.outputs);
+    return op;
+  };
+  Index shared = 0, local = 0;
+  for (const Index tokens : {least(whole.tokens, kFewTokens), whole.tokens}) {
+    Team sizing(1, nullptr, nullptr, nullptr);
+    part(0, 0, tokens).run(sizing);
+    shared = most(shared, sizing.shared_bytes()), local = most(local, sizing.local_bytes());
+  }
+  char* scratch = team.local<char>(shared + local);
+
+  team.run(assignment.slots * splits, [&](Index task) {
+    const Index expert = assignment.chosen[task / splits], first = task % splits * share;
+    if (expert < 0 || first >= whole.outputs) return;
+    const Index start = expert ? assignment.ends[expert - 1] : 0;
+    Projection op = part(expert, first, assignment.ends[expert] - start);
+    op.out += first, op.places = assignment.places + start;
+    Progress progress;
+    Team alone(1, &progress, scratch, scratch + shared);
+    op.run(alone);
+  });
+}
+
+}  // namespace
+
+void experts(const Call& call, Team& team) {
+  const Tensor &out = call.tensors[0], &x = call.tensors[1], &ids = call.tensors[2], &shares = call.tensors[3];
+  const Tensor& residual = call.tensors[4];
+  const Index count = Index(call.scalars[0]), inner = Index(call.scalars[1]), width = x.size[2];
+  const Index tokens = x.size[0] * x.size[1], choices = ids.size[2], pairs = tokens * choices;
+  const Packing packing = Packing(int(call.scalars[4]));
+  const Assignment assignment(pairs, count, team);
+  float *hidden = team.shared<float>(pairs * inner), *results = team.shared<float>(pairs * width);
+
+  team.run(1, [&](Index) { assignment.sort(ids.at<int32_t>(), pairs, count); });
+  Projection up{x.at<float>(), hidden, pairs, width, inner, inner, {Weight(&call.tensors[5], packing, width)}};
+  up.activation = Activation(int(call.scalars[2])), up.gated = call.scalars[3] != 0, up.copies = choices;
+  project(up, assignment, team);
+  const Weight down(&call.tensors[5 + tensors_of(packing)], packing, inner);
+  project({hidden, results, pairs, inner, width, width, {down}}, assignment, team);
+
+  team.each(tokens, 4, [&](Index token) {
+    for (Index i = 0; i < width; i += kLanes) {
+      Vec y = residual ? load(residual.at<float>() + token * width + i, width - i) : Vec{};
+      for (Index pair = token * choices; pair < (token + 1) * choices; ++pair)
+        y += shares.at<float>()[pair] * load(results + pair * width + i, width - i);
+      store(out.at<float>() + token * width + i, y, width - i);
+    }
+  });
+}
+
+}  // namespace fastdecode

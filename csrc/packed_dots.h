@@ -1,0 +1,27 @@
+// `Dots` for a packed matrix.
+//
+// A lane holds one 32-bit word of codes. The k-th codes of all words come out with one mask and one conversion, and
+// meet a copy of the vector that was put in that order, and divided by 2^(k·bits), beforehand.
+#pragma once
+
+#include "weight.h"
+
+namespace fastdecode {
+
+class PackedDots {
+ public:
+  PackedDots(const Weight& like, Index vectors);
+
+  // The floats that one arranged vector takes, and those that `multiply` needs for itself.
+  Index stride() const { return columns_ + pair_floats_; }
+  Index scratch_floats() const { return 4 * pair_floats_; }
+
+  void arrange(const float* from, float* to) const;
+  void multiply(const Weight& matrix, const float* arranged, float* out, Index out_stride, float* scratch) const;
+
+ private:
+  Packing packing_;
+  Index width_, vectors_, columns_, pair_floats_;
+};
+
+}  // namespace fastdecode

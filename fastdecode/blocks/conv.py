@@ -1,0 +1,48 @@
+"""The depthwise causal convolution that recurrent mixers share, and the mixer that is little else."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fastdecode.blocks.base import LayerState, Mixer, Pass
+from fastdecode.blocks.projection import Norm, Projection, project
+from fastdecode.cache.layout import Recurrent, Spec
+from fastdecode.ops.conv import conv
+
+
+@dataclass(frozen=True)
+class Conv:
+    weight: Tensor  # (channels, taps)
+    bias: Tensor | None
+    silu: bool = True
+
+    def spec(self) -> Spec:
+        channels, taps = self.weight.shape
+        return Recurrent((taps, channels))
+
+    def __call__(
+        self, x: Tensor, state: LayerState, now: Pass, before: Tensor | None = None, after: Tensor | None = None
+    ) -> Tensor:
+        settings = (self.weight, self.bias, now.counts, self.silu, now.backend, now.commits)
+        return conv(x, state["conv"], *settings, before, after)
+
+
+@dataclass(frozen=True)
+class ShortConv(Mixer):
+    """A convolution between two gates: three launches."""
+
+    norm: Norm
+    into: Projection
+    conv: Conv
+    out: Projection
+
+    def states(self) -> dict[str, Spec]:
+        return {"conv": self.conv.spec()}
+
+    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
+        mixed = self.mix_or_try(project(x, [self.into], now, norm=self.norm), state, now)
+        return project(mixed, [self.out], now, residual=residual)
+
+    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+        before, after, x = projected.chunk(3, dim=2)
+        return self.conv(x, state, now, before, after)

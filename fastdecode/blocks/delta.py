@@ -1,0 +1,53 @@
+"""The Gated DeltaNet mixer: five launches."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fastdecode.blocks.base import LayerState, Mixer, Pass
+from fastdecode.blocks.conv import Conv
+from fastdecode.blocks.projection import Norm, Projection, project
+from fastdecode.cache.layout import Recurrent, Spec
+from fastdecode.ops.delta import delta
+from fastdecode.ops.pointwise import join
+
+
+@dataclass(frozen=True)
+class DeltaNet(Mixer):
+    norm: Norm
+    into: tuple[Projection, ...]  # their results, joined, are all of q, k, v, z, b and a in turn
+    conv: Conv
+    A_log: Tensor
+    dt_bias: Tensor
+    gated_norm: Norm
+    out: Projection
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    interleaved: bool = False  # instead, each key head's q, k, v and z lie together, and then each one's b and a
+
+    def states(self) -> dict[str, Spec]:
+        return {"conv": self.conv.spec(), "ssm": Recurrent((self.heads, self.key_dim, self.value_dim))}
+
+    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
+        projected = project(x, self.into, now, norm=self.norm)
+        if self.interleaved:
+            projected = self._in_turn(projected, now)
+        y = self.mix_or_try(projected, state, now)
+        z = projected[:, :, -2 * self.heads - y.shape[2] : -2 * self.heads]
+        return project(self.gated_norm(y, now, gate=z), [self.out], now, residual=residual)
+
+    def _in_turn(self, projected: Tensor, now: Pass) -> Tensor:
+        by_head, values = (*projected.shape[:2], self.key_heads, -1), self.heads // self.key_heads * self.value_dim
+        wide, narrow = projected[:, :, : -2 * self.heads], projected[:, :, -2 * self.heads :]
+        pieces = wide.view(by_head).split([self.key_dim, self.key_dim, values, values], 3)
+        return join([*pieces, *narrow.view(by_head).chunk(2, dim=3)], now.backend)
+
+    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+        rows, keys, values = projected.shape[:2], self.key_heads * self.key_dim, self.heads * self.value_dim
+        qkv, _, b, a = projected.split([2 * keys + values, values, self.heads, self.heads], 2)
+        q, k, v = self.conv(qkv, state, now).split([keys, keys, values], 2)
+        q, k, a, b = (part.view(*rows, self.key_heads, -1) for part in (q, k, a, b))
+        parameters = (self.A_log, self.dt_bias, now.counts, now.backend, now.commits)
+        return delta(v.view(*rows, self.heads, -1), state["ssm"], q, k, a, b, *parameters).view(*rows, -1)

@@ -1,0 +1,28 @@
+"""A transformer layer beside the residual stream: its result reaches only the input of the mixer after it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.base import Block, LayerState, Mixer, Pass
+from fastdecode.blocks.mlp import Mlp
+from fastdecode.blocks.projection import Projection, project
+from fastdecode.ops.pointwise import join
+
+
+@dataclass(frozen=True)
+class Detour(Block):
+    attention: Attention  # reads the stream and the token's embedding, side by side
+    mlp: Mlp
+    out: Projection
+    mixer: Mixer
+
+    def mixers(self) -> tuple[Mixer, ...]:
+        return (self.attention, self.mixer)
+
+    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
+        assert now.embedded is not None
+        both = join([x[:, :, None], now.embedded[:, :, None]], now.backend)
+        y = self.mlp(self.attention(both, None, state, now), None, state, now)
+        return self.mixer(project(y, [self.out], now, residual=x), residual, state, now)

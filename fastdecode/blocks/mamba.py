@@ -1,0 +1,58 @@
+"""The first Mamba's mixer. Its recurrence is the ssm op's general case, with a Δ and an A for every channel."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fastdecode.blocks.base import LayerState, Mixer, Pass
+from fastdecode.blocks.conv import Conv
+from fastdecode.blocks.projection import Norm, Projection, project
+from fastdecode.cache.layout import Recurrent, Spec
+from fastdecode.ops.ssm import ssm
+
+HEAD_DIM = 64  # it has no heads, but the op shares out its work by them
+
+
+@dataclass(frozen=True)
+class Mamba(Mixer):
+    norm: Norm
+    into: Projection
+    conv: Conv
+    select: Projection  # gives dt at a low rank, B and C
+    widen: Projection  # gives dt
+    A_log: Tensor  # (channels, size)
+    D: Tensor  # (channels,)
+    out: Projection
+    inner_norms: tuple[Norm, Norm, Norm] | None = None  # of the three results of `select`
+
+    def states(self) -> dict[str, Spec]:
+        return {"conv": self.conv.spec(), "ssm": Recurrent(tuple(self.A_log.shape))}
+
+    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
+        mixed = self.mix_or_try(project(x, [self.into], now, norm=self.norm), state, now)
+        return project(mixed, [self.out], now, residual=residual)
+
+    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+        channels, size = self.A_log.shape
+        head_dim = math.gcd(channels, HEAD_DIM)
+        by_head = (*projected.shape[:2], -1, head_dim)
+        x, z = projected.chunk(2, dim=2)
+        x = self.conv(x, state, now)
+        low, B, C = project(x, [self.select], now).split([self.select.outputs - 2 * size, size, size], 2)
+        if self.inner_norms is not None:
+            B, C = self.inner_norms[1](B, now), self.inner_norms[2](C, now)
+        dt = project(low, [self.widen], now, norm=self.inner_norms[0] if self.inner_norms else None)
+        y = ssm(
+            *(x.view(by_head), state["ssm"].view(len(x), -1, head_dim, size), dt.view(by_head)),
+            *(self.A_log.view(-1, head_dim, size), B[:, :, None], C[:, :, None], self.D.view(-1, head_dim)),
+            *(z.view(by_head), None, now.counts),
+            slots=None,
+            a_is_log=True,
+            softplus=True,
+            dt_min=0.0,
+            dt_max=math.inf,
+            backend=now.backend,
+            commit=now.commits,
+        )
+        return y.view(x.shape)

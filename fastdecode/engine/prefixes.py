@@ -1,0 +1,111 @@
+"""Snapshots of single rows' states, kept between calls so that a prompt's known beginning isn't read again."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdecode.cache.layout import Layout
+from fastdecode.cache.state import State
+
+MIN_TOKENS = 8  # a further pass over the weights costs about as much as reading this many
+_PROBED = 32  # elements of each weight
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    tokens: np.ndarray
+    tensors: list[Tensor]  # `State.filled`, for one row
+    logits: Tensor | None  # after the last token
+
+    @property
+    def nbytes(self) -> int:
+        held = self.tensors if self.logits is None else [*self.tensors, self.logits]
+        return self.tokens.nbytes + sum(tensor.nbytes for tensor in held)
+
+
+@dataclass(frozen=True)
+class Match:
+    snapshot: Snapshot | None = None
+    usable: int = 0  # how many of the prompt's tokens it stands for
+    shared: int = 0  # how many the prompt has in common with any earlier text
+
+
+def _common(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+class Prefixes:
+    def __init__(self, layout: Layout, budget: int, weights: Sequence[Tensor]) -> None:
+        self.budget = budget
+        self._layout = layout
+        self._snapshots: list[Snapshot] = []  # least recently used first
+        self._lock = threading.Lock()
+        self._weights = [weight for weight in weights if weight.numel()] if budget else []
+        self._versions: list[int] = []
+        self._sample = torch.empty(0)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(snapshot.nbytes for snapshot in self._snapshots)
+
+    def __len__(self) -> int:
+        return len(self._snapshots)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._snapshots.clear()
+
+    def drop_if_stale(self) -> None:
+        """Torch counts in-place changes, but not those through `.data`. A sample of each weight catches dense ones."""
+        versions = [0 if weight.is_inference() else weight._version for weight in self._weights]
+        flats = (weight.detach().reshape(-1) for weight in self._weights)
+        sample = torch.cat([flat[:: max(1, len(flat) // _PROBED)][:_PROBED].float() for flat in flats])
+        if versions != self._versions or not torch.equal(sample.nan_to_num(), self._sample):
+            self.clear()
+        self._versions, self._sample = versions, sample.nan_to_num()
+
+    def match(self, tokens: np.ndarray) -> Match:
+        best, usable, shared = None, 0, 0
+        with self._lock:
+            for snapshot in self._snapshots:
+                common, held = _common(tokens, snapshot.tokens), len(snapshot.tokens)
+                shared = max(shared, min(common, len(tokens) - 1))
+                if common == held and (held < len(tokens) or snapshot.logits is not None):
+                    length = held
+                else:
+                    length = min(common, len(tokens) - 1) if self._layout.can_forget(held) else 0
+                if length > usable:
+                    best, usable = snapshot, length
+            if best:
+                self._snapshots.append(self._snapshots.pop(self._snapshots.index(best)))
+        return Match(best, usable, shared)
+
+    def restore(self, match: Match, state: State, row: int) -> None:
+        for view, saved in zip(
+            state.filled(match.usable), match.snapshot.tensors if match.snapshot else (), strict=False
+        ):
+            view[row].copy_(saved[tuple(map(slice, view.shape[1:]))])
+
+    def save(self, tokens: np.ndarray, state: State, row: int, logits: Tensor | None = None) -> None:
+        new = Snapshot(tokens, [view[row] for view in state.filled(len(tokens))], logits)
+        if len(tokens) < MIN_TOKENS or new.nbytes > self.budget:
+            return
+        covers_prefixes = self._layout.can_forget(len(tokens))
+
+        def is_covered(old: Snapshot) -> bool:
+            within = _common(old.tokens, tokens) == len(old.tokens)
+            return within and (covers_prefixes or len(old.tokens) == len(tokens))
+
+        with self._lock:
+            self._snapshots = [old for old in self._snapshots if not is_covered(old)]
+            room = self.budget - new.nbytes - self.nbytes
+            while room < 0:
+                room += self._snapshots.pop(0).nbytes
+            copies = [tensor.clone() for tensor in new.tensors]
+            self._snapshots.append(Snapshot(tokens.copy(), copies, None if logits is None else logits.clone()))

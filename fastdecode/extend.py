@@ -1,0 +1,93 @@
+"""Describe a model of your own, so that `fastdecode.patch` serves it. See docs/extending.md.
+
+Each function but `register` takes modules of a loaded model and returns a description, whose fields are private.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from fastdecode import families
+from fastdecode.blocks.base import Block
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.recurrence import Recurrence
+from fastdecode.families import parts
+
+__all__ = ["attention", "decoder", "delta_net", "mamba", "mamba2", "mlp", "recurrent", "register"]
+
+
+def register(model_type: str, reader: Callable[[Any], Decoder]) -> None:
+    """From now on, `patch` describes a model whose config has this `model_type` by calling `reader(model)`."""
+    if model_type in families.READERS:
+        raise ValueError(f"fastdecode: {model_type!r} is built in. Give your model's config a model_type of its own.")
+    if not isinstance(model_type, str) or not callable(reader):
+        raise TypeError(f"fastdecode: register takes a string and a function, got {model_type!r} and {reader!r}")
+    families.REGISTERED[model_type] = reader
+
+
+def decoder(
+    embedding: nn.Module,
+    layers: Iterable[Sequence[Block]],
+    norm: nn.Module,
+    head: nn.Module,
+    *,
+    rotary: nn.Module | None = None,
+) -> Decoder:
+    """A whole model. A layer is a list of blocks, each of which adds f(norm(x)) to x in turn.
+
+    rotary: a rotary embedding module of transformers, such as `LlamaRotaryEmbedding`.
+    """
+    layers = list(layers)
+    if not all(isinstance(layer, Sequence) and all(isinstance(block, Block) for block in layer) for layer in layers):
+        raise TypeError("fastdecode: each layer must be a list of blocks from fastdecode.extend")
+    return parts.decoder(embedding, layers, norm, head, None if rotary is None else parts.rotary(rotary))
+
+
+def attention(norm: nn.Module, module: nn.Module, *, window: int | None = None, rotary: bool = True) -> Block:
+    """Causal attention, from a module with the attributes of `LlamaAttention`, or of `Qwen3Attention`.
+
+    window: how many keys a query sees, its own included. rotary: whether the decoder's RoPE applies to this block.
+    """
+    if window is not None and (not isinstance(window, int) or window < 1):
+        raise ValueError(f"fastdecode: window must be a positive integer or None, got {window!r}")
+    return replace(parts.attention(norm, module, window), rotation=0 if rotary else None)
+
+
+def mamba2(norm: nn.Module, mixer: nn.Module) -> Block:
+    """From a module with the attributes of `Mamba2Mixer`."""
+    return parts.mamba2(norm, mixer)
+
+
+def mamba(norm: nn.Module, mixer: nn.Module) -> Block:
+    """From a module with the attributes of `MambaMixer`."""
+    return parts.mamba(norm, mixer)
+
+
+def delta_net(norm: nn.Module, mixer: nn.Module) -> Block:
+    """From a module with the attributes of `Qwen3NextGatedDeltaNet` or `Qwen3_5GatedDeltaNet`."""
+    return parts.delta_net(norm, mixer)
+
+
+def mlp(
+    norm: nn.Module, up: nn.Module, down: nn.Module, activation: nn.Module, *, gate: nn.Module | None = None
+) -> Block:
+    """down(activation(up(x))), or with a gate down(activation(gate(x))·up(x))."""
+    return parts.mlp(norm, [up] if gate is None else [gate, up], down, activation, gated=gate is not None)
+
+
+def recurrent(norm: nn.Module | None, module: nn.Module, states: Mapping[str, Sequence[int]]) -> Block:
+    """A recurrent layer in plain torch. `states` gives the shape of each of its states, for one row.
+
+    `module.step(x, state)` takes one token (batch, width) and a dict of fp32 tensors (batch, *shape), which start at
+    zero. It returns its result (batch, width) and the new dict. It needn't know about padding.
+    """
+    if not callable(getattr(module, "step", None)):
+        raise TypeError(f"fastdecode: {type(module).__name__} needs a method step(x, state) -> (y, state)")
+    shapes = tuple((name, tuple(map(int, shape))) for name, shape in states.items())
+    if not all(name not in ("y", "keys", "values") and min(shape, default=1) > 0 for name, shape in shapes):
+        raise ValueError(
+            f"fastdecode: states need positive sizes, and names but y, keys and values; got {dict(states)}"
+        )
+    return Recurrence(None if norm is None else parts.norm(norm), module, shapes)

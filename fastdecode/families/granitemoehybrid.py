@@ -1,0 +1,32 @@
+"""Granite 4: Mamba2 or attention, then a shared MLP beside any experts, with multipliers throughout."""
+
+from dataclasses import replace
+from typing import Any
+
+from fastdecode.blocks.base import Block
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.families import parts
+
+
+def _layer(layer: Any) -> tuple[Block, Block]:
+    first, second, factor = layer.input_layernorm, layer.post_attention_layernorm, float(layer.residual_multiplier)
+    mixer = parts.attention(first, layer.self_attn) if layer.mamba is None else parts.mamba2(first, layer.mamba)
+    mixer = replace(mixer, out=parts.scaled(mixer.out, factor))
+    module = layer.shared_mlp
+    mlp = parts.mlp(second, [module.input_linear], module.output_linear, module.activation, gated=True)
+    mlp = replace(mlp, down=parts.scaled(mlp.down, factor))
+    if not layer.has_experts:
+        return mixer, mlp
+    router, experts = layer.block_sparse_moe.router, layer.block_sparse_moe.experts
+    moe = parts.moe(second, router, experts, choices=router.top_k, softmax=True, normalise=True, scale=factor)
+    return mixer, replace(moe, shared=mlp if mlp.up[0].outputs else None)
+
+
+def read(model: Any) -> Decoder:
+    body = model.model
+    return parts.decoder(
+        *(body.embed_tokens, map(_layer, body.layers), body.norm, model.lm_head),
+        None if body.rotary_emb is None else parts.rotary(body.rotary_emb),
+        input_scale=float(body.embedding_multiplier),
+        logit_scale=1 / model.config.logits_scaling,
+    )

@@ -1,0 +1,129 @@
+"""Reads norms, MLPs, attention and positions, and puts a decoder together."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.base import Block
+from fastdecode.blocks.decoder import Decoder, Layer
+from fastdecode.blocks.mlp import Mlp
+from fastdecode.blocks.positions import Alibi, Rotary
+from fastdecode.blocks.projection import Norm
+from fastdecode.errors import Obstacle, Unsupported
+from fastdecode.families.parts.weights import embedding, optional, projection, scaled, tensor
+from fastdecode.ops.checks import FLOATS
+
+_ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "AccurateGELUActivation": "gelu_tanh",
+    "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
+    "LinearActivation": "none",
+}
+_SCALED_BY_ONE_PLUS = ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3NextRMSNorm", "Qwen3_5RMSNorm")
+_FIXED_ROPE = ("default", "linear", "llama3", "yarn", "proportional")
+
+
+def norm(module: Any, groups: int = 1, factor: float = 1.0) -> Norm:
+    """`factor` multiplies its result."""
+    name = type(module).__name__
+    if type(module) is nn.LayerNorm and factor == 1:
+        return Norm(optional(module.weight), module.eps, optional(module.bias), center=True)
+    if "RMSNorm" not in name:
+        raise Obstacle(f"a norm was replaced by a {name}")
+    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    weight = None if "Weightless" in name else optional(module.weight)
+    offset = float(factor) if name in _SCALED_BY_ONE_PLUS else 0.0
+    eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
+    return Norm(weight, eps, groups=groups, factor=float(factor), offset=offset)
+
+
+def activation(module: Any) -> str:
+    name = type(module).__name__
+    if type(module) is nn.GELU:
+        return "gelu" if module.approximate == "none" else "gelu_tanh"
+    if name not in _ACTIVATIONS:
+        raise Unsupported(f"fastdecode does not support the activation {name}. It knows {', '.join(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]
+
+
+def mlp(before: Any, ups: Sequence[Any], down: Any, act: Any, *, gated: bool) -> Mlp:
+    return Mlp(norm(before), tuple(map(projection, ups)), projection(down), activation(act), gated)
+
+
+def gated_mlp(before: Any, module: Any) -> Mlp:
+    return mlp(before, [module.gate_proj, module.up_proj], module.down_proj, module.act_fn, gated=True)
+
+
+def attention(before: Any, module: Any, window: int | None = None, *, gated: bool = False) -> Attention:
+    """Attention with separate q_proj, k_proj and v_proj. Heads are counted from the weights, which may be pruned."""
+    if not getattr(module, "is_causal", True):
+        raise Unsupported("fastdecode does not support use_bidirectional_attention, or any attention that isn't causal")
+    q, k, v = map(projection, (module.q_proj, module.k_proj, module.v_proj))
+    out, width = projection(module.out_proj if hasattr(module, "out_proj") else module.o_proj), module.head_dim
+    heads = (q.outputs // width // (1 + gated), k.outputs // width)
+    block = Attention(norm(before), (q, k, v), out, *heads, width, getattr(module, "scaling", width**-0.5), window)
+    for q_name, k_name in (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm")):
+        if hasattr(module, q_name):
+            q_norm, k_norm = norm(getattr(module, q_name)), norm(getattr(module, k_name))
+            fused = all(each.weight is not None and len(each.weight) == width for each in (q_norm, k_norm))
+            if not fused or q_norm.center or replace(q_norm, weight=None) != replace(k_norm, weight=None):
+                raise Obstacle(f"{q_name} and {k_name} are not the same kind of RMSNorm over one head")
+            block = replace(block, q_norm=q_norm, k_norm=k_norm)
+    return replace(block, gated=gated)
+
+
+def rotary(module: Any, layer_type: str | None = None) -> Rotary:
+    """With `layer_type`, one of the several that the module holds."""
+    if layer_type is not None:
+        if (kind := module.rope_type[layer_type]) not in _FIXED_ROPE:
+            raise Unsupported(f"fastdecode does not support rope_type {kind!r} for {layer_type} layers")
+        factor = float(getattr(module, f"{layer_type}_attention_scaling"))
+        return Rotary(tensor(getattr(module, f"{layer_type}_inv_freq")), factor)
+    kind, config, scale = module.rope_type, module.config, float(module.attention_scaling)
+    if kind in _FIXED_ROPE:
+        return Rotary(tensor(module.inv_freq), scale)
+    if kind not in ("dynamic", "longrope"):
+        raise Unsupported(f"fastdecode does not support rope_type {kind!r}")
+
+    def stretched(length: int) -> Tensor:
+        return ROPE_INIT_FUNCTIONS[kind](config, seq_len=length)[0]
+
+    once = kind == "longrope"
+    limit = config.rope_parameters["original_max_position_embeddings"] if once else module.original_max_seq_len
+    return Rotary(tensor(module.original_inv_freq), scale, limit, stretched, once)  # stock calls rewrite inv_freq
+
+
+def decoder(
+    embed: Any,
+    layers: Iterable[Layer | Sequence[Block]],
+    last_norm: Any,
+    head: Any,
+    positions: Rotary | Alibi | None = None,
+    *,
+    embedding_scale: float = 1.0,
+    logit_scale: float = 1.0,
+    **options: Any,
+) -> Decoder:
+    """`options` are the other fields of `Decoder`."""
+    table = embed.weight
+    if table.dtype not in FLOATS:
+        raise Obstacle(f"the embedding is {table.dtype}, and the kernels take float32, bfloat16 and float16")
+    return Decoder(
+        scaled(embedding(embed), embedding_scale),
+        tuple(layer if isinstance(layer, Layer) else Layer(tuple(layer)) for layer in layers),
+        norm(last_norm),
+        scaled(projection(head), logit_scale),
+        *(table.shape[1], table.dtype, table.device, positions),
+        **options,
+    )

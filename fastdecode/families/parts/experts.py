@@ -1,0 +1,18 @@
+"""Reads a mixture of experts."""
+
+from typing import Any
+
+from fastdecode.blocks.moe import Moe, Router
+from fastdecode.errors import Obstacle
+from fastdecode.families.parts.common import activation, norm
+from fastdecode.families.parts.weights import matrix, projection
+
+
+def moe(before: Any, router: Any, experts: Any, **routing: Any) -> Moe:
+    """`experts` holds its weights in stacks. `routing` are the fields of `Router`."""
+    gated = hasattr(experts, "gate_up_proj")
+    up, down = matrix(experts.gate_up_proj if gated else experts.up_proj), matrix(experts.down_proj)
+    if (up.packing, up.weight.dtype) != (down.packing, down.weight.dtype):
+        raise Obstacle("the two weights of the experts differ in dtype or in quantisation")
+    logits = projection(router) if hasattr(router, "out_features") else matrix(router.weight)
+    return Moe(norm(before), Router(logits, **routing), up, down, activation(experts.act_fn), gated)

@@ -1,0 +1,85 @@
+"""Reads the recurrent mixers."""
+
+from typing import Any
+
+from fastdecode.blocks.conv import Conv
+from fastdecode.blocks.delta import DeltaNet
+from fastdecode.blocks.mamba import Mamba
+from fastdecode.blocks.mamba2 import Mamba2
+from fastdecode.errors import Unsupported
+from fastdecode.families.parts.common import norm
+from fastdecode.families.parts.weights import matrix, optional, projection, tensor
+
+
+def conv(module: Any, silu: bool = True) -> Conv:
+    return Conv(tensor(module.weight)[:, 0], optional(module.bias), silu)
+
+
+def _activated_conv(mixer: Any) -> Conv:
+    if mixer.activation not in ("silu", "swish"):
+        raise Unsupported(
+            f"fastdecode does not support hidden_act or mamba_hidden_act {mixer.activation!r} in a recurrent mixer, "
+            "only 'silu'"
+        )
+    return conv(mixer.conv1d)
+
+
+def mamba2(before: Any, mixer: Any, *, normed: bool = True) -> Mamba2:
+    """Whether the gated norm works by groups differs between versions of transformers, so the module is asked."""
+    low, high = mixer.time_step_limit
+    inner = mixer.num_heads * mixer.head_dim
+    groups = getattr(mixer.norm, "n_groups", None) or inner // (getattr(mixer.norm, "group_size", None) or inner)
+    return Mamba2(
+        norm=norm(before),
+        into=projection(mixer.in_proj),
+        conv=_activated_conv(mixer),
+        A_log=tensor(mixer.A_log)[:, None, None],
+        D=tensor(mixer.D)[:, None],
+        dt_bias=tensor(mixer.dt_bias)[:, None],
+        dt_limit=(float(low), float(high)),
+        gated_norm=norm(mixer.norm, groups) if normed else None,
+        out=projection(mixer.out_proj),
+        heads=mixer.num_heads,
+        head_dim=mixer.head_dim,
+        groups=mixer.n_groups,
+        state_size=mixer.ssm_state_size,
+        gate_last=normed and getattr(mixer.norm, "norm_before_gate", False),
+    )
+
+
+def mamba(before: Any, mixer: Any) -> Mamba:
+    """Stock code calls dt_proj only in a quantised model. Otherwise it reads the weight, past any adapter."""
+    dt, called = mixer.dt_proj, hasattr(mixer.config, "_is_quantized")
+    normed = hasattr(mixer, "dt_layernorm")
+    return Mamba(
+        norm=norm(before),
+        into=projection(mixer.in_proj),
+        conv=_activated_conv(mixer),
+        select=projection(mixer.x_proj),
+        widen=projection(dt) if called else matrix(dt.weight, dt.bias),
+        A_log=tensor(mixer.A_log),
+        D=tensor(mixer.D),
+        out=projection(mixer.out_proj),
+        inner_norms=(norm(mixer.dt_layernorm), norm(mixer.b_layernorm), norm(mixer.c_layernorm)) if normed else None,
+    )
+
+
+def delta_net(before: Any, mixer: Any) -> DeltaNet:
+    interleaved = hasattr(mixer, "in_proj_qkvz")
+    names = ("qkvz", "ba") if interleaved else ("qkv", "z", "b", "a")
+    if (gate := getattr(mixer.norm, "activation", "silu")) not in ("silu", "swish"):
+        raise Unsupported(f"fastdecode does not support the activation {gate!r} in a gated norm, only 'silu'")
+    return DeltaNet(
+        norm=norm(before),
+        into=tuple(projection(getattr(mixer, f"in_proj_{name}")) for name in names),
+        conv=_activated_conv(mixer),
+        A_log=tensor(mixer.A_log),
+        dt_bias=tensor(mixer.dt_bias),
+        gated_norm=norm(mixer.norm, mixer.num_v_heads),
+        out=projection(mixer.out_proj),
+        heads=mixer.num_v_heads,
+        key_heads=mixer.num_k_heads,
+        key_dim=mixer.head_k_dim,
+        value_dim=mixer.head_v_dim,
+        interleaved=interleaved,
+    )

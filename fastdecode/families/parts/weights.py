@@ -1,0 +1,122 @@
+"""Reads a linear layer or an embedding: as memory that the kernels understand, or else as a module to call."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fastdecode.blocks.projection import Adapter, Foreign, Plain, Projection
+from fastdecode.errors import Obstacle
+from fastdecode.families.hooks import is_intercepted
+from fastdecode.ops.checks import FLOATS
+from fastdecode.ops.packing import NESTED_BLOCKS, PACKED_COLUMNS
+from fastdecode.quantization.tensor import PackedTensor
+
+Kind = TypeVar("Kind", bound=Projection)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """A quantised or sharded weight can report a float dtype, so its type matters too."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.is_contiguous()
+
+
+def tensor(parameter: Any) -> Tensor:
+    """An alias of the parameter's memory, on which we can set torch.compile's marks without touching the model."""
+    if not _is_plain(parameter):
+        raise Obstacle(f"a weight is sharded, quantised or not contiguous ({type(parameter).__name__})")
+    with torch.inference_mode(False):
+        return parameter.detach()
+
+
+def optional(parameter: Any) -> Tensor | None:
+    return None if parameter is None else tensor(parameter)
+
+
+def scaled(projection: Kind, factor: float) -> Kind:
+    return replace(projection, scale=projection.scale * float(factor))
+
+
+def matrix(weight: Any, bias: Any = None) -> Plain:
+    """A weight, or a stack of them as one tall matrix."""
+    if isinstance(weight, PackedTensor):
+        return Plain(tensor(weight.codes), optional(bias), weight.packing, (tensor(weight.scales),))
+    if weight.dtype not in FLOATS:
+        raise Obstacle(f"some weights are {weight.dtype}, and the kernels take float32, bfloat16 and float16")
+    return Plain(tensor(weight).flatten(0, -2), optional(bias))
+
+
+def _is_readable(module: Any) -> bool:
+    bias = getattr(module, "bias", None)
+    return (isinstance(module.weight, PackedTensor) or _is_plain(module.weight)) and (bias is None or _is_plain(bias))
+
+
+def _is_from(module: Any, package: str) -> bool:
+    return type(module).forward.__module__.startswith(package)
+
+
+def _four_bits(module: Any) -> Plain | None:
+    """bitsandbytes' nf4 or fp4, if each row holds whole groups and it hasn't rearranged them for its CPU kernel."""
+    state = getattr(module.weight, "quant_state", None)
+    if state is None or getattr(state, "packing_format_for_cpu", False):
+        return None
+    rows, width = state.shape
+    if width % PACKED_COLUMNS or rows * width % state.blocksize or state.absmax.device != module.weight.device:
+        return None
+    tables = [state.absmax, state.code]
+    if state.nested:
+        if state.state2.blocksize != NESTED_BLOCKS or not isinstance(state.offset, Tensor):
+            return None
+        tables += [state.state2.absmax, state.state2.code, state.offset.view(1)]
+    if any(table.dtype != torch.float32 or table.device != module.weight.device for table in tables[state.nested :]):
+        return None
+    codes = module.weight.data.as_subclass(Tensor).flatten().view(torch.uint8).view(rows, width // 2)
+    packing = "nested4" if state.nested else "table4"
+    return Plain(tensor(codes), optional(module.bias), packing, tuple(map(tensor, tables)))
+
+
+def _lora(module: Any) -> Plain | None:
+    """PEFT's LoRA as it is switched now. Its variants, such as DoRA, are left to the module."""
+    base = readable(module.base_layer)
+    if base is None or module.fan_in_fan_out or (module.disable_adapters and module.merged):
+        return None
+    idle = module.disable_adapters or module.merged
+    names = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
+    pairs = [(module.lora_A[name], module.lora_B[name]) for name in names]
+    simple = all(type(part) is nn.Linear and part.bias is None and _is_plain(part.weight) for part in sum(pairs, ()))
+    if not simple or any(name in module.lora_variant for name in names) or any(map(is_intercepted, module.modules())):
+        return None
+    scales = (float(module.scaling[name]) for name in names)
+    adapters = (Adapter(tensor(a.weight), tensor(b.weight), scale) for (a, b), scale in zip(pairs, scales, strict=True))
+    return replace(base, adapters=(*base.adapters, *adapters))
+
+
+def readable(module: Any) -> Plain | None:
+    """All that `module` computes, if it is a linear layer that the kernels can stand in for."""
+    name = type(module).__name__
+    if is_intercepted(module):
+        return None
+    if type(module) is nn.Linear or name == "FalconLinear":
+        return matrix(module.weight, module.bias) if _is_readable(module) else None
+    if _is_from(module, "bitsandbytes.") and name in ("Linear4bit", "LinearNF4", "LinearFP4"):
+        return _four_bits(module)
+    return _lora(module) if _is_from(module, "peft.tuners.lora.") and name in ("Linear", "Linear4bit") else None
+
+
+def projection(module: Any) -> Projection:
+    """A linear layer, or whatever stands in for one."""
+    if plain := readable(module):
+        return plain
+    sized = [part.out_features for part in module.modules() if hasattr(part, "out_features")]
+    if not hasattr(module, "out_features") and len(set(sized)) != 1:
+        raise Obstacle(f"a projection was replaced by a {type(module).__name__}, which has no out_features")
+    return Foreign(module, getattr(module, "out_features", None) or sized[0])
+
+
+def embedding(module: Any) -> Projection:
+    scales = type(module).__name__.endswith("ScaledWordEmbedding") and _is_from(module, "transformers.")
+    known = (scales or type(module) is nn.Embedding) and module.max_norm is None
+    if not known or is_intercepted(module) or not _is_readable(module):
+        return Foreign(module, module.weight.shape[0])
+    factor = module.embed_scale.to(module.weight.dtype) if scales and not module.embed_scale.is_meta else 1
+    return scaled(matrix(module.weight), factor)

@@ -1,0 +1,91 @@
+"""`quantize`."""
+
+from collections import defaultdict
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from fastdecode import families
+from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.mamba import Mamba
+from fastdecode.blocks.moe import Moe
+from fastdecode.blocks.projection import Foreign, Plain
+from fastdecode.errors import Obstacle
+from fastdecode.hf.runtime import ATTRIBUTE, inner_model, runtime_of
+from fastdecode.quantization.tensor import PackedTensor
+
+Model = TypeVar("Model")
+
+PACKINGS = ("int8", "int4")
+_LARGEST = torch.finfo(torch.float16).max / 2
+
+
+def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    """Pickles of quantised models name this function: keep its name and its module."""
+    raise ValueError(
+        "fastdecode: a quantised model can't be saved, since transformers has no format for its weights. Nothing was "
+        "written. Keep the original checkpoint, and call fastdecode.quantize after loading it."
+    )
+
+
+def _plan(decoder: Decoder, packing: str) -> dict[int, str]:
+    """The packing for each weight, by its address.
+
+    Errors in keys, values and logits cost the most, so they stay at 8 bits, and the queries with them to share one
+    launch. Routers and Mamba's Δ, B and C are small and sensitive, and stay as they are.
+    """
+    parts = list(decoder.parts())
+    finer, spared = [decoder.embedding, decoder.head], []
+    for part in parts:
+        if isinstance(part, Attention):
+            finer += part.qkv
+        if isinstance(part, Mamba):
+            spared += [part.select, part.widen]
+        if isinstance(part, Moe):
+            spared += [part.router.logits, *([part.shared_gate] if part.shared_gate else [])]
+    if foreign := next((part for part in parts if isinstance(part, Foreign)), None):
+        name = type(foreign.module).__name__
+        raise ValueError(
+            f"fastdecode: can't quantise a model with a {name} that is hooked, wrapped or already quantised"
+        )
+    plan = {part.weight.data_ptr(): packing for part in parts if isinstance(part, Plain)}
+    if any(isinstance(part, Plain) and part.packing != "plain" for part in parts):
+        raise ValueError("fastdecode: this model is already quantised. Load it again to quantise it another way.")
+    plan |= {part.weight.data_ptr(): "int8" for part in finer if isinstance(part, Plain)}
+    kept = {part.weight.data_ptr() for part in spared if isinstance(part, Plain)}
+    return {address: kind for address, kind in plan.items() if address not in kept}
+
+
+def quantize(model: Model, dtype: str) -> Model:
+    """Quantise `model`'s weights in place, to "int8" or "int4", and return it. It needs no data.
+
+    It works before or after `patch`. The original weights are freed, layer by layer. The model's ordinary forward
+    still works, and adapters can be trained on it; `save_pretrained` refuses it.
+    """
+    if dtype not in PACKINGS:
+        raise ValueError(f"fastdecode: quantize takes {' or '.join(map(repr, PACKINGS))}, got {dtype!r}")
+    inner = inner_model(model)
+    try:
+        plan = _plan(families.read(inner), dtype)
+    except Obstacle as obstacle:
+        raise ValueError(f"fastdecode: can't quantise this model, because {obstacle}") from None
+    owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)  # a tied weight has several
+    for prefix, module in inner.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.data_ptr() in plan and parameter.numel():
+                if not all(abs(float(bound)) < _LARGEST for bound in parameter.detach().aminmax()):
+                    raise ValueError(f"fastdecode: can't quantise {prefix}.{name}: it holds nan, inf or huge values")
+                owners[parameter.data_ptr()].append((module, name))
+    del parameter
+    if ATTRIBUTE in vars(inner):
+        runtime_of(inner).release()
+    vars(inner)["save_pretrained"] = refuse_to_save
+    with torch.inference_mode(False), torch.no_grad():
+        for address, places in tqdm(owners.items(), f"fastdecode: quantising to {dtype}", unit=" weights", leave=False):
+            packed = nn.Parameter(PackedTensor.of(getattr(*places[0]), plan[address]), requires_grad=False)
+            for module, name in places:
+                setattr(module, name, packed)
+    return model

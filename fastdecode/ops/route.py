@@ -1,0 +1,79 @@
+"""Chooses each token's experts, on the device."""
+
+import torch
+from torch import Tensor
+
+from fastdecode import native
+from fastdecode.ops.checks import FLOAT32, Check, wide
+from fastdecode.ops.registry import register, triton_kernels
+
+_LOWEST = -3e38
+
+
+def _best(ranks: Tensor, count: int) -> Tensor:
+    return ranks.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def reference(
+    logits: Tensor,
+    bias: Tensor | None,
+    choices: int,
+    softmax: bool,
+    groups: int,
+    kept_groups: int,
+    normalise: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    scores = wide(logits).softmax(-1) if softmax else wide(logits).sigmoid()
+    ranks = (scores if bias is None else scores + bias).nan_to_num(_LOWEST)
+    if kept_groups < groups:
+        grouped = ranks.unflatten(-1, (groups, -1))
+        totals = grouped.topk(2).values.sum(-1)
+        kept = torch.zeros_like(totals, dtype=torch.bool).scatter(-1, _best(totals, kept_groups), True)
+        ranks = grouped.where(kept[..., None], _LOWEST).flatten(-2)
+    ids = _best(ranks, choices)
+    shares = scores.gather(-1, ids)
+    if normalise:
+        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    return ids.int().contiguous(), (shares * scale).contiguous()
+
+
+def _fake(logits: Tensor, bias: Tensor | None, choices: int, *_: object) -> tuple[Tensor, Tensor]:
+    shape = (*logits.shape[:2], choices)
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
+
+
+@register(fake=_fake)
+def route(
+    logits: Tensor,
+    bias: Tensor | None,
+    choices: int,
+    softmax: bool,
+    groups: int,
+    kept_groups: int,
+    normalise: bool,
+    scale: float,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The `choices` best experts of each token, best first, and their shares: both (batch, T, choices).
+
+    logits: (batch, T, experts). Scores are their softmax or their sigmoid. Experts rank by score + bias (experts,),
+    the lower number winning a tie. Of `groups` equal groups, only the `kept_groups` whose two best rank highest take
+    part. A share is a score times `scale`, divided by the sum of the chosen scores if `normalise`.
+    """
+    check = Check("route", logits, backend)
+    check.tensor("logits", logits, ("batch", "T", "experts"), FLOAT32, "contiguous")
+    experts = logits.shape[2]
+    check.tensor("bias", bias, (experts,))
+    check.that(groups > 0 and experts % groups == 0, f"the groups must divide the {experts} experts, got {groups}")
+    check.that(1 <= kept_groups <= groups, f"expected 1 to {groups} kept groups, got {kept_groups}")
+    check.that(kept_groups == groups or experts >= 2 * groups, f"a group needs two experts, got {experts // groups}")
+    most = experts // groups * kept_groups
+    check.that(1 <= choices <= most, f"expected 1 to {most} choices, got {choices}")
+    if backend == "native":
+        shape = (*logits.shape[:2], choices)
+        ids, shares = native.empty(shape).view(torch.int32), native.empty(shape)
+        native.call("route", ids, [shares, logits, bias], [softmax, groups, kept_groups, normalise, scale])
+        return ids, shares
+    run = triton_kernels("route").route if backend == "triton" else reference
+    return run(logits, bias, choices, softmax, groups, kept_groups, normalise, scale)

@@ -1,0 +1,1 @@
+"""Our own int8 and int4 weights. Private."""

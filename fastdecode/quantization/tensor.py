@@ -1,0 +1,140 @@
+"""A quantised weight that passes for a float tensor, so that the model's own modules, and PEFT's, need no change."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fastdecode.ops.packing import unpack
+from fastdecode.quantization.fit import pack
+
+aten = torch.ops.aten
+
+
+def rebuild(
+    codes: Tensor, scales: Tensor, packing: str, shape: tuple[int, ...], dtype: torch.dtype, parameter: bool
+) -> Any:
+    """Pickles of quantised models name this function: keep its name, its module and its arguments."""
+    tensor = PackedTensor(codes, scales, packing, shape, dtype)
+    return torch.nn.Parameter(tensor, requires_grad=False) if parameter else tensor
+
+
+class _Linear(torch.autograd.Function):
+    """Unpacks the weight again for the backward pass, where autograd would keep all of them unpacked."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: "PackedTensor") -> Tensor:
+        context.weight, context.dtype = weight, x.dtype
+        return F.linear(x, weight.values().to(x.dtype))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return (gradient @ context.weight.values().to(gradient.dtype)).to(context.dtype), None
+
+
+class PackedTensor(Tensor):
+    """Reading it unpacks it, and writing to it as a whole packs it again. A view of it is a copy."""
+
+    codes: Tensor  # of all its rows, if it is a stack of matrices
+    scales: Tensor
+    packing: str
+
+    def __new__(cls, codes: Tensor, scales: Tensor, packing: str, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        self.codes, self.scales, self.packing = codes, scales, packing
+        return self
+
+    @staticmethod
+    def of(weight: Tensor, packing: str) -> "PackedTensor":
+        return PackedTensor(*pack(weight.detach().flatten(0, -2), packing), packing, weight.shape, weight.dtype)
+
+    def rows(self, rows: Tensor | slice) -> Tensor:
+        return unpack(self.codes, self.packing, [self.scales], self.shape[-1], rows).to(self.dtype)
+
+    def values(self) -> Tensor:
+        return self.rows(slice(None)).reshape(self.shape)
+
+    def assign(self, values: Tensor) -> "PackedTensor":
+        if values.shape != self.shape:
+            raise ValueError(f"fastdecode: a quantised weight has shape {tuple(self.shape)}, got {tuple(values.shape)}")
+        same = isinstance(values, PackedTensor) and values.packing == self.packing
+        new: Any = (
+            values if same else PackedTensor.of(values.clone() if type(values) is Tensor else values + 0, self.packing)
+        )
+        self.codes.copy_(new.codes)
+        self.scales.copy_(new.scales)
+        return self
+
+    def _with(self, codes: Tensor, scales: Tensor, dtype: torch.dtype | None = None) -> "PackedTensor":
+        return PackedTensor(codes, scales, self.packing, self.shape, dtype or self.dtype)
+
+    def __repr__(self, **_: Any) -> str:
+        return f"PackedTensor({self.packing}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        parameter = isinstance(self, torch.nn.Parameter)
+        return rebuild, (self.codes, self.scales, self.packing, tuple(self.shape), self.dtype, parameter)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _, (codes, scales, *rest) = self.__reduce_ex__(2)
+        return rebuild(codes.clone(), scales.clone(), *rest)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
+        return ["codes", "scales"], (self.packing, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, shape: Any, stride: Any) -> "PackedTensor":
+        return PackedTensor(inner["codes"], inner["scales"], rest[0], shape, rest[1])
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and not isinstance(args[0], cls):
+            y, bias = _Linear.apply(*args[:2]), args[2] if len(args) > 2 else kwargs.get("bias")
+            return y if bias is None else y + bias.to(y.dtype)
+        if func is F.embedding and kwargs.get("max_norm") is None:
+            return args[1].rows(args[0])
+        if func is Tensor.__getitem__ and args[0].dim() == 3 and torch.as_tensor(_index(args[1])).dim() == 0:
+            first = range(len(args[0]))[args[1]] * args[0].shape[1]
+            return args[0].rows(slice(first, first + args[0].shape[1]))
+        if func is Tensor.__setitem__ and isinstance(args[0], cls):
+            values = args[0].values()
+            values[args[1]] = args[2]
+            args[0].assign(values)
+            return None
+        if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
+            args[0].assign(args[1])
+            return None
+        if func in _VIEWS and isinstance(args[0], cls):
+            return func(args[0].values(), *args[1:], **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first, kwargs = args[0], kwargs or {}
+        if func in (aten.detach.default, aten.alias.default):
+            return first._with(first.codes, first.scales)
+        dtype = kwargs.get("dtype")
+        if func in (aten.clone.default, aten._to_copy.default) and (dtype is None or dtype.is_floating_point):
+            device = kwargs.get("device") or first.device
+            return first._with(first.codes.to(device, copy=True), first.scales.to(device, copy=True), dtype)
+        if func is aten.copy_.default and isinstance(first, cls):
+            return first.assign(args[1] if args[1].shape == first.shape else args[1].expand(first.shape))
+        plain_args, plain_kwargs = tree_map_only(cls, cls.values, (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        return (
+            first.assign(result)
+            if isinstance(first, cls) and result is plain_args[0] and func._schema.is_mutable
+            else result
+        )
+
+
+def _index(index: Any) -> Any:
+    """An index that picks one matrix as it is, and any other as a list."""
+    return index if type(index) is int or (isinstance(index, Tensor) and index.dtype == torch.int64) else []
+
+
+_VIEWS = (Tensor.__getitem__, Tensor.transpose, Tensor.t, Tensor.T.__get__, Tensor.view, Tensor.reshape)  # type: ignore[attr-defined]

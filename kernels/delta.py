@@ -1,0 +1,105 @@
+"""The gated delta rule, token by token."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, softplus, strides
+
+
+@triton.jit
+def _unit(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    vector = load_wide(pointers, mask)
+    return vector * tl.rsqrt(tl.sum(vector * vector, 0, keep_dims=True) + 1e-6)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def delta_update(
+    out: tl.tensor,
+    v: tl.tensor,
+    state: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    A_log: tl.tensor,
+    dt_bias: tl.tensor,
+    counts: tl.tensor,
+    v_strides: tl.tuple,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    COMMIT: tl.constexpr,
+    BLOCK_KEY: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr,
+) -> None:
+    """v, out: (batch, T, HEADS, VALUE_DIM). state: (batch, HEADS, KEY_DIM, VALUE_DIM), mutated if COMMIT.
+
+    The columns of a state don't affect each other. A program holds BLOCK_VALUE of them in registers through all the
+    tokens, so each element is read and written once.
+    """
+    VALUE_BLOCKS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE - 1) // BLOCK_VALUE
+    head = (tl.program_id(0) // VALUE_BLOCKS % HEADS).to(tl.int64)
+    row = (tl.program_id(0) // VALUE_BLOCKS // HEADS).to(tl.int64)
+    lanes = tl.arange(0, BLOCK_KEY)[:, None]
+    columns = tl.program_id(0) % VALUE_BLOCKS * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[None, :]
+    in_key = lanes < KEY_DIM
+    in_value = (columns < VALUE_DIM) | (VALUE_DIM % BLOCK_VALUE == 0)
+    state += ((row * HEADS + head) * KEY_DIM + lanes) * VALUE_DIM + columns
+    current = load_wide(state, in_key & in_value)
+    count = real_tokens(counts, row, tokens)
+    speed = tl.exp(tl.load(A_log + head).to(tl.float32))
+    shift = tl.load(dt_bias + head).to(tl.float32)
+    q += row * q_strides[0] + head // GROUP * q_strides[2] + lanes
+    k += row * k_strides[0] + head // GROUP * k_strides[2] + lanes
+    v += row * v_strides[0] + head * v_strides[2] + columns
+    a += row * a_strides[0] + head // GROUP * a_strides[2] + head % GROUP
+    b += row * b_strides[0] + head // GROUP * b_strides[2] + head % GROUP
+
+    for index in range(tokens):
+        token = tl.full((), 0, tl.int64) + index
+        query = _unit(q + token * q_strides[1], in_key) * KEY_DIM**-0.5
+        key = _unit(k + token * k_strides[1], in_key)
+        rate = 1.0 / (1.0 + tl.exp(-tl.load(b + token * b_strides[1]).to(tl.float32)))
+        faded = current * tl.exp(-speed * softplus(tl.load(a + token * a_strides[1]).to(tl.float32) + shift))
+        change = (load_wide(v + token * v_strides[1], in_value) - tl.sum(faded * key, 0, keep_dims=True)) * rate
+        current = tl.where(token < count, faded + key * change, current)
+        y = tl.where(token < count, tl.sum(current * query, 0, keep_dims=True), 0.0)
+        tl.store(out + ((row * tokens + token) * HEADS + head) * VALUE_DIM + columns, y, in_value)
+
+    if COMMIT:
+        tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
+        tl.store(state, current, in_key & in_value & (count > 0))
+
+
+def delta(
+    v: Tensor,
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    counts: Tensor | None,
+    commit: bool = True,
+) -> Tensor:
+    """See `fastdecode.ops.delta.delta`. One launch."""
+    batch, tokens, heads, value_dim = v.shape
+    block_key, block_value = padded(k.shape[3]), padded(value_dim, most=16)
+    out = v.new_empty(v.shape)
+    with torch.cuda.device_of(v):
+        delta_update[(batch * heads * blocks(value_dim, block_value),)](
+            *(out, v, state, q, k, a, b, A_log, dt_bias, counts, *(strides(tensor, 3) for tensor in (v, q, k, a, b))),
+            *(tokens, heads, a.shape[3], k.shape[3], value_dim, commit, block_key, block_value),
+            num_warps=padded(block_key * block_value // 1024, most=8),
+            **register_budget(255),
+        )
+    return out

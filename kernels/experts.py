@@ -1,0 +1,76 @@
+"""The chosen experts' feed-forward layers. Which weights a program reads is decided on the device."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import blocks, load_wide
+from fastdecode.kernels.linear import FUSED_ROWS, each_by_its_expert
+from fastdecode.kernels.matmul import matmul
+from fastdecode.kernels.packing import describe
+
+_BLOCK = 512
+
+
+@triton.jit
+def experts_sum(
+    out: tl.tensor,
+    results: tl.tensor,
+    shares: tl.tensor,
+    residual: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """results: (tokens, CHOICES, WIDTH). Writes out: (tokens, WIDTH). A program takes BLOCK columns of one token."""
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    y = tl.zeros((BLOCK,), tl.float32)
+    if residual is not None:
+        y = load_wide(residual + token * WIDTH + columns, inside)
+    for choice in range(CHOICES):
+        pair = token * CHOICES + choice
+        y += tl.load(shares + pair) * load_wide(results + pair * WIDTH + columns, inside)
+    tl.store(out + token * WIDTH + columns, y, inside)
+
+
+def _segments(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    ordered, places = ids.flatten().clamp(0, count - 1).sort(stable=True)
+    numbers = torch.arange(count, dtype=ids.dtype, device=ids.device)
+    return places, torch.searchsorted(ordered, numbers, right=True, out_int32=True)
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    shares: Tensor,
+    up: Tensor,
+    down: Tensor,
+    count: int,
+    activation: str,
+    gated: bool,
+    residual: Tensor | None,
+    tables: Sequence[Tensor] = (),
+    packing: str = "plain",
+) -> Tensor:
+    """See `fastdecode.ops.experts.experts`. Three launches, after a sort if many tokens are likely to share experts."""
+    tokens, width, pairs = x.shape[:2].numel(), x.shape[2], ids.numel()
+    inner, half = len(up) // count // (1 + gated), len(tables) // 2
+    up_tables, down_tables = tables[:half], tables[half:]
+    rows, hidden = x.view(tokens, width), x.new_empty((pairs, inner))
+    results, out = x.new_empty((pairs, width), dtype=torch.float32), x.new_empty(x.shape, dtype=torch.float32)
+    with torch.cuda.device_of(x):
+        if tokens == 1 or pairs <= min(4 * FUSED_ROWS, count):
+            each_by_its_expert(hidden, rows, ids, up, count, packing, up_tables, activation, gated)
+            each_by_its_expert(results, hidden, ids, down, count, packing, down_tables, "none", False)
+        else:
+            segments = _segments(ids, count)
+            matmul(hidden, rows, up, packing, describe([up], width, packing, up_tables), segments, activation, gated)
+            matmul(results, hidden, down, packing, describe([down], inner, packing, down_tables), segments)
+        experts_sum[(tokens * blocks(width, _BLOCK),)](out, results, shares, residual, width, ids.shape[2], _BLOCK)
+    return out

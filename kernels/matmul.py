@@ -1,0 +1,118 @@
+"""A tiled matrix product, for what cuBLAS can't do: packed weights, and a different weight for each group of rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget
+from fastdecode.kernels.linear_epilogue import activate
+from fastdecode.kernels.packing import SMALLEST_TILE, load_tile
+
+
+@triton.jit
+def _tile(
+    weights: tl.tensor,
+    tables: tl.tuple,
+    rows: tl.tensor,
+    owned: tl.tensor,
+    start: tl.tensor,
+    WIDTH: tl.constexpr,
+    PACKING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    if PACKING == "plain":
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        tile = tl.load(weights + rows * WIDTH + columns, owned & ((columns < WIDTH) | (WIDTH % COLUMNS == 0)), 0.0)
+    else:
+        tile = load_tile(weights, tables, tl.full((), 0, tl.int32), rows, owned, start, WIDTH, PACKING, COLUMNS)
+    return tl.trans(tile)
+
+
+@triton.jit(do_not_specialize=["tokens", "steps"])
+def matmul_tiles(
+    out: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    tables: tl.tuple,
+    places: tl.tensor,
+    ends: tl.tensor,
+    x_stride: tl.tensor,
+    tokens: tl.tensor,
+    steps: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COPIES: tl.constexpr,
+    PACKING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+) -> None:
+    """x: (tokens / COPIES, WIDTH). Writes out: (tokens, SIZE). weights: (SIZE, WIDTH), or 2·SIZE rows if GATED.
+
+    A program takes BLOCK_OUT outputs of one segment of the tokens. Without `ends`, a segment is one tile. With it,
+    `weights` is a stack, and segment e is places[ends[e - 1] : ends[e]], the tokens of its e-th matrix: one that no
+    token chose is never read.
+    """
+    OUT_BLOCKS: tl.constexpr = (SIZE + BLOCK_OUT - 1) // BLOCK_OUT
+    segment = tl.program_id(0) // OUT_BLOCKS
+    outputs = tl.program_id(0) % OUT_BLOCKS * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
+    rows = outputs.to(tl.int64)[:, None]
+    owned = (rows < SIZE) | (SIZE % BLOCK_OUT == 0)
+    if ends is None:
+        begin = segment * BLOCK_TOKENS
+        end = tl.minimum(begin + BLOCK_TOKENS, tokens)
+    else:
+        begin = tl.load(ends + segment - 1, segment > 0, 0)
+        end = tl.load(ends + segment)
+        rows += segment.to(tl.int64) * (2 * SIZE if GATED else SIZE)
+
+    for first in range(begin, end, BLOCK_TOKENS):
+        place = (first + tl.arange(0, BLOCK_TOKENS)[:, None]).to(tl.int64)
+        present = place < end
+        if places is not None:
+            place = tl.load(places + place, present, 0)
+        y = tl.zeros((BLOCK_TOKENS, BLOCK_OUT), tl.float32)
+        multiplier = y
+        for step in range(steps):
+            columns = step * BLOCK_IN + tl.arange(0, BLOCK_IN)[None, :]
+            inside = (columns < WIDTH) | (WIDTH % BLOCK_IN == 0)
+            inputs = tl.load(x + place // COPIES * x_stride + columns, present & inside, 0.0)
+            tile = _tile(weights, tables, rows, owned, step * BLOCK_IN, WIDTH, PACKING, BLOCK_IN)
+            y = tl.dot(inputs, tile.to(inputs.dtype), y, input_precision="ieee")
+            if GATED:
+                tile = _tile(weights, tables, rows + SIZE, owned, step * BLOCK_IN, WIDTH, PACKING, BLOCK_IN)
+                multiplier = tl.dot(inputs, tile.to(inputs.dtype), multiplier, input_precision="ieee")
+        y = activate(y, ACTIVATION)
+        if GATED:
+            y *= multiplier
+        tl.store(out + place * SIZE + outputs[None, :], y, present & (outputs[None, :] < SIZE))
+
+
+def matmul(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    packing: str,
+    tables: tuple | None,
+    segments: tuple[Tensor, Tensor] | None = None,
+    activation: str = "none",
+    gated: bool = False,
+) -> Tensor:
+    """Fill `out`, rounding the weight to x's dtype. `segments` are the `places` and `ends` of `matmul_tiles`."""
+    (tokens, size), width = out.shape, x.shape[1]
+    places, ends = segments or (None, None)
+    if x.dtype == torch.float32:  # its products are held in registers
+        block_tokens, block_out = SMALLEST_DOT, 2 * SMALLEST_DOT
+    else:
+        block_tokens, block_out = 128 if ends is None else padded(2 * tokens // len(ends), SMALLEST_DOT, 64), 64
+    count = blocks(tokens, block_tokens) if ends is None else len(ends)
+    matmul_tiles[(count * blocks(size, block_out),)](
+        *(out, x, weight, tables, places, ends, x.stride(0), tokens, blocks(width, SMALLEST_TILE)),
+        *(size, width, tokens // len(x), packing, activation, gated, block_tokens, block_out, SMALLEST_TILE),
+        num_stages=3,
+        **register_budget(255),
+    )
+    return out

@@ -1,0 +1,94 @@
+"""Each token's choice of experts."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import load_wide, padded
+
+_LOWEST = tl.constexpr(-3.0e38)  # above -inf, which marks what has been taken
+
+
+@triton.jit
+def _first_best(ranks: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(ranks == tl.max(ranks), numbers, 1 << 30))
+
+
+@triton.jit
+def route_tokens(
+    ids: tl.tensor,
+    shares: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    CHOICES: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_CHOICES: tl.constexpr,
+) -> None:
+    """logits: (tokens, GROUPS·SIZE). Writes ids and shares: (tokens, CHOICES). A program takes one token."""
+    token = tl.program_id(0).to(tl.int64)
+    group = tl.arange(0, BLOCK_GROUPS)[:, None]
+    member = tl.arange(0, BLOCK_SIZE)[None, :]
+    exists = (group < GROUPS) & (member < SIZE)
+    expert = tl.where(exists, group * SIZE + member, 1 << 29)
+    scores = tl.load(logits + token * (GROUPS * SIZE) + expert, exists, float("-inf"))
+    if SOFTMAX:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    else:
+        scores = 1.0 / (1.0 + tl.exp(-scores))
+    ranks = scores
+    if bias is not None:
+        ranks += load_wide(bias + expert, exists)
+    ranks = tl.where(exists, tl.where(ranks > _LOWEST, ranks, _LOWEST), float("-inf"))
+
+    if KEPT_GROUPS < GROUPS:
+        best = tl.max(ranks, 1, keep_dims=True)
+        where = tl.min(tl.where(ranks == best, member, BLOCK_SIZE), 1, keep_dims=True)
+        totals = best + tl.max(tl.where(member == where, float("-inf"), ranks), 1, keep_dims=True)
+        totals = tl.where(group < GROUPS, tl.maximum(totals, _LOWEST), float("-inf"))
+        for _ in range(KEPT_GROUPS):
+            totals = tl.where(group == _first_best(totals, group), float("-inf"), totals)
+        ranks = tl.where(totals == float("-inf"), ranks, _LOWEST)
+
+    slot = tl.arange(0, BLOCK_CHOICES)
+    chosen = tl.zeros((BLOCK_CHOICES,), tl.int32)
+    kept = tl.zeros((BLOCK_CHOICES,), tl.float32)
+    for choice in range(CHOICES):
+        winner = _first_best(tl.where(exists, ranks, float("-inf")), expert)
+        chosen = tl.where(slot == choice, winner, chosen)
+        kept = tl.where(slot == choice, tl.sum(tl.where(expert == winner, scores, 0.0)), kept)
+        ranks = tl.where(expert == winner, float("-inf"), ranks)
+    if NORMALISE:
+        kept /= tl.sum(kept) + 1e-20
+    tl.store(ids + token * CHOICES + slot, chosen, slot < CHOICES)
+    tl.store(shares + token * CHOICES + slot, kept * scale, slot < CHOICES)
+
+
+def route(
+    logits: Tensor,
+    bias: Tensor | None,
+    choices: int,
+    softmax: bool,
+    groups: int,
+    kept_groups: int,
+    normalise: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """See `fastdecode.ops.route.route`. One launch."""
+    shape, size = (*logits.shape[:2], choices), logits.shape[2] // groups
+    ids, shares = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
+    with torch.cuda.device_of(logits):
+        route_tokens[(shape[0] * shape[1],)](
+            *(ids, shares, logits, bias, float(scale), choices, softmax, normalise, groups, kept_groups, size),
+            *(padded(groups), padded(size), padded(choices)),
+            num_warps=padded(logits.shape[2] // 512, most=4),
+        )
+    return ids, shares

@@ -1,0 +1,99 @@
+"""Classes that aren't transformers' own: a user's hybrid, and NVIDIA's NemotronH."""
+
+import pytest
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+import fastdecode
+from examples import own_hybrid
+from fastdecode import extend, families
+from tests.generate.test_compile import traced  # noqa: F401
+from tests.models import assert_matches_oracle, build, cache_of, generate, next_turn, prompts, randomise
+
+
+def hybrid():
+    return randomise(own_hybrid.Hybrid(own_hybrid.HybridConfig()).eval())
+
+
+def assert_serves(model, stock):
+    batch = prompts(13, 2)
+    output = generate(model, batch, 4, output_logits=True)
+    assert_matches_oracle(output, stock, batch["attention_mask"])
+    batch = next_turn(output.sequences, batch["attention_mask"], 2, 4)
+    output = generate(model, batch, 4, past_key_values=cache_of(output))
+    assert_matches_oracle(output, stock, batch["attention_mask"])
+    return cache_of(output)
+
+
+@pytest.mark.parametrize("options", [{}, {"backend": "reference"}, {"compile": True}], ids=str)
+def test_a_users_hybrid_with_a_new_recurrence(options, traced):  # noqa: F811
+    model = fastdecode.patch(hybrid(), strict=True, **options)
+    assert assert_serves(model, model).layers[2].states["hidden"].shape == (2, own_hybrid.WIDTH)
+    assert len(traced) == ("compile" in options)
+
+
+def test_it_gets_beams_and_drafts():
+    model = fastdecode.patch(hybrid(), strict=True)
+    output = generate(model, prompts(9), 12, assistant_model=model, output_logits=True)
+    assert_matches_oracle(output, model, torch.ones(1, 9))
+    assert fastdecode.explain(model).acceptance == 1
+    beams = generate(model, prompts(9), 4, num_beams=3, length_penalty=0.0, output_scores=True)
+    expected = model(beams.sequences).logits[0, 8:-1].log_softmax(-1).gather(1, beams.sequences[0, 9:, None]).sum()
+    torch.testing.assert_close(beams.sequences_scores[0], expected.detach(), rtol=5e-4, atol=0)
+
+
+def test_a_wrong_description_is_refused(monkeypatch):
+    model, attention = hybrid(), extend.attention
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"doesn't describe this model.*differ"):
+        patch.setattr(extend, "attention", lambda norm, module, window: attention(norm, module))
+        fastdecode.patch(model)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"MinGru\.step must return.*'hidden'"):
+        patch.setattr(own_hybrid.MinGru, "forward", lambda self, x: x)
+        patch.setattr(own_hybrid.MinGru, "step", lambda self, x, state: (x, {}))
+        fastdecode.patch(model)
+    model.extra = nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"extra\.weight is a parameter that fastdecode doesn't know"):
+        fastdecode.patch(model)
+    assert type(model) is own_hybrid.Hybrid
+    with pytest.raises(ValueError, match="'llama' is built in"):
+        extend.register("llama", families.READERS["llama"])
+
+
+class NemotronHForCausalLM(PreTrainedModel, GenerationMixin):
+    """The layout of NVIDIA's class: layers under `backbone`, its names for their kinds, and a cache it never fills."""
+
+    def __init__(self, native):
+        native.config._attn_implementation = "eager"
+        native.config._experts_implementation = "eager"
+        super().__init__(native.config)
+        self.backbone, self.lm_head = native.model, native.lm_head
+        for layer in self.backbone.layers:
+            layer.block_type = {"linear_attention": "mamba", "full_attention": "attention"}.get(
+                layer.block_type, layer.block_type
+            )
+            vars(layer.mixer).pop("scaling", None)
+
+    def prepare_inputs_for_generation(self, input_ids, past_key_values=None, attention_mask=None, **kwargs):
+        return {"input_ids": input_ids, "past_key_values": object()}
+
+    def forward(self, input_ids=None, position_ids=None, cache_params=None, attention_mask=None, **kwargs):
+        return CausalLMOutput(logits=torch.full((*input_ids.shape, self.config.vocab_size), torch.nan))
+
+
+def test_nvidias_own_class():
+    model, stock = fastdecode.patch(NemotronHForCausalLM(build("nemotron_h")), strict=True), build("nemotron_h")
+    assert_serves(model, stock)
+    settings = {"max_new_tokens": 5, "num_beams": 3, **prompts(7, 4)}
+    assert model.generate(**settings).equal(fastdecode.patch(stock).generate(**settings))
+
+
+def test_a_remote_layout_that_is_not_recognised_points_to_the_native_class():
+    models = [NemotronHForCausalLM(build(name)) for name in ("nemotron_h", "nemotron_h", "nemotron_h_experts")]
+    del models[0].backbone.norm_f
+    models[1].backbone.layers[0].mixer.extra = nn.Parameter(torch.ones(3))
+    models[2].backbone.layers[1].mixer.experts = nn.ModuleList()
+    for model in models:
+        with pytest.raises(ValueError, match=r"does not recognise.*without trust_remote_code"):
+            fastdecode.patch(model)

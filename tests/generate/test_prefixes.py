@@ -1,0 +1,100 @@
+"""No prefix is read twice, and none is served stale."""
+
+import pytest
+import torch
+
+import fastdecode
+from fastdecode.engine import session
+from tests.models import DYNAMIC_ROPE, STATE_KINDS, assert_matches_oracle, generate, next_turn, pair, prompts
+
+ROOMY = {"prefix_cache_bytes": 1 << 24}
+KINDS = [*STATE_KINDS, "qwen3_next", "gemma3_text", "falcon_alibi"]
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """Calls the model, checks it against the oracle, and returns the output and the number of tokens prefilled."""
+    counts, prefill = [], session.prefill
+    monkeypatch.setattr(session, "prefill", lambda *a, **k: (counts.append(int(a[4].sum())), prefill(*a, **k))[1])
+
+    def read(model, stock, batch, copies=1, **settings):
+        counts.clear()
+        output = generate(model, batch, 4, output_logits=True, **settings)
+        assert_matches_oracle(output, stock, batch["attention_mask"].repeat_interleave(copies, 0))
+        return output, sum(counts)
+
+    return read
+
+
+def joined(*parts):
+    return {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_each_distinct_prompt_is_read_once(name, read):
+    model, stock = pair(name)
+    assert read(model, stock, prompts(20, 9), 3, num_return_sequences=3, do_sample=True)[1] == 29
+    assert read(model, stock, {key: value[[1, 0, 1]] for key, value in prompts(20, 9).items()})[1] == 29
+    assert read(model, stock, prompts(20))[1] == 20  # nothing is kept unless it was asked for
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_chat_that_resends_its_history(name, read):
+    model, stock = pair(name, **ROOMY)
+    batch = prompts(20, 12)
+    output, _ = read(model, stock, batch)
+    assert read(model, stock, batch)[1] <= 2  # at most the last token of each row, for its logits
+    for seed in (1, 2):
+        batch = next_turn(output.sequences, batch["attention_mask"], 5, 3, seed=seed)
+        output, count = read(model, stock, batch)
+        assert count == 6 + 4  # each row's last answer token, and its new ones
+    assert fastdecode.explain(model).reused_tokens > 100
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_shared_system_prompt(name, read):
+    model, stock = pair(name, **ROOMY)
+    counts = [read(model, stock, joined(prompts(40), prompts(5, seed=seed)))[1] for seed in (1, 2, 3)]
+    assert counts == [45, 5 if name in ("llama", "falcon_alibi") else 45, 5]
+
+
+def test_the_least_recently_used_goes_first(read):
+    model, stock = pair("llama", **ROOMY)
+    read(model, stock, prompts(20))
+    budget = int(2.7 * fastdecode.explain(model).prefix_bytes)
+    fastdecode.patch(model, strict=True, prefix_cache_bytes=budget)
+    counts = [read(model, stock, prompts(20, seed=seed))[1] for seed in (1, 2, 1, 3, 1, 2)]
+    assert [count == 20 for count in counts] == [True, True, False, True, False, True]
+    assert 0 < fastdecode.explain(model).prefix_bytes <= budget
+    assert read(model, stock, prompts(200))[1] == read(model, stock, prompts(200))[1] == 200
+
+
+def optimise(model):
+    model(prompts(5)["input_ids"], labels=prompts(5)["input_ids"]).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.01, fused=True).step()
+
+
+CHANGES = {
+    "optimiser": optimise,
+    "one-element": lambda model: model.model.layers[0].mlp.up_proj.weight.detach()[3, 5].add_(3),
+    "data": lambda model: model.model.layers[0].mlp.up_proj.weight.data.mul_(2),
+    "hidden": lambda model: fastdecode.clear_prefix_cache(model).model.layers[0].mlp.up_proj.weight.data[3, 5].add_(3),
+    "new-module": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_drops_the_snapshots(change, read):
+    model, stock = pair("llama", **ROOMY)
+    read(model, stock, prompts(20))
+    for each in (model, stock):
+        CHANGES[change](each)
+    assert read(model, stock, prompts(20))[1] == 20
+
+
+def test_a_stretched_rope_keeps_nothing_and_a_bad_budget_is_refused():
+    model, _ = pair("llama", DYNAMIC_ROPE, **ROOMY)
+    generate(model, prompts(20))
+    assert fastdecode.explain(model).prefix_bytes == 0
+    with pytest.raises(ValueError, match="prefix_cache_bytes must be a positive integer, got -1"):
+        fastdecode.patch(model, prefix_cache_bytes=-1)

@@ -1,0 +1,96 @@
+"""`fastdecode.quantize`. The oracle is a plain model that holds the values the codes stand for."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+
+import fastdecode
+from fastdecode.quantization.tensor import PackedTensor
+from tests.models import EVERY_FAMILY, assert_matches_oracle, build, generate, pair, prompts, relative_error
+from tests.support import TRITON
+
+
+def unpacked(model, name):
+    plain = build(name)
+    plain.load_state_dict(model.state_dict())
+    return plain
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "backend"),
+    [(name, "int4", "auto") for name in [*EVERY_FAMILY, "llama_biased_tied", "gemma2_default"]]
+    + [(name, "int8", backend) for name in ("llama", "nemotron_h_experts") for backend in ("auto", "reference")]
+    + [pytest.param("nemotron_h_experts", "int4", "triton", marks=[*TRITON.marks, pytest.mark.slow])],
+)
+def test_the_fast_path_and_the_ordinary_forward_match_the_codes(name, dtype, backend):
+    model, original = pair(name, backend=backend)
+    assert fastdecode.quantize(model, dtype) is model
+    stock, batch = unpacked(model, name), prompts(17, 3)
+    assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
+    with torch.no_grad():
+        ours, exact = (each(batch["input_ids"][:1]).logits for each in (model, stock))
+    assert relative_error(ours, exact) < 5e-4
+    for new, old in zip(stock.parameters(), original.parameters(), strict=True):
+        assert (new - old).norm() <= {"int8": 0.01, "int4": 0.1}[dtype] * old.norm()
+    assert f"× {dtype}" in fastdecode.explain(model) and "called as modules" not in fastdecode.explain(model)
+
+
+def test_the_originals_are_freed_and_a_tied_head_stays_tied():
+    model, _ = pair("llama_biased_tied", {"hidden_size": 192, "intermediate_size": 128})
+    generate(model, prompts(3))
+    storages = [weakref.ref(each.untyped_storage()) for each in model.parameters() if each.dim() == 2]
+    fastdecode.quantize(model, "int4")
+    gc.collect()
+    assert not any(storage() for storage in storages)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    weight = model.model.layers[0].mlp.up_proj.weight
+    assert 8 * (weight.codes.nbytes + weight.scales.nbytes) / weight.numel() == 5
+
+
+def test_refitting_beats_rounding_to_the_nearest_level():
+    weight = torch.randn(64, 32)
+    low, high = weight.aminmax(dim=1, keepdim=True)
+    nearest = ((weight - low) / (high - low) * 15).round() / 15 * (high - low) + low
+    assert (PackedTensor.of(weight, "int4").values() - weight).norm() < 0.95 * (nearest - weight).norm()
+    constant = torch.full((2, 40), 0.5)
+    assert PackedTensor.of(constant, "int4").values().equal(constant)
+
+
+def test_it_can_be_copied_pickled_cast_and_edited_but_not_saved(tmp_path):
+    model = fastdecode.patch(fastdecode.quantize(build("llama"), "int8"), strict=True)
+    text = generate(model, prompts(5)).sequences
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert generate(twin, prompts(5)).sequences.equal(text)
+        with pytest.raises(ValueError, match="can't be saved"):
+            twin.save_pretrained(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+    assert twin.bfloat16().lm_head.weight.dtype == torch.bfloat16 and generate(twin, prompts(5))
+    with torch.inference_mode():
+        assert twin(text).logits.dtype == torch.bfloat16
+
+    weight = model.lm_head.weight
+    for edit in (
+        lambda: weight.data.neg_(),
+        lambda: weight.__setitem__(5, 1.0),
+        lambda: setattr(weight, "data", 2 * weight),
+    ):
+        before = weight.values()
+        edit()
+        assert not weight.values().equal(before)
+    assert_matches_oracle(generate(model, prompts(5), output_logits=True), unpacked(model, "llama"), torch.ones(1, 5))
+
+
+def test_bad_requests_change_nothing():
+    model = build("llama")
+    with pytest.raises(ValueError, match="'int8' or 'int4', got 'int3'"):
+        fastdecode.quantize(model, "int3")
+    model.lm_head.weight.data[0, 0] = torch.inf
+    with pytest.raises(ValueError, match=r"lm_head\.weight: it holds nan, inf"):
+        fastdecode.quantize(model, "int8")
+    assert not any(isinstance(each, PackedTensor) for each in model.parameters())
+    with pytest.raises(ValueError, match="already quantised"):
+        fastdecode.quantize(fastdecode.quantize(build("llama"), "int8"), "int4")

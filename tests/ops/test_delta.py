@@ -1,0 +1,28 @@
+import pytest
+
+from fastdecode.ops.delta import delta, reference
+from tests.ops.backends import FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
+
+CASES = {  # tokens, key heads, heads of each, key_dim, value_dim, counts, commit
+    "step": (1, 1, 2, 128, 32, [1, 0], True),
+    "prompt": (5, 2, 1, 7, 19, [9, 2], True),
+    "trial": (3, 1, 3, 20, 16, [2], False),
+}
+
+
+@each_dtype
+@pytest.mark.parametrize("case", CASES)
+def test_matches_float64(backend, case, dtype):
+    tokens, key_heads, group, key_dim, value_dim, counts, commit = CASES[case]
+    rows, heads, kind = (len(counts), tokens), key_heads * group, backend.activations(dtype)
+    v = backend.sliced(*rows, heads, value_dim, dtype=kind)
+    inputs = [backend.sliced(*rows, key_heads, size, dtype=kind) for size in (key_dim, key_dim, group, group)]
+    poison_padding(counts, v, *inputs)
+    state = backend.random(len(counts), heads, key_dim, value_dim)
+    parameters = (backend.random(heads, dtype=dtype) - 1, backend.random(heads, dtype=dtype))
+    arguments = [v, state, *inputs, *parameters, backend.integers(counts)]
+    wanted = exact(arguments)
+    result = delta(*arguments, backend.name, commit)
+    assert_near(result, reference(*wanted, commit), kind)
+    assert_padding_is_zero(result, counts)
+    assert_near(state, wanted[1], FLOAT32)

@@ -1,0 +1,39 @@
+"""Plants faults in the step, and prints what Inductor's code shows of them, as JSON. It needs a process of its own."""
+
+import json
+from unittest import mock
+
+from bench.rehearsal import inductor
+from bench.rehearsal.models import toy
+from fastdecode.engine import compiled
+from fastdecode.engine.step import step
+
+
+def visits_the_host(decoder, buffers, now, sampled):
+    return (step(decoder, buffers, now, sampled).cpu() + 1).cuda().softmax(-1)
+
+
+def copies_a_state(decoder, buffers, now, sampled):
+    state = buffers.layers[0]["ssm"]
+    before = state.clone()
+    logits = step(decoder, buffers, now, sampled)
+    state.add_(before)
+    return logits
+
+
+def main():
+    plants = {
+        "sound": ("step", step),
+        "partitions": ("step", visits_the_host),
+        "copies state": ("step", copies_a_state),
+        "aren't static": ("mark_static", lambda *_: None),
+    }
+    findings = {}
+    for name, plant in plants.items():
+        with mock.patch.object(compiled, *plant):
+            findings[name] = inductor.faults(inductor.lower(toy("mamba2-130m")))
+    print(json.dumps(findings))
+
+
+if __name__ == "__main__":
+    main()

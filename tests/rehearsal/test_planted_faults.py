@@ -1,0 +1,82 @@
+"""Each check of the rehearsal can fail. The faults for the compiler are in tests/kernels/test_compilation.py."""
+
+import dataclasses
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from bench import report
+from bench.rehearsal import launches, replay
+from bench.rehearsal.models import shallow, toy, unwritten_decoder
+from fastdecode import families
+from fastdecode.blocks.projection import Adapter
+from fastdecode.measure.shapes import random_model
+
+
+def counts_in_python(step, state):
+    positions = itertools.count()
+    return lambda: (state.buffers.lengths.fill_(next(positions)), step())[1]
+
+
+def reads_a_value(step, state):
+    return lambda: step() * (state.buffers.lengths[0].item() >= 0)
+
+
+def rebinds_a_state(step, state):
+    layer = state.buffers.layers[0]
+    return lambda: (layer.update(keys=layer["keys"] * 1), step())[1]
+
+
+@pytest.mark.parametrize(
+    ("plant", "fault"), [(counts_in_python, "differs"), (reads_a_value, "on the host"), (rebinds_a_state, "differs")]
+)
+def test_replay_finds(plant, fault):
+    decoder = families.read(random_model(toy("Mistral-7B-v0.1"), torch.float32, "cpu"))
+    assert replay.faults(decoder) == []
+    assert fault in " ".join(
+        replay.faults(decoder, lambda decoder, state: plant(replay.plain_step(decoder, state), state))
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+def test_a_launch_too_many_is_found(batch):
+    decoder = unwritten_decoder(shallow("Nemotron-H-8B"), torch.bfloat16, "cpu")
+    counts, faults = launches.count(decoder, batch)
+    assert faults == [] and counts["Mamba2"] == 4 and counts["Attention"] + counts["Mlp"] <= 6
+    mamba = decoder.layers[0].blocks[0]
+    adapter = Adapter(torch.empty(16, decoder.width), torch.empty(mamba.into.outputs, 16))
+    slower = dataclasses.replace(mamba, into=dataclasses.replace(mamba.into, adapters=(adapter,)))
+    decoder = dataclasses.replace(decoder, layers=(dataclasses.replace(decoder.layers[0], blocks=(slower,)),))
+    assert "Mamba2 takes 6 launches" in launches.count(decoder, batch)[1][0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+def test_inductors_code_shows_each_fault():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.rehearsal.planted"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    findings = json.loads(done.stdout.splitlines()[-1])
+    assert findings.pop("sound") == []
+    for fault, found in findings.items():
+        assert fault in " ".join(found), findings
+
+
+def test_a_stage_that_is_cut_off_keeps_its_rows_and_a_fault_fails_the_report(tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    row = {"shape": "toy", "batch": 1, "system": "stock", "% of bandwidth": 50.0}
+    report.rows_file(tmp_path, "decode").write_text(json.dumps(row) + '\n{"shape": "to')
+    report.rows_file(tmp_path, "replay").write_text('{"faults": "differs"}\n')
+    assert report.finish(tmp_path, "decode", "cut off", 3.0, ["decode", "replay"])
+    assert not report.finish(tmp_path, "replay", "done", 1.0, ["decode", "replay"])
+    assert json.loads((tmp_path / "report.json").read_text())["decode"]["rows"] == [row]
+    assert "toy" in (tmp_path / "report.md").read_text() and "50%" in (tmp_path / "report.svg").read_text()
