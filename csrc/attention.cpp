@@ -6,6 +6,7 @@ namespace fastdecode {
 namespace {
 
 constexpr Tensor kAbsent{};
+constexpr Index kDraftTokens = 8;  // a trial this short is computed as its plain steps would be
 
 }  // namespace
 
@@ -73,7 +74,7 @@ static void run(const Call& call, Team& team, bool answer, bool commit) {
     narrow(op.v.at<float>(row, token, head), op.new_values + op.staged_at(row, head, token));
   });
 
-  if (answer) op.tokens == 1 ? attend_one(op, team) : attend_many(op, team);
+  if (answer) op.tokens <= (commit ? 1 : kDraftTokens) ? attend_few(op, team) : attend_many(op, team);
   if (!commit) return;
 
   each_token([&](Index row, Index token, Index head) {

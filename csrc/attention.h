@@ -55,7 +55,7 @@ struct Attention {
   }
 };
 
-void attend_one(const Attention& op, Team& team);
+void attend_few(const Attention& op, Team& team);
 void attend_many(const Attention& op, Team& team);
 
 }  // namespace fastdecode

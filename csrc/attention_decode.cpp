@@ -1,4 +1,5 @@
-// Attention for one token a row. A task reads a share of one KV head's keys, once, for all of its query heads.
+// Attention for one token a row, or a draft's few. A task reads a share of the keys that one token sees of one KV head,
+// once, for all of its query heads.
 #include "attention.h"
 #include "dots.h"
 
@@ -6,7 +7,7 @@ namespace fastdecode {
 namespace {
 
 constexpr Index kRun = 512;  // keys scored at a time
-constexpr int kHeadsAtOnce = 4, kVecsAtOnce = kRegisters / 8;
+constexpr int kHeadsAtOnce = kRegisters > 16 ? 4 : 3, kVecsAtOnce = 4;
 constexpr Index kPrefetchBytes = 2048;
 
 // mixed[head] += Σ weights[head][key]·values[key], for Vecs vectors of channels, of which `channels` exist.
@@ -16,10 +17,13 @@ void mix(const T* values, Index keys, Index head_dim, Index channels, const floa
   Vec totals[Heads][Vecs] = {};
   for (Index key = 0; key < keys; ++key, values += head_dim) {
     for (Index line = 0; line < Vecs * kLanes * Index(sizeof(T)); line += 64) prefetch(values, kPrefetchBytes + line);
+    Vec shares[Heads];
+    UNROLL for (int h = 0; h < Heads; ++h)
+      shares[h] = splat(weights[h * kRun + key]);
     UNROLL for (int v = 0; v < Vecs; ++v) {
       const Vec value = Whole ? load(values + v * kLanes) : load(values + v * kLanes, channels - v * kLanes);
       UNROLL for (int h = 0; h < Heads; ++h)
-        totals[h][v] += weights[h * kRun + key] * value;
+        totals[h][v] += shares[h] * value;
     }
   }
   UNROLL for (int h = 0; h < Heads; ++h) {
@@ -71,10 +75,10 @@ void soften(float* scores, Index keys, Running& running, float* mixed, Index str
 
 }  // namespace
 
-void attend_one(const Attention& op, Team& team) {
-  const Index heads = op.batch * op.kv_heads, stride = round_up(op.head_dim, kLanes);
+void attend_few(const Attention& op, Team& team) {
+  const Index heads = op.batch * op.tokens * op.kv_heads, stride = round_up(op.head_dim, kLanes);
   const Index splits = heads % team.threads() == 0 || heads > 8 * team.threads() ? 1 : team.threads();
-  const Dots dots(op.keys.dtype, op.head_dim, op.group);
+  const Dots dots(op.keys.dtype, op.head_dim, op.group, op.group > 1);
   float* all_mixed = team.shared<float>(heads * splits * op.group * stride);
   Running* all_running = team.shared<Running>(heads * splits * op.group);
   float* rotated = team.local<float>(op.head_dim);
@@ -82,16 +86,17 @@ void attend_one(const Attention& op, Team& team) {
   float* scores = team.local<float>(op.group * kRun);
 
   team.run(heads * splits, [&](Index task) {
-    const Index row = task / splits / op.kv_heads, head = task / splits % op.kv_heads, split = task % splits;
-    if (!op.count(row)) return;
+    const Index place = task / splits / op.kv_heads, head = task / splits % op.kv_heads, split = task % splits;
+    const Index row = place / op.tokens, token = place % op.tokens;
+    if (token >= op.count(row)) return;
     float* mixed = all_mixed + task * op.group * stride;
     Running* running = all_running + task * op.group;
     std::memset(mixed, 0, op.group * stride * sizeof(float));
     for (Index member = 0; member < op.group; ++member) {
       running[member] = {-1e30f, 0.0f};
-      dots.arrange(op.query(row, 0, head, member, rotated), queries + member * dots.stride());
+      dots.arrange(op.query(row, token, head, member, rotated), queries + member * dots.stride());
     }
-    const Index end = op.length(row) + 1, seen = least(end, op.window), first = end - seen;
+    const Index end = op.length(row) + token + 1, seen = least(end, op.window), first = end - seen;
     const Index from = first + seen * split / splits, to = first + seen * (split + 1) / splits;
     op.each_run(row, head, from, to, kRun, [&](Index position, Index count, const char* keys, const char* values) {
       dots.multiply(keys, count, queries, scores, kRun);
@@ -110,7 +115,7 @@ void attend_one(const Attention& op, Team& team) {
     const Index head = index / op.group, first = head * splits * op.group + index % op.group;
     float* to = op.out.at<float>() + index * op.head_dim;
     std::memset(to, 0, op.head_dim * sizeof(float));
-    if (!op.count(head / op.kv_heads)) return;
+    if (head / op.kv_heads % op.tokens >= op.count(head / op.kv_heads / op.tokens)) return;
     float peak = -1e30f, total = 0;
     for (Index split = 0; split < splits; ++split) peak = std::fmax(peak, all_running[first + split * op.group].peak);
     const auto share = [&](Index part) { return exp(splat(all_running[part].peak - peak))[0]; };

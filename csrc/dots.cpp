@@ -3,84 +3,96 @@
 namespace fastdecode {
 namespace {
 
-// Rows are read four at a time, a quarter of the matrix apart. Each is then part of one long stream, which the
-// hardware prefetches far better than it does four adjacent rows.
-constexpr int kStreams = 4;
-constexpr int kVectorsAtOnce = kRegisters / 8;
+// Rows are read a few at a time, an equal share of the matrix apart. Each is then part of one long stream, which the
+// hardware prefetches far better than it does adjacent rows. With 16 registers, four vectors leave room for three rows.
+constexpr int kStreams = 4, kStreamsOfMany = kRegisters > 16 ? 4 : 3;
+constexpr int kVectorsAtOnce = 4;
 constexpr Index kStep = 2 * kLanes;
 constexpr Index kPrefetchBytes = 1024;
 
-template <class T, bool Pairs, int Vectors>
-INLINE void accumulate(const T* const (&rows)[kStreams], Index column, const float* x, Index stride,
-                       Vec (&totals)[Vectors * kStreams]) {
-  UNROLL for (int s = 0; s < kStreams; ++s) {
-    const T* from = rows[s] + column;
-    if constexpr (Pairs) {
-      const Vec pairs = read<Vec>(from);
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        totals[v * kStreams + s] = add_pair_products(totals[v * kStreams + s], pairs, load(x + v * stride));
-      }
-    } else {
-      // bf16 widens by one shift or one mask if its even and odd elements are taken apart.
-      constexpr bool kSplit = std::is_same_v<T, BFloat16>;
-      const Vec first = kSplit ? low_of_pairs(read<Vec>(from)) : load(from);
-      const Vec second = kSplit ? high_of_pairs(read<Vec>(from)) : load(from + kLanes);
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        totals[v * kStreams + s] += first * load(x + v * stride);
-        totals[v * kStreams + s] += second * load(x + v * stride + kLanes);
+template <class T, bool Pairs, int Vectors, int Streams>
+INLINE void accumulate(const T* const (&rows)[Streams], Index column, const float* x, Index stride,
+                       Vec (&totals)[Vectors * Streams]) {
+  constexpr bool kCrowded = Vectors * Streams + 2 * Streams + 2 > kRegisters;
+  UNROLL for (int half = 0; half < (Pairs ? 1 : 2); ++half) {
+    Vec weights[Streams];
+    UNROLL for (int s = 0; s < Streams; ++s) {
+      const T* from = rows[s] + column;
+      if constexpr (Pairs) {
+        weights[s] = read<Vec>(from);
+      } else if constexpr (std::is_same_v<T, BFloat16>) {  // its even and its odd elements each widen in one instruction
+        weights[s] = half ? high_of_pairs(read<Vec>(from)) : low_of_pairs(read<Vec>(from));
+      } else {
+        weights[s] = load(from + half * kLanes);
       }
     }
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      Vec input = load(x + v * stride + half * kLanes);
+      keep_order(input);
+      UNROLL for (int s = 0; s < Streams; ++s) {
+        Vec& total = totals[v * Streams + s];
+        if constexpr (Pairs) {
+          total = add_pair_products(total, weights[s], input);
+        } else {
+          total += weights[s] * input;
+        }
+        keep_order(total);
+      }
+    }
+    if (kCrowded) asm volatile("" ::: "memory");  // load the weights again, and hold no register for them
   }
 }
 
-template <class T, bool Pairs, int Vectors>
-INLINE void dot_rows(const T* const (&rows)[kStreams], Index width, const float* x, Index stride, Index ahead,
+template <class T, bool Pairs, int Vectors, int Streams>
+INLINE void dot_rows(const T* const (&rows)[Streams], Index width, const float* x, Index stride, Index ahead,
                      float* sums) {
-  constexpr int kTotals = Vectors * kStreams;
+  constexpr int kTotals = Vectors * Streams;
+  constexpr Index kBytes = kStep * sizeof(T), kSteps = kBytes < 64 ? 64 / kBytes : 1;  // for each cache line
   Vec totals[kTotals] = {};
   Index column = 0;
-  for (; column + kStep <= width; column += kStep, x += Pairs ? kLanes : kStep) {
-    UNROLL for (int s = 0; s < kStreams; ++s) {
-      for (Index line = 0; line < kStep * Index(sizeof(T)); line += 64) prefetch(rows[s] + column, ahead + line);
-    }
+  const auto step = [&]() __attribute__((always_inline)) {
     accumulate<T, Pairs, Vectors>(rows, column, x, stride, totals);
+    column += kStep, x += Pairs ? kLanes : kStep;
+  };
+  while (column + kSteps * kStep <= width) {
+    UNROLL for (int s = 0; s < Streams; ++s) {
+      for (Index line = 0; line < kBytes; line += 64) prefetch(rows[s] + column, ahead + line);
+    }
+    UNROLL for (Index i = 0; i < kSteps; ++i)
+      step();
   }
-  if (__builtin_expect(column < width, 0)) {
-    T padded[kStreams][kStep] = {};
-    const T* tails[kStreams];
-    for (int s = 0; s < kStreams; ++s) {
-      std::memcpy(padded[s], rows[s] + column, (width - column) * sizeof(T));
-      tails[s] = padded[s];
+  for (; __builtin_expect(column < width, 0); column += kStep, x += Pairs ? kLanes : kStep) {
+    T padded[Streams][kStep] = {};
+    const T* tails[Streams];
+    UNROLL for (int s = 0; s < Streams; ++s) {
+      tails[s] = column + kStep <= width ? rows[s] + column : padded[s];
+      for (Index i = 0; column + kStep > width && i < width - column; ++i) padded[s][i] = read<T>(rows[s] + column + i);
     }
     accumulate<T, Pairs, Vectors>(tails, 0, x, stride, totals);
   }
-  constexpr int kAtOnce = kTotals < kLanes ? kTotals : kLanes;
-  UNROLL for (int i = 0; i < kTotals; i += kAtOnce)
-    store(sums + i, sum_each<kAtOnce>(totals + i));
+  sum_all<kTotals>(totals, sums);
 }
 
-template <class T, bool Pairs>
+template <class T, bool Pairs, int Streams, int MostVectors>
 void multiply_as(const T* matrix, Index count, Index width, const float* x, Index vectors, Index stride, float* out,
                  Index out_stride) {
-  const Index length = ceil_div(count, kStreams);
+  const Index length = ceil_div(count, Streams);
   for (Index i = 0; i < length; ++i) {
-    Index index[kStreams];
-    const T* rows[kStreams];
-    UNROLL for (int s = 0; s < kStreams; ++s) {
+    Index index[Streams];
+    const T* rows[Streams];
+    UNROLL for (int s = 0; s < Streams; ++s) {
       index[s] = least(i + s * length, count - 1);
       rows[s] = matrix + index[s] * width;
     }
-    for (Index first = 0; first < vectors; first += kVectorsAtOnce) {
+    for (Index first = 0; first < vectors; first += MostVectors) {
       // Later passes find their rows in the cache, and fetch the next ones meanwhile.
       const Index ahead = kPrefetchBytes + (first ? width * Index(sizeof(T)) : 0);
-      with_constant<kVectorsAtOnce>(vectors - first, [&](auto n) __attribute__((always_inline)) {
+      with_constant<MostVectors>(vectors - first, [&](auto n) __attribute__((always_inline)) {
         constexpr int kVectors = decltype(n)::value;
-        float sums[kVectorsAtOnce * kStreams + kLanes];
+        float sums[MostVectors * Streams + kLanes];
         dot_rows<T, Pairs, kVectors>(rows, width, x + first * stride, stride, ahead, sums);
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          UNROLL for (int s = 0; s < kStreams; ++s)
-            out[(first + v) * out_stride + index[s]] = sums[v * kStreams + s];
-        }
+        UNROLL for (int t = 0; t < kVectors * Streams; ++t)
+          out[(first + t / Streams) * out_stride + index[t % Streams]] = sums[t];
       });
     }
   }
@@ -104,7 +116,8 @@ void Dots::multiply(const void* matrix, Index rows, const float* arranged, float
   with_type(dtype_, [&](auto type) {
     using T = decltype(type);
     constexpr bool kPairable = kHasPairs && std::is_same_v<T, BFloat16>;
-    const auto run = pairs_ ? multiply_as<T, kPairable> : multiply_as<T, false>;
+    const auto run = pairs_ ? multiply_as<T, kPairable, kStreamsOfMany, kVectorsAtOnce>
+                   : vectors_ > 2 ? multiply_as<T, false, kStreamsOfMany, kVectorsAtOnce> : multiply_as<T, false, kStreams, 2>;
     run(static_cast<const T*>(matrix), rows, width_, arranged, vectors_, stride(), out, out_stride);
   });
 }

@@ -7,8 +7,9 @@ namespace fastdecode {
 
 class Dots {
  public:
-  Dots(Dtype dtype, Index width, Index vectors)
-      : dtype_(dtype), width_(width), vectors_(vectors), pairs_(kHasPairs && dtype == Dtype::bf16 && vectors > 1) {}
+  // With `may_round`, the vectors are rounded to bf16 where that lets the CPU multiply pairs.
+  Dots(Dtype dtype, Index width, Index vectors, bool may_round)
+      : dtype_(dtype), width_(width), vectors_(vectors), pairs_(kHasPairs && dtype == Dtype::bf16 && may_round) {}
 
   // The floats that one arranged vector takes.
   Index stride() const { return round_up(width_, 2 * kLanes) / (pairs_ ? 2 : 1); }

@@ -12,6 +12,7 @@ void linear(const Call& call, Team& team) {
   Projection op{x.at<float>(), out.at<float>(), x.size[0], x.stride[0], out.size[2], out.size[2]};
   op.activation = Activation(int(scalars[0]));
   op.gated = scalars[1] != 0;
+  op.batched = out.size[0] > 1;
   op.norm = norm.weight ? &norm : nullptr;
   op.gains = gains ? &gains : nullptr;
   op.residual = residual.at<float>();

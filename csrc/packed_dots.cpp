@@ -12,13 +12,13 @@ struct Codes {
   static constexpr int kBits = code_bits(P), kPerWord = 32 / kBits, kColumns = kLanes * kPerWord;
   static constexpr int kGroupWords = group_columns(P) / kPerWord;
 
-  // The k-th code of each word, times `weight(k)`.
-  static INLINE Vec decode(Words words, int k, const Table& table) {
-    if constexpr (!is_affine(P)) return table[Ints(words >> 4 * (k ^ 1))];
-    return to_floats(Ints(k == kPerWord - 1 ? words >> (32 - kBits) : words & ((1u << kBits) - 1) << k * kBits));
-  }
+  static constexpr int kPerHalf = kPerWord / 2;
 
-  static constexpr float weight(int k) { return is_affine(P) && k < kPerWord - 1 ? float(1u << k * kBits) : 1.0f; }
+  // The k-th code of each half of each word.
+  static INLINE Words halves(Words words, int k) {
+    const Halves shifted = Halves(words) >> k * kBits;
+    return Words(k == kPerHalf - 1 ? shifted : shifted & uint16_t((1 << kBits) - 1));
+  }
 
   // Each lane's scale, for the words from `word` on.
   static INLINE Vec scales(const float* pairs, Index word) {
@@ -41,32 +41,26 @@ template <Packing P, int Vectors, bool Whole>
 INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x, Index stride, const Table& table,
                        Vec (&totals)[Vectors * kStreams]) {
   using Code = Codes<P>;
-  Words words[kStreams];
   UNROLL for (int s = 0; s < kStreams; ++s) {
     prefetch(rows.words[s] + word, kPrefetchBytes);
-    words[s] = Words(Whole ? load(rows.words[s] + word) : load(rows.words[s] + word, left));
-  }
-  const auto scales = [&](int s) { return Code::scales(rows.pairs + s * rows.pair_floats, word); };
-  if constexpr (Vectors == 1) {
-    Vec parts[kStreams];
-    UNROLL for (int k = 0; k < Code::kPerWord; ++k) {
-      const Vec input = load(x + k * kLanes);
-      UNROLL for (int s = 0; s < kStreams; ++s) {
-        const Vec code = Code::decode(words[s], k, table);
-        parts[s] = k ? parts[s] + code * input : code * input;
-        keep_order(parts[s]);
+    const Words words = Words(Whole ? load(rows.words[s] + word) : load(rows.words[s] + word, left));
+    Ints integers[Vectors] = {};
+    Vec floats[Vectors] = {};
+    UNROLL for (int k = 0; k < (is_affine(P) ? Code::kPerHalf : Code::kPerWord); ++k) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Vec input = load(x + v * stride + k * kLanes);
+        if constexpr (is_affine(P)) {
+          integers[v] += multiply_halves(Code::halves(words, k), Words(input));
+        } else {
+          floats[v] += table[Ints(words >> 4 * (k ^ 1))] * input;
+        }
       }
     }
-    UNROLL for (int s = 0; s < kStreams; ++s)
-      totals[s] += parts[s] * scales(s);
-  } else {
-    UNROLL for (int s = 0; s < kStreams; ++s) {
-      const Vec scale = scales(s);
-      UNROLL for (int k = 0; k < Code::kPerWord; ++k) {
-        const Vec value = Code::decode(words[s], k, table) * scale;
-        UNROLL for (int v = 0; v < Vectors; ++v)
-          totals[v * kStreams + s] += value * load(x + v * stride + k * kLanes);
-      }
+    const Vec scale = Code::scales(rows.pairs + s * rows.pair_floats, word);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      if (is_affine(P)) floats[v] = to_floats(integers[v]) * load(x + v * stride + Code::kPerHalf * kLanes);
+      totals[v * kStreams + s] += floats[v] * scale;
+      keep_order(totals[v * kStreams + s]);
     }
   }
 }
@@ -84,9 +78,7 @@ INLINE void dot_rows(const Rows& rows, Index words, const float* x, Index stride
   for (; word + kLanes <= words; word += kLanes, x += Codes<P>::kColumns)
     accumulate<P, Vectors, true>(rows, word, kLanes, x, stride, table, totals);
   if (kLanes > 8 && word < words) accumulate<P, Vectors, false>(rows, word, words - word, x, stride, table, totals);
-  constexpr int kAtOnce = kTotals < kLanes ? kTotals : kLanes;
-  UNROLL for (int i = 0; i < kTotals; i += kAtOnce)
-    store(sums + i, sum_each<kAtOnce>(totals + i));
+  sum_all<kTotals>(totals, sums);
 }
 
 template <Packing P>
@@ -150,21 +142,30 @@ template <Packing P>
 void arrange_as(const float* from, Index width, Index columns, Index pair_floats, float* to) {
   using Code = Codes<P>;
   const auto at = [&](Index column) { return load(from + least(column, width), width - column); };
-  for (Index first = 0; first < columns; first += Code::kColumns) {
-    Vec vectors[Code::kPerWord];
+  // A group's offset multiplies the sum of its inputs, and its scale gets a zero.
+  float* group_sums = to + columns;
+  std::memset(group_sums, 0, pair_floats * sizeof(float));
+  for (Index first = 0; first < columns; first += Code::kColumns, to += Code::kColumns) {
+    Vec vectors[Code::kPerWord], peak = splat(1e-30f), total{};
     UNROLL for (int k = 0; k < Code::kPerWord; ++k)
       vectors[k] = at(first + k * kLanes);
     deal(vectors);
-    UNROLL for (int k = 0; k < Code::kPerWord; ++k)
-      store(to + first + k * kLanes, vectors[k] * (1.0f / Code::weight(k)));
-  }
-  // A group's offset multiplies the sum of its inputs, and its scale gets a zero.
-  std::memset(to + columns, 0, pair_floats * sizeof(float));
-  for (Index first = 0; is_affine(P) && first < width; first += group_columns(P)) {
-    Vec total{};
-    for (Index i = 0; i < group_columns(P); i += kLanes)
-      total += at(first + i);
-    to[columns + 2 * (first / group_columns(P)) + 1] = sum(total);
+    if constexpr (!is_affine(P)) {
+      std::memcpy(to, vectors, sizeof vectors);
+      continue;
+    }
+    for (const Vec vector : vectors) peak = larger(larger(vector, -vector), peak);
+    const Vec unit = peak * (1.0f / 32767), inverse = 32767.0f / peak;
+    UNROLL for (int k = 0; k < Code::kPerWord; ++k) {
+      vectors[k] = vectors[k] * inverse + 12582912.0f;  // adding 1.5·2^23 leaves the rounded integer in the low bits
+      total += vectors[k] - 12582912.0f;
+    }
+    UNROLL for (int k = 0; k < Code::kPerHalf; ++k)
+      store(to + k * kLanes, Vec((Words(vectors[k]) & 0xffff) | Words(vectors[k + Code::kPerHalf]) << 16));
+    store(to + Code::kPerHalf * kLanes, unit);
+    total *= unit;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane)
+      group_sums[2 * ((first + lane * Code::kPerWord) / group_columns(P)) + 1] += total[lane];
   }
 }
 

@@ -1,7 +1,8 @@
 // `Dots` for a packed matrix.
 //
-// A lane holds one 32-bit word of codes. The k-th codes of all words come out with one mask and one conversion, and
-// meet a copy of the vector that was put in that order, and divided by 2^(k·bits), beforehand.
+// A lane holds one 32-bit word of codes. The k-th codes of all words come out with a shift and a mask, and meet a copy
+// of the vector that was put in that order beforehand. For int8 and int4 that copy is in 16-bit integers, with a scale
+// for each word's few inputs, which rounds them about a hundred times less than bf16 would.
 #pragma once
 
 #include "weight.h"

@@ -172,7 +172,7 @@ class Runner {
 
 // Gives `Dots` the interface of `PackedDots`.
 struct PlainDots : Dots {
-  PlainDots(const Weight& like, Index vectors) : Dots(like.dtype, like.width, vectors) {}
+  PlainDots(const Weight& like, Index vectors, bool may_round) : Dots(like.dtype, like.width, vectors, may_round) {}
   Index scratch_floats() const { return 0; }
   void multiply(const Weight& matrix, const float* arranged, float* out, Index out_stride, float*) const {
     Dots::multiply(matrix.row(0), matrix.rows, arranged, out, out_stride);
@@ -184,7 +184,7 @@ struct PlainDots : Dots {
 void Projection::run(Team& team) const {
   const Runner runner(*this);
   if (tokens > kFewTokens) return runner.tile(team);
-  if (weights[0].packing == Packing::plain) return runner.stream(PlainDots(weights[0], tokens), team);
+  if (weights[0].packing == Packing::plain) return runner.stream(PlainDots(weights[0], tokens, batched), team);
   runner.stream(PackedDots(weights[0], tokens), team);
 }
 

@@ -20,6 +20,7 @@ struct Projection {
   bool gated = false;
 
   // The rest is optional.
+  bool batched = false;  // several rows of text. One row and its draft are never rounded, so they agree with its steps
   const Norm* norm = nullptr;
   const Tensor* biases[kMostWeights] = {};  // (1 or tokens, rows)
   float scales[kMostWeights] = {1, 1, 1, 1};

@@ -32,6 +32,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 using Vec = float __attribute__((vector_size(kLanes * 4), may_alias));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4), may_alias));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4), may_alias));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 4), may_alias));
 using Shorts = uint16_t __attribute__((vector_size(kLanes * 2), may_alias));
 
 struct BFloat16 {
@@ -124,6 +125,20 @@ INLINE Ints load_bytes(const void* from) {
 
 INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
 
+// In each lane, the sum of the products of its two signed 16-bit halves.
+INLINE Ints multiply_halves(Words a, Words b) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(FASTDECODE_NEON)
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+#else
+  return (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
 // Sixteen floats, looked up by the lowest four bits of each lane.
 class Table {
  public:
@@ -147,7 +162,8 @@ class Table {
 };
 
 // Has `value` computed by here. Left alone, the compiler reorders a long unrolled loop until its registers run out.
-INLINE void keep_order(Vec& value) {
+template <class Vector>
+INLINE void keep_order(Vector& value) {
 #if defined(__x86_64__)
   asm volatile("" : "+v"(value));
 #elif defined(__aarch64__)
@@ -250,15 +266,31 @@ template <int Count, int Width = kLanes>
 INLINE Vec sum_each(const Vec* vectors) {
   if constexpr (Width == 1) {
     return vectors[0];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  } else if constexpr (Width == 2) {  // only this last round crosses the halves of a register, which is slow
+    const Vec a = vectors[0], b = vectors[Count - 1];
+    return Vec(_mm256_blend_ps(a, b, 0xf0)) + Vec(_mm256_permute2f128_ps(a, b, 0x21));
+#endif
   } else {
     constexpr int kHalf = (Count + 1) / 2;
     Vec merged[kHalf];
     UNROLL for (int i = 0; i < kHalf; ++i) {
       const Vec a = vectors[2 * i], b = vectors[2 * i + 1 < Count ? 2 * i + 1 : 2 * i];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+      merged[i] = Vec(_mm256_shuffle_ps(a, b, 0x88)) + Vec(_mm256_shuffle_ps(a, b, 0xdd));
+#else
       merged[i] = evens(a, b) + odds(a, b);
+#endif
     }
     return sum_each<kHalf, Width / 2>(merged);
   }
+}
+
+// sums[i] = the sum of the lanes of vectors[i]. `sums` has room for whole vectors.
+template <int Count>
+INLINE void sum_all(const Vec* vectors, float* sums) {
+  store(sums, sum_each<(Count < kLanes ? Count : kLanes)>(vectors));
+  if constexpr (Count > kLanes) sum_all<Count - kLanes>(vectors + kLanes, sums + kLanes);
 }
 
 INLINE float sum(Vec value) { return sum_each<1>(&value)[0]; }
@@ -271,6 +303,20 @@ INLINE float largest(Vec value) {
 }
 
 INLINE void transpose(Vec (&square)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  UNROLL for (int first = 0; first < 8; first += 4) {
+    Vec* v = square + first;
+    const Vec a = _mm256_unpacklo_ps(v[0], v[1]), b = _mm256_unpackhi_ps(v[0], v[1]);
+    const Vec c = _mm256_unpacklo_ps(v[2], v[3]), d = _mm256_unpackhi_ps(v[2], v[3]);
+    v[0] = _mm256_shuffle_ps(a, c, 0x44), v[1] = _mm256_shuffle_ps(a, c, 0xee);
+    v[2] = _mm256_shuffle_ps(b, d, 0x44), v[3] = _mm256_shuffle_ps(b, d, 0xee);
+  }
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const Vec a = square[i], b = square[i + 4];
+    square[i] = _mm256_permute2f128_ps(a, b, 0x20), square[i + 4] = _mm256_permute2f128_ps(a, b, 0x31);
+  }
+  return;
+#endif
   UNROLL for (int width = kLanes; width > 1; width /= 2) {
     Vec next[kLanes];
     UNROLL for (int i = 0; i < kLanes / 2; ++i) {

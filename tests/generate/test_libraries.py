@@ -51,7 +51,8 @@ def with_torchao(old):
 
 def with_hqq(old):
     hqq = pytest.importorskip("hqq.core.quantize")
-    return hqq.HQQLinear(old, hqq.BaseQuantizeConfig(nbits=8, group_size=None), torch.float32, "cpu")
+    settings = hqq.BaseQuantizeConfig(nbits=4, group_size=None, axis=1)
+    return hqq.HQQLinear(old, settings, compute_dtype=torch.float32, device="cpu")
 
 
 def compare(model, batch):
