@@ -37,15 +37,19 @@ def _describe(out: Any, shape: dict[str, Any], layers: str) -> None:
         out.add_ssm_group_count(shape["n_groups"])
 
 
-def write_gguf(shape: dict[str, Any], path: Path) -> None:
-    """bf16 matrices. A layer is "L" (Llama's), or one of NemotronH's "M", "*" and "-"."""
+def write_gguf(shape: dict[str, Any], weights: str, path: Path) -> None:
+    """A layer is "L" (Llama's), or one of NemotronH's "M", "*" and "-"."""
     out, random = gguf.GGUFWriter(path, shape["model_type"]), np.random.default_rng(0)
     layers = shape.get("hybrid_override_pattern") or "L" * shape["num_hidden_layers"]
     _describe(out, shape, layers)
 
     def matrix(name: str, rows: int, columns: int) -> None:
-        values, kind = random.standard_normal((rows, columns), dtype=np.float32) * 0.02, gguf.GGMLQuantizationType.BF16
-        out.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
+        values, kind = (
+            random.standard_normal((64, columns), dtype=np.float32) * 0.02,
+            gguf.GGMLQuantizationType[weights],
+        )
+        stored = gguf.quantize(values, kind)
+        out.add_tensor(f"{name}.weight", stored[np.arange(rows) % len(stored)], raw_dtype=kind)
 
     def constant(name: str, *sizes: int, value: float = 1.0) -> None:
         out.add_tensor(name, np.full(sizes, value, dtype=np.float32))
@@ -108,7 +112,7 @@ def measure(model: Any, threads: int, flash: int, rows: int, prompt: int, new: i
         llama_cpp.llama_synchronize(context)
         return time.perf_counter() - began
 
-    feed(0, min(prompt, 512))  # the first use of a context touches its buffers
+    feed(0, min(prompt, 32))  # the first use of a context touches its buffers
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
     prefill = feed(0, prompt)
     decode = sum(feed(prompt + step, 1) for step in range(new))
@@ -117,13 +121,13 @@ def measure(model: Any, threads: int, flash: int, rows: int, prompt: int, new: i
     return rows * prompt / prefill, rows * new / decode
 
 
-def main(shape: dict[str, Any], threads: int) -> None:
+def main(shape: dict[str, Any], threads: int, weights: str) -> None:
     quiet = llama_cpp.llama_log_callback(lambda *_: None)
     llama_cpp.llama_log_set(quiet, None)
     llama_cpp.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
-        write_gguf(shape, path)
+        write_gguf(shape, weights, path)
         model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         if not model:
             raise SystemExit("llama.cpp could not load this shape")
@@ -134,4 +138,4 @@ def main(shape: dict[str, Any], threads: int) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]), int(sys.argv[2]))
+    main(json.loads(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -39,6 +39,10 @@ def _plot(rows: Sequence[present.Row], folder: Path, title: str) -> None:
     (folder / "report.svg").write_text(f'{head}<text x="4" y="16">{escape(title)}</text>{"".join(bars)}</svg>\n')
 
 
+def _section(name: str, outcome: str, seconds: int, rows: Sequence[present.Row]) -> str:
+    return f"## {name}: {outcome}, {seconds} s\n\n{present.table(rows) if rows else ''}\n"
+
+
 def finish(folder: Path, stage: str, outcome: str, seconds: float, order: Sequence[str]) -> bool:
     """Add a stage to the report, beside those of earlier runs. Returns whether it is free of faults."""
     path, rows = folder / "report.json", read_rows(folder, stage)
@@ -46,11 +50,7 @@ def finish(folder: Path, stage: str, outcome: str, seconds: float, order: Sequen
     stages[stage] = {"outcome": outcome, "seconds": round(seconds), "rows": rows}
     path.write_text(json.dumps(stages, indent=1) + "\n")
     machine = (folder / "machine.txt").read_text() if (folder / "machine.txt").exists() else ""
-    sections = {
-        name: f"## {name}: {entry['outcome']}, {entry['seconds']} s\n\n{present.table(entry['rows']) if entry['rows'] else ''}\n"
-        for name in order
-        if (entry := stages.get(name))
-    }
+    sections = {name: _section(name, **stages[name]) for name in order if name in stages}
     (folder / "report.md").write_text("\n".join([f"# {machine}\n", *sections.values()]))
     print(sections[stage], flush=True)
     if stage == "decode" and (measured := [row for row in rows if "% of bandwidth" in row]):

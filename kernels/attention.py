@@ -114,7 +114,7 @@ def _prefill(call: _Call) -> Tensor:
     out = q.new_empty(q.shape)
     new_keys, new_values = (keys.new_empty((batch, kv_heads, tokens, head_dim)) for _ in range(2))
     _append(call, new_keys, new_values, None)
-    block_queries = padded(16384 // call.block_dim, SMALLEST_DOT, 128) if call.tensor_cores else SMALLEST_DOT
+    block_queries = (128 if call.block_dim <= 128 else 32) if call.tensor_cores else SMALLEST_DOT
     attention_prefill[(batch * kv_heads * blocks(tokens * group, block_queries),)](
         *(out, q, new_keys, new_values, *call[3:9], call.q_norm, call.norm, strides(q, 4)),
         *(call.scale, call.cap, tokens, keys.shape[2], call.window, call.positions),

@@ -54,13 +54,15 @@ class _Layer(NamedTuple):
     def halves(self) -> bool:
         return self.gated and len(self.weights) == 1
 
-    def tail(self) -> tuple[object, ...]:
-        """The argument of `linear_epilogue.finish`."""
-        biases, scales = self.biases or (None,), self.scales * (1 + self.halves)
-        if self.halves and biases[0] is not None:
-            biases = biases[0].chunk(2, dim=-1)
-        steps = tuple(0 if bias is None or bias.dim() == 1 else _row_stride(bias) for bias in biases)
-        return (biases, steps, scales or None, self.gains, self.residual)
+    def tail(self) -> tuple[tuple[object, ...], int]:
+        """The arguments of `linear_epilogue.finish` from `biases` to `residual`, and its BIAS_PARTS."""
+        present = {part: bias for part, bias in enumerate(self.biases) if bias is not None}
+        if self.halves and present:
+            present = dict(enumerate(present[0].chunk(2, dim=-1)))
+        steps = tuple(0 if bias.dim() == 1 else _row_stride(bias) for bias in present.values())
+        parts = sum(part << 2 * index for index, part in enumerate(present))
+        scales = self.scales * (1 + self.halves)
+        return (tuple(present.values()) or None, steps or None, scales or None, self.gains, self.residual), parts
 
     def normalise(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         settings = (self.eps, self.groups, self.center, self.factor, self.offset)
@@ -75,7 +77,7 @@ def _row_stride(x: Tensor) -> int:
 def _packed_tilings(outputs: int, group_width: int, streams: int, rows: int, processors: int) -> tuple[Tiling, ...]:
     """A thread's 16-byte load unpacks to as many as 32 values, so it has fewer in flight than with plain weights."""
     if rows > 1:
-        return tuple(Tiling(height // streams, padded(group_width, SMALLEST_TILE, 128), 4, 3) for height in (32, 64))
+        return tuple(Tiling(32, padded(group_width, SMALLEST_TILE, 128), 4, stages) for stages in (3, 5))
     columns = padded(group_width, SMALLEST_TILE, 1024)
     heights = (8, 4) if outputs * streams >= 16 * processors else (4, 8)
     return tuple(Tiling(height // streams, columns, padded(height * columns // 2048), 1) for height in heights)
@@ -126,9 +128,10 @@ def _fused(
     # 80 registers let six programs share a multiprocessor. Moments, groups, masks and wider tiles need more.
     narrow = width % tiling.inputs == 0 and tiling.inputs * x.element_size() <= 512 * tiling.warps
     light = narrow and not before and layer.groups == 1
+    tail, bias_parts = layer.tail()
     pairs = 1 if ids is None else ids.numel()
     linear_fused[(sum(blocks(size, tiling.outputs) for size in sizes), pairs)](
-        *(out, x, weights, tables, layer.norm_weight, layer.norm_bias, layer.tail(), ids, _row_stride(x)),
+        *(out, x, weights, tables, layer.norm_weight, layer.norm_bias, *tail, ids, _row_stride(x)),
         *(sizes, sum(sizes), rows, layer.groups * blocks(width // layer.groups, tiling.inputs), layer.eps),
         GROUPS=layer.groups,
         GROUP_WIDTH=width // layer.groups,
@@ -141,6 +144,7 @@ def _fused(
         SECOND_ROW=sizes[0] if layer.halves else 0,
         EXPERTS=experts,
         COPIES=1 if ids is None else pairs // x.shape[1],
+        BIAS_PARTS=bias_parts,
         ACTIVATION=layer.activation,
         GATED=layer.gated,
         WHOLE_BLOCKS=all(size % tiling.outputs == 0 for size in sizes),
@@ -189,9 +193,10 @@ def _unfused(x: Tensor, layer: _Layer) -> Tensor:
             multiply(flat, weight, layer.operand, columns)
         return out
     products = tuple(_product(flat, layer, index, product) for index in range(len(layer.weights)))
+    tail, bias_parts = layer.tail()
     linear_epilogue[(rows * sum(blocks(size, _EPILOGUE_BLOCK) for size in sizes),)](
-        *(out, products[0].chunk(2, dim=1) if layer.halves else products, layer.tail(), sizes, sum(sizes), rows),
-        *(layer.activation, layer.gated, layer.halves, _EPILOGUE_BLOCK),
+        *(out, products[0].chunk(2, dim=1) if layer.halves else products, *tail, sizes, sum(sizes), rows),
+        *(bias_parts, layer.activation, layer.gated, layer.halves, _EPILOGUE_BLOCK),
     )
     return out
 

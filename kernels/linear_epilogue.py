@@ -56,38 +56,43 @@ def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def finish(
     y: tl.tensor,
     multiplier: tl.tensor,
-    tail: tl.tuple,
+    biases: tl.tuple,
+    bias_strides: tl.tuple,
+    scales: tl.tuple,
+    gains: tl.tensor,
+    residual: tl.tensor,
     part: tl.tensor,
     row: tl.tensor,
     columns: tl.tensor,
     offset: tl.tensor,
     width: tl.tensor,
     inside: tl.tensor,
+    BIAS_PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tl.tensor:
     """The results for an fp32 tile of sums at `columns` of `part`, which starts at `offset` in rows of `width`.
 
-    tail: each weight's bias or None, the biases' row strides, each weight's scale, the gains, and the residual.
+    Not every weight needs a bias: BIAS_PARTS has two bits for each one that is there, which name its part.
     """
-    for index in tl.static_range(len(tail[0])):
-        if tail[0][index] is not None:
-            pointers = tail[0][index] + row * tail[1][index] + columns
-            if GATED and index == 1:
+    if biases is not None:
+        for index in tl.static_range(len(biases)):
+            pointers = biases[index] + row * bias_strides[index] + columns
+            if GATED and (BIAS_PARTS >> 2 * index) & 3 == 1:
                 multiplier += load_wide(pointers, inside)
             else:
-                y += load_wide(pointers, inside & (part == index))
-    if tail[2] is not None:
-        y *= pick(tail[2], part)
+                y += load_wide(pointers, inside & (part == (BIAS_PARTS >> 2 * index) & 3))
+    if scales is not None:
+        y *= pick(scales, part)
         if GATED:
-            multiplier *= tail[2][1]
+            multiplier *= scales[1]
     y = activate(y, ACTIVATION)
     if GATED:
         y *= multiplier
-    if tail[3] is not None:
-        y *= load_wide(tail[3] + row * 0 + offset + columns, inside)
-    if tail[4] is not None:
-        y += load_wide(tail[4] + row * width + offset + columns, inside)
+    if gains is not None:
+        y *= load_wide(gains + row * 0 + offset + columns, inside)
+    if residual is not None:
+        y += load_wide(residual + row * width + offset + columns, inside)
     return y
 
 
@@ -95,10 +100,15 @@ def finish(
 def linear_epilogue(
     out: tl.tensor,
     products: tl.tuple,
-    tail: tl.tuple,
+    biases: tl.tuple,
+    bias_strides: tl.tuple,
+    scales: tl.tuple,
+    gains: tl.tensor,
+    residual: tl.tensor,
     sizes: tl.tuple,
     width: tl.tensor,
     rows: tl.tensor,
+    BIAS_PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     HALVES: tl.constexpr,
@@ -118,5 +128,22 @@ def linear_epilogue(
     multiplier = y
     if GATED:
         multiplier = load_wide(products[1] + start + columns, inside)
-    y = finish(y, multiplier, tail, part, row, columns, offset, width, inside, ACTIVATION, GATED)
+    y = finish(
+        y,
+        multiplier,
+        biases,
+        bias_strides,
+        scales,
+        gains,
+        residual,
+        part,
+        row,
+        columns,
+        offset,
+        width,
+        inside,
+        BIAS_PARTS,
+        ACTIVATION,
+        GATED,
+    )
     tl.store(out + row * width + offset + columns, y, inside)

@@ -37,7 +37,11 @@ def linear_fused(
     tables: tl.tuple,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
-    tail: tl.tuple,
+    biases: tl.tuple,
+    bias_strides: tl.tuple,
+    scales: tl.tuple,
+    gains: tl.tensor,
+    residual: tl.tensor,
     ids: tl.tensor,
     x_stride: tl.tensor,
     sizes: tl.tuple,
@@ -56,6 +60,7 @@ def linear_fused(
     SECOND_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     COPIES: tl.constexpr,
+    BIAS_PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     WHOLE_BLOCKS: tl.constexpr,
@@ -158,5 +163,22 @@ def linear_fused(
         y *= scale
         multiplier *= scale
     kept = present & (outputs[None, :] < size)
-    y = finish(y, multiplier, tail, part, row, outputs[None, :], offset, width, kept, ACTIVATION, GATED)
+    y = finish(
+        y,
+        multiplier,
+        biases,
+        bias_strides,
+        scales,
+        gains,
+        residual,
+        part,
+        row,
+        outputs[None, :],
+        offset,
+        width,
+        kept,
+        BIAS_PARTS,
+        ACTIVATION,
+        GATED,
+    )
     tl.store(out + row * width + offset + outputs[None, :], y, kept)

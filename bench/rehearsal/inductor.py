@@ -28,6 +28,7 @@ from fastdecode.engine.step import plain_modes
 
 SKIPPED = "skipped: needs a CUDA build"
 CAPACITY = 1024
+_WITHOUT_A_DRIVER = {"shape_padding": False, "joint_graph_constant_folding": False, "force_disable_caches": True}
 _H100 = types.SimpleNamespace(
     name="NVIDIA H100",
     gcnArchName="NVIDIA H100",
@@ -82,7 +83,7 @@ def _imaginary_card() -> Iterator[None]:
             stack.enter_context(mock.patch.object(owner, name, lambda *_, answer=answer, **__: answer))
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _Driver("sm_90")))
         stack.enter_context(mock.patch("fastdecode.cache.state.free_bytes", lambda device: None))
-        stack.enter_context(torch._inductor.config.patch(shape_padding=False, force_disable_caches=True))
+        stack.enter_context(torch._inductor.config.patch(**_WITHOUT_A_DRIVER))
         has_triton.cache_clear()
         yield
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdecode import families
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.moe import Router
 from fastdecode.blocks.projection import Plain
 from fastdecode.measure.shapes import SHAPES, skeleton
 from fastdecode.ops.packing import GROUP_COLUMNS, NESTED_BLOCKS, padded_width
@@ -45,7 +46,7 @@ def toy(shape: str) -> dict[str, Any]:
     return settings | {name: size for name, size in _TOY_WHERE_PRESENT.items() if settings.get(name)}
 
 
-def _map(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+def _map(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return convert(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -75,7 +76,9 @@ def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str,
             buffer.fill_(2.0 if name.endswith("embed_scale") else 0.0)
         decoder = families.read(model)
         if packing != "plain":
-            packed = _map(decoder, Plain, lambda plain: _packed(plain, packing))
+            packed = _map(
+                decoder, (Plain, Router), lambda part: _packed(part, packing) if isinstance(part, Plain) else part
+            )
             decoder = packed if packing in GROUP_COLUMNS else dataclasses.replace(decoder, layers=packed.layers)
 
     def allocate(like: Tensor) -> Tensor:

@@ -58,4 +58,4 @@ class Moe(Block):
             residual if self.latent is None else None,
             *(now.backend, [*self.up.tables, *self.down.tables], self.up.packing),
         )
-        return y if self.latent is None else project(y, self.latent[1:], now, residual=residual)
+        return y if self.latent is None else project(y.to(now.dtype), self.latent[1:], now, residual=residual)

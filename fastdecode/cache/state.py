@@ -105,7 +105,7 @@ class State:
 
     @contextmanager
     def put_back(self, tokens: int) -> Iterator[None]:
-        """Undo whatever up to `tokens` more tokens in each row do in the block. Of a ring, only their slots are saved."""
+        """Undo what up to `tokens` more tokens a row do in the block. Of a ring, only their slots are saved."""
         lengths = self.buffers.lengths
         places = (lengths[:, None] + torch.arange(tokens, device=lengths.device))[:, None, :, None]
         whole = [lengths, *(tensor for spec, tensor in self.each() if not isinstance(spec, KV))]

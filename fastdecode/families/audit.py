@@ -22,7 +22,7 @@ def _bypassed(module: nn.Module, name: str, called: set[nn.Module]) -> Iterator[
 
 
 def audit(model: Any, decoder: Decoder, package: str) -> None:
-    """The reader is trusted with the classes of torch, of transformers, and of modules whose names start with `package`."""
+    """The reader is trusted with torch's classes, transformers', and those whose module starts with `package`."""
     devices = {parameter.device for parameter in model.parameters()}
     if torch.device("meta") in devices:
         raise Obstacle("some weights are offloaded, or on the meta device")

@@ -127,7 +127,7 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
 
 
 def clear_prefix_cache(model: Model) -> Model:
-    """Drop the snapshots that `prefix_cache_bytes` keeps, after a change that fastdecode can't see. Returns the model."""
+    """Drop the snapshots that `prefix_cache_bytes` keeps, after a change that can't be seen. Returns the model."""
     inner = inner_model(model)
     if _stock_class(inner):
         runtime_of(inner).clear_prefixes()

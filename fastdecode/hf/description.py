@@ -32,6 +32,6 @@ def check_description(model: Any, backend: str) -> None:
     error = float((logits - expected).norm() / expected.norm())
     if not error <= (1e-3 if engine.layout.dtype == torch.float32 else 0.1):
         raise Unsupported(
-            f"fastdecode: the reader registered for {model.config.model_type!r} doesn't describe this model: on a short "
-            f"text, its logits differ from the model's own by {error:.1%}"
+            f"fastdecode: the reader registered for {model.config.model_type!r} doesn't describe this model: on a "
+            f"short text, its logits differ from the model's own by {error:.1%}"
         )

@@ -55,7 +55,7 @@ def take_assistant(model: Any, kwargs: dict[str, Any]) -> None:
 
 
 def note(config: Any, carried: Speculation | Obstacle | None) -> None:
-    """Leave the call's speculation on its config, hidden from stock code. As there, lookup comes before an assistant."""
+    """Leave the call's speculation on its config, hidden from stock code. Lookup comes before an assistant."""
     lookup = config.prompt_lookup_num_tokens
     if lookup is not None and not isinstance(carried, Obstacle):
         if isinstance(lookup, bool) or not isinstance(lookup, int) or lookup < 1:

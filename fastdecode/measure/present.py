@@ -27,7 +27,7 @@ def machine(device: torch.device) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 or value.is_integer() else f"{value:.3g}"
-    return "" if value is None else str(value)
+    return "" if value is None else " ".join(str(value).split())
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -185,11 +185,11 @@ def test_the_verifying_step_compiles(name, foresee):
 
 def test_what_cannot_be_drafted_says_so():
     model, stock = pair("llama", DYNAMIC_ROPE)
-    with pytest.warns(UserWarning, match="without drafts.*RoPE"):
+    with pytest.warns(UserWarning, match=r"without drafts.*RoPE"):
         assert generate(model, prompts(9), **LOOKUP).sequences.equal(
             generate(copy.deepcopy(stock), prompts(9)).sequences
         )
-    with pytest.raises(RuntimeError, match="assistant_model can't be served.*float64"):
+    with pytest.raises(RuntimeError, match=r"assistant_model can't be served.*float64"):
         generate(model, prompts(3), assistant_model=stock.double())
     with pytest.raises(ValueError, match="prompt_lookup_num_tokens must be a positive integer"):
         generate(model, prompts(3), prompt_lookup_num_tokens=-1)

@@ -98,7 +98,7 @@ def test_the_last_rows_of_a_large_weight(triton_backend, huge, rows):
         last = (size // 16 - 1, 0, 0)
         patch.setattr(interpreter.InterpreterBuilder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", last))
         linear_fused.linear_fused[(1,)](
-            *(out, x, (weight,), None, None, None, ((None,), (0,), None, None, None), None, width),
+            *(out, x, (weight,), *[None] * 9, width),
             *(
                 (size,),
                 size,
@@ -117,6 +117,6 @@ def test_the_last_rows_of_a_large_weight(triton_backend, huge, rows):
                 1,
                 1,
             ),
-            *("none", False, True, rows, 16, width, 1),
+            *(0, "none", False, True, rows, 16, width, 1),
         )
     assert_near(out[:, -16:], exact(x) @ exact(weight[-16:]).T, BFLOAT16)

@@ -1,0 +1,182 @@
+"""What families, adapters, drafts and shared prefixes gain or cost on this CPU, each beside its baseline.
+
+The two sides of a comparison take turns, and each one's best counts. "drafts" and "prefixes" download SmolLM2.
+"""
+
+import argparse
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fastdecode
+from fastdecode.engine.session import Session
+from fastdecode.hf.runtime import runtime_of
+from fastdecode.measure import present
+from fastdecode.measure.bandwidth import read_bandwidth, step_bytes
+from fastdecode.measure.present import Row
+from fastdecode.measure.shapes import random_model
+from fastdecode.measure.timing import Stopwatch, random_prompt, time_once
+
+CPU = torch.device("cpu")
+TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = ("Granite-4.0-H-350M", "Falcon-H1-0.5B", "Qwen3.5-0.8B", "Gemma-3-270m", "hybrid-moe-500m", "mamba2-130m")
+CODE = """def summarise(orders, limit):
+    totals = {}
+    for order in orders:
+        if order.status == "cancelled":
+            continue
+        totals[order.customer] = totals.get(order.customer, 0) + order.price * order.quantity
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    return [{"customer": name, "total": round(total, 2)} for name, total in ranked[:limit]]
+"""
+REQUESTS = {
+    "edit": f"Rename the function to top_customers, and change nothing else:\n```python\n{CODE}```",
+    "open-ended": "Write a short story about a fisherman who finds a map.",
+}
+
+
+def fastest(rounds: int, sides: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """Each side returns seconds."""
+    times = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
+    return {name: min(each[name] for each in times) for name in sides}
+
+
+def step_seconds(model: Any, prompt: torch.Tensor, new: int, **settings: Any) -> float:
+    return 1 / time_once(model, prompt, new, **settings).decode_rate
+
+
+def families(rounds: int) -> Iterator[Row]:
+    for shape in FAMILIES:
+        model = random_model(shape, torch.bfloat16, CPU)
+        prompt = random_prompt(model, 1, 16)
+        stock = step_seconds(model, prompt[:, :2], 5)
+        fastdecode.patch(model, strict=True)
+        sides = {"ours": partial(step_seconds, model, prompt, 24), "byte": lambda: 1 / read_bandwidth(CPU, 1 << 27)}
+        best = fastest(rounds, sides)
+        share = step_bytes(model, 1, 28) * best["byte"] / best["ours"]
+        yield {
+            "shape": shape,
+            "tokens/s": 1 / best["ours"],
+            "% of bandwidth": 100 * share,
+            "× stock": stock / best["ours"],
+        }
+
+
+def lora(rounds: int) -> Iterator[Row]:
+    import peft
+
+    for shape in ("smollm2-135m", "hybrid-250m"):
+        plain = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
+        targets = "all-linear" if shape == "smollm2-135m" else r".*\.(in|q|k|v|o|up|down)_proj"  # PEFT refuses out_proj
+        adapted = peft.get_peft_model(copy.deepcopy(plain), peft.LoraConfig(r=16, target_modules=targets))
+        prompt = random_prompt(plain, 1, 16)
+        best = fastest(
+            rounds,
+            {name: partial(step_seconds, model, prompt, 48) for name, model in (("plain", plain), ("lora", adapted))},
+        )
+        yield {
+            "shape": shape,
+            "plain tokens/s": 1 / best["plain"],
+            "with LoRA": 1 / best["lora"],
+            "ratio": best["plain"] / best["lora"],
+        }
+
+
+def _trained(**options: Any) -> tuple[Any, Any]:
+    model = AutoModelForCausalLM.from_pretrained(TRAINED, dtype=torch.bfloat16)
+    return fastdecode.patch(model, strict=True, **options), AutoTokenizer.from_pretrained(TRAINED)
+
+
+def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> torch.Tensor:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+
+def _verifying(rounds: int) -> Row:
+    model = fastdecode.patch(random_model("hybrid-250m", torch.bfloat16, CPU), strict=True)
+    engine, prompt = runtime_of(model).engine(model), random_prompt(model, 1, 32)
+    session = Session(engine.layout, 1, engine.pool)
+    session.reserve(1024)
+    session.feed(engine, prompt, prompt >= 0)
+    verifier = engine.verifier(session.state, 4, False)
+
+    def verify() -> float:
+        began = time.perf_counter()
+        for _ in range(8):
+            verifier.run([[5, 6, 7, 8]], [0], False)
+            session.keep(verifier, [4])
+        return (time.perf_counter() - began) / 8
+
+    best = fastest(rounds, {"plain": partial(step_seconds, model, prompt, 16), "verify": verify})
+    return {"case": "hybrid-250m: verifying 4 tokens, in plain steps", "ratio": best["verify"] / best["plain"]}
+
+
+def drafts(rounds: int) -> Iterator[Row]:
+    for name, request in REQUESTS.items():
+        model, tokenizer = _trained()
+        prompt = _chat(tokenizer, [{"role": "user", "content": request}])
+        plain, lookup = (
+            partial(step_seconds, model, prompt, 110, **each) for each in ({}, {"prompt_lookup_num_tokens": 10})
+        )
+        best = fastest(rounds, {"plain": plain, "lookup": lookup})
+        yield {
+            "case": f"SmolLM2, {name}: lookup over plain decode",
+            "ratio": best["plain"] / best["lookup"],
+            "plain tokens/s": 1 / best["plain"],
+            "acceptance": fastdecode.explain(model).acceptance,
+        }
+    yield _verifying(rounds)
+
+
+def _ten_turns(model: Any, tokenizer: Any) -> list[float]:
+    fastdecode.clear_prefix_cache(model)
+    messages, seconds = [], []
+    for turn in range(10):
+        messages.append({"role": "user", "content": f"Question {turn}: what does this do?\n{CODE[:220]}"})
+        prompt = _chat(tokenizer, messages)
+        watch = Stopwatch()
+        text = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, streamer=watch)
+        seconds.append(watch.first_token_seconds)
+        messages.append(
+            {"role": "assistant", "content": tokenizer.decode(text[0, prompt.shape[1] :], skip_special_tokens=True)}
+        )
+    return seconds
+
+
+def prefixes(rounds: int) -> Iterator[Row]:
+    for shape in ("smollm2-135m", "hybrid-250m"):
+        model = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
+        first_token = partial(time_once, model, random_prompt(model, 1, 128), 1, do_sample=True)
+        best = fastest(
+            rounds,
+            {str(n): lambda n=n, call=first_token: call(num_return_sequences=n).first_token_seconds for n in (1, 8)},
+        )
+        yield {
+            "case": f"{shape}: first token of 8 samples over 1",
+            "ratio": best["8"] / best["1"],
+            "base ms": 1e3 * best["1"],
+        }
+    model, tokenizer = _trained(prefix_cache_bytes=1 << 28)
+    first, *_, tenth = map(min, zip(*(_ten_turns(model, tokenizer) for _ in range(min(rounds, 2))), strict=True))
+    yield {"case": "SmolLM2: first token of turn 10 over turn 1", "ratio": tenth / first, "base ms": 1e3 * first}
+
+
+PARTS = {"families": families, "lora": lora, "drafts": drafts, "prefixes": prefixes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    print(present.machine(CPU))
+    for part in options.parts:
+        print(f"\n{present.table(list(PARTS[part](options.rounds)))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
