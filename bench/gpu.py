@@ -41,6 +41,8 @@ CHECKS = {
 def run_here(name: str, options: argparse.Namespace) -> None:
     from bench.stages.setting import Setting
 
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        importlib.import_module("bench.rehearsal.interpreter").repair()
     module, _, function = (STAGES | CHECKS)[name][0].partition(":")
     setting = Setting.begin(options.out, options.rehearse, options.shapes, options.exhaustive)
     with report.rows_file(options.out, name).open("a") as file:

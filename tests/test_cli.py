@@ -29,7 +29,7 @@ def test_check_passes_a_sound_model(folder, dtype, capsys):
 
 
 def test_check_fails_on_wrong_logits(folder, monkeypatch, capsys):
-    monkeypatch.setattr("fastdecode.families.parts.activation", lambda module: "relu")
+    monkeypatch.setattr("fastdecode.families.parts.common.activation", lambda module: "relu")
     assert main(["check", folder, "--max-new-tokens", "4"]) == 1
     assert "FAILED" in capsys.readouterr().out
 

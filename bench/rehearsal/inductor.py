@@ -75,6 +75,7 @@ def _imaginary_card() -> Iterator[None]:
         (torch.cuda, "current_device", 0),
         (CudaInterface, "get_device_properties", _H100),
         (CudaInterface, "is_available", True),
+        (CudaInterface, "is_bf16_supported", True),
         (CudaInterface.Worker, "get_device_properties", _H100),
     ]
     with ExitStack() as stack:

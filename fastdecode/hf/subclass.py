@@ -168,7 +168,7 @@ def patched_class(stock: Any) -> type:
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         return new_patched, (stock,), self.__getstate__()
 
-    methods = [forward, generate, _sample, _beam_search, _apply, __reduce_ex__, _validate_model_kwargs]
+    methods: list[Any] = [forward, generate, _sample, _beam_search, _apply, __reduce_ex__, _validate_model_kwargs]
     methods += [_prepare_generation_config, _prepare_cache_for_generation, prepare_inputs_for_generation]
     body = {method.__name__: method for method in methods}
     identity = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}

@@ -70,7 +70,7 @@ class PackedTensor(Tensor):
     def _with(self, codes: Tensor, scales: Tensor, dtype: torch.dtype | None = None) -> "PackedTensor":
         return PackedTensor(codes, scales, self.packing, self.shape, dtype or self.dtype)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"PackedTensor({self.packing}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -113,7 +113,7 @@ class PackedTensor(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if func in (aten.detach.default, aten.alias.default):
             return first._with(first.codes, first.scales)

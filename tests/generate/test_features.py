@@ -196,7 +196,7 @@ def test_running_ahead_changes_neither_text_nor_state(name, monkeypatch):
     assert ahead.sequences.equal(plain.sequences)
     assert cache_of(ahead).lengths == cache_of(plain).lengths
     for ours, theirs in zip(cache_of(ahead).layers, cache_of(plain).layers, strict=True):
-        assert all(a is None or a.equal(b) for a, b in zip(vars(ours).values(), vars(theirs).values(), strict=True))
+        assert all(tensor.equal(theirs.states[name]) for name, tensor in ours.states.items())
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa", "flash_attention_2", "flex_attention"])
