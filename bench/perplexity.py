@@ -1,5 +1,6 @@
 """SmolLM2's perplexity with quantised weights, as a ratio to fp32's, one token at a time through the decode step.
 
+The quantised models are in bf16, as they would be run.
 The text is the prose of Python's own language reference, which every Python carries in `pydoc_data`.
 """
 
@@ -43,7 +44,10 @@ def main() -> None:
     )
     model = fastdecode.patch(AutoModelForCausalLM.from_pretrained(TRAINED, dtype=torch.float32), strict=True)
     found = {"fp32": perplexity(model, ids)}
-    found |= {dtype: perplexity(fastdecode.quantize(copy.deepcopy(model), dtype), ids) for dtype in ("int8", "int4")}
+    found |= {
+        dtype: perplexity(fastdecode.quantize(copy.deepcopy(model).bfloat16(), dtype), ids)
+        for dtype in ("int8", "int4")
+    }
     print(
         present.table(
             [

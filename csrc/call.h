@@ -35,7 +35,7 @@ struct Tensor {
 // Calls lie one after another, each only as long as its tensors need.
 struct Call {
   Index op, count;
-  double scalars[12];
+  double scalars[13];
   Tensor tensors[];  // the result comes first
 
   const Call* next() const { return reinterpret_cast<const Call*>(tensors + count); }

@@ -65,7 +65,8 @@ void delta(const Call& call, Team& team) {
     float *stored = state.at<float>(row, head), *working = in_place ? stored : copy;
     const auto each_vec = [&](auto&& body) {
       for (Index r = 0; r < rows; ++r) {
-        for (Index i = 0; i < columns; i += kLanes) body(stored + r * columns + i, working + r * stride + i, columns - i);
+        for (Index i = 0; i < columns; i += kLanes)
+          body(stored + r * columns + i, working + r * stride + i, columns - i);
       }
     };
     // The passes go down the columns, which no hardware prefetcher follows.

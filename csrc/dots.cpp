@@ -20,7 +20,8 @@ INLINE void accumulate(const T* const (&rows)[Streams], Index column, const floa
       const T* from = rows[s] + column;
       if constexpr (Pairs) {
         weights[s] = read<Vec>(from);
-      } else if constexpr (std::is_same_v<T, BFloat16>) {  // its even and its odd elements each widen in one instruction
+      } else if constexpr (std::is_same_v<T,
+                                          BFloat16>) {  // its even and its odd elements each widen in one instruction
         weights[s] = half ? high_of_pairs(read<Vec>(from)) : low_of_pairs(read<Vec>(from));
       } else {
         weights[s] = load(from + half * kLanes);
@@ -116,8 +117,9 @@ void Dots::multiply(const void* matrix, Index rows, const float* arranged, float
   with_type(dtype_, [&](auto type) {
     using T = decltype(type);
     constexpr bool kPairable = kHasPairs && std::is_same_v<T, BFloat16>;
-    const auto run = pairs_ ? multiply_as<T, kPairable, kStreamsOfMany, kVectorsAtOnce>
-                   : vectors_ > 2 ? multiply_as<T, false, kStreamsOfMany, kVectorsAtOnce> : multiply_as<T, false, kStreams, 2>;
+    const auto run = pairs_         ? multiply_as<T, kPairable, kStreamsOfMany, kVectorsAtOnce>
+                     : vectors_ > 2 ? multiply_as<T, false, kStreamsOfMany, kVectorsAtOnce>
+                                    : multiply_as<T, false, kStreams, 2>;
     run(static_cast<const T*>(matrix), rows, width_, arranged, vectors_, stride(), out, out_stride);
   });
 }

@@ -73,9 +73,12 @@ void experts(const Call& call, Team& team) {
   team.run(1, [&](Index) { assignment.sort(ids.at<int32_t>(), pairs, count); });
   Projection up{x.at<float>(), hidden, pairs, width, inner, inner, {Weight(&call.tensors[5], packing, width)}};
   up.activation = Activation(int(call.scalars[2])), up.gated = call.scalars[3] != 0, up.copies = choices;
+  up.coarse = call.scalars[5] != 0;
   project(up, assignment, team);
-  const Weight down(&call.tensors[5 + tensors_of(packing)], packing, inner);
-  project({hidden, results, pairs, inner, width, width, {down}}, assignment, team);
+  Projection down{
+      hidden, results, pairs, inner, width, width, {Weight(&call.tensors[5 + tensors_of(packing)], packing, inner)}};
+  down.coarse = up.coarse;
+  project(down, assignment, team);
 
   team.each(tokens, 4, [&](Index token) {
     for (Index i = 0; i < width; i += kLanes) {

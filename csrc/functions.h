@@ -29,7 +29,8 @@ INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
 INLINE Vec soft_cap(Vec x, float cap) {
   const Vec u = x * (1.0f / cap), square = u * u, small = exp(u < 0.0f ? 2.0f * u : -2.0f * u);
   const Vec far = (u < 0.0f ? small - 1.0f : 1.0f - small) / (1.0f + small) * cap;
-  const Vec series = 1.0f + square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
+  const Vec series =
+      1.0f + square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
   return square < 0.06f ? x * series : far;
 }
 

@@ -13,13 +13,14 @@ void linear(const Call& call, Team& team) {
   op.activation = Activation(int(scalars[0]));
   op.gated = scalars[1] != 0;
   op.batched = out.size[0] > 1;
+  op.coarse = scalars[3] != 0;
   op.norm = norm.weight ? &norm : nullptr;
   op.gains = gains ? &gains : nullptr;
   op.residual = residual.at<float>();
   for (Index i = 0, at = 6; at < call.count; ++i, at += 1 + tensors_of(packing)) {
     op.biases[i] = call.tensors[at] ? &call.tensors[at] : nullptr;
     op.weights[i] = Weight(&call.tensors[at + 1], packing, x.size[1]);
-    op.scales[i] = float(scalars[3 + i]);
+    op.scales[i] = float(scalars[4 + i]);
     if (scalars[1] == 2) op.weights[i] = op.weights[i].slice(i * op.outputs, op.outputs);  // two halves of one weight
   }
   op.run(team);

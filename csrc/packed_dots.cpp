@@ -4,15 +4,16 @@ namespace fastdecode {
 namespace {
 
 constexpr int kStreams = 4;  // as in dots.cpp
-constexpr int kVectorsAtOnce = kRegisters / 8;
+constexpr int kVectorsAtOnce = 2;
 constexpr Index kPrefetchBytes = 512;
 
 template <Packing P>
 struct Codes {
-  static constexpr int kBits = code_bits(P), kPerWord = 32 / kBits, kColumns = kLanes * kPerWord;
+  static constexpr int kBits = code_bits(P), kPerWord = 32 / kBits, kPerHalf = kPerWord / 2;
   static constexpr int kGroupWords = group_columns(P) / kPerWord;
-
-  static constexpr int kPerHalf = kPerWord / 2;
+  // A step takes this many vectors of words, so that it never ends inside a group.
+  static constexpr int kSpan = kGroupWords > kLanes ? kGroupWords / kLanes : 1;
+  static constexpr int kWords = kSpan * kLanes, kColumns = kWords * kPerWord;
 
   // The k-th code of each half of each word.
   static INLINE Words halves(Words words, int k) {
@@ -25,7 +26,7 @@ struct Codes {
     pairs += 2 * (size_t(word) / kGroupWords);
     Vec spread = splat(pairs[0]);
     UNROLL for (int first = kGroupWords; first < kLanes; first += kGroupWords)
-      spread = lane_numbers() >= first ? splat(pairs[2 * (first / kGroupWords)]) : spread;
+      spread = from_lane_on(first, spread, splat(pairs[2 * (first / kGroupWords)]));
     return spread;
   }
 };
@@ -37,47 +38,81 @@ struct Rows {
   Index pair_floats;
 };
 
-template <Packing P, int Vectors, bool Whole>
+template <Packing P, bool Coarse>
+auto zero_sum() {
+  if constexpr (Coarse)
+    return Halves{};
+  else if constexpr (is_affine(P))
+    return Ints{};
+  else
+    return Vec{};
+}
+
+// Each stage is done for all four rows before the next, since a small scheduler can't see past one row's long chain.
+template <Packing P, bool Coarse, int Vectors, bool Whole>
 INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x, Index stride, const Table& table,
                        Vec (&totals)[Vectors * kStreams]) {
   using Code = Codes<P>;
-  UNROLL for (int s = 0; s < kStreams; ++s) {
-    prefetch(rows.words[s] + word, kPrefetchBytes);
-    const Words words = Words(Whole ? load(rows.words[s] + word) : load(rows.words[s] + word, left));
-    Ints integers[Vectors] = {};
-    Vec floats[Vectors] = {};
-    UNROLL for (int k = 0; k < (is_affine(P) ? Code::kPerHalf : Code::kPerWord); ++k) {
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Vec input = load(x + v * stride + k * kLanes);
-        if constexpr (is_affine(P)) {
-          integers[v] += multiply_halves(Code::halves(words, k), Words(input));
-        } else {
-          floats[v] += table[Ints(words >> 4 * (k ^ 1))] * input;
+  constexpr int kInputs = Coarse ? 2 : is_affine(P) ? Code::kPerHalf : Code::kPerWord;
+  constexpr int kAtOnce = kStreams / (Vectors > 1 ? 2 : 1);
+  using Sum = decltype(zero_sum<P, Coarse>());
+  UNROLL for (int first = 0; first < kStreams; first += kAtOnce) {
+    Sum sums[Vectors][kAtOnce];
+    UNROLL for (int part = 0; part < Code::kSpan; ++part) {
+      Words words[kAtOnce];
+      UNROLL for (int s = 0; s < kAtOnce; ++s) {
+        const float* from = rows.words[first + s] + word + part * kLanes;
+        if (part == 0) prefetch(from, kPrefetchBytes);
+        words[s] = Words(Whole ? load(from) : load(from, left));
+        keep_order(words[s]);
+      }
+      UNROLL for (int k = 0; k < kInputs; ++k) {
+        UNROLL for (int t = 0; t < Vectors * kAtOnce; ++t) {
+          const int v = t % Vectors, s = t / Vectors;
+          const Vec input = load(x + v * stride + (part * kInputs + k) * kLanes);
+          Sum product;
+          if constexpr (Coarse) {
+            product = multiply_bytes(Halves(words[s]) >> 4 * k & 0x0f0f, Halves(input));
+          } else if constexpr (is_affine(P)) {
+            product = multiply_halves(Code::halves(words[s], k), Words(input));
+          } else {
+            product = table[Ints(words[s] >> 4 * (k ^ 1))] * input;
+          }
+          sums[v][s] = part || k ? sums[v][s] + product : product;
+          keep_order(sums[v][s]);
         }
       }
     }
-    const Vec scale = Code::scales(rows.pairs + s * rows.pair_floats, word);
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      if (is_affine(P)) floats[v] = to_floats(integers[v]) * load(x + v * stride + Code::kPerHalf * kLanes);
-      totals[v * kStreams + s] += floats[v] * scale;
-      keep_order(totals[v * kStreams + s]);
+    UNROLL for (int t = 0; t < Vectors * kAtOnce; ++t) {
+      const int v = t % Vectors, s = t / Vectors;
+      const Vec scale = Code::scales(rows.pairs + (first + s) * rows.pair_floats, word);
+      Vec& total = totals[v * kStreams + first + s];
+      if constexpr (is_affine(P)) {
+        const Ints integers = Coarse ? multiply_halves(Words(sums[v][s]), Words{} + 0x10001) : Ints(sums[v][s]);
+        total += to_floats(integers) * (scale * load(x + v * stride + Code::kSpan * kInputs * kLanes));
+      } else {
+        total += sums[v][s] * scale;
+      }
+      keep_order(total);
     }
   }
 }
 
-template <Packing P, int Vectors>
+template <Packing P, bool Coarse, int Vectors>
 INLINE void dot_rows(const Rows& rows, Index words, const float* x, Index stride, const Table& table, float* sums) {
   constexpr int kTotals = Vectors * kStreams;
   Vec totals[kTotals] = {};
   const float* group_sums = x + stride - rows.pair_floats;
   for (Index i = 0; is_affine(P) && i < rows.pair_floats; i += kLanes) {
     UNROLL for (int t = 0; t < kTotals; ++t)
-      totals[t] += load(rows.pairs + t % kStreams * rows.pair_floats + i) * load(group_sums + t / kStreams * stride + i);
+      totals[t] +=
+          load(rows.pairs + t % kStreams * rows.pair_floats + i) * load(group_sums + t / kStreams * stride + i);
   }
   Index word = 0;
-  for (; word + kLanes <= words; word += kLanes, x += Codes<P>::kColumns)
-    accumulate<P, Vectors, true>(rows, word, kLanes, x, stride, table, totals);
-  if (kLanes > 8 && word < words) accumulate<P, Vectors, false>(rows, word, words - word, x, stride, table, totals);
+  for (; word + Codes<P>::kWords <= words; word += Codes<P>::kWords, x += Codes<P>::kColumns)
+    accumulate<P, Coarse, Vectors, true>(rows, word, kLanes, x, stride, table, totals);
+  if (kLanes > 8 && word < words)
+    accumulate<P, Coarse, Vectors, false>(rows, word, words - word, x, stride, table, totals);
   sum_all<kTotals>(totals, sums);
 }
 
@@ -98,7 +133,7 @@ INLINE void read_pairs(const Weight& matrix, Index row, Index groups, Index floa
   }
 }
 
-template <Packing P>
+template <Packing P, bool Coarse>
 void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stride, Index pair_floats, float* out,
                  Index out_stride, float* scratch) {
   const Index length = ceil_div(matrix.rows, kStreams), groups = matrix.groups();
@@ -116,7 +151,7 @@ void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stri
       with_constant<kVectorsAtOnce>(vectors - first, [&](auto n) __attribute__((always_inline)) {
         constexpr int kVectors = decltype(n)::value;
         float sums[kVectorsAtOnce * kStreams + kLanes];
-        dot_rows<P, kVectors>(rows, words, x + first * stride, stride, table, sums);
+        dot_rows<P, Coarse, kVectors>(rows, words, x + first * stride, stride, table, sums);
         UNROLL for (int t = 0; t < kVectors * kStreams; ++t)
           out[(first + t / kStreams) * out_stride + index[t % kStreams]] = sums[t];
       });
@@ -138,7 +173,7 @@ INLINE void deal(Vec (&vectors)[Count]) {
   }
 }
 
-template <Packing P>
+template <Packing P, bool Coarse>
 void arrange_as(const float* from, Index width, Index columns, Index pair_floats, float* to) {
   using Code = Codes<P>;
   const auto at = [&](Index column) { return load(from + least(column, width), width - column); };
@@ -146,23 +181,32 @@ void arrange_as(const float* from, Index width, Index columns, Index pair_floats
   float* group_sums = to + columns;
   std::memset(group_sums, 0, pair_floats * sizeof(float));
   for (Index first = 0; first < columns; first += Code::kColumns, to += Code::kColumns) {
-    Vec vectors[Code::kPerWord], peak = splat(1e-30f), total{};
-    UNROLL for (int k = 0; k < Code::kPerWord; ++k)
-      vectors[k] = at(first + k * kLanes);
-    deal(vectors);
+    Vec vectors[Code::kSpan][Code::kPerWord], peak = splat(1e-30f), total{};
+    UNROLL for (int part = 0; part < Code::kSpan; ++part) {
+      UNROLL for (int k = 0; k < Code::kPerWord; ++k)
+        vectors[part][k] = at(first + (part * Code::kPerWord + k) * kLanes);
+      deal(vectors[part]);
+      for (const Vec vector : vectors[part]) peak = larger(larger(vector, -vector), peak);
+    }
     if constexpr (!is_affine(P)) {
       std::memcpy(to, vectors, sizeof vectors);
       continue;
     }
-    for (const Vec vector : vectors) peak = larger(larger(vector, -vector), peak);
-    const Vec unit = peak * (1.0f / 32767), inverse = 32767.0f / peak;
-    UNROLL for (int k = 0; k < Code::kPerWord; ++k) {
-      vectors[k] = vectors[k] * inverse + 12582912.0f;  // adding 1.5·2^23 leaves the rounded integer in the low bits
-      total += vectors[k] - 12582912.0f;
+    constexpr int kBits = Coarse ? 8 : 16, kInputs = Code::kPerWord * kBits / 32;
+    constexpr float kLargest = (1 << (kBits - 1)) - 1;
+    const Vec unit = peak * (1.0f / kLargest), inverse = kLargest / peak;
+    const auto rounded = [&](Vec vector) {
+      vector = vector * inverse + 12582912.0f;  // adding 1.5·2^23 leaves the rounded integer in the low bits
+      total += vector - 12582912.0f;
+      return Words(vector);
+    };
+    UNROLL for (int i = 0; i < Code::kSpan * kInputs; ++i) {
+      Words joined{};
+      UNROLL for (int place = 0; place < 32 / kBits; ++place)
+        joined |= (rounded(vectors[i / kInputs][i % kInputs + place * kInputs]) & ((1u << kBits) - 1)) << place * kBits;
+      store(to + i * kLanes, Vec(joined));
     }
-    UNROLL for (int k = 0; k < Code::kPerHalf; ++k)
-      store(to + k * kLanes, Vec((Words(vectors[k]) & 0xffff) | Words(vectors[k + Code::kPerHalf]) << 16));
-    store(to + Code::kPerHalf * kLanes, unit);
+    store(to + Code::kSpan * kInputs * kLanes, unit);
     total *= unit;
     UNROLL for (int lane = 0; lane < kLanes; ++lane)
       group_sums[2 * ((first + lane * Code::kPerWord) / group_columns(P)) + 1] += total[lane];
@@ -171,21 +215,28 @@ void arrange_as(const float* from, Index width, Index columns, Index pair_floats
 
 }  // namespace
 
-PackedDots::PackedDots(const Weight& like, Index vectors)
+PackedDots::PackedDots(const Weight& like, Index vectors, bool coarse)
     : packing_(like.packing),
+      coarse_(coarse && packing_ == Packing::int4),
       width_(like.width),
       vectors_(vectors),
       columns_(round_up(width_, most(kPackedColumns, kLanes * 32 / code_bits(packing_)))),
       pair_floats_(round_up(2 * columns_ / group_columns(packing_), kLanes)) {}
 
+template <class Body>
+void PackedDots::with_form(Body&& body) const {
+  if (coarse_) return body(std::integral_constant<Packing, Packing::int4>{}, std::true_type{});
+  with_packing(packing_, [&](auto kind) { body(kind, std::false_type{}); });
+}
+
 void PackedDots::arrange(const float* from, float* to) const {
-  with_packing(packing_, [&](auto kind) { arrange_as<kind>(from, width_, columns_, pair_floats_, to); });
+  with_form([&](auto kind, auto coarse) { arrange_as<kind, coarse>(from, width_, columns_, pair_floats_, to); });
 }
 
 void PackedDots::multiply(const Weight& matrix, const float* arranged, float* out, Index out_stride,
                           float* scratch) const {
-  with_packing(packing_, [&](auto kind) {
-    multiply_as<kind>(matrix, arranged, vectors_, stride(), pair_floats_, out, out_stride, scratch);
+  with_form([&](auto kind, auto coarse) {
+    multiply_as<kind, coarse>(matrix, arranged, vectors_, stride(), pair_floats_, out, out_stride, scratch);
   });
 }
 

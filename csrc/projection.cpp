@@ -7,7 +7,7 @@
 namespace fastdecode {
 namespace {
 
-constexpr Index kTaskBytes = 1 << 20;  // shorter streams lose time starting up, longer ones balance badly
+constexpr Index kTaskBytes = 3 << 16;  // shorter streams lose time starting up, longer ones balance badly
 constexpr Index kTokensAtOnce = 512;   // bounds the packed activations
 constexpr Index kBlockRows = 48;       // a multiple of kTileRows and of kLanes
 constexpr Index kBlockDepth = 512;     // words; a block of weights and a slice of a panel share the L2 cache
@@ -185,7 +185,7 @@ void Projection::run(Team& team) const {
   const Runner runner(*this);
   if (tokens > kFewTokens) return runner.tile(team);
   if (weights[0].packing == Packing::plain) return runner.stream(PlainDots(weights[0], tokens, batched), team);
-  runner.stream(PackedDots(weights[0], tokens), team);
+  runner.stream(PackedDots(weights[0], tokens, coarse), team);
 }
 
 }  // namespace fastdecode

@@ -21,6 +21,7 @@ struct Projection {
 
   // The rest is optional.
   bool batched = false;  // several rows of text. One row and its draft are never rounded, so they agree with its steps
+  bool coarse = false;   // see `PackedDots`
   const Norm* norm = nullptr;
   const Tensor* biases[kMostWeights] = {};  // (1 or tokens, rows)
   float scales[kMostWeights] = {1, 1, 1, 1};

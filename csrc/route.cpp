@@ -60,7 +60,8 @@ void route(const Call& call, Team& team) {
       ids.at<int32_t>()[token * choices + choice] = int32_t(expert);
       total += share[choice] = scores[expert];
     }
-    for (Index choice = 0; choice < choices; ++choice) share[choice] *= float(call.scalars[4]) / (normalise ? total : 1);
+    for (Index choice = 0; choice < choices; ++choice)
+      share[choice] *= float(call.scalars[4]) / (normalise ? total : 1);
   });
 }
 

@@ -125,6 +125,14 @@ INLINE Ints load_bytes(const void* from) {
 
 INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
 
+// The lanes of `a` before the constant `first`, and those of `b` from there on.
+INLINE Vec from_lane_on(int first, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if (first == 4) return _mm256_blend_ps(a, b, 0xf0);  // the compiler would choose a slower blend, by a mask
+#endif
+  return lane_numbers() >= first ? b : a;
+}
+
 // In each lane, the sum of the products of its two signed 16-bit halves.
 INLINE Ints multiply_halves(Words a, Words b) {
 #if defined(__AVX512F__)
@@ -136,6 +144,18 @@ INLINE Ints multiply_halves(Words a, Words b) {
   return Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 #else
   return (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
+// In each half of each lane, the sum of the products of its two bytes: small unsigned ones in `a`, signed ones in `b`.
+INLINE Halves multiply_bytes(Halves a, Halves b) {
+#if defined(__AVX512F__)
+  return Halves(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Halves(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+#else
+  using Signed = int16_t __attribute__((vector_size(kLanes * 4)));
+  return (a & 255) * Halves(Signed(b << 8) >> 8) + (a >> 8) * Halves(Signed(b) >> 8);
 #endif
 }
 
@@ -151,7 +171,8 @@ class Table {
     return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), load(values_));
 #elif defined(__AVX2__)
     const __m256 low = _mm256_permutevar8x32_ps(load(values_), __m256i(index));
-    return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(values_ + 8), __m256i(index)), __m256(Words(index) << 28));
+    return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(values_ + 8), __m256i(index)),
+                            __m256(Words(index) << 28));
 #else
     return Vec{values_[index[0] & 15], values_[index[1] & 15], values_[index[2] & 15], values_[index[3] & 15]};
 #endif

@@ -26,6 +26,11 @@ class Pass:
     pending: list[Tensor] | None = None
 
     @property
+    def coarse(self) -> bool:
+        """A model in half precision has accepted activations of about 8 bits."""
+        return self.model_dtype != torch.float32
+
+    @property
     def commits(self) -> bool:
         return self.pending is None
 

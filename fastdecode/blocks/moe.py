@@ -56,6 +56,6 @@ class Moe(Block):
             normed.to(now.dtype) if self.latent is None else project(normed, self.latent[:1], now),
             *(ids, shares, self.up.weight, self.down.weight, self.router.logits.outputs, self.activation, self.gated),
             residual if self.latent is None else None,
-            *(now.backend, [*self.up.tables, *self.down.tables], self.up.packing),
+            *(now.backend, [*self.up.tables, *self.down.tables], self.up.packing, now.coarse),
         )
         return y if self.latent is None else project(y.to(now.dtype), self.latent[1:], now, residual=residual)

@@ -115,6 +115,7 @@ def project(
             *(plain[0].packing, before.factor, before.offset),
             [part.scale for part in plain] if any(part.scale != 1 for part in plain) else None,
             gains,
+            now.coarse,
         )
 
     def one(x: Tensor, part: Projection, bias: Tensor | None) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 from fastdecode.native import library
 
 # These mirror `Tensor`, `Call` and `Dtype` in csrc/call.h.
-_RANK, _SCALARS = 5, 12
+_RANK, _SCALARS = 5, 13
 _TENSOR = struct.Struct(f"Qq{_RANK}q{_RANK}q")
 _HEADER = struct.Struct(f"2q{_SCALARS}d")
 _ABSENT = bytes(_TENSOR.size)

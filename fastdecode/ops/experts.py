@@ -55,12 +55,14 @@ def experts(
     backend: str,
     tables: Sequence[Tensor],
     packing: str = "plain",
+    coarse: bool = False,
 ) -> Tensor:
     """residual + Σ shares[i]·down[ids[i]] @ act(up[ids[i]] @ x), in fp32.
 
     x, residual and the result: (batch, T, width). ids (clamped) and shares: (batch, T, choices).
     up: (count·inner, width) and down: (count·width, inner), the matrices of all `count` experts one below another.
     If `gated`, an expert has 2·inner rows of `up`: first the ones to activate, then the ones that multiply them.
+    `tables`, `packing` and `coarse` are as in `ops.linear`.
     """
     check = Check("experts", x, backend)
     check.tensor("x", x, ("batch", "T", "width"), check.activations, "contiguous")
@@ -75,7 +77,7 @@ def experts(
     check_weight(check, "up", up, (count * inner * (1 + gated), width), packing, up_tables)
     check_weight(check, "down", down, (count * width, inner), packing, down_tables, (up.dtype,))
     if backend == "native":
-        scalars = [count, inner, list(ACTIVATIONS).index(activation), gated, list(PACKINGS).index(packing)]
+        scalars = [count, inner, list(ACTIVATIONS).index(activation), gated, list(PACKINGS).index(packing), coarse]
         tensors = [x, ids, shares, residual, up, *up_tables, down, *down_tables]
         return native.call("experts", native.empty(x.shape), tensors, scalars)
     run = triton_kernels("experts").experts if backend == "triton" else reference

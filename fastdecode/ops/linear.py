@@ -110,6 +110,7 @@ def linear(
     offset: float = 0.0,
     scales: Sequence[float] | None = None,
     gains: Tensor | None = None,
+    coarse: bool = False,
 ) -> Tensor:
     """act(y)·gains + residual, where y joins the parts (norm(x) @ weights[i].T + biases[i])·scales[i].
 
@@ -118,7 +119,7 @@ def linear(
     biases: none, or one for each weight: None, (out_i,), or (batch, T, out_i), which is how an adapter comes in.
     The norm is `ops.norm`'s, and is skipped without `norm_weight`. gains: (out,). residual and the result:
     (batch, T, out), the result in `dtype`. Sums are fp32; a kernel may first round the normalised x to the weights'
-    dtype, or a packed weight to the model's.
+    dtype, or a packed weight to the model's. With `coarse`, it may round x to 8-bit integers for int4 weights.
     """
     check = Check("linear", x, backend)
     check.tensor("x", x, ("batch", "T", "in"), check.activations, "even rows")
@@ -155,7 +156,7 @@ def linear(
         rows = [None, None] if rows[0] is None else list(rows[0].chunk(2, dim=1))
     for index, bias in enumerate(rows):
         tensors += [bias, weights[index % count], *tables_of(tables, packing, index % count)]
-    form = [list(ACTIVATIONS).index(activation), gated + halves, list(PACKINGS).index(packing)]
+    form = [list(ACTIVATIONS).index(activation), gated + halves, list(PACKINGS).index(packing), coarse]
     scalars = [eps, groups, center, factor, offset, *form, *list(scales or [1.0] * count) * (1 + halves)]
     return native.call("linear", native.empty(result_shape), tensors, scalars)
 

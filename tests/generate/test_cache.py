@@ -32,7 +32,7 @@ EMPTY_CACHES = {
 
 
 def contents(cache):
-    return [tensor.clone() for layer in cache.layers for tensor in vars(layer).values() if tensor is not None]
+    return [tensor.clone() for layer in cache.layers for tensor in layer.states.values()]
 
 
 def same(these, those):
@@ -130,7 +130,7 @@ def test_later_calls_leave_a_returned_cache_alone_and_deepcopy_forks_it(name):
     del first, cache
     for seed in range(3):
         generate(model, prompts(12, 12, seed=seed))
-    assert same([tensor for layer in views for tensor in vars(layer).values() if tensor is not None], before)
+    assert same([tensor for layer in views for tensor in layer.states.values()], before)
 
 
 @pytest.mark.parametrize("name", [*STATE_KINDS, "falcon_alibi"])

@@ -238,6 +238,8 @@ def test_packed_linear(draws):
         arguments = [draw.dense(*rows, width), list(weights), biases, None, None, 0.0, 1, False, "silu", gated, None]
         expected = linear.reference(*exact(arguments), torch.float64, tables, packing)
         assert_near(linear.linear(*arguments, FLOAT32, "native", tables, packing), expected, FLOAT32)
+        coarse = linear.linear(*arguments, FLOAT32, "native", tables, packing, coarse=True)
+        assert_near(coarse, expected, BFLOAT16 if packing == "int4" else FLOAT32)
 
 
 def test_route_and_experts(draws):
