@@ -28,6 +28,12 @@ def test_check_passes_a_sound_model(folder, dtype, capsys):
     assert re.search(r"logit error.*Speed-up.*backend.*OK", capsys.readouterr().out, re.DOTALL)
 
 
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_check_takes_a_quantised_model(tmp_path, weights):
+    build("falcon_alibi").bfloat16().save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path), "--quantize", weights, "--max-new-tokens", "8"]) == 0
+
+
 def test_check_fails_on_wrong_logits(folder, monkeypatch, capsys):
     monkeypatch.setattr("fastdecode.families.parts.common.activation", lambda module: "relu")
     assert main(["check", folder, "--max-new-tokens", "4"]) == 1

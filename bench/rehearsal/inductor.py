@@ -26,6 +26,7 @@ from fastdecode.cache.state import State
 from fastdecode.engine import compiled, verify
 from fastdecode.engine.step import plain_modes
 
+Shape = tuple[int, ...]
 SKIPPED = "skipped: needs a CUDA build"
 CAPACITY = 1024
 _WITHOUT_A_DRIVER = {"shape_padding": False, "joint_graph_constant_folding": False, "force_disable_caches": True}
@@ -89,7 +90,7 @@ def _imaginary_card() -> Iterator[None]:
         yield
 
 
-def _read(graph: Any, source: str, static: set[int], seconds: dict[str, float]) -> Lowered:
+def _read(graph: Any, source: str, static: set[int], seconds: dict[str, float], results: set[Shape]) -> Lowered:
     names = list(graph.graph_inputs)
     lines = source.splitlines()
     ours = [line for line in lines if re.match(r"\s*\w+ = torch\.ops\.fastdecode\.", line)]
@@ -104,6 +105,7 @@ def _read(graph: Any, source: str, static: set[int], seconds: dict[str, float]) 
     lookups = [line for line in launches if "embedding" in line]
     touched = mentioned([line for line in launches + others if line not in lookups])
     large = {name for name in names if len(graph.graph_inputs[name].get_size()) >= 3}
+    large -= {name for name in names if tuple(graph.graph_inputs[name].get_size()) in results}  # a trial fills these
     moves = r"\s*triton_poi_fused_(?:(?:clone|copy|view|split|with|sizes|select|slice|as|strided|%s)_)*\d+\.run"
     return Lowered(
         source=source,
@@ -119,7 +121,7 @@ def _read(graph: Any, source: str, static: set[int], seconds: dict[str, float]) 
     )
 
 
-def _intercept(call: Callable[[], object]) -> Lowered:
+def _intercept(call: Callable[[], object], results: set[Shape]) -> Lowered:
     static: set[int] = set()
     marks = [time.perf_counter()]
     found: list[Lowered] = []
@@ -139,7 +141,7 @@ def _intercept(call: Callable[[], object]) -> Lowered:
         marks.append(time.perf_counter())
         stages = ("Dynamo s", "AOT s", "Inductor s")
         seconds = {stage: marks[index + 1] - marks[index] for index, stage in enumerate(stages)}
-        found.append(_read(graph, source, static, seconds))
+        found.append(_read(graph, source, static, seconds, results))
         raise _Finished
 
     with (
@@ -170,7 +172,7 @@ def lower(settings: dict[str, Any], sampled: bool = False, packing: str = "plain
             "commit": (verify.commit, decoder, buffers, drafts, now, results),
         }[part]
         with plain_modes(torch.device("cpu")):
-            return _intercept(lambda: compiled.Program(function)(*arguments))
+            return _intercept(lambda: compiled.Program(function)(*arguments), {tuple(shape) for shape, _ in likes})
 
 
 def _trial_results(settings: dict[str, Any]) -> list[tuple[torch.Size, torch.dtype]]:

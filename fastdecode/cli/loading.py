@@ -61,7 +61,8 @@ def _load(options: argparse.Namespace) -> Any:
         raise OSError(
             f"{options.model!r} is no folder, built-in shape or model that can be downloaded: {error}"
         ) from error
-    check_model_type(config.model_type, options.model)  # before the download
+    loaded = config.get_text_config() if config.model_type == "qwen3_5" else config  # its text model loads alone
+    check_model_type(loaded.model_type, options.model)  # before the download
     dtype = DTYPES.get(options.dtype, "auto")
     return AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, trust_remote_code=False).to(device)
 

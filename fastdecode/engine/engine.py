@@ -63,7 +63,9 @@ class Engine:
         self.report = report
         self._programs = programs
         self._lock = threading.RLock()
-        self._failed: set[str] = set()
+        self._failed: set[tuple[str, bool]] = set()  # a method, and whether it was for a verifying step
+        # A plain graph has no guards, so it would freeze the Python of foreign modules.
+        self._may_graph = self.layout.device.type == "cuda" and not self.has_foreign_modules
 
         device = self.layout.device
         backend = choose_backend(options.backend, device)
@@ -97,9 +99,7 @@ class Engine:
         graphs: dict[str, Callable[[], Replay]] = {
             "torch.compile": lambda: compile_step(self._programs, decoder, state, now, sampled)
         }
-        if (
-            self.layout.device.type == "cuda" and not self.has_foreign_modules
-        ):  # unguarded, it would freeze their Python
+        if self._may_graph:
             graphs["CUDA graph"] = lambda: Graphed(eager)
 
         def check(replay: Replay, slots: int) -> None:
@@ -114,12 +114,16 @@ class Engine:
         decoder, now, drafts = self.decoder, self.now, DraftBuffers.of(state.batch, width, self.layout.device)
         arguments = (decoder, state.buffers, drafts, now, sampled)
         graphs = {"torch.compile": lambda: compile_verifier(self._programs, decoder, state, drafts, now, sampled)}
+        if self._may_graph:
+            graphs["CUDA graph"] = lambda: plain_verifier(*arguments, Graphed)
 
         def check(verifier: Verifier, slots: int) -> None:
-            selfcheck.check_verifier(verifier, decoder, state, slots, now)
+            selfcheck.check_verifier(verifier, decoder, state, slots, now, sampled)
 
-        eager, plain = partial(trial, *arguments), partial(plain_verifier, *arguments)
-        return self._find(state, (width, sampled), eager, graphs, check, plain).replay
+        def plain(taped: bool) -> Verifier:
+            return plain_verifier(*arguments, Taped if taped else None)
+
+        return self._find(state, (width, sampled), partial(trial, *arguments), graphs, check, plain).replay
 
     def _find(
         self,
@@ -134,7 +138,7 @@ class Engine:
         with self._lock:
             captures, taped = self.captures.setdefault(state, {}), self.now.backend == "native"
             if key not in captures:
-                graph = self._first_sound(state, eager, graphs, check) if self.compiles else None
+                graph = self._first_sound(state, key[0] > 1, eager, graphs, check) if self.compiles else None
                 captures[key] = graph or Capture("tape" if taped else "eager", plain(taped))
                 self.report.captures += 1
             return captures[key]
@@ -142,11 +146,12 @@ class Engine:
     def _first_sound(
         self,
         state: State,
+        verifies: bool,
         eager: Callable[[], object],
         graphs: Mapping[str, Callable[[], Captured]],
         check: Callable[[Captured, int], None],
     ) -> Capture[Captured] | None:
-        remaining = [method for method in graphs if method not in self._failed]
+        remaining = [method for method in graphs if (method, verifies) not in self._failed]
         for index, method in enumerate(remaining):
             try:
                 with selfcheck.as_scratch(self.decoder, state) as slots:
@@ -163,6 +168,7 @@ class Engine:
                 raise
             except Exception as error:
                 instead = f"a plain {remaining[index + 1]}" if remaining[index + 1 :] else "the step without it"
-                self.report.fall_back(f"capture by {method} failed ({_first_line(error)})", instead)
-                self._failed.add(method)
+                what = "the verifying step's capture" if verifies else "capture"
+                self.report.fall_back(f"{what} by {method} failed ({_first_line(error)})", instead)
+                self._failed.add((method, verifies))
         return None

@@ -12,7 +12,7 @@ from fastdecode.cache.layout import Layout
 from fastdecode.cache.state import State
 
 MIN_TOKENS = 8  # a further pass over the weights costs about as much as reading this many
-_PROBED = 32  # elements of each weight
+_PROBED = 256  # elements of each weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +40,12 @@ def _common(a: np.ndarray, b: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else length
 
 
+def _scattered(weight: Tensor) -> Tensor:
+    """Places that favour no row or column, as any fixed stride would."""
+    places = np.random.default_rng(0).integers(weight.numel(), size=_PROBED)
+    return torch.from_numpy(places).to(weight.device)
+
+
 class Prefixes:
     def __init__(self, layout: Layout, budget: int, weights: Sequence[Tensor]) -> None:
         self.budget = budget
@@ -47,6 +53,8 @@ class Prefixes:
         self._snapshots: list[Snapshot] = []  # least recently used first
         self._lock = threading.Lock()
         self._weights = [weight for weight in weights if weight.numel()] if budget else []
+        self._probes = [_scattered(weight) for weight in self._weights]
+        self.epoch = 0  # a call that began before the last `clear` may hold stale state, and saves nothing
         self._versions: list[int] = []
         self._sample = torch.empty(0)
 
@@ -60,15 +68,22 @@ class Prefixes:
     def clear(self) -> None:
         with self._lock:
             self._snapshots.clear()
+            self.epoch += 1
 
-    def drop_if_stale(self) -> None:
-        """Torch counts in-place changes, but not those through `.data`. A sample of each weight catches dense ones."""
+    def drop_if_stale(self) -> int:
+        """Torch counts in-place changes, but not those through `.data`. A sample of each weight catches dense ones.
+
+        Returns the epoch.
+        """
+        if not self.budget:
+            return self.epoch
         versions = [0 if weight.is_inference() else weight._version for weight in self._weights]
-        flats = (weight.detach().reshape(-1) for weight in self._weights)
-        sample = torch.cat([flat[:: max(1, len(flat) // _PROBED)][:_PROBED].float() for flat in flats])
+        pairs = zip(self._weights, self._probes, strict=True)
+        sample = torch.cat([weight.detach().reshape(-1)[places].float() for weight, places in pairs])
         if versions != self._versions or not torch.equal(sample.nan_to_num(), self._sample):
             self.clear()
         self._versions, self._sample = versions, sample.nan_to_num()
+        return self.epoch
 
     def match(self, tokens: np.ndarray) -> Match:
         best, usable, shared = None, 0, 0
@@ -92,7 +107,7 @@ class Prefixes:
         ):
             view[row].copy_(saved[tuple(map(slice, view.shape[1:]))])
 
-    def save(self, tokens: np.ndarray, state: State, row: int, logits: Tensor | None = None) -> None:
+    def save(self, epoch: int, tokens: np.ndarray, state: State, row: int, logits: Tensor | None = None) -> None:
         new = Snapshot(tokens, [view[row] for view in state.filled(len(tokens))], logits)
         if len(tokens) < MIN_TOKENS or new.nbytes > self.budget:
             return
@@ -103,6 +118,8 @@ class Prefixes:
             return within and (covers_prefixes or len(old.tokens) == len(tokens))
 
         with self._lock:
+            if epoch != self.epoch:
+                return
             self._snapshots = [old for old in self._snapshots if not is_covered(old)]
             room = self.budget - new.nbytes - self.nbytes
             while room < 0:

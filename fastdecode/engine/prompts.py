@@ -20,7 +20,7 @@ def _may_keep(engine: Engine, longest: int) -> bool:
 
 def _from_snapshots(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> Tensor:
     prefixes, texts = engine.prefixes, [row[mask].numpy() for row, mask in zip(ids, real, strict=True)]
-    prefixes.drop_if_stale()
+    epoch = prefixes.drop_if_stale()
     matches = [prefixes.match(text) for text in texts]
     state = session.reserve(max(map(len, texts)))
     for row, match in enumerate(matches):
@@ -39,7 +39,7 @@ def _from_snapshots(engine: Engine, session: Session, ids: Tensor, real: Tensor)
     feed_up_to(forks)
     for row, match in enumerate(matches):
         if forks[row] > match.usable:
-            prefixes.save(texts[row][: forks[row]], state, row)
+            prefixes.save(epoch, texts[row][: forks[row]], state, row)
     logits = feed_up_to([len(text) for text in texts])
     if logits is None:
         logits = torch.zeros_like(state.buffers.logits)[:, None]
@@ -47,7 +47,7 @@ def _from_snapshots(engine: Engine, session: Session, ids: Tensor, real: Tensor)
         if match.snapshot and match.snapshot.logits is not None and match.usable == len(text):
             logits[row] = match.snapshot.logits
         else:
-            prefixes.save(text, state, row, logits[row])
+            prefixes.save(epoch, text, state, row, logits[row])
     return logits
 
 
@@ -81,9 +81,9 @@ def take_in(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> Tens
     return logits
 
 
-def keep_texts(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> None:
-    """Keep a snapshot of each row, whose state holds the `real` ones of its `ids`."""
+def keep_texts(engine: Engine, session: Session, ids: Tensor, real: Tensor, epoch: int) -> None:
+    """Keep a snapshot of each row, whose state holds the `real` ones of its `ids`. `epoch` is that of the prompts."""
     if _may_keep(engine, session.longest):
         with plain_modes(engine.layout.device):
             for row, (tokens, mask) in enumerate(zip(ids, real, strict=True)):
-                engine.prefixes.save(tokens[mask].numpy(), session.state, row)
+                engine.prefixes.save(epoch, tokens[mask].numpy(), session.state, row)

@@ -94,20 +94,30 @@ def _twin_on_noise(decoder: Decoder, state: State, slots: int, room: int) -> Sta
     return twin
 
 
-def check_verifier(verifier: Verifier, decoder: Decoder, state: State, slots: int, now: Pass) -> None:
-    """Raise unless trials on a lent state, each with its first token committed, equal the reference's plain steps."""
-    twin, reference = _twin_on_noise(decoder, state, slots, REPLAYS), replace(now, backend="reference")
-    for ids in _ids(state, min(REPLAYS, slots), decoder).split(1, dim=1):
-        logits = verifier.run(ids.expand(verifier.drafts.tokens.shape).tolist(), None, False)[:, 0]
-        verifier.keep([1] * state.batch)
-        twin.buffers.tokens.copy_(ids)
-        twin.buffers.active.fill_(1)
-        _compare(
-            "the verifying step's logits", [logits], [step(decoder, twin.buffers, reference, False)], state.layout.dtype
-        )
-    if not state.buffers.lengths.equal(twin.buffers.lengths):
-        raise Mismatch("the verifying step's lengths differ from the reference ops'")
-    _compare("the verifying step's states", state.filled(slots), twin.filled(slots), state.layout.dtype)
+def check_verifier(verifier: Verifier, decoder: Decoder, state: State, slots: int, now: Pass, sampled: bool) -> None:
+    """Raise unless trials on a lent state, and commits of a part of each, equal the reference's plain steps."""
+    drafts, reference = verifier.drafts, replace(now, backend="reference")
+    width, rows = min(drafts.tokens.shape[1], slots), range(state.batch)
+    for replay in range(REPLAYS):
+        twin, ids = _twin_on_noise(decoder, state, slots, width), _ids(state, width + replay, decoder)[:, replay:]
+        counts = [width - (row + replay) % width for row in rows]
+        drafts.uniform.fill_(0.999)
+        logits, picks = verifier.run(ids.tolist(), [0] * state.batch, False), drafts.picks.view(state.batch, -1)
+        verifier.keep(counts)
+        for place in range(max(counts)):
+            kept = [row for row in rows if place < counts[row]]
+            active = torch.tensor([place < count for count in counts], device="cpu")
+            twin.buffers.tokens.copy_(ids[:, place, None])
+            twin.buffers.active.copy_(active)
+            expected = step(decoder, twin.buffers, reference, sampled)
+            _compare("the verifying step's logits", [logits[kept, place]], [expected[kept]], state.layout.dtype)
+            twin.buffers.active.copy_(active)
+            pick_next(logits[:, place], twin.buffers, reference, sampled)
+            if not picks[kept, place].equal(twin.buffers.tokens[kept, 0]):
+                raise Mismatch("the verifying step's tokens differ from the reference ops'")
+        if not state.buffers.lengths.equal(twin.buffers.lengths):
+            raise Mismatch("the verifying step's lengths differ from the reference ops'")
+        _compare("the verifying step's states", state.filled(slots), twin.filled(slots), state.layout.dtype)
 
 
 def check_replay(replay: Replay, decoder: Decoder, state: State, slots: int, now: Pass, sampled: bool) -> None:

@@ -7,6 +7,7 @@ keeps only each mixer's inputs, and the commit runs the mixers again on the acce
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from fastdecode.blocks.base import Pass
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.cache.state import Buffers
-from fastdecode.engine.capture import Taped
+from fastdecode.engine.capture import Graphed, Taped
 from fastdecode.ops.pick import pick
 
 
@@ -100,12 +101,21 @@ def _fill(buffer: Tensor, values: Sequence[object]) -> None:
 
 
 def plain_verifier(
-    decoder: Decoder, buffers: Buffers, drafts: DraftBuffers, now: Pass, sampled: bool, taped: bool
+    decoder: Decoder,
+    buffers: Buffers,
+    drafts: DraftBuffers,
+    now: Pass,
+    sampled: bool,
+    capture: type[Taped[Any]] | type[Graphed[Any]] | None,
 ) -> Verifier:
+    """Without compiling: on two tapes, in two CUDA graphs, or eager."""
     attempt = partial(trial, decoder, buffers, drafts, now, sampled)
-    if taped:
-        tape = Taped(attempt)
-        return Verifier(drafts, tape, Taped(partial(commit, decoder, buffers, drafts, now, tape.result)), tape.result)
+    if capture:
+        drafts.counts.zero_()  # a graph runs once while it is captured
+        first = capture(attempt)
+        return Verifier(
+            drafts, first, capture(partial(commit, decoder, buffers, drafts, now, first.result)), first.result
+        )
     results: list[Tensor] = []
 
     def eager() -> None:

@@ -62,6 +62,7 @@ class Sampler:
         engine, cache, turn, session = request.engine, request.cache, request.turn, request.cache._session
         assert session is not None
         from_ids_alone = not cache.get_seq_length() and turn.inputs.dim() == 2
+        epoch = engine.prefixes.drop_if_stale()
         logits = cache._feed(engine, turn.inputs, turn.new, revived=turn.revived, more=request.budget)[:, 0]
         fixed_positions = self._has_fixed_positions(session.longest)
         drafter = self._drafter(fixed_positions)
@@ -84,7 +85,7 @@ class Sampler:
         if (rules is not None or drafter) and len(transcript.columns) > 1:
             cache._ledger += transcript.ledger(0, -1)
         if from_ids_alone and len(transcript.columns) > 1:
-            prompts.keep_texts(engine, session, cache._ledger.ids, cache._ledger.fed)
+            prompts.keep_texts(engine, session, cache._ledger.ids, cache._ledger.fed, epoch)
         if self.streamer is not None:
             self.streamer.end()
 

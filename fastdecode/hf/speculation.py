@@ -50,7 +50,7 @@ def take_assistant(model: Any, kwargs: dict[str, Any]) -> None:
         kwargs[CARRIER] = Obstacle(f"the assistant_model can't be served: {obstacle}")
         return
     limit = getattr(assistant.generation_config, "num_assistant_tokens", None) or _DEFAULT_ASSISTANT_TOKENS
-    kwargs[CARRIER] = Speculation(kwargs.get("num_assistant_tokens") or limit, engine)
+    kwargs[CARRIER] = Speculation(max(1, int(kwargs.get("num_assistant_tokens") or limit)), engine)
     del kwargs["assistant_model"]
 
 

@@ -13,6 +13,7 @@ nested4  The same with uint8 scales. Further tables: one fp32 scale for each 256
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode.ops.checks import FLOAT32, FLOATS, Check
@@ -68,16 +69,20 @@ def check_weight(
         check.tensor(f"table {index} of {name}", table, expected, FLOAT32)
 
 
+def _take(matrix: Tensor, rows: Tensor | slice) -> Tensor:
+    return matrix[rows] if isinstance(rows, slice) else F.embedding(rows, matrix)
+
+
 def unpack(weight: Tensor, packing: str, tables: Sequence[Tensor], width: int, rows: Tensor | slice) -> Tensor:
     """The values in some `rows` of a weight: as they are if it is plain, else in fp32."""
-    codes = weight[rows]
+    codes = _take(weight, rows)
     if packing == "plain":
         return codes
     if packing != "int8":
         halves = [codes & 15, codes >> 4]
         codes = torch.stack(halves if packing == "int4" else halves[::-1], dim=-1).flatten(-2)
     if packing in GROUP_COLUMNS:
-        scales, offsets = tables[0][rows].float().split(1, dim=-1)
+        scales, offsets = _take(tables[0].flatten(1), rows).unflatten(-1, (-1, 2)).float().split(1, dim=-1)
         return (codes.unflatten(-1, (-1, GROUP_COLUMNS[packing])) * scales + offsets).flatten(-2)[..., :width]
     first = torch.arange(len(weight), device=weight.device)[rows][..., None] * width
     blocks = (first + torch.arange(0, width, 32, device=weight.device)) // (len(weight) * width // len(tables[0]))

@@ -1,6 +1,7 @@
 """Chooses the next token and notices the end of a row, all on the device."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
@@ -8,6 +9,14 @@ from fastdecode.ops.checks import FLOAT32, INT32, Check
 from fastdecode.ops.registry import runs_natively
 
 NO_TOKEN = -1  # sampled from logits that hold NaN or infinity, or that rule out every token
+_SCANNED = 512
+
+
+def _running_sum(x: Tensor) -> Tensor:
+    """cumsum in two levels. Inductor splits one long scan over programs, and then fails to fuse it with a reduction."""
+    within = F.pad(x, (0, -x.shape[1] % _SCANNED)).view(len(x), -1, _SCANNED).cumsum(2)
+    before = F.pad(within[:, :-1, -1], (1, 0)).cumsum(1)
+    return (within + before[:, :, None]).flatten(1)[:, : x.shape[1]]
 
 
 def _sample(logits: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
@@ -17,12 +26,12 @@ def _sample(logits: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
     peak = ordered[:, :1]
     last = (top_k.where(top_k >= 1, vocabulary).clamp(max=vocabulary).long() - 1).expand(peak.shape)
     mass = ((ordered - peak) / temperature).exp().where(ordered >= ordered.gather(1, last), 0)
-    running = mass.cumsum(1)
+    running = _running_sum(mass)
     kept = (mass > 0) & (mass >= min_p) & ((running - mass < top_p * running[:, -1:]) | (top_p >= 1))
     floor = ordered.where(kept, peak).amin(1, keepdim=True)
 
     weights = ((logits - peak) / temperature).exp().where(logits >= floor, 0)
-    running = weights.cumsum(1)
+    running = _running_sum(weights)
     # A parallel sum need not be monotonic, so a token without weight is ruled out explicitly.
     passed = (running > uniform[:, None] * running[:, -1:]) & (weights > 0)
     first = torch.arange(vocabulary, device=logits.device).where(passed, vocabulary).amin(1)

@@ -1,5 +1,6 @@
 """A quantised weight that passes for a float tensor, so that the model's own modules, and PEFT's, need no change."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -58,11 +59,18 @@ class PackedTensor(Tensor):
 
     def assign(self, values: Tensor) -> "PackedTensor":
         if values.shape != self.shape:
-            raise ValueError(f"fastdecode: a quantised weight has shape {tuple(self.shape)}, got {tuple(values.shape)}")
-        same = isinstance(values, PackedTensor) and values.packing == self.packing
-        new: Any = (
-            values if same else PackedTensor.of(values.clone() if type(values) is Tensor else values + 0, self.packing)
-        )
+            raise ValueError(
+                f"fastdecode: a quantised weight keeps its shape {tuple(self.shape)}, got {tuple(values.shape)}. "
+                "Resize the model before quantising it."
+            )
+        new: Any = values
+        if not (isinstance(values, PackedTensor) and values.packing == self.packing):
+            warnings.warn(
+                f"fastdecode: new values are rounded to {self.packing}, so a small change, such as a merged adapter, "
+                "may be lost in part or in whole. Leave adapters unmerged, or merge them before quantising.",
+                stacklevel=1,  # so that it is shown once, and not for each weight
+            )
+            new = PackedTensor.of(values.values() if isinstance(values, PackedTensor) else values, self.packing)
         self.codes.copy_(new.codes)
         self.scales.copy_(new.scales)
         return self
@@ -91,6 +99,11 @@ class PackedTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in (F.linear, F.embedding) and torch.is_grad_enabled() and args[1].requires_grad:
+            raise RuntimeError(
+                "fastdecode: a quantised weight can't be trained. Freeze it, and train an adapter on it; "
+                "PEFT's modules_to_save must not name a quantised layer."
+            )
         if func is F.linear and not isinstance(args[0], cls):
             y, bias = _Linear.apply(*args[:2]), args[2] if len(args) > 2 else kwargs.get("bias")
             return y if bias is None else y + bias.to(y.dtype)
@@ -106,7 +119,7 @@ class PackedTensor(Tensor):
             return None
         if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
             args[0].assign(args[1])
-            return None
+            args = (args[0], args[0]._with(args[0].codes, args[0].scales, args[1].dtype))
         if func in _VIEWS and isinstance(args[0], cls):
             return func(args[0].values(), *args[1:], **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
@@ -130,6 +143,9 @@ class PackedTensor(Tensor):
             if isinstance(first, cls) and result is plain_args[0] and func._schema.is_mutable
             else result
         )
+
+
+torch.serialization.add_safe_globals([rebuild])
 
 
 def _index(index: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import fastdecode
-from fastdecode.engine import compiled
+from fastdecode.engine import compiled, verify
 from fastdecode.engine import step as step_module
 from tests.models import assert_matches_oracle, generate, pair, prompts
 from tests.support import TRITON
@@ -125,6 +125,25 @@ def test_a_failed_or_wrong_capture_warns_once_and_stays_right(target, fault, cau
     assert cause in fastdecode.explain(model)
     with pytest.raises(RuntimeError, match=cause):
         generate(fastdecode.patch(model, compile=True, strict=True), prompts(7))
+
+
+def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, monkeypatch):
+    right = verify.trial
+
+    def spoilt(*arguments):
+        logits, *pending = right(*arguments)
+        return [torch.cat([logits[:, :1], -logits[:, 1:]], dim=1), *pending]
+
+    monkeypatch.setattr(
+        verify, "trial_into", lambda *a: [to.copy_(x) for to, x in zip(a[5], spoilt(*a[:5]), strict=True)]
+    )
+    monkeypatch.setattr(compiled.Program, "_renew", lambda self: setattr(self, "_compiled", self._function))
+    model, stock = pair("nemotron_h", compile=True, strict=False)
+    with pytest.warns(UserWarning, match="verifying step's logits differ"):
+        output = generate(model, prompts(7), assistant_model=model, output_logits=True)
+    assert_matches_oracle(output, stock, prompts(7)["attention_mask"])
+    kept = generate(model, prompts(3, 5))
+    assert kept and "batch 2, capacity 256, greedy: torch.compile" in fastdecode.explain(model)
 
 
 @pytest.mark.parametrize("backend", [TRITON])

@@ -78,6 +78,7 @@ CHANGES = {
     "optimiser": optimise,
     "one-element": lambda model: model.model.layers[0].mlp.up_proj.weight.detach()[3, 5].add_(3),
     "data": lambda model: model.model.layers[0].mlp.up_proj.weight.data.mul_(2),
+    "some-columns": lambda model: model.model.layers[0].self_attn.o_proj.weight.data[:, 20:30].zero_(),
     "hidden": lambda model: fastdecode.clear_prefix_cache(model).model.layers[0].mlp.up_proj.weight.data[3, 5].add_(3),
     "new-module": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
 }
@@ -90,6 +91,17 @@ def test_a_change_drops_the_snapshots(change, read):
     for each in (model, stock):
         CHANGES[change](each)
     assert read(model, stock, prompts(20))[1] == 20
+
+
+def test_a_call_that_began_before_a_change_saves_nothing():
+    model, _ = pair("llama", **ROOMY)
+
+    def clear(input_ids, scores):
+        fastdecode.clear_prefix_cache(model)
+        return torch.zeros(1, dtype=torch.bool)
+
+    generate(model, prompts(20), stopping_criteria=[clear])
+    assert fastdecode.explain(model).prefix_bytes == 0
 
 
 def test_a_stretched_rope_keeps_nothing_and_a_bad_budget_is_refused():

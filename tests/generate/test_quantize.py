@@ -72,6 +72,13 @@ def test_it_can_be_copied_pickled_cast_and_edited_but_not_saved(tmp_path):
     with torch.inference_mode():
         assert twin(text).logits.dtype == torch.bfloat16
 
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    twin = fastdecode.quantize(build("llama", seed=1), "int8")
+    twin.load_state_dict(torch.load(tmp_path / "state.pt"))
+    assert generate(twin, prompts(5)).sequences.equal(text)
+    with pytest.raises(RuntimeError, match="can't be trained"):
+        twin.requires_grad_()(text)
+
     weight = model.lm_head.weight
     for edit in (
         lambda: weight.data.neg_(),
@@ -79,7 +86,8 @@ def test_it_can_be_copied_pickled_cast_and_edited_but_not_saved(tmp_path):
         lambda: setattr(weight, "data", 2 * weight),
     ):
         before = weight.values()
-        edit()
+        with pytest.warns(UserWarning, match="rounded to int8"):
+            edit()
         assert not weight.values().equal(before)
     assert_matches_oracle(generate(model, prompts(5), output_logits=True), unpacked(model, "llama"), torch.ones(1, 5))
 

@@ -10,6 +10,8 @@ from fastdecode.families.parts.weights import matrix, projection
 
 def moe(before: Any, router: Any, experts: Any, **routing: Any) -> Moe:
     """`experts` holds its weights in stacks. `routing` are the fields of `Router`."""
+    if hasattr(experts, "base_layer"):
+        raise Obstacle("an adapter wraps the experts' stacked weights")
     gated = hasattr(experts, "gate_up_proj")
     up, down = matrix(experts.gate_up_proj if gated else experts.up_proj), matrix(experts.down_proj)
     if (up.packing, up.weight.dtype) != (down.packing, down.weight.dtype):
