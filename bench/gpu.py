@@ -36,6 +36,7 @@ STAGES = {
 CHECKS = {
     name: (f"rehearsal.checks:{name}", 1) for name in ("launches", "replay", "inductor", "tracing", "compilation")
 }
+REHEARSAL_SECONDS = 2 * 3600  # for one stage
 
 
 def run_here(name: str, options: argparse.Namespace) -> None:
@@ -50,7 +51,7 @@ def run_here(name: str, options: argparse.Namespace) -> None:
             print(json.dumps(row), file=file, flush=True)
 
 
-def run_apart(name: str, options: argparse.Namespace, seconds: float | None) -> str:
+def run_apart(name: str, options: argparse.Namespace, seconds: float) -> str:
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
     environment |= {"TRITON_INTERPRET": "1"} if options.rehearse and name in STAGES else {}
@@ -92,7 +93,9 @@ def main() -> int:
     sound = True
     for index, name in enumerate(names):
         began, share = time.monotonic(), known[name][1] / sum(known[later][1] for later in names[index:])
-        outcome = run_apart(name, options, None if options.rehearse else max(1, share * (deadline - began)))
+        outcome = run_apart(name, options, REHEARSAL_SECONDS if options.rehearse else max(1, share * (deadline - began)))
+        if options.rehearse and outcome == "cut off":
+            outcome = "failed to finish"
         sound &= report.finish(options.out, name, outcome, time.monotonic() - began, list(known))
     print(f"{'Passed' if sound else 'FAILED'}: see {options.out / 'report.md'}")
     return 0 if sound else 1

@@ -5,8 +5,9 @@ import os
 import threading
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -32,6 +33,22 @@ def mark_static(decoder: Decoder, buffers: Buffers, others: Sequence[Tensor] = (
         torch._dynamo.mark_static_address(tensor, guard=False)
 
 
+@contextmanager
+def _brief_log_lines() -> Iterator[None]:
+    """Inductor describes each op that is new to it for its log, with all that the op's arguments were computed from.
+
+    That text doubles with every layer before the op, so a hybrid whose first attention lies deep would never compile.
+    """
+    from torch._inductor.exc import OperatorIssue
+
+    original = vars(OperatorIssue)["operator_str"]
+    OperatorIssue.operator_str = staticmethod(lambda target, *_: str(target))  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        OperatorIssue.operator_str = original  # type: ignore[method-assign]
+
+
 class Program:
     """A function compiled for one set of shapes. It serves any weights and state of those shapes."""
 
@@ -46,11 +63,12 @@ class Program:
         self._compiled = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
 
     def __call__(self, *arguments: object) -> None:
-        try:
-            self._compiled(*arguments)
-        except torch._dynamo.exc.FailOnRecompileLimitHit:  # global settings or adapters changed many times
-            self._renew()
-            self._compiled(*arguments)
+        with _brief_log_lines():
+            try:
+                self._compiled(*arguments)
+            except torch._dynamo.exc.FailOnRecompileLimitHit:  # global settings or adapters changed many times
+                self._renew()
+                self._compiled(*arguments)
 
 
 class Programs:
