@@ -93,7 +93,9 @@ def main() -> int:
     sound = True
     for index, name in enumerate(names):
         began, share = time.monotonic(), known[name][1] / sum(known[later][1] for later in names[index:])
-        outcome = run_apart(name, options, REHEARSAL_SECONDS if options.rehearse else max(1, share * (deadline - began)))
+        outcome = run_apart(
+            name, options, REHEARSAL_SECONDS if options.rehearse else max(1, share * (deadline - began))
+        )
         if options.rehearse and outcome == "cut off":
             outcome = "failed to finish"
         sound &= report.finish(options.out, name, outcome, time.monotonic() - began, list(known))

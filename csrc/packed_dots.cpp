@@ -116,37 +116,47 @@ INLINE void dot_rows(const Rows& rows, Index words, const float* x, Index stride
   sum_all<kTotals>(totals, sums);
 }
 
+// Widens the scales and offsets of four rows into `to`.
 template <Packing P>
-INLINE void read_pairs(const Weight& matrix, Index row, Index groups, Index floats, float* to) {
-  if constexpr (is_affine(P)) {
-    const Float16* from = matrix.pairs(row);
-    prefetch(from, 256);
-    // What a whole vector reads past the row's end belongs to a later row, and is multiplied by zero.
-    if ((matrix.rows - row) * 2 * groups >= floats) {
-      for (Index i = 0; i < floats; i += kLanes) store(to + i, load(from + i));
-    } else {
-      for (Index i = 0; i < floats; i += kLanes) store(to + i, load(from + least(i, 2 * groups), 2 * groups - i));
+INLINE void read_pairs(const Weight& matrix, const Float16* pairs, const Index (&index)[kStreams], Index groups,
+                       Index floats, float* to) {
+  if constexpr (!is_affine(P)) {
+    for (int s = 0; s < kStreams; ++s) {
+      for (Index group = 0; group < floats / 2; ++group)
+        to[s * floats + 2 * group] = group < groups ? matrix.block_scale(index[s], group * group_columns(P)) : 0.0f;
+    }
+  } else if ((matrix.rows - index[kStreams - 1]) * 2 * groups >= floats) {
+    // What a whole vector reads past a row's end belongs to a later row, and is multiplied by zero.
+    UNROLL for (int s = 0; s < kStreams; ++s)
+      prefetch(pairs + index[s] * 2 * groups, 256);
+    for (Index i = 0; i < floats; i += kLanes) {
+      UNROLL for (int s = 0; s < kStreams; ++s)
+        store(to + s * floats + i, load(pairs + index[s] * 2 * groups + i));
     }
   } else {
-    for (Index group = 0; group < floats / 2; ++group)
-      to[2 * group] = group < groups ? matrix.block_scale(row, group * group_columns(P)) : 0.0f;
+    for (int s = 0; s < kStreams; ++s) {
+      for (Index i = 0; i < floats; i += kLanes)
+        store(to + s * floats + i, load(pairs + index[s] * 2 * groups + least(i, 2 * groups), 2 * groups - i));
+    }
   }
 }
 
 template <Packing P, bool Coarse>
 void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stride, Index pair_floats, float* out,
                  Index out_stride, float* scratch) {
-  const Index length = ceil_div(matrix.rows, kStreams), groups = matrix.groups();
+  const Index count = matrix.rows, length = ceil_div(count, kStreams), groups = matrix.groups();
   const Index words = groups * Codes<P>::kGroupWords;
+  const float* codes = reinterpret_cast<const float*>(matrix.row(0));
+  const Float16* pairs = is_affine(P) ? matrix.pairs(0) : nullptr;
   const Table table(is_affine(P) ? nullptr : matrix.table());
   for (Index i = 0; i < length; ++i) {
     Index index[kStreams];
     Rows rows{{}, scratch, pair_floats};
     UNROLL for (int s = 0; s < kStreams; ++s) {
-      index[s] = least(i + s * length, matrix.rows - 1);
-      rows.words[s] = reinterpret_cast<const float*>(matrix.row(index[s]));
-      read_pairs<P>(matrix, index[s], groups, pair_floats, scratch + s * pair_floats);
+      index[s] = least(i + s * length, count - 1);
+      rows.words[s] = codes + index[s] * words;
     }
+    read_pairs<P>(matrix, pairs, index, groups, pair_floats, scratch);
     for (Index first = 0; first < vectors; first += kVectorsAtOnce) {
       with_constant<kVectorsAtOnce>(vectors - first, [&](auto n) __attribute__((always_inline)) {
         constexpr int kVectors = decltype(n)::value;
