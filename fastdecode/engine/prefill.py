@@ -11,7 +11,7 @@ from fastdecode.blocks.positions import Alibi, Rotary
 from fastdecode.cache.state import State
 
 # Tokens in a chunk, over all rows: enough to reach the device's arithmetic peak. They bound the activations.
-CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}
+CHUNK_TOKENS = {"cpu": 256, "cuda": 8192}
 MIN_CHUNK_COLUMNS = 16  # a large batch gets more, since each chunk reads and writes all the recurrent state
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -62,7 +63,9 @@ def patched_class(stock: Any) -> type:
         candidates = (kwargs.get("inputs_embeds"), *args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
         prompt = next((each for each in candidates if isinstance(each, Tensor)), None)
         if prompt is not None:
-            cached = 0 if cache is None or kwargs.get("attention_mask") is None else int(cache.get_seq_length())
+            cached = 0
+            with suppress(ValueError):  # a stock cache with no attention layer may refuse to tell
+                cached = 0 if cache is None else int(cache.get_seq_length())
             inputs.check_shapes(prompt, kwargs.get("attention_mask"), cached)
         speculation.take_assistant(self, kwargs)
         return stock.generate(self, *args, **kwargs, **({} if cache is None else {name: cache}))
