@@ -186,7 +186,7 @@ class Table {
 template <class Vector>
 INLINE void keep_order(Vector& value) {
 #if defined(__x86_64__)
-  asm volatile("" : "+v"(value));
+  if constexpr (sizeof(Vector) <= __BIGGEST_ALIGNMENT__) asm volatile("" : "+v"(value));
 #elif defined(__aarch64__)
   asm volatile("" : "+w"(value));
 #endif

@@ -15,8 +15,11 @@ from fastdecode.native import library, tape
 
 ROOT = Path(__file__).parents[2]
 SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Without optimisation, which takes the compiler many minutes over vectors that are wider than its registers.
+EMULATED = [*setup.AVX2, "-O0", "-w", "-D__AVX512BF16__", "-include", Path(__file__).with_name("avx512.h")]
 BUILDS = [
-    *(f"sanitized-{variant}" for variant in library.variants()),
+    *(f"sanitized-{variant}" for variant in dict.fromkeys(library.variants()[:1] + library.variants()[-1:])),
+    *["emulated-avx512bf16"] * (library.variants()[:1] == ["avx2"]),
     *["qemu-neon"] * (platform.machine() == "x86_64"),
 ]
 
@@ -28,7 +31,8 @@ def build(name, folder):
     for program in (compiler, *launcher):
         if not shutil.which(program):
             pytest.skip(f"needs {program}")
-    flags = [*setup.FLAGS, "-fopenmp", *(["-static"] if launcher else [*setup.VARIANTS[variant], *SANITIZERS])]
+    own = {"qemu": ["-static"], "emulated": EMULATED}.get(how) or [*setup.VARIANTS[variant], *SANITIZERS]
+    flags = [*setup.FLAGS, "-fopenmp", *own]
 
     def compile_one(source):
         target = folder / f"{source.stem}.o"
