@@ -9,7 +9,7 @@ import triton.language as tl
 
 from bench.rehearsal import launches
 from bench.rehearsal.compiler import LIBRARY, compiling, faults
-from bench.rehearsal.models import toy, unwritten_decoder
+from bench.rehearsal.models import shallow, unwritten_decoder
 from fastdecode.kernels.linear import linear
 
 HYBRID = "Nemotron-3-Nano-30B-A3B"
@@ -37,7 +37,7 @@ def deeply_staged(out, x, steps):
 
 
 def launch(shape, batch, tokens, packing="plain", dtype=torch.bfloat16):
-    launches.launch_all(unwritten_decoder(toy(shape), dtype, "cpu", packing), batch, tokens)
+    launches.launch_all(unwritten_decoder(shallow(shape), dtype, "cpu", packing), batch, tokens)
 
 
 def every_kernel():
@@ -66,15 +66,15 @@ def main():
 
     with compiling("sm_90") as found:
         launch("mamba2-130m", 1, 20, dtype=torch.float32)
-        launch("Llama-2-7B", 2, 1, dtype=torch.float32)
+        launch("smollm2-135m", 2, 1, dtype=torch.float32)
     findings["fp32"] = describe(found)
 
     for name, sizes in {"one_size": [(300, 4096)], "many_sizes": [(300, 4096), (290, 4099), (512, 1 << 20)]}.items():
         with compiling("sm_90") as found:
             for tokens, capacity in sizes:
                 launches.CAPACITY = capacity
-                launch(HYBRID, 1, 1)
-                launch(HYBRID, 1, tokens)
+                launch("Nemotron-Nano-9B-v2", 1, 1)
+                launch("Nemotron-Nano-9B-v2", 1, tokens)
         findings[name] = describe(found)
 
     with compiling("sm_120") as found:
