@@ -105,7 +105,7 @@ def _matrix_tilings(outputs: int, group_width: int, streams: int, item: int, pro
     """For 2 to 16 rows. Up to 16 KB of weights a stage keeps three stages within any card's shared memory."""
 
     def tiling(rows: int) -> Tiling:
-        most = min(256, 8192 // (rows * streams)) if item == 2 else 32  # fp32 products are held in registers
+        most = min(256 // streams, 8192 // (rows * streams)) if item == 2 else 32  # fp32 products are held in registers
         return Tiling(rows, padded(group_width, least=2 * SMALLEST_DOT, most=most), 4, 4)
 
     # Taller tiles read x less often, but there must be about one for every multiprocessor.

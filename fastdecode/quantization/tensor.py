@@ -78,7 +78,7 @@ class PackedTensor(Tensor):
     def _with(self, codes: Tensor, scales: Tensor, dtype: torch.dtype | None = None) -> "PackedTensor":
         return PackedTensor(codes, scales, self.packing, self.shape, dtype or self.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedTensor({self.packing}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
