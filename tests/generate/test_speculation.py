@@ -66,7 +66,7 @@ def test_rejected_tokens_leave_no_trace(name, backend, foresee):
     model, stock = pair(name, backend=backend)
     batch, steps = prompts(9, 2), 6 if backend == "triton" else 24
     plain = generate(model, batch, steps).sequences
-    foresee(plain[:, 9:])
+    foresee(plain[:, 9:], spoilt=0.45 if backend == "triton" else 0.2)  # a short text needs more, to have any
     for output_logits in (False, True):
         output = generate(model, batch, steps, output_logits=output_logits, **LOOKUP)
         assert output.sequences.equal(plain)
