@@ -56,6 +56,11 @@ class Decoder:
             device=self.device,
         )
 
+    def stretches(self, tokens: int) -> bool:
+        """Whether a text of this length is past the limit from which its RoPE's frequencies depend on the length."""
+        limit = self.positions.limit if isinstance(self.positions, Rotary) else None
+        return limit is not None and tokens > limit
+
     def on(self, backend: str) -> Pass:
         """A CPU computes in fp32 at no cost. Triton's interpreter keeps the model's dtype, as a GPU would."""
         wide = self.device.type == "cpu" and backend != "triton"

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.positions import Rotary
 from fastdecode.engine.engine import Engine
 from fastdecode.engine.prefill import set_positions
 from fastdecode.engine.prefixes import MIN_TOKENS
@@ -13,9 +12,7 @@ from fastdecode.engine.step import plain_modes
 
 def _may_keep(engine: Engine, longest: int) -> bool:
     """Past the limit of a RoPE that stretches, a token's state depends on the length of the whole text."""
-    positions = engine.decoder.positions
-    stretched = isinstance(positions, Rotary) and positions.limit is not None and longest > positions.limit
-    return engine.prefixes.budget > 0 and not stretched and not engine.hooked
+    return engine.prefixes.budget > 0 and not engine.decoder.stretches(longest) and not engine.hooked
 
 
 def _from_snapshots(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> Tensor:
@@ -68,10 +65,8 @@ def take_in(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> Tens
         if len(numbers) == len(rows):
             logits = _take_in_distinct(engine, session, ids, real)
         else:
-            firsts, distinct = (
-                [rows.index(number) for number in numbers.values()],
-                Session(engine.layout, len(numbers), engine.pool),
-            )
+            firsts = [rows.index(number) for number in numbers.values()]
+            distinct = Session(engine.layout, len(numbers), engine.pool)
             logits = _take_in_distinct(engine, distinct, ids[firsts], real[firsts])[rows]
             session.reserve(max(1, distinct.longest)).copy_from(
                 distinct.state, distinct.longest, torch.tensor(rows, device="cpu")

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.positions import Rotary
 from fastdecode.engine import loop, prompts, speculate
 from fastdecode.engine.drafts import Drafter
 from fastdecode.hf import rules as recognise
@@ -64,7 +63,7 @@ class Sampler:
         from_ids_alone = not cache.get_seq_length() and turn.inputs.dim() == 2
         epoch = engine.prefixes.drop_if_stale()
         logits = cache._feed(engine, turn.inputs, turn.new, revived=turn.revived, more=request.budget)[:, 0]
-        fixed_positions = self._has_fixed_positions(session.longest)
+        fixed_positions = not engine.decoder.stretches(session.longest + request.budget - 1)
         drafter = self._drafter(fixed_positions)
         rules = self._rules() if fixed_positions and (not drafter or self._rows_are_independent()) else None
         if rules is None:
@@ -88,11 +87,6 @@ class Sampler:
             prompts.keep_texts(engine, session, cache._ledger.ids, cache._ledger.fed, epoch)
         if self.streamer is not None:
             self.streamer.end()
-
-    def _has_fixed_positions(self, longest: int) -> bool:
-        positions = self.request.engine.decoder.positions
-        limit = positions.limit if isinstance(positions, Rotary) else None
-        return not limit or longest + self.request.budget - 1 <= limit
 
     def _rules(self) -> loop.Rules | None:
         """The rules under which the device can go from token to token by itself, if it can."""
