@@ -22,12 +22,15 @@ class Chat:
     mask: torch.Tensor
 
 
-def machine_for(name):
-    model, stock = pair(name)
+def machine_for(name, speculative):
+    model, stock = pair(name, prefix_cache_bytes=speculative << 20)
+    drafting = {"assistant_model": stock} if speculative else {}
 
     class Chats(RuleBasedStateMachine):
         def answer(self, batch, cache, output_logits):
-            output = generate(model, batch, 5, past_key_values=cache, eos_token_id=STOPS, output_logits=output_logits)
+            output = generate(
+                model, batch, 5, past_key_values=cache, eos_token_id=STOPS, output_logits=output_logits, **drafting
+            )
             new = output.sequences[:, batch["input_ids"].shape[1] :]
             stopped = torch.isin(new, torch.tensor(STOPS)).long()
             real = stopped.cumsum(1) - stopped == 0
@@ -69,12 +72,13 @@ def machine_for(name):
                 return torch.zeros(len(input_ids), dtype=torch.bool)
 
             with pytest.raises(InterruptedError):
-                generate(model, batch, 20, past_key_values=chat.cache, stopping_criteria=[interrupt])
+                generate(model, batch, 20, past_key_values=chat.cache, stopping_criteria=[interrupt], **drafting)
 
     return Chats
 
 
+@pytest.mark.parametrize("speculative", [False, True], ids=["plain", "drafts-and-snapshots"])
 @pytest.mark.parametrize("name", STATE_KINDS)
-def test_any_mix_of_calls(name):
+def test_any_mix_of_calls(name, speculative):
     limits = settings(max_examples=8, stateful_step_count=12, derandomize=True, deadline=None, database=None)
-    run_state_machine_as_test(machine_for(name), settings=limits)
+    run_state_machine_as_test(machine_for(name, speculative), settings=limits)
