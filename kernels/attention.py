@@ -10,6 +10,7 @@ from fastdecode.kernels.attention_decode import attention_decode, attention_merg
 from fastdecode.kernels.attention_prefill import attention_append, attention_prefill
 from fastdecode.kernels.attention_tiles import operand_dtype
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
+from fastdecode.kernels.launch import launch
 
 _MOST_SPLITS = 128
 _MERGED_AT_ONCE = 4096  # elements in a tile of the merge
@@ -79,7 +80,7 @@ def _decode(call: _Call, tiling: Tiling) -> Tensor:
     if tiling.splits > 1:
         parts = q.new_empty((heads, tiling.splits, head_dim), dtype=torch.float32)
         log_sums = q.new_empty((heads, tiling.splits), dtype=torch.float32)
-    attention_decode[(batch * kv_heads * blocks(group, call.block_heads), tiling.splits)](
+    launch(attention_decode, (batch * kv_heads * blocks(group, call.block_heads), tiling.splits))(
         *(parts, log_sums, *call[:9], call.q_norm, call.k_norm, call.norm, strides(q, 4), strides(k, 3), strides(v, 3)),
         *(call.scale, call.cap, keys.shape[2], call.window, call.positions),
         *(kv_heads, group, head_dim, call.half, call.commit),
@@ -91,7 +92,7 @@ def _decode(call: _Call, tiling: Tiling) -> Tensor:
     if tiling.splits > 1:
         block_splits = padded(tiling.splits, least=32)
         block_dim = min(call.block_dim, _MERGED_AT_ONCE // block_splits)
-        attention_merge[(heads, blocks(head_dim, block_dim))](
+        launch(attention_merge, (heads, blocks(head_dim, block_dim)))(
             out, parts, log_sums, tiling.splits, head_dim, block_splits, block_dim
         )
     return out
@@ -100,7 +101,7 @@ def _decode(call: _Call, tiling: Tiling) -> Tensor:
 def _append(call: _Call, keys: Tensor, values: Tensor, lengths: Tensor | None) -> None:
     batch, tokens, kv_heads, head_dim = call.k.shape
     block_tokens = max(1, 2048 // call.block_dim)
-    attention_append[(batch * kv_heads * blocks(tokens, block_tokens),)](
+    launch(attention_append, (batch * kv_heads * blocks(tokens, block_tokens),))(
         *(call.k, call.v, keys, values, lengths, call.counts, call.rotation, call.k_norm, call.norm),
         *(strides(call.k, 3), strides(call.v, 3)),
         *(tokens, keys.shape[2], kv_heads, head_dim, call.half, call.block_dim, block_tokens),
@@ -115,7 +116,7 @@ def _prefill(call: _Call) -> Tensor:
     new_keys, new_values = (keys.new_empty((batch, kv_heads, tokens, head_dim)) for _ in range(2))
     _append(call, new_keys, new_values, None)
     block_queries = (128 if call.block_dim <= 128 else 32) if call.tensor_cores else SMALLEST_DOT
-    attention_prefill[(batch * kv_heads * blocks(tokens * group, block_queries),)](
+    launch(attention_prefill, (batch * kv_heads * blocks(tokens * group, block_queries),))(
         *(out, q, new_keys, new_values, *call[3:9], call.q_norm, call.norm, strides(q, 4)),
         *(call.scale, call.cap, tokens, keys.shape[2], call.window, call.positions),
         *(kv_heads, group, head_dim, call.half, operand_dtype(q, keys), call.block_dim, block_queries, call.block_keys),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastdecode.kernels import common
 from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, strides
+from fastdecode.kernels.launch import launch
 
 
 @triton.jit
@@ -127,7 +128,7 @@ def conv(
     block_channels = padded(4096 // max(block_tokens, block_kept), most=128)
     warps = padded(max(block_tokens, block_kept) * block_channels // 512, most=4)
     with torch.cuda.device_of(x):
-        conv_tiles[(batch * blocks(tokens, block_tokens) * blocks(channels, block_channels),)](
+        launch(conv_tiles, (batch * blocks(tokens, block_tokens) * blocks(channels, block_channels),))(
             *(out, x, state, weight, bias, counts, before, after),
             *(strides(x, 2), strides(before, 2), strides(after, 2), strides(state, 3), tokens),
             *(channels, taps, kept, silu, commit, block_tokens, block_channels, block_kept),

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, softplus, strides
+from fastdecode.kernels.launch import launch
 
 
 @triton.jit
@@ -96,7 +97,7 @@ def delta(
     block_key, block_value = padded(k.shape[3]), padded(value_dim, most=16)
     out = v.new_empty(v.shape)
     with torch.cuda.device_of(v):
-        delta_update[(batch * heads * blocks(value_dim, block_value),)](
+        launch(delta_update, (batch * heads * blocks(value_dim, block_value),))(
             *(out, v, state, q, k, a, b, A_log, dt_bias, counts, *(strides(tensor, 3) for tensor in (v, q, k, a, b))),
             *(tokens, heads, a.shape[3], k.shape[3], value_dim, commit, block_key, block_value),
             num_warps=padded(block_key * block_value // 1024, most=8),

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels.common import blocks, load_wide
+from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear import FUSED_ROWS, each_by_its_expert
 from fastdecode.kernels.matmul import matmul
 from fastdecode.kernels.packing import describe
@@ -72,5 +73,7 @@ def experts(
             segments = _segments(ids, count)
             matmul(hidden, rows, up, packing, describe([up], width, packing, up_tables), segments, activation, gated)
             matmul(results, hidden, down, packing, describe([down], inner, packing, down_tables), segments)
-        experts_sum[(tokens * blocks(width, _BLOCK),)](out, results, shares, residual, width, ids.shape[2], _BLOCK)
+        launch(experts_sum, (tokens * blocks(width, _BLOCK),))(
+            out, results, shares, residual, width, ids.shape[2], _BLOCK
+        )
     return out

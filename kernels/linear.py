@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdecode.kernels import common, tuning
 from fastdecode.kernels.common import DTYPES, SMALLEST_DOT, blocks, padded, register_budget
+from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import linear_epilogue, output_sizes
 from fastdecode.kernels.linear_fused import linear_fused
 from fastdecode.kernels.matmul import matmul
@@ -130,7 +131,7 @@ def _fused(
     light = narrow and not before and layer.groups == 1
     tail, bias_parts = layer.tail()
     pairs = 1 if ids is None else ids.numel()
-    linear_fused[(sum(blocks(size, tiling.outputs) for size in sizes), pairs)](
+    launch(linear_fused, (sum(blocks(size, tiling.outputs) for size in sizes), pairs))(
         *(out, x, weights, tables, layer.norm_weight, layer.norm_bias, *tail, ids, _row_stride(x)),
         *(sizes, sum(sizes), rows, layer.groups * blocks(width // layer.groups, tiling.inputs), layer.eps),
         GROUPS=layer.groups,
@@ -194,7 +195,7 @@ def _unfused(x: Tensor, layer: _Layer) -> Tensor:
         return out
     products = tuple(_product(flat, layer, index, product) for index in range(len(layer.weights)))
     tail, bias_parts = layer.tail()
-    linear_epilogue[(rows * sum(blocks(size, _EPILOGUE_BLOCK) for size in sizes),)](
+    launch(linear_epilogue, (rows * sum(blocks(size, _EPILOGUE_BLOCK) for size in sizes),))(
         *(out, products[0].chunk(2, dim=1) if layer.halves else products, *tail, sizes, sum(sizes), rows),
         *(bias_parts, layer.activation, layer.gated, layer.halves, _EPILOGUE_BLOCK),
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget
+from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import activate
 from fastdecode.kernels.packing import SMALLEST_TILE, load_tile
 
@@ -109,7 +110,7 @@ def matmul(
     else:
         block_tokens, block_out = 128 if ends is None else padded(2 * tokens // len(ends), SMALLEST_DOT, 64), 64
     count = blocks(tokens, block_tokens) if ends is None else len(ends)
-    matmul_tiles[(count * blocks(size, block_out),)](
+    launch(matmul_tiles, (count * blocks(size, block_out),))(
         *(out, x, weight, tables, places, ends, x.stride(0), tokens, blocks(width, SMALLEST_TILE)),
         *(size, width, tokens // len(x), packing, activation, gated, block_tokens, block_out, SMALLEST_TILE),
         num_stages=3,

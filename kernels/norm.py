@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels.common import load_wide, padded, silu, strides
+from fastdecode.kernels.launch import launch
 
 
 @triton.jit
@@ -125,7 +126,7 @@ def norm(
     block = padded(width // groups, most=4096)
     shared = weight is not None and len(weight) < width
     with torch.cuda.device_of(x):
-        norm_rows[(batch * tokens * groups,)](
+        launch(norm_rows, (batch * tokens * groups,))(
             *(out, x, gate, weight, bias, residual, strides(x, 2), strides(gate, 2), tokens, eps),
             *(groups, width // groups, center, factor, offset, shared, gate_last and gate is not None, block),
             num_warps=padded(block // 256, most=8),

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels.common import load_wide, padded
+from fastdecode.kernels.launch import launch
 
 _LOWEST = tl.constexpr(-3.0e38)  # above -inf, which marks what has been taken
 
@@ -86,7 +87,7 @@ def route(
     shape, size = (*logits.shape[:2], choices), logits.shape[2] // groups
     ids, shares = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
     with torch.cuda.device_of(logits):
-        route_tokens[(shape[0] * shape[1],)](
+        launch(route_tokens, (shape[0] * shape[1],))(
             *(ids, shares, logits, bias, float(scale), choices, softmax, normalise, groups, kept_groups, size),
             *(padded(groups), padded(size), padded(choices)),
             num_warps=padded(logits.shape[2] // 512, most=4),

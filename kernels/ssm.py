@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastdecode.kernels import tuning
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
+from fastdecode.kernels.launch import launch
 from fastdecode.kernels.ssm_scan import ssm_scan, ssm_scores, ssm_steps
 from fastdecode.kernels.ssm_update import ssm_update
 
@@ -50,7 +51,7 @@ def _update(call: _Call, tiling: Tiling) -> Tensor:
     x, state, dt, A, B, C, D, z, dt_bias, counts, slots = call[:11]
     batch, tokens, heads, head_dim = x.shape
     out = x.new_empty(x.shape)
-    ssm_update[(batch * heads * blocks(head_dim, tiling.channels),)](
+    launch(ssm_update, (batch * heads * blocks(head_dim, tiling.channels),))(
         *(out, x, state, dt, A, B, C, D, z, dt_bias, counts, slots),
         *(strides(x, 3), strides(dt, 4), strides(A, 3), strides(B, 3), strides(C, 3)),
         *(strides(D, 2), strides(z, 3), strides(dt_bias, 2), call.limits, tokens, state.shape[0]),
@@ -73,19 +74,19 @@ def _scan(call: _Call) -> Tensor:
     precision = "tf32" if dtypes == {torch.float16} and not torch.version.hip else "ieee"
 
     steps = x.new_empty((batch, heads, blocks(tokens, chunk), 2, chunk), dtype=torch.float32)
-    ssm_steps[(math.prod(steps.shape[:3]),)](
+    launch(ssm_steps, (math.prod(steps.shape[:3]),))(
         *(steps, dt, A, dt_bias, counts, strides(dt, 3), strides(A, 1), strides(dt_bias, 1), call.limits, tokens),
         *(heads, call.a_is_log, call.softplus, chunk),
         num_warps=1,
     )
     scores = x.new_empty((batch, B.shape[2], blocks(tokens, chunk), chunk, chunk), dtype=torch.float32)
-    ssm_scores[(math.prod(scores.shape[:3]),)](
+    launch(ssm_scores, (math.prod(scores.shape[:3]),))(
         *(scores, B, C, counts, strides(B, 3), strides(C, 3), tokens),
         *(state.shape[3], B.shape[2], operand, precision, chunk, block_size),
     )
     channels = padded(head_dim, SMALLEST_DOT, min(chunk, 32))
     out = x.new_empty(x.shape)
-    ssm_scan[(batch * heads * blocks(head_dim, channels),)](
+    launch(ssm_scan, (batch * heads * blocks(head_dim, channels),))(
         *(out, x, state, steps, scores, B, C, D, z, counts, slots),
         *(strides(x, 3), strides(B, 3), strides(C, 3), strides(D, 2), strides(z, 3), tokens, state.shape[0]),
         *(heads, head_dim, state.shape[3], B.shape[2], operand, precision, chunk, channels, block_size),
