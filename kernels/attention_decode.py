@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.attention_tiles import NO_SCORE, attend, cached_length, in_base_2, load_rotated, no_keys
-from fastdecode.kernels.common import LOG2_E, load_wide, real_tokens
+from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens
 
 
 @triton.jit(do_not_specialize=["capacity", "window", "positions"])
@@ -99,8 +99,8 @@ def attention_decode(
         new_value = new_value.to(values.dtype.element_ty)
         written = origin.to(tl.int64) * HEAD_DIM + channels
         if COMMIT:
-            tl.store(keys + written, new_key, in_head & (head_block == 0))
-            tl.store(values + written, new_value, in_head & (head_block == 0))
+            tl.store(keys + written, new_key, in_head & as_mask(head_block == 0))
+            tl.store(values + written, new_value, in_head & as_mask(head_block == 0))
         score = in_base_2(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1), scale, cap)
         if key_bias is not None:
             score += tl.load(key_bias + bias_rows + tl.minimum(length, positions - 1)) * LOG2_E

@@ -55,6 +55,15 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """A comparison of scalars, fit to be part of a tile's mask. It compiles to nothing.
+
+    Triton's interpreter broadcasts a bare one in the dtype of its operands, and from 3.9 on refuses that as a mask.
+    """
+    return tl.full((), True, tl.int1) & condition
+
+
+@triton.jit
 def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Load as fp32, with zeros where `mask` is false."""
     return tl.load(pointers, mask, 0.0).to(tl.float32)

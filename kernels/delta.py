@@ -5,7 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, softplus, strides
+from fastdecode.kernels.common import (
+    as_mask,
+    blocks,
+    load_wide,
+    padded,
+    real_tokens,
+    register_budget,
+    softplus,
+    strides,
+)
 from fastdecode.kernels.launch import launch
 
 
@@ -77,7 +86,7 @@ def delta_update(
 
     if COMMIT:
         tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
-        tl.store(state, current, in_key & in_value & (count > 0))
+        tl.store(state, current, in_key & in_value & as_mask(count > 0))
 
 
 def delta(

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import load_wide, pick, silu
+from fastdecode.kernels.common import as_mask, load_wide, pick, silu
 
 
 def output_sizes(weights: Sequence[Tensor], gated: bool) -> tuple[int, ...]:
@@ -81,7 +81,7 @@ def finish(
             if GATED and (BIAS_PARTS >> 2 * index) & 3 == 1:
                 multiplier += load_wide(pointers, inside)
             else:
-                y += load_wide(pointers, inside & (part == (BIAS_PARTS >> 2 * index) & 3))
+                y += load_wide(pointers, inside & as_mask(part == (BIAS_PARTS >> 2 * index) & 3))
     if scales is not None:
         y *= pick(scales, part)
         if GATED:

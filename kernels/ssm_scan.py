@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import LOG2_E, load_wide, real_tokens, silu
+from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens, silu
 from fastdecode.kernels.ssm_update import find_slot, step_size
 
 
@@ -132,7 +132,7 @@ def ssm_scan(
     count = tl.where(placed, real_tokens(counts, row, tokens), 0)
     state += (slot * HEADS + head) * (HEAD_DIM * SIZE)
     cells = channels * SIZE + lanes[:, None]  # transposed, which is how both of its products want it
-    in_state = in_head & (lanes[:, None] < SIZE) & (count > 0)
+    in_state = in_head & (lanes[:, None] < SIZE) & as_mask(count > 0)
     current = load_wide(state + cells, in_state)
     steps += (row * HEADS + head) * tl.cdiv(tokens, CHUNK) * (2 * CHUNK)
     scores += (row * GROUPS + group) * tl.cdiv(tokens, CHUNK) * (CHUNK * CHUNK)

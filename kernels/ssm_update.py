@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import load_wide, real_tokens, silu, softplus
+from fastdecode.kernels.common import as_mask, load_wide, real_tokens, silu, softplus
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def find_slot(slots: tl.tensor, row: tl.tensor, slot_count: tl.tensor) -> tl.tup
     placed = tl.full((), True, tl.int1)
     if slots is not None:
         slot = tl.load(slots + row).to(tl.int64)
-        placed = (slot >= 0) & (slot < slot_count)
+        placed = as_mask((slot >= 0) & (slot < slot_count))
     return slot, placed
 
 
@@ -119,4 +119,4 @@ def ssm_update(
 
     if COMMIT:
         tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
-        tl.store(state, current, inside & (count > 0))
+        tl.store(state, current, inside & as_mask(count > 0))
