@@ -1,17 +1,89 @@
 """The one place from which kernels are launched, and their compilation ahead of the first launch."""
 
+import logging
+import os
+import warnings
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import triton
+from triton.runtime import cache, driver
+
+_logger = logging.getLogger(__name__)
+
+
+class _Call(NamedTuple):
+    """A launch that was collected and not run."""
+
+    kernel: Any
+    device: int
+    grid: tuple[int, ...]
+    arguments: tuple[object, ...]
+    options: dict[str, object]
+
+    def variant(self) -> tuple[object, ...]:
+        """Equal for the launches that share a binary. It also creates the kernel's cache, which threads race to do."""
+        *_, bind = self.kernel.device_caches[self.device]
+        _, specialisation, options = bind(*self.arguments, **self.options)
+        return self.kernel, self.device, repr(specialisation), repr(options)
+
+
+_collected: ContextVar[dict[object, _Call] | None] = ContextVar("collected_launches", default=None)
+# When two threads compile one kernel, the later binary replaces the earlier in Triton's cache. From 3.8 on, Triton
+# unloads a binary that nothing refers to, even if a CUDA graph launches it.
+_launched: set[object] = set()
 
 
 def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
     """`kernel[grid]`, with the options that every launch gets."""
 
     def run(*arguments: object, **options: object) -> None:
-        kernel[grid](*arguments, **options, enable_fp_fusion=True)  # Triton 3.10 turns it off by default
+        options["enable_fp_fusion"] = True  # Triton 3.10 turns it off by default
+        calls = _collected.get()
+        if calls is None:
+            _launched.add(kernel[grid](*arguments, **options))
+        else:
+            call = _Call(kernel, driver.active.get_current_device(), grid, arguments, options)
+            calls.setdefault(call.variant(), call)  # the tensors of a repeated launch can be freed
 
     return run
 
 
+def _prepare(call: _Call) -> None:
+    """Compile a kernel, build its launcher and load it."""
+    try:
+        # A new thread starts on device 0. If it has no CUDA context, Triton's loader takes the device's primary one.
+        driver.active.set_current_device(call.device)
+        compiled = call.kernel.warmup(*call.arguments, grid=call.grid, **call.options)
+        compiled[call.grid]  # loads it, and returns a function that would launch it
+    except Exception:  # compilers and drivers raise many types
+        _logger.info("%s could not be compiled ahead of its launch", call.kernel.__name__, exc_info=True)
+
+
 def compile_ahead(function: Callable[[], object]) -> None:
-    """Compile, in parallel, the kernels that `function` launches."""
+    """Compile and load, in parallel, the kernels that `function` launches. In the interpreter, do nothing.
+
+    `function` is called once, with this thread's launches left out. Its torch ops do run, on whatever the kernels'
+    results happen to hold, so it must not tune, or index by those results. Each kernel is loaded on the device that is
+    current at its launch. One that fails is tried again by its real launch, which raises the error.
+    """
+    if triton.knobs.runtime.interpret:
+        return
+    calls: dict[object, _Call] = {}
+    token = _collected.set(calls)
+    try:
+        function()
+    finally:
+        _collected.reset(token)
+    if not calls:
+        return
+    cache.triton_key()  # Triton hashes its own files once, which every thread would begin to do
+    # Plain threads, because Triton's AsyncCompileMode neither builds launchers nor recovers from an error on 3.6.
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "fastdecode-compile")
+    with warnings.catch_warnings():  # Triton 3.6 saves and restores the filters, which threads do out of order
+        try:
+            list(pool.map(_prepare, calls.values()))
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C, waits only for the compilations that have begun

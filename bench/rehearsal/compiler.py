@@ -56,7 +56,7 @@ class Launch:
     ptx: str = dataclasses.field(default="", repr=False, compare=False)
 
 
-class _Driver:
+class Driver:
     """What Triton asks of a driver in order to compile."""
 
     def __init__(self, target: str) -> None:
@@ -67,6 +67,9 @@ class _Driver:
 
     def get_current_device(self) -> str:
         return self._target  # only a key of the cache of compiled kernels
+
+    def set_current_device(self, device: str) -> None:
+        self._target = device
 
     def get_current_stream(self, device: str) -> int:
         return 0
@@ -172,7 +175,7 @@ def compiling(target: str) -> Iterator[list[Launch]]:
         return _inspect(compiled, target)
 
     with (
-        mock.patch.object(triton.runtime.driver, "_active", _Driver(target)),
+        mock.patch.object(triton.runtime.driver, "_active", Driver(target)),
         _intercepting(target, describe) as launches,
     ):
         yield launches

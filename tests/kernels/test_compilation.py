@@ -1,10 +1,6 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+
+from tests.kernels.process import findings_of
 
 STREAMING = {"attention_decode", "attention_prefill", "conv_tiles", "delta_update", "linear_fused", "matmul_tiles"}
 STREAMING |= {"ssm_scan", "ssm_update"}
@@ -14,11 +10,7 @@ OTHERS |= {"ssm_scores", "ssm_steps"}
 
 @pytest.fixture(scope="module")
 def findings():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_kernels"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return findings_of("tests.kernels.compile_kernels")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])

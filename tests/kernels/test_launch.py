@@ -1,0 +1,88 @@
+import ast
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from fastdecode.kernels import launch
+from tests.kernels.process import findings_of
+
+
+@pytest.fixture(scope="module")
+def findings():
+    return findings_of("tests.kernels.compile_ahead")
+
+
+def test_distinct_kernels_are_prepared_at_once_on_the_callers_device(findings):
+    """Each compilation, and each build of a launcher, waits at a barrier for the other."""
+    ahead, launches, again = findings["in_parallel"]
+    assert ahead == {"compiled": [1, 2], "built": [1, 2], "loaded on": [1, 1]}
+    assert launches == {"launched": [1, 2]}
+    assert again == {}
+
+
+def test_a_kernel_that_fails_raises_at_its_launch_and_spoils_no_other(findings):
+    ahead, error, launches = findings["failing_kernel"]
+    assert ahead == {"compiled": [3, 4], "built": [4], "loaded on": [1]}
+    assert error.startswith("CompilationError") and "power of 2" in error
+    assert launches == {"launched": [4], "compiled": [3]}
+
+
+def test_launches_run_again_after_the_function_raises(findings):
+    error, ahead, launches = findings["failing_function"]
+    assert error.startswith("ZeroDivisionError")
+    assert ahead == {}
+    assert launches["launched"] == [8]
+
+
+def test_another_threads_launches_run_and_their_kernels_stay_loaded(findings):
+    while_collecting, while_compiling = findings["other_thread"]
+    assert while_collecting == {"launched": [1]}
+    assert while_compiling == {"compiled": [16, 16], "built": [16, 16], "loaded on": [1, 1], "launched": [16]}
+
+
+def test_ctrl_c_drops_the_compilations_that_have_not_begun(findings):
+    error, ahead, launches = findings["interrupted"]
+    assert error.startswith("KeyboardInterrupt")
+    assert ahead["compiled"] == [32]
+    assert (launches["compiled"], launches["launched"]) == ([64], [32, 64])
+
+
+def test_neither_tensors_nor_threads_pile_up(findings):
+    assert findings["memory"] == [{"alive": [1]}, 0]
+    assert not [name for name in findings["threads"] if name.startswith("fastdecode")]
+
+
+def test_the_interpreter_has_nothing_to_compile(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    function = mock.Mock()
+    launch.compile_ahead(function)
+    function.assert_not_called()
+
+
+def test_a_launch_fuses_multiply_adds():
+    kernel = mock.Mock(return_value=None)
+    launch.launch({(2, 3): kernel}, (2, 3))("x", num_warps=2)
+    kernel.assert_called_once_with("x", num_warps=2, enable_fp_fusion=True)
+
+
+def bypasses(sources):
+    """Where a Triton function is subscripted or run by its own methods, or any subscript is called."""
+    nodes = [(name, node) for name, source in sources.items() for node in ast.walk(ast.parse(source))]
+    functions = [node for _, node in nodes if isinstance(node, ast.FunctionDef)]
+    kernels = {node.name for node in functions if any("triton." in ast.unparse(d) for d in node.decorator_list)}
+
+    def bypass(node):
+        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in ("run", "warmup")):
+            return ast.unparse(node.value).split(".")[-1] in kernels
+        return isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript)
+
+    return sorted({f"{name}:{node.lineno}" for name, node in nodes if bypass(node)})
+
+
+def test_every_kernel_is_launched_through_launch():
+    files = [path for path in Path(launch.__file__).parent.glob("*.py") if path.name != "launch.py"]
+    sources = {path.name: path.read_text() for path in files}
+    assert bypasses(sources) == []
+    planted = "run = linear_fused[grid]\nmatmul.matmul_tiles.run(x, grid=grid)\nchosen[grid](x)"
+    assert bypasses(sources | {"planted": planted}) == ["planted:1", "planted:2", "planted:3"]
