@@ -14,8 +14,8 @@
 namespace fastdecode {
 
 using Kernel = void(const Call&, Team&);
-Kernel advance, append, attention, bandwidth, conv, delta, embed, experts, gate, join, linear, norm, pick, rope, route,
-    scale, ssm;
+Kernel advance, append, attention, bandwidth, conv, copy, delta, embed, experts, gate, join, linear, norm, pick, rope,
+    route, scale, ssm;
 
 namespace {
 
@@ -23,10 +23,10 @@ const struct {
   const char* name;
   Kernel* kernel;
 } kOps[] = {{"advance", advance}, {"append", append}, {"attention", attention}, {"bandwidth", bandwidth},
-            {"conv", conv},       {"delta", delta},   {"embed", embed},         {"experts", experts},
-            {"gate", gate},       {"join", join},     {"linear", linear},       {"norm", norm},
-            {"pick", pick},       {"rope", rope},     {"route", route},         {"scale", scale},
-            {"ssm", ssm}};
+            {"conv", conv},       {"copy", copy},     {"delta", delta},         {"embed", embed},
+            {"experts", experts}, {"gate", gate},     {"join", join},           {"linear", linear},
+            {"norm", norm},       {"pick", pick},     {"rope", rope},           {"route", route},
+            {"scale", scale},     {"ssm", ssm}};
 
 // Scratch memory, kept between calls so that its pages are touched only once.
 class Arena {

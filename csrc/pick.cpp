@@ -5,23 +5,45 @@
 namespace fastdecode {
 namespace {
 
+constexpr uint8_t kStop = 1, kSeen = 2;
+
+struct Settings {
+  float temperature, top_k, top_p, min_p, penalty;
+};
+
 // The candidates of one row, in the order of the vocabulary, padded to whole vectors.
 class Candidates {
  public:
   Candidates(Index vocabulary, Team& team)
       : values_(team.local<float>(vocabulary + kLanes)), ids_(team.local<int32_t>(vocabulary)) {}
 
-  void fill(const float* logits, Index vocabulary, const bool* banned) {
+  void fill(const float* logits, Index vocabulary) {
     count_ = vocabulary;
     thinned_ = false;
     std::memcpy(values_, logits, vocabulary * sizeof(float));
     store(values_ + count_, splat(-INFINITY));
-    if (!banned) return;
-    const void* next = banned;
-    while ((next = std::memchr(next, 1, banned + vocabulary - static_cast<const bool*>(next)))) {
-      values_[static_cast<const bool*>(next) - banned] = -INFINITY;
-      next = static_cast<const bool*>(next) + 1;
+  }
+
+  // Penalises the seen tokens, and rules out the stops if `too_short`. Few are marked, so most vectors are skipped.
+  void apply(const uint8_t* marks, float penalty, bool too_short) {
+    const uint8_t wanted = (penalty != 1 ? kSeen : 0) | (too_short ? kStop : 0);
+    if (!wanted) return;
+    const auto change = [&](Index first, Index end) {
+      for (Index i = first; i < end; ++i) {
+        if (marks[i] & wanted & kSeen) values_[i] = values_[i] < 0 ? values_[i] * penalty : values_[i] / penalty;
+        if (marks[i] & wanted & kStop) values_[i] = -INFINITY;
+      }
+    };
+    constexpr Index kSpan = sizeof(Words);
+    Index first = 0;
+    for (; first + kSpan <= count_; first += kSpan) {
+      const Words found = read<Words>(marks + first) & (wanted * 0x01010101u);
+      if (!any(found != 0)) continue;
+      for (Index lane = 0; lane < kLanes; ++lane) {
+        if (found[lane]) change(first + 4 * lane, first + 4 * lane + 4);
+      }
     }
+    change(first, count_);
   }
 
   // The first of the largest, with NaN above everything, as in torch.argmax.
@@ -42,8 +64,8 @@ class Candidates {
   }
 
   // Returns -1 if the logits describe no distribution.
-  Index sample(const float* settings, float uniform) {
-    const float temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3];
+  Index sample(const Settings& settings, float uniform) {
+    const float temperature = settings.temperature, top_k = settings.top_k, top_p = settings.top_p;
     const Index first = best();
     const float peak = values_[first];
     if (!std::isfinite(peak)) return -1;
@@ -52,7 +74,7 @@ class Candidates {
     }
     for (Index i = 0; i < count_; i += kLanes) store(values_ + i, exp((load(values_ + i) - peak) / temperature));
     const auto mass = [](Vec weights) { return weights; };
-    float floor = min_p;
+    float floor = settings.min_p;
     if (top_p < 1) floor = std::fmax(floor, threshold(0.0f, 1.0f, top_p * measure(0.0f, mass), false, mass));
     return draw(floor, uniform * measure(floor, mass), first);
   }
@@ -132,19 +154,21 @@ class Candidates {
 }  // namespace
 
 void pick(const Call& call, Team& team) {
-  const Tensor &tokens = call.tensors[0], &logits = call.tensors[1], &active = call.tensors[2],
-               &lengths = call.tensors[3];
-  const Tensor &stops = call.tensors[4], &min_lengths = call.tensors[5], &settings = call.tensors[6];
-  const Tensor& uniform = call.tensors[7];
+  const Tensor &tokens = call.tensors[0], &logits = call.tensors[1], &active = call.tensors[2];
+  const Tensor &lengths = call.tensors[3], &min_lengths = call.tensors[4], &marks = call.tensors[5];
+  const Tensor &settings = call.tensors[6], &uniform = call.tensors[7];
   const Index vocabulary = logits.size[1];
   Candidates candidates(vocabulary, team);
   team.run(logits.size[0], [&](Index row) {
     if (*active.at<int32_t>(row) <= 0) return;
-    const bool too_short = *lengths.at<int32_t>(row) < *min_lengths.at<int32_t>(row);
-    candidates.fill(logits.at<float>(row), vocabulary, too_short ? stops.at<bool>() : nullptr);
-    const Index token = uniform ? candidates.sample(settings.at<float>(), *uniform.at<float>(row)) : candidates.best();
+    const Settings own = read<Settings>(settings.at<float>(row));
+    candidates.fill(logits.at<float>(row), vocabulary);
+    candidates.apply(marks.at<uint8_t>(row), own.penalty, *lengths.at<int32_t>(row) < *min_lengths.at<int32_t>(row));
+    const bool sampled = uniform && own.temperature > 0;
+    const Index token = sampled ? candidates.sample(own, *uniform.at<float>(row)) : candidates.best();
     *tokens.at<int64_t>(row) = token;
-    *active.at<int32_t>(row) = token >= 0 && !*stops.at<bool>(token);
+    *active.at<int32_t>(row) = token >= 0 && !(*marks.at<uint8_t>(row, token) & kStop);
+    if (token >= 0) *marks.at<uint8_t>(row, token) |= kSeen;
   });
 }
 

@@ -27,6 +27,15 @@ void scale(const Call& call, Team& team) {
   });
 }
 
+void copy(const Call& call, Team& team) {
+  const Tensor &into = call.tensors[0], &x = call.tensors[1];
+  const Index size = x.size[0], grain = 16384;
+  team.run(ceil_div(size, grain), [&](Index task) {
+    const Index end = least(size, (task + 1) * grain);
+    for (Index i = task * grain; i < end; i += kLanes) store(into, i, load(x, i, end - i), end - i);
+  });
+}
+
 void gate(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &x = call.tensors[1], &by = call.tensors[2], &residual = call.tensors[3];
   const Index size = x.size[3];

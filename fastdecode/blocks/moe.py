@@ -9,7 +9,7 @@ from fastdecode.blocks.base import Block, LayerState, Pass
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.projection import Norm, Plain, Projection, project
 from fastdecode.ops.experts import experts
-from fastdecode.ops.pointwise import gate
+from fastdecode.ops.pointwise import cast, gate
 from fastdecode.ops.route import route
 
 
@@ -53,9 +53,11 @@ class Moe(Block):
             residual = gate(self.shared(x, None, state, now)[:, :, None], logit[:, :, None], residual, now.backend)
         ids, shares = self.router(normed, now)
         y = experts(
-            normed.to(now.dtype) if self.latent is None else project(normed, self.latent[:1], now),
+            cast(normed, now.dtype, now.backend) if self.latent is None else project(normed, self.latent[:1], now),
             *(ids, shares, self.up.weight, self.down.weight, self.router.logits.outputs, self.activation, self.gated),
             residual if self.latent is None else None,
             *(now.backend, [*self.up.tables, *self.down.tables], self.up.packing, now.coarse),
         )
-        return y if self.latent is None else project(y.to(now.dtype), self.latent[1:], now, residual=residual)
+        if self.latent is None:
+            return y
+        return project(cast(y, now.dtype, now.backend), self.latent[1:], now, residual=residual)

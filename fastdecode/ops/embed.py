@@ -3,13 +3,35 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import Check
+from fastdecode.ops.checks import Check, wide
 from fastdecode.ops.packing import PACKINGS, check_packing, check_weight, unpack
-from fastdecode.ops.registry import runs_natively
+from fastdecode.ops.registry import register, triton_kernels
+
+
+def reference(ids: Tensor, weight: Tensor, packing: str, tables: Sequence[Tensor], width: int) -> Tensor:
+    return wide(unpack(weight, packing, tables, width, ids.clamp(0, len(weight) - 1))).contiguous()
+
+
+def _fake(ids: Tensor, weight: Tensor, packing: str, tables: Sequence[Tensor], width: int, backend: str) -> Tensor:
+    return ids.new_empty((*ids.shape, width), dtype=torch.float32)
+
+
+@register(fake=_fake)
+def look_up(ids: Tensor, weight: Tensor, packing: str, tables: Sequence[Tensor], width: int, backend: str) -> Tensor:
+    """The op behind `embed`."""
+    check = Check("embed", ids, backend)
+    check.tensor("ids", ids, ("batch", "T"), (torch.int64,), "any")
+    check_packing(check, packing, tables, 1)
+    check.that(width > 0, f"the weight's width must be positive, got {width}")
+    check_weight(check, "weight", weight, ("vocabulary", width), packing, tables)
+    if backend == "native":
+        result = native.empty((*ids.shape, width))
+        return native.call("embed", result, [ids, weight, *tables], [list(PACKINGS).index(packing)])
+    run = triton_kernels("embed").embed if backend == "triton" else reference
+    return run(ids, weight, packing, tables, width)
 
 
 def embed(
@@ -19,15 +41,4 @@ def embed(
 
     A packed weight needs its `width`.
     """
-    if not runs_natively(backend):
-        rows = ids.clamp(0, weight.shape[0] - 1)
-        if packing == "plain":
-            return F.embedding(rows, weight).float()
-        return unpack(weight, packing, tables, width, rows).contiguous()
-    check = Check("embed", ids, backend)
-    check.tensor("ids", ids, ("batch", "T"), (torch.int64,), "any")
-    check_packing(check, packing, tables, 1)
-    width = weight.shape[-1] if packing == "plain" else width
-    check_weight(check, "weight", weight, ("vocabulary", width), packing, tables)
-    result = native.empty((*ids.shape, width))
-    return native.call("embed", result, [ids, weight, *tables], [list(PACKINGS).index(packing)])
+    return look_up(ids, weight, packing, list(tables), weight.shape[-1] if packing == "plain" else width, backend)

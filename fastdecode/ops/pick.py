@@ -1,75 +1,94 @@
 """Chooses the next token and notices the end of a row, all on the device."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops.checks import FLOAT32, INT32, Check
-from fastdecode.ops.registry import runs_natively
+from fastdecode.ops.registry import register, triton_kernels
 
 NO_TOKEN = -1  # sampled from logits that hold NaN or infinity, or that rule out every token
-_SCANNED = 512
+STOP, SEEN = 1, 2  # the bits of a token's mark: it ends the row, and the repetition penalty applies to it
+SETTINGS = 5  # for each row: temperature, top-k, top-p, min-p and repetition penalty
 
 
-def _running_sum(x: Tensor) -> Tensor:
-    """cumsum in two levels. Inductor splits one long scan over programs, and then fails to fuse it with a reduction."""
-    within = F.pad(x, (0, -x.shape[1] % _SCANNED)).view(len(x), -1, _SCANNED).cumsum(2)
-    before = F.pad(within[:, :-1, -1], (1, 0)).cumsum(1)
-    return (within + before[:, :, None]).flatten(1)[:, : x.shape[1]]
-
-
-def _sample(logits: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
-    temperature, top_k, top_p, min_p = settings.unbind()
-    vocabulary = logits.shape[1]
-    ordered = logits.sort(descending=True).values
+def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
+    temperature, top_k, top_p, min_p, _ = settings.split(1, dim=1)
+    vocabulary = scores.shape[1]
+    ordered = scores.sort(descending=True).values
     peak = ordered[:, :1]
-    last = (top_k.where(top_k >= 1, vocabulary).clamp(max=vocabulary).long() - 1).expand(peak.shape)
+    last = top_k.where(top_k >= 1, vocabulary).clamp(max=vocabulary).long() - 1
     mass = ((ordered - peak) / temperature).exp().where(ordered >= ordered.gather(1, last), 0)
-    running = _running_sum(mass)
+    running = mass.cumsum(1)
     kept = (mass > 0) & (mass >= min_p) & ((running - mass < top_p * running[:, -1:]) | (top_p >= 1))
     floor = ordered.where(kept, peak).amin(1, keepdim=True)
 
-    weights = ((logits - peak) / temperature).exp().where(logits >= floor, 0)
-    running = _running_sum(weights)
+    weights = ((scores - peak) / temperature).exp().where(scores >= floor, 0)
+    running = weights.cumsum(1)
     # A parallel sum need not be monotonic, so a token without weight is ruled out explicitly.
     passed = (running > uniform[:, None] * running[:, -1:]) & (weights > 0)
-    first = torch.arange(vocabulary, device=logits.device).where(passed, vocabulary).amin(1)
-    return first.where(first < vocabulary, logits.argmax(1)).where(peak[:, 0].isfinite(), NO_TOKEN)
+    first = torch.arange(vocabulary, device=scores.device).where(passed, vocabulary).amin(1)
+    return first.where(first < vocabulary, scores.argmax(1)).where(peak[:, 0].isfinite(), NO_TOKEN)
 
 
+def reference(
+    tokens: Tensor,
+    logits: Tensor,
+    active: Tensor,
+    lengths: Tensor,
+    min_lengths: Tensor,
+    marks: Tensor,
+    settings: Tensor,
+    uniform: Tensor | None,
+) -> None:
+    temperature, penalty = settings[:, 0], settings[:, 4:]
+    scores = logits.where(marks & SEEN == 0, (logits * penalty).where(logits < 0, logits / penalty))
+    scores.masked_fill_((marks & STOP != 0) & (lengths < min_lengths)[:, None], -torch.inf)
+    chosen = scores.argmax(1)
+    if uniform is not None:
+        chosen = _sample(scores, settings, uniform).where(temperature > 0, chosen)
+    running = active > 0
+    found = running & (chosen != NO_TOKEN)
+    place = chosen.clamp(min=0)[:, None]
+    mark = marks.gather(1, place)
+    marks.scatter_(1, place, (mark | SEEN).where(found[:, None], mark))
+    tokens.copy_(chosen[:, None].where(running[:, None], tokens))
+    active.copy_((found & (mark[:, 0] & STOP == 0)).int().where(running, active))
+
+
+@register(fake=lambda *_: None, mutates=("tokens", "active", "marks"))
 def pick(
     tokens: Tensor,
     logits: Tensor,
     active: Tensor,
     lengths: Tensor,
-    stops: Tensor,
     min_lengths: Tensor,
+    marks: Tensor,
     settings: Tensor,
     uniform: Tensor | None,
     backend: str,
 ) -> None:
-    """Write each active row's next token to `tokens` (batch, 1), and clear `active` (batch,) where it is a stop.
+    """Write each active row's next token to `tokens`, mark it SEEN, and clear `active` if it is a STOP or NO_TOKEN.
 
-    logits: (batch, vocabulary). stops: (vocabulary,) booleans, ruled out while lengths < min_lengths, both (batch,).
-    Greedy without `uniform` (batch,). With it, the token is where `uniform` falls in the cumulative distribution,
-    taken in the vocabulary's order, after `settings`: temperature, top-k (0 for none), top-p and min-p, applied in
-    that order as in transformers. Tokens that tie at a cut are all kept.
+    tokens: (rows, 1). logits and marks: (rows, vocabulary). settings: (rows, SETTINGS). The others: (rows,).
+
+    The repetition penalty comes first, and then stops are ruled out while lengths < min_lengths. A row is greedy
+    without `uniform`, or at temperature 0: it takes the first of the largest, with NaN above everything. Otherwise
+    temperature, top-k (0 for none), top-p and min-p are applied in that order, as in transformers, and tokens that tie
+    at a cut are all kept. The token is where `uniform` falls in the cumulative distribution, in the vocabulary's order.
     """
-    if runs_natively(backend):
-        check = Check("pick", logits, backend)
-        check.tensor("logits", logits, ("batch", "vocabulary"), FLOAT32)
-        batch, vocabulary = logits.shape
-        check.tensor("tokens", tokens, (batch, 1), (torch.int64,))
-        for name, tensor in (("active", active), ("lengths", lengths), ("min_lengths", min_lengths)):
-            check.tensor(name, tensor, (batch,), INT32)
-        check.tensor("stops", stops, (vocabulary,), (torch.bool,))
-        check.tensor("settings", settings, (4,), FLOAT32)
-        check.tensor("uniform", uniform, (batch,), FLOAT32)
-        native.call("pick", tokens, [logits, active, lengths, stops, min_lengths, settings, uniform])
+    check = Check("pick", logits, backend)
+    check.tensor("logits", logits, ("rows", "vocabulary"), FLOAT32)
+    rows = len(logits)
+    check.tensor("tokens", tokens, (rows, 1), (torch.int64,), "distinct")
+    for name, tensor in (("active", active), ("lengths", lengths), ("min_lengths", min_lengths)):
+        check.tensor(name, tensor, (rows,), INT32)
+    for layout in ("rows", "distinct"):
+        check.tensor("marks", marks, logits.shape, (torch.uint8,), layout)
+    check.tensor("settings", settings, (rows, SETTINGS), FLOAT32)
+    check.tensor("uniform", uniform, (rows,), FLOAT32)
+    if backend == "native":
+        native.call("pick", tokens, [logits, active, lengths, min_lengths, marks, settings, uniform])
         return
-    logits = logits.masked_fill(stops & (lengths < min_lengths)[:, None], -torch.inf)
-    chosen = logits.argmax(1) if uniform is None else _sample(logits, settings, uniform)
-    running = active > 0
-    tokens.copy_(chosen.where(running, tokens[:, 0])[:, None])
-    active.copy_(running & (chosen >= 0) & ~stops[chosen.clamp(min=0)])
+    run = triton_kernels("pick").pick if backend == "triton" else reference
+    run(tokens, logits, active, lengths, min_lengths, marks, settings, uniform)

@@ -6,38 +6,98 @@ import torch
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import FLOAT32, Check
-from fastdecode.ops.registry import runs_natively
+from fastdecode.ops.checks import FLOAT32, FLOATS, Check, wide
+from fastdecode.ops.registry import like_first, register, triton_kernels
+
+
+@register(fake=like_first)
+def scaled(x: Tensor, factor: float, cap: float, backend: str) -> Tensor:
+    """The op behind `scale`. An op may not return its argument."""
+    check = Check("scale", x, backend)
+    check.tensor("x", x, ("batch", "T", "width"), check.activations, "contiguous")
+    if backend == "native":
+        return native.call("scale", native.empty(x.shape), [x], [factor, cap])
+    if backend == "triton":
+        return triton_kernels("pointwise").scale_into(x.new_empty(x.shape), x, factor, cap)
+    return ((wide(x) * (factor / cap)).tanh() * cap if cap else wide(x) * factor).to(x.dtype)
 
 
 def scale(x: Tensor, factor: float, cap: float, backend: str) -> Tensor:
     """y = x·factor, and then cap·tanh(y / cap) unless `cap` is 0. x: (batch, T, width)."""
-    if factor == 1 and not cap:
-        return x
-    if not runs_natively(backend):
-        return (x * (factor / cap)).tanh() * cap if cap else x * factor
-    Check("scale", x, backend).tensor("x", x, ("batch", "T", "width"), FLOAT32, "contiguous")
-    return native.call("scale", native.empty(x.shape), [x], [factor, cap])
+    return x if factor == 1 and not cap else scaled(x, factor, cap, backend)
 
 
-def gate(x: Tensor, by: Tensor, residual: Tensor | None, backend: str) -> Tensor:
-    """x·sigmoid(by) + residual. x: (batch, T, parts, size). by: the same, or of size 1. The others: (batch, T, all)."""
-    if not runs_natively(backend):
-        y = (x.float() * by.float().sigmoid()).flatten(2)
-        return (y.to(x.dtype) if residual is None else y + residual).contiguous()
-    check = Check("gate", x, backend)
-    check.tensor("x", x, ("batch", "T", "parts", "size"), FLOAT32)
+@register(fake=lambda *_: None, mutates=("into",))
+def copy(into: Tensor, x: Tensor, backend: str) -> None:
+    """Write x to `into`, rounded to its dtype. They have one shape, of any rank, and both are contiguous."""
+    check = Check("copy", x, backend)
+    check.tensor("x", x, ("size",) * x.dim(), FLOATS, "contiguous")
+    check.tensor("into", into, x.shape, FLOATS, "contiguous")
+    if backend == "native":
+        native.call("copy", into.view(-1), [x.view(-1)])
+    elif backend == "triton":
+        triton_kernels("pointwise").scale_into(into, x, None, 0.0)
+    else:
+        into.copy_(x)
+
+
+@register(fake=lambda x, dtype, backend: x.new_empty(x.shape, dtype=dtype))
+def converted(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    """The op behind `cast`."""
+    Check("cast", x, backend).that(dtype in FLOATS, f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
+    if backend == "native":  # a tape must own the result, and hands out only fp32
+        result = native.empty((x.numel(),)).view(dtype)[: x.numel()].view(x.shape)
+    else:
+        result = x.new_empty(x.shape, dtype=dtype)
+    copy(result, x, backend)
+    return result
+
+
+def cast(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    """A contiguous x in `dtype`: x itself if it has that dtype."""
+    return x if x.dtype == dtype else converted(x, dtype, backend)
+
+
+def _empty_gated(x: Tensor, by: Tensor, residual: Tensor | None, backend: str) -> Tensor:
     batch, tokens, parts, size = x.shape
-    check.tensor("the gate", by, (batch, tokens, parts, (size, 1)), FLOAT32)
-    check.tensor("residual", residual, (batch, tokens, parts * size), FLOAT32)
-    return native.call("gate", native.empty((batch, tokens, parts * size)), [x, by, residual])
+    return x.new_empty((batch, tokens, parts * size), dtype=(x if residual is None else residual).dtype)
 
 
+@register(fake=_empty_gated)
+def gate(x: Tensor, by: Tensor, residual: Tensor | None, backend: str) -> Tensor:
+    """x·sigmoid(by) + residual, in the residual's dtype, or in that of x without one.
+
+    x: (batch, T, parts, size). by: the same, or of size 1. residual and the result: (batch, T, parts·size).
+    """
+    check = Check("gate", x, backend)
+    check.tensor("x", x, ("batch", "T", "parts", "size"), check.activations)
+    batch, tokens, parts, size = x.shape
+    check.tensor("the gate", by, (batch, tokens, parts, (size, 1)), check.activations)
+    check.tensor("residual", residual, (batch, tokens, parts * size), check.activations)
+    if backend == "native":
+        return native.call("gate", native.empty((batch, tokens, parts * size)), [x, by, residual])
+    if backend == "triton":
+        return triton_kernels("pointwise").gate_into(_empty_gated(x, by, residual, backend), x, by, residual)
+    y = (wide(x) * wide(by).sigmoid()).flatten(2)
+    return (y.to(x.dtype) if residual is None else (y + residual).to(residual.dtype)).contiguous()
+
+
+def _joined_shape(pieces: Sequence[Tensor]) -> tuple[int, ...]:
+    return (*pieces[0].shape[:2], sum(piece.shape[2] * piece.shape[3] for piece in pieces))
+
+
+@register(fake=lambda pieces, backend: pieces[0].new_empty(_joined_shape(pieces)))
 def join(pieces: Sequence[Tensor], backend: str) -> Tensor:
     """Each piece is (batch, T, parts, size), with its own last two sizes. The result has a token's all in one row."""
-    if not runs_natively(backend):
-        return torch.cat([piece.flatten(2) for piece in pieces], dim=2)
-    check, rows = Check("join", pieces[0], backend), pieces[0].shape[:2]
-    for piece in pieces:
-        check.tensor("each piece", piece, (*rows, "parts", "size"), FLOAT32)
-    return native.call("join", native.empty((*rows, sum(piece.shape[2:].numel() for piece in pieces))), pieces)
+    if not pieces:
+        raise ValueError("join: expected at least one piece")
+    first = pieces[0]
+    check = Check("join", first, backend)
+    check.tensor("each piece", first, ("batch", "T", "parts", "size"), check.activations)
+    for piece in pieces[1:]:
+        check.tensor("each piece", piece, (*first.shape[:2], "parts", "size"), (first.dtype,))
+    if backend == "native":
+        return native.call("join", native.empty(_joined_shape(pieces)), pieces)
+    if backend == "triton":
+        return triton_kernels("pointwise").join_into(first.new_empty(_joined_shape(pieces)), pieces)
+    return torch.cat([piece.flatten(2) for piece in pieces], dim=2).contiguous()

@@ -9,7 +9,7 @@ import torch
 from fastdecode.ops import attention, conv, delta, experts, linear, norm, pointwise, route, ssm
 from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
-from fastdecode.ops.pick import pick
+from fastdecode.ops.pick import SEEN, STOP, pick
 from fastdecode.ops.rope import rope
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
 from tests.ops.test_packing import PACKED, weight_of
@@ -183,17 +183,17 @@ def test_pick(draws):
         logits[0] = logits[0].round()  # ties
         logits[torch.rand(batch, vocabulary) < 0.1] = -torch.inf
         logits[-1, -1] = draw.choice([0.0, 0.0, torch.nan, torch.inf])
-        settings = [draw.choice([0.3, 1, 2]), draw.choice([0, 1, 5, 10**6]), draw.choice([0, 0.53, 0.91, 1])]
-        rules = (
-            *(draw.integers(batch, 0, 4), torch.rand(vocabulary) < 0.2, draw.integers(batch, 0, 4)),
-            *(torch.tensor([*settings, draw.choice([0.0, 0.1, 1.0])]), draw.maybe(torch.rand(batch))),
-        )
+        choices = [[0, 0.3, 1, 2], [0, 1, 5, 10**6], [0, 0.53, 0.91, 1], [0, 0.1, 1], [1, 0.7, 1.3]]
+        settings = torch.tensor([[draw.choice(each) for each in choices] for _ in range(batch)], dtype=FLOAT32)
+        lengths, uniform = [draw.integers(batch, 0, 4) for _ in range(2)], draw.maybe(torch.rand(batch))
+        marked = torch.rand(2, batch, vocabulary) < draw.choice([0.01, 0.2])
         active = draw.integers(batch, 0, 3).clamp(max=1)
         outcomes = []
         for backend in ("native", "reference"):
             tokens, still_active = torch.full((batch, 1), 7), active.clone()
-            pick(tokens, logits, still_active, *rules, backend)
-            outcomes.append((tokens.tolist(), still_active.tolist()))
+            marks = (marked[0] * STOP + marked[1] * SEEN).to(torch.uint8)
+            pick(tokens, logits, still_active, *lengths, marks, settings, uniform, backend)
+            outcomes.append((tokens.tolist(), still_active.tolist(), marks.tolist()))
         assert outcomes[0] == outcomes[1]
 
 

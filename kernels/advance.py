@@ -1,0 +1,25 @@
+"""Moves each row's length past the tokens that a step has taken in."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import blocks
+from fastdecode.kernels.launch import launch
+
+_BLOCK = 128
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["lengths", "counts"])
+def advance_rows(lengths: tl.tensor, counts: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """lengths, counts: (rows,). Adds to `lengths`. A program takes BLOCK rows, and a thread one of them."""
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = row < rows
+    tl.store(lengths + row, tl.load(lengths + row, inside) + tl.load(counts + row, inside), inside)
+
+
+def advance(lengths: Tensor, counts: Tensor) -> None:
+    """See `fastdecode.ops.advance.advance`. One launch."""
+    with torch.cuda.device_of(lengths):
+        launch(advance_rows, (blocks(len(lengths), _BLOCK),))(lengths, counts, len(lengths), _BLOCK, num_warps=4)

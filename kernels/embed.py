@@ -1,0 +1,54 @@
+"""The embedding lookup, in any packing."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import blocks, load_wide, padded
+from fastdecode.kernels.launch import launch
+from fastdecode.kernels.packing import SMALLEST_TILE, describe, load_tile
+
+
+@triton.jit(
+    do_not_specialize=["row_stride", "token_stride", "tokens", "vocabulary"], do_not_specialize_on_alignment=["ids"]
+)
+def embed_rows(
+    out: tl.tensor,
+    ids: tl.tensor,
+    weight: tl.tensor,
+    tables: tl.tuple,
+    row_stride: tl.tensor,
+    token_stride: tl.tensor,
+    tokens: tl.tensor,
+    vocabulary: tl.tensor,
+    WIDTH: tl.constexpr,
+    PACKING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """ids: (batch, tokens). Writes `out` (batch, tokens, WIDTH). A program takes COLUMNS of one token."""
+    place = tl.program_id(0).to(tl.int64)
+    start = tl.program_id(1) * COLUMNS
+    token = tl.load(ids + place // tokens * row_stride + place % tokens * token_stride)
+    rows = tl.zeros((1, 1), tl.int64) + tl.minimum(tl.maximum(token, 0), vocabulary - 1)
+    columns = start + tl.arange(0, COLUMNS)[None, :]
+    if PACKING == "plain":
+        values = load_wide(weight + rows * WIDTH + columns, columns < WIDTH)
+    else:
+        values = load_tile(weight, tables, 0, rows, rows >= 0, start, WIDTH, PACKING, COLUMNS)
+    tl.store(out + place * WIDTH + columns, values, columns < WIDTH)
+
+
+def embed(ids: Tensor, weight: Tensor, packing: str, tables: Sequence[Tensor], width: int) -> Tensor:
+    """See `fastdecode.ops.embed.embed`. One launch."""
+    out = ids.new_empty((*ids.shape, width), dtype=torch.float32)
+    columns = padded(width, SMALLEST_TILE, 1024)
+    with torch.cuda.device_of(ids):
+        launch(embed_rows, (ids.numel(), blocks(width, columns)))(
+            *(out, ids, weight, describe([weight], width, packing, tables), *ids.stride(), ids.shape[1], len(weight)),
+            *(width, packing, columns),
+            num_warps=4 if packing == "plain" else 2,
+        )
+    return out

@@ -1,0 +1,214 @@
+"""Chooses each row's next token. Many programs share a row, and each launch merges what the one before it wrote."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import blocks, padded
+from fastdecode.kernels.launch import launch
+from fastdecode.kernels.pick_cut import INFINITY, SEGMENT, pick_cut, weight_of
+from fastdecode.ops import pick as contract
+
+_STOP = tl.constexpr(contract.STOP)
+_SEEN = tl.constexpr(contract.SEEN)
+_NO_TOKEN = tl.constexpr(contract.NO_TOKEN)
+_NUMBER = tl.constexpr(1 << 30)  # added to the id of a token whose score is not NaN, so that the lowest rank wins
+_LAST = tl.constexpr((1 << 31) - 1)
+_BLOCK = 2048
+_SEARCH_TILE = 4096
+
+
+@triton.jit(
+    do_not_specialize=["settings_stride"],
+    do_not_specialize_on_alignment=["active", "lengths", "min_lengths", "settings"],
+)
+def pick_scan(
+    peaks: tl.tensor,
+    ranks: tl.tensor,
+    scores: tl.tensor,
+    segment_peaks: tl.tensor,
+    segment_masses: tl.tensor,
+    logits: tl.tensor,
+    active: tl.tensor,
+    lengths: tl.tensor,
+    min_lengths: tl.tensor,
+    marks: tl.tensor,
+    settings: tl.tensor,
+    logits_stride: tl.tensor,
+    marks_stride: tl.tensor,
+    settings_stride: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes BLOCK logits, and makes them scores by applying the penalty and ruling out early stops.
+
+    It writes their largest (infinity for NaN) to `peaks`, and that token's rank to `ranks`, both (rows, BLOCKS). If
+    `scores` (rows, BLOCKS·BLOCK) is given it fills that too, with each segment's peak and its weight relative to that.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    row = program // BLOCKS
+    if tl.load(active + row) > 0:
+        segments = tl.arange(0, BLOCK // SEGMENT)
+        lanes = segments[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
+        ids = tl.program_id(0) % BLOCKS * BLOCK + lanes
+        inside = ids < VOCABULARY
+        values = tl.load(logits + row * logits_stride + ids, inside, -INFINITY)
+        settings += row * settings_stride
+        penalty = tl.load(settings + 4)
+        wanted = tl.where(penalty != 1, _SEEN, 0)
+        wanted |= tl.where(tl.load(lengths + row) < tl.load(min_lengths + row), _STOP, 0)
+        if wanted != 0:
+            found = tl.load(marks + row * marks_stride + ids, inside, 0).to(tl.int32) & wanted
+            penalised = tl.where(values < 0, values * penalty, tl.div_rn(values, penalty))
+            values = tl.where((found & _STOP) != 0, -INFINITY, tl.where((found & _SEEN) != 0, penalised, values))
+        invalid = values != values  # noqa: PLR0124
+        values = tl.where(invalid, INFINITY, values)
+        tops = tl.max(values, 1)
+        peak = tl.max(tops)
+        tl.store(peaks + program, peak)
+        tl.store(ranks + program, tl.min(tl.where(invalid, ids, tl.where(values == peak, ids + _NUMBER, _LAST))))
+        if scores is not None:
+            weights = tl.where(values > -INFINITY, weight_of(values, tops[:, None], tl.load(settings)), 0.0)
+            tl.store(scores + program * BLOCK + lanes, values)
+            tl.store(segment_peaks + program * (BLOCK // SEGMENT) + segments, tops)
+            tl.store(segment_masses + program * (BLOCK // SEGMENT) + segments, tl.sum(weights, 1))
+
+
+@triton.jit
+def _kept_weights(scores: tl.tensor, cut: tl.tensor, settings: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The weights of a block of scores, with 0 for those under the cut or under min-p."""
+    values = tl.load(scores + tl.arange(0, BLOCK))
+    weights = weight_of(values, tl.load(cut), tl.load(settings))
+    return tl.where((values >= tl.load(cut + 1)) & (weights >= tl.load(settings + 3)), weights, 0.0)
+
+
+@triton.jit(do_not_specialize=["settings_stride"], do_not_specialize_on_alignment=["active", "settings"])
+def pick_weigh(
+    masses: tl.tensor,
+    peaks: tl.tensor,
+    scores: tl.tensor,
+    cuts: tl.tensor,
+    active: tl.tensor,
+    settings: tl.tensor,
+    settings_stride: tl.tensor,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes each block's kept weight to `masses` (rows, BLOCKS). A program takes a block, unless all of it is cut."""
+    program = tl.program_id(0).to(tl.int64)
+    row = program // BLOCKS
+    settings += row * settings_stride
+    if (tl.load(active + row) > 0) & (tl.load(settings) > 0):
+        mass = tl.zeros((), tl.float32)
+        if tl.load(peaks + program) >= tl.load(cuts + 2 * row + 1):
+            mass = tl.sum(_kept_weights(scores + program * BLOCK, cuts + 2 * row, settings, BLOCK))
+        tl.store(masses + program, mass)
+
+
+@triton.jit
+def _first_past(weights: tl.tensor, running: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """A parallel sum need not be monotonic, so a place without weight is ruled out explicitly."""
+    return tl.min(tl.where((running > target) & (weights > 0), tl.arange(0, weights.shape[0]), _LAST))
+
+
+@triton.jit(
+    do_not_specialize=["tokens_stride", "marks_stride", "settings_stride"],
+    do_not_specialize_on_alignment=["tokens", "active", "marks", "settings", "uniform"],
+)
+def pick_finish(
+    tokens: tl.tensor,
+    active: tl.tensor,
+    marks: tl.tensor,
+    peaks: tl.tensor,
+    ranks: tl.tensor,
+    masses: tl.tensor,
+    scores: tl.tensor,
+    cuts: tl.tensor,
+    settings: tl.tensor,
+    uniform: tl.tensor,
+    tokens_stride: tl.tensor,
+    marks_stride: tl.tensor,
+    settings_stride: tl.tensor,
+    BLOCKS: tl.constexpr,
+    ALL_BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes `tokens`, `active` and `marks`. A program takes one row.
+
+    It merges the blocks' peaks. If the row is sampled, it draws a block by `masses`, and then a token in that block.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    if tl.load(active + row) > 0:
+        places = tl.arange(0, ALL_BLOCKS)
+        inside = places < BLOCKS
+        tops = tl.load(peaks + row * BLOCKS + places, inside, -INFINITY)
+        peak = tl.max(tops)
+        token = tl.min(tl.where(tops == peak, tl.load(ranks + row * BLOCKS + places, inside, _LAST), _LAST)) % _NUMBER
+        if uniform is not None:
+            settings += row * settings_stride
+            if tl.load(settings) > 0:
+                shares = tl.load(masses + row * BLOCKS + places, inside, 0.0)
+                running = tl.cumsum(shares, 0)
+                target = tl.load(uniform + row) * tl.max(tl.where(shares > 0, running, 0.0))
+                block = _first_past(shares, running, target)
+                if block < BLOCKS:
+                    target -= tl.max(tl.where((places < block) & (shares > 0), running, 0.0))
+                    weights = _kept_weights(scores + (row * BLOCKS + block) * BLOCK, cuts + 2 * row, settings, BLOCK)
+                    last = tl.max(
+                        tl.where(weights > 0, tl.arange(0, BLOCK), 0)
+                    )  # if rounding leaves the target after it
+                    token = block * BLOCK + tl.minimum(_first_past(weights, tl.cumsum(weights, 0), target), last)
+                token = tl.where(tl.abs(peak) < INFINITY, token, _NO_TOKEN)
+        marks += row * marks_stride + tl.maximum(token, 0)
+        mark = tl.load(marks).to(tl.int32)
+        tl.debug_barrier()  # every thread has read `active` and the mark before one of them writes
+        tl.store(tokens + row * tokens_stride, token)
+        tl.store(active + row, ((token >= 0) & ((mark & _STOP) == 0)).to(tl.int32))
+        tl.store(marks, mark | _SEEN, token >= 0)
+
+
+def pick(
+    tokens: Tensor,
+    logits: Tensor,
+    active: Tensor,
+    lengths: Tensor,
+    min_lengths: Tensor,
+    marks: Tensor,
+    settings: Tensor,
+    uniform: Tensor | None,
+) -> None:
+    """See `fastdecode.ops.pick.pick`. Two launches, or four with `uniform`."""
+    rows, vocabulary = logits.shape
+    block = padded(vocabulary, SEGMENT.value, _BLOCK)
+    count = blocks(vocabulary, block)
+    segments = count * block // SEGMENT.value
+    peaks = logits.new_empty((rows, count))
+    ranks = active.new_empty((rows, count))
+    scores = segment_peaks = segment_masses = cuts = masses = None
+    if uniform is not None:
+        sizes = (count * block, segments, segments, 2, count)
+        scores, segment_peaks, segment_masses, cuts, masses = (logits.new_empty((rows, size)) for size in sizes)
+    with torch.cuda.device_of(logits):
+        launch(pick_scan, (rows * count,))(
+            *(peaks, ranks, scores, segment_peaks, segment_masses, logits, active, lengths, min_lengths, marks),
+            *(settings, logits.stride(0), marks.stride(0), settings.stride(0), vocabulary, count, block),
+            num_warps=8,
+        )
+        if uniform is not None:
+            live = active.new_empty((rows, segments))
+            candidates = logits.new_empty((rows, count * block))
+            launch(pick_cut, (rows,))(
+                *(cuts, scores, segment_peaks, segment_masses, live, candidates, active, settings, settings.stride(0)),
+                *(segments, padded(segments), padded(count * block, most=_SEARCH_TILE)),
+                num_warps=16,
+            )
+            launch(pick_weigh, (rows * count,))(
+                *(masses, peaks, scores, cuts, active, settings, settings.stride(0), count, block), num_warps=4
+            )
+        launch(pick_finish, (rows,))(
+            *(tokens, active, marks, peaks, ranks, masses, scores, cuts, settings, uniform),
+            *(tokens.stride(0), marks.stride(0), settings.stride(0), count, padded(count), block),
+            num_warps=1 if uniform is None else 8,
+        )

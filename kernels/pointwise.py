@@ -1,0 +1,147 @@
+"""Scaling, conversion, gating and joining. Each is one launch, which fills a contiguous result that it is given."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import blocks, load_wide, padded, strides
+from fastdecode.kernels.launch import launch
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap·tanh(x / cap). Near zero, where 1 - e^-2u would cancel, it is the series."""
+    u = x / cap
+    square = u * u
+    small = tl.exp(-2.0 * tl.abs(u))
+    far = tl.where(u < 0, small - 1.0, 1.0 - small) / (1.0 + small) * cap
+    near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.06, near, far)
+
+
+@triton.jit(do_not_specialize=["units"])
+def scale_elements(
+    out: tl.tensor,
+    x: tl.tensor,
+    units: tl.tensor,
+    factor: tl.tensor,
+    cap: tl.tensor,
+    UNIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """x, out: (units·UNIT,). `factor` and `cap` may be None. Writes `out`. A program takes BLOCK elements."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < units.to(tl.int64) * UNIT
+    y = load_wide(x + index, inside)
+    if factor is not None:
+        y *= factor
+    if cap is not None:
+        y = _soft_cap(y, cap)
+    tl.store(out + index, y, inside)
+
+
+def scale_into(out: Tensor, x: Tensor, factor: float | None, cap: float) -> Tensor:
+    """See `fastdecode.ops.pointwise.scale`. Without a factor or a cap it is `copy`."""
+    unit = math.gcd(x.shape[-1], 16) if x.dim() else 1  # allows wide loads, whatever the number of tokens
+    with torch.cuda.device_of(x):
+        launch(scale_elements, (blocks(x.numel(), _BLOCK),))(
+            *(out, x, x.numel() // unit, factor, cap or None, unit, _BLOCK), num_warps=4
+        )
+    return out
+
+
+@triton.jit
+def _by_part(x: tl.tensor, x_strides: tl.tuple, row: tl.tensor, token: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Where each of `parts` begins, in one token of x (batch, T, parts, size)."""
+    return x + row * x_strides[0] + token * x_strides[1] + parts.to(tl.int64) * x_strides[2]
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gate_rows(
+    out: tl.tensor,
+    x: tl.tensor,
+    by: tl.tensor,
+    residual: tl.tensor,
+    x_strides: tl.tuple,
+    by_strides: tl.tuple,
+    residual_strides: tl.tuple,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """x: (batch, tokens, WIDTH / SIZE, SIZE). by: the same, or of size 1. residual, out: (batch, tokens, WIDTH).
+
+    Writes `out`. A program takes BLOCK columns of one token.
+    """
+    place = tl.program_id(0).to(tl.int64)
+    row = place // tokens
+    token = place % tokens
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    y = load_wide(_by_part(x, x_strides, row, token, columns // SIZE) + columns % SIZE, inside)
+    gates = _by_part(by, by_strides, row, token, columns // SIZE)
+    y /= 1.0 + tl.exp(-load_wide(gates if ONE_GATE else gates + columns % SIZE, inside))
+    if residual is not None:
+        y += load_wide(residual + row * residual_strides[0] + token * residual_strides[1] + columns, inside)
+    tl.store(out + place * WIDTH + columns, y, inside)
+
+
+def gate_into(out: Tensor, x: Tensor, by: Tensor, residual: Tensor | None) -> Tensor:
+    """See `fastdecode.ops.pointwise.gate`."""
+    batch, tokens, width = out.shape
+    block = padded(width, most=_BLOCK)
+    with torch.cuda.device_of(x):
+        launch(gate_rows, (batch * tokens, blocks(width, block)))(
+            *(out, x, by, residual, strides(x, 3), strides(by, 3), strides(residual, 2), tokens),
+            *(width, x.shape[3], by.shape[3] == 1, block),
+            num_warps=4,
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def join_rows(
+    out: tl.tensor,
+    pieces: tl.tuple,
+    piece_strides: tl.tuple,
+    shapes: tl.tuple,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """pieces[i]: (batch, tokens, *shapes[i]). Writes `out` (batch, tokens, WIDTH).
+
+    A program takes the same BLOCK columns of each piece, for one token.
+    """
+    place = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    out += place * WIDTH
+    for index in tl.static_range(len(pieces)):
+        inside = columns < shapes[index][0] * shapes[index][1]
+        parts = _by_part(
+            pieces[index], piece_strides[index], place // tokens, place % tokens, columns // shapes[index][1]
+        )
+        tl.store(out + columns, tl.load(parts + columns % shapes[index][1], inside), inside)
+        out += shapes[index][0] * shapes[index][1]
+
+
+def join_into(out: Tensor, pieces: Sequence[Tensor]) -> Tensor:
+    """See `fastdecode.ops.pointwise.join`."""
+    batch, tokens, width = out.shape
+    shapes = tuple(tuple(piece.shape[2:]) for piece in pieces)
+    widest = max(map(math.prod, shapes))
+    block = padded(widest, most=_BLOCK // 2)
+    with torch.cuda.device_of(out):
+        launch(join_rows, (batch * tokens, blocks(widest, block)))(
+            *(out, tuple(pieces), tuple(strides(piece, 3) for piece in pieces), shapes, tokens, width, block),
+            num_warps=4,
+        )
+    return out

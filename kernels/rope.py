@@ -1,0 +1,72 @@
+"""RoPE's cosines and sines."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastdecode.kernels.common import blocks, load_wide
+from fastdecode.kernels.launch import launch
+
+_BLOCK = 128
+_TURNS_PER_RADIAN = tl.constexpr(0.15915494309189535)
+_QUARTER_TURN = tl.constexpr(1.5707963267948966)
+
+
+@triton.jit
+def _cosine_and_sine(angle: tl.tensor) -> tl.tuple:
+    """Within 1e-7 for any angle under 1e8, by taking out whole quarter turns in fp64 and summing the series.
+
+    The hardware's sine loses its digits after a few turns, and libdevice's needs a stack for angles over 105,615.
+    """
+    quarters = angle.to(tl.float64) * tl.full((), 4 * _TURNS_PER_RADIAN, tl.float64)
+    whole = tl.floor(quarters + 0.5)
+    x = ((quarters - whole) * tl.full((), _QUARTER_TURN, tl.float64)).to(tl.float32)
+    square = x * x
+    sine = x + x * square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square * (1 / 362880))))
+    tail = 1 / 24 + square * (-1 / 720 + square * (1 / 40320 + square * (-1 / 3628800)))
+    cosine = 1.0 + square * (-0.5 + square * tail)
+    quadrant = whole.to(tl.int64)
+    odd = (quadrant & 1) != 0
+    sign = tl.where((quadrant & 2) != 0, -1.0, 1.0)
+    return tl.where(odd, -sine, cosine) * sign, tl.where(odd, cosine, sine) * sign
+
+
+@triton.jit(do_not_specialize=["stride", "tokens", "half", "size"], do_not_specialize_on_alignment=["lengths"])
+def rope_angles(
+    out: tl.tensor,
+    lengths: tl.tensor,
+    frequencies: tl.tensor,
+    stride: tl.tensor,
+    tokens: tl.tensor,
+    half: tl.tensor,
+    size: tl.tensor,
+    scale: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """lengths: (batch,). frequencies: (batch, half). Writes `out` (batch, tokens, 2, half).
+
+    A program takes BLOCK of the `size` = batch·tokens·half angles.
+    """
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < size
+    place = index // half
+    column = index % half
+    row = place // tokens
+    position = tl.load(lengths + row, inside, 0) + place % tokens
+    cosine, sine = _cosine_and_sine(position.to(tl.float32) * load_wide(frequencies + row * stride + column, inside))
+    out += 2 * place * half + column
+    tl.store(out, cosine * scale, inside)
+    tl.store(out + half, sine * scale, inside)
+
+
+def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float) -> Tensor:
+    """See `fastdecode.ops.rope.rope`. One launch."""
+    batch, half = frequencies.shape
+    out = frequencies.new_empty((batch, tokens, 2, half), dtype=torch.float32)
+    size = batch * tokens * half
+    with torch.cuda.device_of(lengths):
+        launch(rope_angles, (blocks(size, _BLOCK),))(
+            *(out, lengths, frequencies, frequencies.stride(0), tokens, half, size, scale, _BLOCK), num_warps=4
+        )
+    return out
