@@ -107,7 +107,7 @@ def _verifying(rounds: int) -> Row:
     def verify() -> float:
         began = time.perf_counter()
         for _ in range(8):
-            verifier.run([[5, 6, 7, 8]], [0], False)
+            verifier.run([[5, 6, 7, 8]], [0])
             session.keep(verifier, [4])
         return (time.perf_counter() - began) / 8
 

@@ -164,6 +164,16 @@ def pair(name, overrides=None, **options):
     return fastdecode.patch(copy.deepcopy(stock), **({"strict": True} | options)), stock
 
 
+class _OwnLinear(torch.nn.Linear):
+    pass
+
+
+def with_foreign_head(model):
+    """Make the head a module that has to be called."""
+    model.lm_head.__class__ = _OwnLinear
+    return model
+
+
 def prompts(*lengths, seed=0):
     """A left-padded batch with rows of these lengths, as keyword arguments."""
     generator = torch.Generator().manual_seed(seed)

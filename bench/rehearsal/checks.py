@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from bench.rehearsal import cold_start as starting
 from bench.rehearsal import compiler
 from bench.rehearsal import inductor as lowering
 from bench.rehearsal import launches as launching
@@ -36,6 +37,14 @@ def launches(setting: Setting) -> Iterator[Row]:
         yield {"shape": shape, "faults": "; ".join(first + second), **counts}
 
 
+def loose(setting: Setting) -> Iterator[Row]:
+    for shape in setting.shapes:
+        for packing in ("plain", *PACKED.get(shape, ())):
+            decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu", packing)
+            found = (launching.loose_ops(decoder, *size) for size in ((1, 1), (8, 1), (64, 1), (1, 4), (8, 4)))
+            yield {"shape": shape, "packing": packing, "faults": "; ".join(dict.fromkeys(sum(found, [])))}
+
+
 def replay(setting: Setting) -> Iterator[Row]:
     for shape in setting.shapes:
         decoder = families.read(random_model(toy(shape), torch.float32, "cpu"))
@@ -49,24 +58,30 @@ def _lowered(row: Row, lowered: lowering.Lowered) -> Row:
 
 
 def inductor(setting: Setting) -> Iterator[Row]:
+    """The opaque step is the same program for every model. A traced one holds the model's layers."""
     if not lowering.available():
         yield {"note": lowering.SKIPPED}
         return
+    yield _lowered({"shape": DEEPEST, "step": "opaque"}, lowering.lower(SHAPES[DEEPEST]))
     for shape in setting.shapes:
-        cases = [("greedy", {})] + [(packing, {"packing": packing}) for packing in PACKED.get(shape, ())]
-        cases += [("sampled", {"sampled": True}), ("trial", {"part": "trial"}), ("commit", {"part": "commit"})] * (
-            shape in DRAFTED
-        )
-        for name, options in cases:
-            yield _lowered({"shape": shape, "step": name}, lowering.lower(shallow(shape), **options))
+        cases = [("greedy", packing) for packing in ("plain", *PACKED.get(shape, ()))]
+        for part, packing in cases + [(part, "plain") for part in ("sampled", "trial", "commit") if shape in DRAFTED]:
+            row = {"shape": shape, "step": f"traced, {part}", "packing": packing}
+            yield _lowered(row, lowering.lower(shallow(shape), part, packing))
 
 
 def tracing(setting: Setting) -> Iterator[Row]:
-    """The share of a cold start that needs no GPU, at full depth and in a new process."""
+    """A step with a foreign module, at full depth."""
     if not lowering.available():
         yield {"note": lowering.SKIPPED}
         return
-    yield _lowered({"shape": DEEPEST, "layers": SHAPES[DEEPEST]["num_hidden_layers"]}, lowering.lower(SHAPES[DEEPEST]))
+    row = {"shape": DEEPEST, "layers": SHAPES[DEEPEST]["num_hidden_layers"]}
+    yield _lowered(row, lowering.lower(SHAPES[DEEPEST], "greedy"))
+
+
+def cold_start(setting: Setting) -> Iterator[Row]:
+    for row in starting.parts():
+        yield {"shape": starting.SHAPE, **row}
 
 
 class Job(NamedTuple):

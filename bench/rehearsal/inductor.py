@@ -8,7 +8,8 @@ import time
 import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -22,11 +23,12 @@ from torch.utils._triton import has_triton
 
 from bench.rehearsal.compiler import _Driver, counting
 from bench.rehearsal.models import unwritten_decoder
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.projection import Foreign
 from fastdecode.cache.state import State
 from fastdecode.engine import compiled, verify
-from fastdecode.engine.step import plain_modes
+from fastdecode.engine.step import plain_modes, step
 
-Shape = tuple[int, ...]
 SKIPPED = "skipped: needs a CUDA build"
 CAPACITY = 1024
 _WITHOUT_A_DRIVER = {"shape_padding": False, "joint_graph_constant_folding": False, "force_disable_caches": True}
@@ -90,22 +92,20 @@ def _imaginary_card() -> Iterator[None]:
         yield
 
 
-def _read(graph: Any, source: str, static: set[int], seconds: dict[str, float], results: set[Shape]) -> Lowered:
+def _read(graph: Any, source: str, static: set[int], seconds: dict[str, float]) -> Lowered:
     names = list(graph.graph_inputs)
     lines = source.splitlines()
-    ours = [line for line in lines if re.match(r"\s*\w+ = torch\.ops\.fastdecode\.", line)]
+    ours = [line for line in lines if re.match(r"\s*(\w+ = )?torch\.ops\.fastdecode\.", line)]
     launches = [line for line in lines if re.match(r"\s*triton_\w+\.run\(", line)]
     others = [line for line in lines if re.match(r"[^#]*(\.copy_\(|= torch\.ops\.aten\.|extern_kernels\.)", line)]
 
     def mentioned(calls: list[str]) -> set[str]:
         return set(re.findall(r"\barg\d+_1\b", "\n".join(calls)))
 
-    # State and matrices are for our ops alone. Only an embedding is also read, by the lookup.
+    # State and matrices are for our ops alone.
     guarded = {name for name in mentioned(ours) if len(graph.graph_inputs[name].get_size()) >= 2}
-    lookups = [line for line in launches if "embedding" in line]
-    touched = mentioned([line for line in launches + others if line not in lookups])
+    touched = mentioned(launches + [line for line in others if "extern_kernels.mm" not in line])
     large = {name for name in names if len(graph.graph_inputs[name].get_size()) >= 3}
-    large -= {name for name in names if tuple(graph.graph_inputs[name].get_size()) in results}  # a trial fills these
     moves = r"\s*triton_poi_fused_(?:(?:clone|copy|view|split|with|sizes|select|slice|as|strided|%s)_)*\d+\.run"
     return Lowered(
         source=source,
@@ -121,7 +121,7 @@ def _read(graph: Any, source: str, static: set[int], seconds: dict[str, float], 
     )
 
 
-def _intercept(call: Callable[[], object], results: set[Shape]) -> Lowered:
+def _intercept(call: Callable[[], object]) -> Lowered:
     static: set[int] = set()
     marks = [time.perf_counter()]
     found: list[Lowered] = []
@@ -141,7 +141,7 @@ def _intercept(call: Callable[[], object], results: set[Shape]) -> Lowered:
         marks.append(time.perf_counter())
         stages = ("Dynamo s", "AOT s", "Inductor s")
         seconds = {stage: marks[index + 1] - marks[index] for index, stage in enumerate(stages)}
-        found.append(_read(graph, source, static, seconds, results))
+        found.append(_read(graph, source, static, seconds))
         raise _Finished
 
     with (
@@ -156,32 +156,49 @@ def _intercept(call: Callable[[], object], results: set[Shape]) -> Lowered:
     raise RuntimeError("the step never reached Inductor")
 
 
-def lower(settings: dict[str, Any], sampled: bool = False, packing: str = "plain", part: str = "step") -> Lowered:
-    """Send one of the engine's own programs through torch.compile, as far as the generated code."""
+class _Called(torch.nn.Linear):
+    """Stands for a projection that the kernels can't read."""
+
+
+def _with_foreign_head(decoder: Decoder) -> Decoder:
+    module = _Called(decoder.width, decoder.head.outputs, False, "meta")
+    module.weight = torch.nn.Parameter(decoder.head.weight, requires_grad=False)  # type: ignore[union-attr]
+    return replace(decoder, head=Foreign(module, decoder.head.outputs))
+
+
+def lower(settings: dict[str, Any], part: str = "opaque", packing: str = "plain") -> Lowered:
+    """Send one of the engine's own programs through torch.compile, as far as the generated code.
+
+    part: "opaque", or the traced "greedy", "sampled", "trial" or "commit" of a model whose head is a foreign module.
+    """
     with _imaginary_card():
         with FakeTensorMode():
             decoder = unwritten_decoder(settings, torch.bfloat16, "cuda:0", packing)
+            decoder = _with_foreign_head(decoder) if part != "opaque" and packing == "plain" else decoder
             buffers, now = State(decoder.layout(), 1, CAPACITY).buffers, decoder.on("triton")
-            drafts = verify.DraftBuffers.of(1, 4, decoder.device)
-            likes = [] if part == "step" else _trial_results(settings)
-            results = [torch.empty(shape, dtype=dtype, device=decoder.device) for shape, dtype in likes]
-        compiled.mark_static(decoder, buffers, [*drafts.tensors(), *results])
-        function, *arguments = {
-            "step": (compiled.whole_step, decoder, buffers, now, sampled),
-            "trial": (verify.trial_into, decoder, buffers, drafts, now, sampled, results),
-            "commit": (verify.commit, decoder, buffers, drafts, now, results),
-        }[part]
+            drafts = verify.DraftBuffers.of(1, 4, decoder.head.outputs, decoder.device)
+            for shape, dtype in _trial_results(settings) if part in ("trial", "commit") else ():
+                drafts.results.append(torch.empty(shape, dtype=dtype, device=decoder.device))
+            function = {
+                "trial": partial(verify.trial, decoder, buffers, drafts, now, False),
+                "commit": partial(verify.commit, decoder, buffers, drafts, now),
+            }.get(part, partial(step, decoder, buffers, now, part == "sampled"))
+            programs = compiled.Programs()
+            if part == "opaque":
+                run = programs.opaque(function, decoder.device).run_here
+            else:
+                compiled.mark_static([*decoder.weights(), *buffers.tensors(), *drafts.tensors()])
+                run = programs.traced(function, None, decoder.device).run_here
         with plain_modes(torch.device("cpu")):
-            return _intercept(lambda: compiled.Program(function)(*arguments), {tuple(shape) for shape, _ in likes})
+            return _intercept(run)
 
 
 def _trial_results(settings: dict[str, Any]) -> list[tuple[torch.Size, torch.dtype]]:
     with unset_fake_temporarily(), counting():
         decoder = unwritten_decoder(settings, torch.bfloat16, "cpu")
-        buffers, drafts = State(decoder.layout(), 1, CAPACITY).buffers, verify.DraftBuffers.of(1, 4, decoder.device)
-        return [
-            (like.shape, like.dtype) for like in verify.trial(decoder, buffers, drafts, decoder.on("triton"), False)
-        ]
+        drafts = verify.DraftBuffers.of(1, 4, decoder.head.outputs, decoder.device)
+        verify.trial(decoder, State(decoder.layout(), 1, CAPACITY).buffers, drafts, decoder.on("triton"), False)
+        return [(like.shape, like.dtype) for like in drafts.results]
 
 
 def faults(lowered: Lowered) -> list[str]:

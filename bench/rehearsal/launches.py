@@ -1,13 +1,16 @@
-"""Sends a decoder through the Triton wrappers, and holds its blocks to their numbers of launches."""
+"""Sends a decoder through the Triton wrappers, to count its launches and find what isn't one."""
+
+from collections.abc import Callable
 
 import torch
 
 from bench.rehearsal.compiler import LIBRARY, counting
+from bench.rehearsal.graphs import TorchOps
 from fastdecode.blocks.base import Block, Pass
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.cache.state import State
 from fastdecode.engine import verify
-from fastdecode.engine.step import plain_modes
+from fastdecode.engine.step import pick_next, plain_modes, step
 
 CAPACITY = 4096
 # A Llama layer is the first two. A norm after a block, or a shared expert, adds its own.
@@ -15,15 +18,34 @@ LIMITS = {"Attention": 4, "Mlp": 2, "Mamba2": 4, "Mamba": 8, "DeltaNet": 5, "Sho
 
 
 def launch_all(decoder: Decoder, batch: int, tokens: int, as_trial: bool = False) -> None:
-    """One pass from the first layer to the logits. Call it inside `counting` or `compiling`."""
+    """One pass from the embedding to both kinds of pick. Call it inside `counting` or `compiling`."""
+    _pass(decoder, batch, tokens, as_trial)()
+
+
+def _pass(decoder: Decoder, batch: int, tokens: int, as_trial: bool) -> Callable[[], None]:
     buffers, now = State(decoder.layout(), batch, CAPACITY).buffers, decoder.on("triton")
-    with plain_modes(decoder.device):
+    drafts = verify.DraftBuffers.of(batch, tokens, decoder.head.outputs if as_trial else 1, decoder.device)
+
+    def run() -> None:
         if as_trial:
-            drafts = verify.DraftBuffers.of(batch, tokens, decoder.device)
-            verify.commit(decoder, buffers, drafts, now, verify.trial(decoder, buffers, drafts, now, False))
+            verify.trial(decoder, buffers, drafts, now, True)
+            return verify.commit(decoder, buffers, drafts, now)
+        if tokens == 1:
+            step(decoder, buffers, now, False)
         else:
-            hidden = decoder.run(torch.empty(batch, tokens, decoder.width), buffers, buffers.active, now)
-            decoder.logits(hidden[:, -1:].contiguous(), now)
+            hidden = decoder.run(decoder.embed(drafts.tokens, now), buffers, buffers.active, now)
+            pick_next(decoder.logits(hidden[:, -1:].contiguous(), now)[:, 0], buffers, now, False)
+        pick_next(buffers.logits, buffers, now, True)
+
+    return plain_modes(decoder.device)(run)
+
+
+def loose_ops(decoder: Decoder, batch: int, tokens: int = 1) -> list[str]:
+    """The faults of a step, or with more tokens of a verifying step: torch ops in it, cuBLAS's product aside."""
+    run, found = _pass(decoder, batch, tokens, tokens > 1), set()
+    with counting(), TorchOps(lambda op, *_: found.add(str(op))).watching():
+        run()
+    return [f"the step calls {op} at batch {batch}" for op in sorted(found)]
 
 
 def _limit(block: Block) -> int:

@@ -1,14 +1,13 @@
 """The published shapes, read into the product's own blocks, with tensors that hold no memory."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdecode import families
-from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Router
 from fastdecode.blocks.projection import Plain
 from fastdecode.measure.shapes import SHAPES, skeleton
@@ -46,15 +45,6 @@ def toy(shape: str) -> dict[str, Any]:
     return settings | {name: size for name, size in _TOY_WHERE_PRESENT.items() if settings.get(name)}
 
 
-def _map(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return convert(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {field.name: _map(getattr(value, field.name), kind, convert) for field in dataclasses.fields(value)}
-        return dataclasses.replace(value, **parts)
-    return tuple(_map(item, kind, convert) for item in value) if isinstance(value, tuple) else value
-
-
 def _packed(plain: Plain, packing: str) -> Plain:
     rows, width = len(plain.weight), padded_width(plain.weight.shape[1])
     if packing in GROUP_COLUMNS:
@@ -76,7 +66,7 @@ def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str,
             buffer.fill_(2.0 if name.endswith("embed_scale") else 0.0)
         decoder = families.read(model)
         if packing != "plain":
-            packed = _map(
+            packed = mapped(
                 decoder, (Plain, Router), lambda part: _packed(part, packing) if isinstance(part, Plain) else part
             )
             decoder = packed if packing in GROUP_COLUMNS else dataclasses.replace(decoder, layers=packed.layers)
@@ -84,4 +74,4 @@ def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str,
     def allocate(like: Tensor) -> Tensor:
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
 
-    return dataclasses.replace(_map(decoder, Tensor, allocate), device=torch.device(device))
+    return dataclasses.replace(mapped(decoder, Tensor, allocate), device=torch.device(device))

@@ -40,21 +40,30 @@ class Recording(TorchDispatchMode):
 
 
 def plain_step(decoder: Decoder, state: State) -> Step:
-    return lambda: step(decoder, state.buffers, decoder.on("reference"), True)
+    def run() -> Tensor:
+        step(decoder, state.buffers, decoder.on("reference"), True)
+        return state.buffers.logits
+
+    return run
 
 
 def verifying_step(decoder: Decoder, state: State) -> Step:
     """A trial of four tokens that keeps three, and goes on from its picks."""
-    drafts, now = verify.DraftBuffers.of(state.batch, 4, decoder.device), decoder.on("reference")
+    drafts, now = (
+        verify.DraftBuffers.of(state.batch, 4, state.layout.vocabulary, decoder.device),
+        decoder.on("reference"),
+    )
+    drafts.settings.fill_(1)
+    verify.trial(decoder, state.buffers, drafts, now, False)
 
     def run() -> Tensor:
         drafts.counts.fill_(4)
         drafts.active.fill_(1)
-        results = verify.trial(decoder, state.buffers, drafts, now, False)
+        verify.trial(decoder, state.buffers, drafts, now, False)
         drafts.counts.fill_(3)
-        verify.commit(decoder, state.buffers, drafts, now, results)
+        verify.commit(decoder, state.buffers, drafts, now)
         drafts.tokens.copy_(drafts.picks.view(state.batch, 4))
-        return results[0]
+        return drafts.results[0]
 
     return run
 
@@ -65,7 +74,7 @@ def faults(decoder: Decoder, make_step: Callable[[Decoder, State], Step] = plain
         for state in states:
             set_positions(decoder, state, [4 * STEPS])
             state.buffers.active.fill_(1)
-            state.buffers.settings.copy_(torch.tensor([1.0, 20, 0.9, 0.01]))
+            state.buffers.settings.copy_(torch.tensor([1.0, 20, 0.9, 0.01, 1.2]))
             state.buffers.uniform.copy_(torch.tensor([0.3, 0.8]))
         eager, captured = (make_step(decoder, state) for state in states)
         with Recording() as recording:

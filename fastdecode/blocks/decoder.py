@@ -1,7 +1,8 @@
 """A whole model, as a list of blocks."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -127,7 +128,7 @@ class Decoder:
 
     def parts(self) -> Iterator[object]:
         """Every block, projection and norm, and every value that they hold."""
-        return _walk(self)
+        return walk(self)
 
     def weights(self) -> list[Tensor]:
         return [part for part in self.parts() if isinstance(part, Tensor)]
@@ -146,13 +147,23 @@ class Decoder:
         return tuple(map(describe, self.parts()))
 
 
-def _walk(value: object) -> Iterator[object]:
+def walk(value: object) -> Iterator[object]:
+    """`value`, and everything in its tuples and dataclasses."""
     if isinstance(value, tuple):
         for item in value:
-            yield from _walk(item)
+            yield from walk(item)
         return
     yield value
     if is_dataclass(value):
         for each in fields(value):
             if each.compare:
-                yield from _walk(getattr(value, each.name))
+                yield from walk(getattr(value, each.name))
+
+
+def mapped(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of `value` in which every instance of `kind` has been converted."""
+    if isinstance(value, kind):
+        return convert(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{each.name: mapped(getattr(value, each.name), kind, convert) for each in fields(value)})
+    return tuple(mapped(item, kind, convert) for item in value) if isinstance(value, tuple) else value

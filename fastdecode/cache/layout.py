@@ -59,7 +59,7 @@ class Layout:
 
     def nbytes(self, batch: int, capacity: int) -> int:
         state = sum(math.prod(spec.shape(batch, capacity)) * self.dtype_of(spec).itemsize for spec in self.specs())
-        return state + 4 * (batch * self.vocabulary + self.biased_heads * capacity)
+        return state + 5 * batch * self.vocabulary + 4 * self.biased_heads * capacity
 
 
 def bucket(tokens: int) -> int:
@@ -67,3 +67,9 @@ def bucket(tokens: int) -> int:
     power = max(SMALLEST_BUCKET, 1 << (tokens - 1).bit_length())
     grain = power if power <= 4096 else power // 8
     return -(-tokens // grain) * grain
+
+
+def batch_bucket(rows: int) -> int:
+    """Round up to a power of two, or past 16 to 24, 32, 48, 64, 96 and so on."""
+    power = 1 << (rows - 1).bit_length()
+    return power * 3 // 4 if 16 < rows <= power * 3 // 4 else power

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import psutil
 import torch
 from torch import Tensor
 
 from fastdecode.cache.layout import KV, Layout, Spec
+from fastdecode.ops.pick import SETTINGS
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,20 @@ class Buffers:
     tokens: Tensor
     logits: Tensor
     active: Tensor
-    stops: Tensor
     min_lengths: Tensor
+    marks: Tensor
     settings: Tensor
     uniform: Tensor
 
     def controls(self) -> list[Tensor]:
         """The small buffers whose shapes don't depend on the capacity."""
         return [getattr(self, field.name) for field in fields(self) if field.name not in ("layers", "key_bias")]
+
+    def first(self, rows: int) -> "Buffers":
+        """Views of the first rows."""
+        layers = tuple({name: tensor[:rows] for name, tensor in layer.items()} for layer in self.layers)
+        names = (field.name for field in fields(self) if field.name not in ("layers", "key_bias"))
+        return replace(self, layers=layers, **{name: getattr(self, name)[:rows] for name in names})
 
     def tensors(self) -> list[Tensor]:
         return [*(tensor for layer in self.layers for tensor in layer.values()), self.key_bias, *self.controls()]
@@ -47,9 +54,11 @@ def fits(layout: Layout, batch: int, capacity: int) -> bool:
 
 
 class State:
+    """A step is captured on `padded`, a bucket of rows. The texts are in its first `batch` rows, `buffers`."""
+
     def __init__(self, layout: Layout, batch: int, capacity: int) -> None:
         self.layout = layout
-        self.batch = batch
+        self.batch = self.bucket = batch
         self.capacity = capacity
         self.nbytes = layout.nbytes(batch, capacity)
         self.shown = False  # a user may hold its tensors, so it must never serve another text
@@ -61,7 +70,7 @@ class State:
                 f"memory, and {layout.device} has {(free_bytes(layout.device) or 0) / 1e9:,.1f} GB free"
             )
         with torch.inference_mode(False):
-            self.buffers = self._allocate()
+            self.buffers = self.padded = self._allocate()
 
     def _allocate(self) -> Buffers:
         layout, batch = self.layout, self.batch
@@ -81,9 +90,9 @@ class State:
             tokens=zeros(batch, 1, dtype=torch.int64),
             logits=zeros(batch, layout.vocabulary),
             active=zeros(batch, dtype=torch.int32),
-            stops=zeros(layout.vocabulary, dtype=torch.bool),
             min_lengths=zeros(batch, dtype=torch.int32),
-            settings=zeros(4),
+            marks=zeros(batch, layout.vocabulary, dtype=torch.uint8),
+            settings=zeros(batch, SETTINGS).add_(1),
             uniform=zeros(batch),
         )
 
@@ -104,20 +113,29 @@ class State:
         return [view for (spec, _), view in views if not isinstance(spec, KV) or spec.window]
 
     @contextmanager
-    def put_back(self, tokens: int) -> Iterator[None]:
-        """Undo what up to `tokens` more tokens a row do in the block. Of a ring, only their slots are saved."""
-        lengths = self.buffers.lengths
+    def put_back(self, tokens: int, rows: int | None = None) -> Iterator[None]:
+        """Undo what up to `tokens` more tokens do to the first `rows` in the block. It saves only their keys' slots."""
+        lengths = self.buffers.lengths[:rows]
         places = (lengths[:, None] + torch.arange(tokens, device=lengths.device))[:, None, :, None]
-        whole = [lengths, *(tensor for spec, tensor in self.each() if not isinstance(spec, KV))]
-        rings = [tensor for spec, tensor in self.each() if isinstance(spec, KV) and spec.window]
+        whole = [lengths, *(tensor[:rows] for spec, tensor in self.each() if not isinstance(spec, KV))]
+        rings = [tensor[:rows] for spec, tensor in self.each() if isinstance(spec, KV)]
         slots = [(places % ring.shape[2]).expand(-1, ring.shape[1], -1, ring.shape[3]) for ring in rings]
         saved = [tensor.clone() for tensor in whole]
         overwritten = [ring.gather(2, index) for ring, index in zip(rings, slots, strict=True)]
-        yield
-        for tensor, content in zip(whole, saved, strict=True):
-            tensor.copy_(content)
-        for ring, index, content in zip(rings, slots, overwritten, strict=True):
-            ring.scatter_(2, index, content)
+        try:
+            yield
+        finally:
+            for tensor, content in zip(whole, saved, strict=True):
+                tensor.copy_(content)
+            for ring, index, content in zip(rings, slots, overwritten, strict=True):
+                ring.scatter_(2, index, content)
+
+    def resize(self, batch: int) -> None:
+        """Use this many rows of the bucket, and leave the others idle."""
+        self.padded.active.zero_()
+        if batch != self.batch:
+            with torch.inference_mode(False):
+                self.batch, self.buffers = batch, self.padded.first(batch)
 
     def reset(self) -> None:
         for tensor in (self.buffers.lengths, *self.filled(0)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdecode.cli import loading
-from fastdecode.hf.api import explain, patch, unpatch
+from fastdecode.hf.api import explain, patch, unpatch, warmup
 from fastdecode.measure.timing import random_prompt, time_best
 
 PROMPT = "Explain, step by step and with an example, why the sky is blue during the day and red at sunset."
@@ -63,6 +63,8 @@ def run(options: argparse.Namespace) -> int:
     model = patch(loading.load_model(options), backend=options.backend)
     prompt, steps = _prompt(options, model), max(2, options.max_new_tokens)
     settings = {"do_sample": False, "max_new_tokens": steps, "min_new_tokens": steps, "return_dict_in_generate": True}
+    if model.device.type == "cuda":  # so that the tuned kernels are the ones checked
+        warmup(model, max_length=prompt.shape[1] + steps)
     output = model.generate(prompt, attention_mask=torch.ones_like(prompt), output_logits=True, **settings)
     ours, fast, report = torch.cat(output.logits), time_best(model, prompt, steps, 2), explain(model)
     slow = time_best(unpatch(model), prompt, steps, 2)

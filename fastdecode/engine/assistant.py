@@ -61,7 +61,7 @@ class Assistant:
         if session.longest and 1 < max(counts) <= WIDTHS[-1]:
             verifier = engine.verifier(session.state, width_for(max(counts)), False)
             set_positions(engine.decoder, session.state, session.lengths)
-            logits = verifier.run(rows, None, False)[range(len(rows)), [count - 1 for count in counts]]
+            logits = verifier.run(rows, None)[range(len(rows)), [count - 1 for count in counts]]
             session.keep(verifier, counts)
             return logits
         width = max(1, *counts)

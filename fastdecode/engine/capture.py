@@ -1,47 +1,67 @@
-"""The ways to capture a function of fixed buffers without compiling it. Each gives something to call for its result."""
+"""The ways to capture a function of fixed buffers without compiling it."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
 
 from fastdecode.native.tape import Tape
 
-Result = TypeVar("Result")
 
-# Runs one step, and returns logits that the next step may overwrite.
-Replay = Callable[[], Tensor]
+class Capture:
+    """Calling it runs one step. The step returns nothing, so nothing that anyone reads lives in a graph's memory."""
+
+    method: str
+    compiled = True  # False if torch was asked to compile it, and ran the latest call as plain Python
+    replayed = False  # the latest call ran none of the ops' Python, which only a CUDA graph can do
+
+    def __call__(self) -> None:
+        raise NotImplementedError
 
 
-class Taped(Generic[Result]):
+class Eager(Capture):
+    method = "eager"
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function = function
+
+    def __call__(self) -> None:
+        self._function()
+
+
+class Taped(Capture):
     """The function's native calls. Recording them runs nothing."""
 
-    def __init__(self, function: Callable[[], Result]) -> None:
+    method = "tape"
+
+    def __init__(self, function: Callable[[], object]) -> None:
         self.tape = Tape()
         self._function = function  # which keeps alive what the tape points to
         with self.tape.recording():
-            self.result = function()
+            function()
 
-    def __call__(self) -> Result:
+    def __call__(self) -> None:
         self.tape.replay()
-        return self.result
 
 
-class Graphed(Generic[Result]):
-    """A CUDA graph of the eager function, for when compiling has failed. Capturing it runs the function once."""
+class Graphed(Capture):
+    """A CUDA graph of the eager function, for when compiling has failed. Like torch's, its first call warms up."""
 
-    def __init__(self, function: Callable[[], Result]) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+    method = "torch.cuda.graph"
+
+    def __init__(self, function: Callable[[], object]) -> None:
         self._function = function
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            function()  # kernels compile, and cuBLAS sets up, outside the capture
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self.result = function()
+        self._stream: torch.cuda.Stream | None = None
+        self._graph = torch.cuda.CUDAGraph()
 
-    def __call__(self) -> Result:
-        self._graph.replay()
-        return self.result
+    def __call__(self) -> None:
+        if self._stream is None:
+            self._stream = torch.cuda.Stream()
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                self._function()  # cuBLAS sets a stream up on its first use, which a graph can't hold
+            torch.cuda.current_stream().wait_stream(self._stream)
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._function()
+        else:
+            self._graph.replay()
+            self.replayed = True

@@ -2,27 +2,29 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from fastdecode.blocks.base import Pass
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.moe import Router
 from fastdecode.cache.pool import Pool
 from fastdecode.cache.state import State
-from fastdecode.engine import selfcheck
-from fastdecode.engine.capture import Graphed, Replay, Taped
-from fastdecode.engine.compiled import Programs, compile_step, compile_verifier, skipped_graphs
+from fastdecode.engine import selfcheck, verify
+from fastdecode.engine.capture import Capture, Eager, Graphed, Taped
+from fastdecode.engine.compiled import Programs, mark_static
+from fastdecode.engine.kernelcheck import Shape, check_kernels
 from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.report import Report
 from fastdecode.engine.step import plain_modes, step
-from fastdecode.engine.verify import DraftBuffers, Verifier, plain_verifier, trial
+from fastdecode.engine.verify import DraftBuffers, Verifier
 from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kernels, why_unavailable
 
-Captured = TypeVar("Captured")
+Method = Callable[["partial[None]"], Capture]
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,6 @@ class Options:
     prefix_cache_bytes: int = 0
 
 
-@dataclass(frozen=True)
-class Capture(Generic[Captured]):
-    method: str
-    replay: Captured
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
-
-
 class Engine:
     """With `hooked`, a user's hooks watch the foreign modules: those are called eagerly, on the prompt as a whole."""
 
@@ -52,11 +44,14 @@ class Engine:
         self.layout = decoder.layout()
         self.hooked = hooked
         self.has_foreign_modules = bool(decoder.foreign_modules())
-        self.pool = Pool(self.layout, options.max_length)
+        device = self.layout.device
+        self.compiles = (device.type == "cuda" if options.compile is None else options.compile) and not hooked
+        self.pool = Pool(self.layout, options.max_length, pads_batches=self.compiles)
         # By the tokens that a step takes in each row, and by whether it samples.
-        self.captures: weakref.WeakKeyDictionary[State, dict[tuple[int, bool], Capture[Any]]] = (
+        self.captures: weakref.WeakKeyDictionary[State, dict[tuple[int, bool], Sequence[Capture]]] = (
             weakref.WeakKeyDictionary()
         )
+        self._drafts: weakref.WeakKeyDictionary[State, dict[int, DraftBuffers]] = weakref.WeakKeyDictionary()
         foreign = (tensor for module in decoder.foreign_modules() for tensor in module.parameters())
         watched = [*decoder.weights(), *(tensor for tensor in foreign if type(tensor) is torch.nn.Parameter)]
         self.prefixes = Prefixes(self.layout, options.prefix_cache_bytes, watched)
@@ -64,111 +59,118 @@ class Engine:
         self._programs = programs
         self._lock = threading.RLock()
         self._failed: set[tuple[str, bool]] = set()  # a method, and whether it was for a verifying step
-        # A plain graph has no guards, so it would freeze the Python of foreign modules.
-        self._may_graph = self.layout.device.type == "cuda" and not self.has_foreign_modules
+        self._checked: set[tuple[object, ...]] = set()
 
-        device = self.layout.device
         backend = choose_backend(options.backend, device)
         if options.backend == "auto" and backend == "reference":
             report.warn(f"using the slow reference ops, because {why_unavailable(fastest_backend(device), device)}")
-        self.compiles = (device.type == "cuda" if options.compile is None else options.compile) and not hooked
         self.now = decoder.on(backend)
-        if self.compiles and backend == "triton":
-            self._check_kernels()
 
-    def _check_kernels(self) -> None:
-        try:
-            with plain_modes(self.layout.device):
-                selfcheck.check_kernels(self.decoder, self.now)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            self.report.fall_back(f"the Triton kernels failed their check ({_first_line(error)})", "the reference ops")
-            self.now = replace(self.now, backend="reference")
-
-    def step(self, state: State, sampled: bool) -> Tensor:
-        """Run `engine.step.step` on `state`, capturing it first if that is yet to do."""
-        capture = self.captures.get(state, {}).get((1, sampled)) or self.capture(state, sampled)
-        if sampled:
-            state.buffers.uniform.uniform_()
-        return capture.replay()
-
-    def capture(self, state: State, sampled: bool) -> Capture[Replay]:
-        decoder, now = self.decoder, self.now
-        eager = partial(step, decoder, state.buffers, now, sampled)
-        graphs: dict[str, Callable[[], Replay]] = {
-            "torch.compile": lambda: compile_step(self._programs, decoder, state, now, sampled)
-        }
-        if self._may_graph:
-            graphs["CUDA graph"] = lambda: Graphed(eager)
-
-        def check(replay: Replay, slots: int) -> None:
-            selfcheck.check_replay(replay, decoder, state, slots, now, sampled)
-
-        return self._find(state, (1, sampled), eager, graphs, check, lambda taped: Taped(eager) if taped else eager)
-
-    def verifier(self, state: State, width: int, sampled: bool) -> Verifier:
-        """The step of `engine.verify`, for `width` tokens a row."""
-        if capture := self.captures.get(state, {}).get((width, sampled)):
-            return capture.replay
-        decoder, now, drafts = self.decoder, self.now, DraftBuffers.of(state.batch, width, self.layout.device)
-        arguments = (decoder, state.buffers, drafts, now, sampled)
-        graphs = {"torch.compile": lambda: compile_verifier(self._programs, decoder, state, drafts, now, sampled)}
-        if self._may_graph:
-            graphs["CUDA graph"] = lambda: plain_verifier(*arguments, Graphed)
-
-        def check(verifier: Verifier, slots: int) -> None:
-            selfcheck.check_verifier(verifier, decoder, state, slots, now, sampled)
-
-        def plain(taped: bool) -> Verifier:
-            return plain_verifier(*arguments, Taped if taped else None)
-
-        return self._find(state, (width, sampled), partial(trial, *arguments), graphs, check, plain).replay
-
-    def _find(
-        self,
-        state: State,
-        key: tuple[int, bool],
-        eager: Callable[[], object],
-        graphs: Mapping[str, Callable[[], Captured]],
-        check: Callable[[Captured, int], None],
-        plain: Callable[[bool], Captured],
-    ) -> Capture[Captured]:
-        """The capture for `key`. A new one is the first of the `graphs` that passes its check, or else plain(taped)."""
-        with self._lock:
-            captures, taped = self.captures.setdefault(state, {}), self.now.backend == "native"
-            if key not in captures:
-                graph = self._first_sound(state, key[0] > 1, eager, graphs, check) if self.compiles else None
-                captures[key] = graph or Capture("tape" if taped else "eager", plain(taped))
-                self.report.captures += 1
-            return captures[key]
-
-    def _first_sound(
-        self,
-        state: State,
-        verifies: bool,
-        eager: Callable[[], object],
-        graphs: Mapping[str, Callable[[], Captured]],
-        check: Callable[[Captured, int], None],
-    ) -> Capture[Captured] | None:
-        remaining = [method for method in graphs if (method, verifies) not in self._failed]
-        for index, method in enumerate(remaining):
+    def checked(self, shape: Shape) -> Pass:
+        """How to run a pass of this shape. Once any kernel has failed its check, that is on the reference ops."""
+        wanted = self.now.backend == "triton" and (self.compiles or self.layout.device.type == "cuda")
+        if not wanted or shape.kind() in self._checked:
+            return self.now
+        with self._lock, plain_modes(self.layout.device):
             try:
-                with selfcheck.as_scratch(self.decoder, state) as slots:
-                    if self.now.backend == "triton":
-                        with triton_kernels("tuning").enabled():
-                            eager()
-                    skipped = skipped_graphs()
-                    captured = graphs[method]()
-                    check(captured, slots)
-                    if self.layout.device.type == "cuda" and skipped_graphs() > skipped:
-                        raise RuntimeError("torch skipped the CUDA graph; TORCH_LOGS=perf_hints shows why")
-                return Capture(method, captured)
+                check_kernels(self.decoder, self.now, shape, self.report)
+                self._checked.add(shape.kind())
             except (MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                instead = f"a plain {remaining[index + 1]}" if remaining[index + 1 :] else "the step without it"
-                what = "the verifying step's capture" if verifies else "capture"
-                self.report.fall_back(f"{what} by {method} failed ({_first_line(error)})", instead)
-                self._failed.add((method, verifies))
-        return None
+                self.report.fall_back("the Triton kernels failed their check", "the reference ops", error)
+                self.now = replace(self.now, backend="reference")
+                self.captures.clear()
+            return self.now
+
+    def tune(self, state: State) -> None:
+        """Find the fastest launches for the step on `state`. Whatever was captured with others is captured again."""
+        now = self.checked(Shape(state.bucket, 1, capacity=state.capacity))
+        if now.backend != "triton" or not self.compiles:
+            return
+        with self._lock, self.report.timing("tuning"):
+            with selfcheck.first_row_borrowed(state, 1), triton_kernels("tuning").enabled() as tuning:
+                step(self.decoder, state.padded, now, False)
+            if tuning.tuned:
+                self._checked.clear()
+                self.captures.pop(state, None)
+
+    def has_captured(self, state: State, sampled: bool) -> bool:
+        return (1, sampled) in self.captures.get(state, {})
+
+    def step(self, state: State, sampled: bool) -> Tensor:
+        """Run `engine.step.step` on `state`, and return logits that the next step overwrites."""
+        capture = self.capture(state, sampled)
+        if sampled:
+            state.buffers.uniform.uniform_()
+        capture()
+        return state.buffers.logits
+
+    def capture(self, state: State, sampled: bool) -> Capture:
+        if captures := self.captures.get(state, {}).get((1, sampled)):
+            return captures[0]
+        now = self.checked(Shape(state.bucket, 1, capacity=state.capacity))
+        steps = [partial(step, self.decoder, state.padded, now, sampled)]
+        return self._capture(state, (1, sampled), steps, lambda run: selfcheck.step_outcome(run[0], state))[0]
+
+    def verifier(self, state: State, width: int, sampled: bool) -> Verifier:
+        """The step of `engine.verify`, for `width` tokens a row."""
+        buffers, by_width = state.padded, self._drafts.setdefault(state, {})
+        if width not in by_width:
+            by_width[width] = DraftBuffers.of(state.bucket, width, self.layout.vocabulary, self.layout.device)
+        drafts = by_width[width]
+        if captures := self.captures.get(state, {}).get((width, sampled)):
+            return Verifier(buffers, drafts, *captures)
+        arguments = (self.decoder, buffers, drafts, self.checked(Shape(state.bucket, width, width, verifies=True)))
+        steps = [partial(verify.trial, *arguments, sampled), partial(verify.commit, *arguments)]
+
+        def outcome(run: Sequence[Capture]) -> selfcheck.Outcome:
+            return selfcheck.verifier_outcome(Verifier(buffers, drafts, run[0], run[1]), state)
+
+        return Verifier(buffers, drafts, *self._capture(state, (width, sampled), steps, outcome))
+
+    def _graph_methods(self, state: State, key: tuple[int, bool]) -> dict[str, Method]:
+        device = self.layout.device
+
+        def traced(function: "partial[None]") -> Capture:
+            drafts = self._drafts.get(state, {}).get(key[0])
+            mark_static([*self.decoder.weights(), *state.padded.tensors(), *(drafts.tensors() if drafts else ())])
+            shapes = (self.decoder.signature(addresses=False), state.bucket, state.capacity, self.now.backend, key)
+            return self._programs.traced(function, shapes, device)
+
+        if self.has_foreign_modules:  # any other graph would freeze their Python
+            return {"torch.compile": traced}
+        plain: dict[str, Method] = {Graphed.method: Graphed} if device.type == "cuda" else {}
+        return {"torch.compile": lambda function: self._programs.opaque(function, device), **plain}
+
+    def _capture(
+        self,
+        state: State,
+        key: tuple[int, bool],
+        steps: Sequence["partial[None]"],
+        outcome: Callable[[Sequence[Capture]], selfcheck.Outcome],
+    ) -> Sequence[Capture]:
+        """Capture `steps` by the first method that passes its check."""
+        with self._lock, self.report.timing("capturing"):
+            verifies, methods = key[0] > 1, self._graph_methods(state, key) if self.compiles else {}
+            remaining = [name for name in methods if (name, verifies) not in self._failed]
+            expected = outcome([Eager(each) for each in steps]) if remaining else {}
+            for name, instead in zip(remaining, [*remaining[1:], "the step without it"], strict=False):
+                try:
+                    captures = [methods[name](each) for each in steps]
+                    if self.has_foreign_modules and any(isinstance(part, Router) for part in self.decoder.parts()):
+                        expected = outcome(captures)  # Inductor's rounding can choose other experts than eager's
+                    selfcheck.compare(outcome(captures), expected, self.layout.dtype)
+                    selfcheck.prove(captures, self.layout.device)
+                    break
+                except (MemoryError, torch.OutOfMemoryError):
+                    raise
+                except Exception as error:
+                    what = "the verifying step's capture" if verifies else "capture"
+                    self.report.fall_back(f"{what} by {name} failed", instead, error)
+                    self._failed.add((name, verifies))
+            else:
+                captures = [Taped(each) if self.now.backend == "native" else Eager(each) for each in steps]
+            self.captures.setdefault(state, {})[key] = captures
+            self.report.captures += 1
+            return captures

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from fastdecode.engine.engine import Engine
+from fastdecode.engine.kernelcheck import Shape
 from fastdecode.engine.prefill import set_positions
 from fastdecode.engine.session import Session
 from fastdecode.engine.step import pick_next, plain_modes
+from fastdecode.ops.pick import SEEN, STOP
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Rules:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    penalised: Tensor | None = None  # (batch, any): the ids that count as seen from the start
     stops: tuple[int, ...] = ()
     min_new_tokens: int = 0
 
@@ -29,16 +33,21 @@ def first_pick(engine: Engine, session: Session, logits: Tensor, rules: Rules) -
     """Put the rules on the device, and pick every row's token (batch, 1) from `logits` (batch, vocabulary)."""
     buffers, vocabulary = session.state.buffers, engine.layout.vocabulary
     with plain_modes(engine.layout.device):
-        settings = [rules.temperature, min(rules.top_k, vocabulary), rules.top_p, rules.min_p]
+        settings = [rules.temperature, min(rules.top_k, vocabulary), rules.top_p, rules.min_p, rules.repetition_penalty]
         buffers.settings.copy_(buffers.settings.new_tensor(settings))
-        buffers.stops.zero_()
+        buffers.marks.zero_()
+        if rules.penalised is not None:
+            ids = rules.penalised.to(buffers.marks.device, torch.int64)
+            rows, columns = (ids < vocabulary).nonzero(as_tuple=True)
+            buffers.marks[rows, ids[rows, columns]] = SEEN
         if stops := [token for token in rules.stops if 0 <= token < vocabulary]:
-            buffers.stops[stops] = True
+            buffers.marks[:, stops] |= STOP
         torch.add(buffers.lengths, min(rules.min_new_tokens, 1 << 30), out=buffers.min_lengths)
         buffers.active.fill_(1)
         if rules.sampled:
             buffers.uniform.uniform_()
-        pick_next(logits.to(engine.layout.device, torch.float32).contiguous(), buffers, engine.now, rules.sampled)
+        now = engine.checked(Shape(session.state.batch))
+        pick_next(logits.to(engine.layout.device, torch.float32).contiguous(), buffers, now, rules.sampled)
     return buffers.tokens
 
 
@@ -79,10 +88,12 @@ def chain(
     try:
         for done in range(1, budget + 1):
             read = _read_later(session.state.buffers.tokens)
-            if ahead and done < budget:
+            # No token waits for a capture.
+            early = ahead and session.state.holds(longest + done) and engine.has_captured(session.state, rules.sampled)
+            if early and done < budget:
                 queue_step(done)
             yield read()
-            if not ahead and done < budget:
+            if not early and done < budget:
                 queue_step(done)
     except GeneratorExit:
         pass

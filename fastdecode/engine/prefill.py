@@ -1,6 +1,6 @@
 """Many tokens a row, in chunks, straight into the state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -24,11 +24,20 @@ def set_positions(decoder: Decoder, state: State, lengths: Sequence[int]) -> Non
         state.has_key_bias = True
 
 
-def prefill(decoder: Decoder, state: State, now: Pass, inputs: Tensor, real: Tensor, keep: int, whole: bool) -> Tensor:
+def prefill(
+    decoder: Decoder,
+    state: State,
+    pass_for: Callable[[int], Pass],
+    inputs: Tensor,
+    real: Tensor,
+    keep: int,
+    whole: bool,
+) -> Tensor:
     """Take in the `real` tokens of `inputs`, and return the logits (batch, keep, vocabulary) of the last columns.
 
     inputs: ids (batch, T) or embeddings (batch, T, width). real: (batch, T) booleans on the CPU. A padding column
-    gets the logits of the real token before it, if there is one. `whole` runs a single chunk.
+    gets the logits of the real token before it, if there is one. `whole` runs a single chunk. pass_for(T) says how to
+    run a chunk of T columns.
     """
     device, batch = state.layout.device, len(inputs)
     counts = real.sum(1)
@@ -43,9 +52,10 @@ def prefill(decoder: Decoder, state: State, now: Pass, inputs: Tensor, real: Ten
     kept = torch.zeros(batch, keep, decoder.width, dtype=torch.float32, device=device)
     for start in range(0, longest, columns):
         part = inputs[:, start : start + columns]
+        now = pass_for(part.shape[1])
         hidden = decoder.embed(part, now) if part.dim() == 2 else part.float().contiguous()
         hidden = decoder.run(hidden, state.buffers, (counts - start).clamp(0, columns).to(device, torch.int32), now)
         row, column = ((wanted >= start) & (wanted < start + columns)).nonzero(as_tuple=True)
         if len(row):
             kept[row, column] = hidden[row, wanted[row, column] - start]
-    return decoder.logits(kept, now)
+    return decoder.logits(kept, pass_for(min(columns, max(1, longest))))

@@ -1,138 +1,91 @@
-"""Compares kernels and captured steps with the reference ops, on the user's own device and weights."""
+"""Compares a captured step with the same step run eagerly, at its own addresses, and proves that a graph replays it.
 
-from collections.abc import Iterator, Sequence
+It borrows the first row of the live state for a few tokens, so it needs a copy of that row alone.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.base import Pass
-from fastdecode.blocks.decoder import Decoder
 from fastdecode.cache.state import State
-from fastdecode.engine.capture import Replay
-from fastdecode.engine.prefill import set_positions
-from fastdecode.engine.step import pick_next, step
+from fastdecode.engine.capture import Capture
+from fastdecode.engine.kernelcheck import Mismatch, error_of
 from fastdecode.engine.verify import Verifier
 
-PROMPT_TOKENS = 150  # several blocks of keys, and several chunks of a scan
-REPLAYS = 3  # torch warms a graph up, records it, and only then replays it
+CALLS = 3  # torch warms a graph up, records it, and only then replays it
 
-
-class Mismatch(RuntimeError):
-    pass
-
-
-def _compare(what: str, actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> None:
-    """Rounding differs between backends and grows with depth. A faulty kernel is off by about 100%."""
-    limit = 0.01 if dtype == torch.float32 else 0.2
-    for ours, theirs in zip(actual, expected, strict=True):
-        finite = theirs.isfinite()  # fp16 can overflow in any implementation
-        ours, theirs = ours.float().where(finite, 0), theirs.float().where(finite, 0)
-        error = float((ours - theirs).norm() / theirs.norm().clamp(min=1e-20))
-        if not error <= limit:
-            raise Mismatch(f"{what} differ from the reference ops' by {error:.0%}")
-
-
-def _ids(state: State, tokens: int, decoder: Decoder) -> Tensor:
-    ids = torch.arange(state.batch * tokens, device=state.layout.device).view(state.batch, tokens)
-    return (ids * 7919 + 13) % decoder.embedding.outputs
-
-
-def _scratch(decoder: Decoder, like: State | None, tokens: int) -> State:
-    state = State(decoder.layout(), like.batch if like else 2, tokens)
-    for tensor in state.filled(tokens):
-        tensor.zero_()
-    set_positions(decoder, state, [tokens])
-    return state
-
-
-def check_kernels(decoder: Decoder, now: Pass) -> None:
-    """Raise unless a padded prompt and one more token give the reference's logits and state."""
-
-    def outcome(now: Pass) -> list[Tensor]:
-        state = _scratch(decoder, None, PROMPT_TOKENS + 1)
-        buffers = state.buffers
-        counts = buffers.lengths.new_tensor([PROMPT_TOKENS, PROMPT_TOKENS // 3])
-        decoder.run(decoder.embed(_ids(state, PROMPT_TOKENS, decoder), now), buffers, counts, now)
-        buffers.tokens.copy_(_ids(state, 1, decoder))
-        buffers.active.fill_(1)
-        return [step(decoder, buffers, now, False), *state.filled(PROMPT_TOKENS + 1)]
-
-    actual, expected = outcome(now), outcome(replace(now, backend="reference"))
-    _compare(f"the {now.backend} kernels' results", actual, expected, decoder.layout().dtype)
+Outcome = dict[str, Tensor]
 
 
 @contextmanager
-def as_scratch(decoder: Decoder, state: State) -> Iterator[int]:
-    """Lend a state's own addresses to trial steps, and restore it afterwards. Yields how many slots they may use."""
-    slots = min(PROMPT_TOKENS, state.capacity)
-    lent = [*state.filled(slots), *state.buffers.controls()]
-    saved = [tensor.clone() for tensor in lent]
+def first_row_borrowed(state: State, tokens: int) -> Iterator[None]:
+    """In the block, only the first row is active, and picks its best token. Afterwards the state is as it was."""
+    buffers = state.padded
+    saved = [tensor.clone() for tensor in buffers.controls()]
     try:
-        for tensor in lent:
-            tensor.zero_()
-        state.buffers.active.fill_(1)
-        set_positions(decoder, state, [slots])
-        yield slots
+        with state.put_back(tokens, rows=1):
+            buffers.active.zero_()
+            buffers.marks.zero_()
+            buffers.settings.copy_(buffers.settings.new_tensor([1.0, 1, 1.0, 0.0, 1.0]))
+            buffers.uniform.fill_(0.5)
+            yield
     finally:
-        for tensor, content in zip(lent, saved, strict=True):
+        for tensor, content in zip(buffers.controls(), saved, strict=True):
             tensor.copy_(content)
 
 
-def _twin_on_noise(decoder: Decoder, state: State, slots: int, room: int) -> State:
-    """Fill a lent state with noise, up to `room` tokens from its end, and return a copy of it."""
-    buffers = state.buffers
-    generator = torch.Generator(state.layout.device).manual_seed(0)  # the user's random numbers stay untouched
-    for tensor in state.filled(slots):
-        tensor.normal_(std=0.1, generator=generator)
-    buffers.lengths.fill_(max(0, slots - room))
-    buffers.settings.copy_(buffers.settings.new_tensor([1.0, 2, 1.0, 0.0]))
-    buffers.uniform.fill_(0.999)
-    twin = _scratch(decoder, state, slots)
-    twin.copy_from(state, slots)
-    return twin
+def _outcome(logits: Sequence[Tensor], picks: Sequence[Tensor], gained: Tensor) -> Outcome:
+    """A token is compared by its logit, so that a near tie can't matter."""
+    picked = torch.cat(list(logits)).gather(1, torch.cat(list(picks)).clamp(min=0))
+    return {"logits": torch.cat(list(logits)), "tokens": picked, "lengths": gained}
 
 
-def check_verifier(verifier: Verifier, decoder: Decoder, state: State, slots: int, now: Pass, sampled: bool) -> None:
-    """Raise unless trials on a lent state, and commits of a part of each, equal the reference's plain steps."""
-    drafts, reference = verifier.drafts, replace(now, backend="reference")
-    width, rows = min(drafts.tokens.shape[1], slots), range(state.batch)
-    for replay in range(REPLAYS):
-        twin, ids = _twin_on_noise(decoder, state, slots, width), _ids(state, width + replay, decoder)[:, replay:]
-        counts = [width - (row + replay) % width for row in rows]
-        drafts.uniform.fill_(0.999)
-        logits, picks = verifier.run(ids.tolist(), [0] * state.batch, False), drafts.picks.view(state.batch, -1)
-        verifier.keep(counts)
-        for place in range(max(counts)):
-            kept = [row for row in rows if place < counts[row]]
-            active = torch.tensor([place < count for count in counts], device="cpu")
-            twin.buffers.tokens.copy_(ids[:, place, None])
-            twin.buffers.active.copy_(active)
-            expected = step(decoder, twin.buffers, reference, sampled)
-            _compare("the verifying step's logits", [logits[kept, place]], [expected[kept]], state.layout.dtype)
-            twin.buffers.active.copy_(active)
-            pick_next(logits[:, place], twin.buffers, reference, sampled)
-            if not picks[kept, place].equal(twin.buffers.tokens[kept, 0]):
-                raise Mismatch("the verifying step's tokens differ from the reference ops'")
-        if not state.buffers.lengths.equal(twin.buffers.lengths):
-            raise Mismatch("the verifying step's lengths differ from the reference ops'")
-        _compare("the verifying step's states", state.filled(slots), twin.filled(slots), state.layout.dtype)
+def step_outcome(step: Callable[[], object], state: State) -> Outcome:
+    """Each call's logits depend on the state that the call before it left."""
+    buffers, logits, picks = state.padded, [], []
+    with first_row_borrowed(state, CALLS):
+        before = buffers.lengths.clone()
+        for call in range(CALLS):
+            buffers.tokens.fill_((13 + 7919 * call) % state.layout.vocabulary)
+            buffers.active[0] = 1
+            step()
+            logits.append(buffers.logits[:1].clone())
+            picks.append(buffers.tokens[:1].clone())
+        return _outcome(logits, picks, buffers.lengths - before)
 
 
-def check_replay(replay: Replay, decoder: Decoder, state: State, slots: int, now: Pass, sampled: bool) -> None:
-    """Raise unless replays on a lent state give the reference's logits, state and tokens."""
-    buffers, twin = state.buffers, _twin_on_noise(decoder, state, slots, REPLAYS)
-    reference = replace(now, backend="reference")
-    for ids in _ids(state, min(REPLAYS, slots), decoder).split(1, dim=1):
-        for each in (buffers, twin.buffers):
-            each.tokens.copy_(ids)
-            each.active.fill_(1)
-        logits = replay()
-        expected = step(decoder, twin.buffers, reference, sampled)
-        _compare("the captured step's logits", [logits], [expected], state.layout.dtype)
-        twin.buffers.active.fill_(1)
-        pick_next(logits, twin.buffers, reference, sampled)  # from the same logits, so that a near tie can't matter
-        if not (buffers.tokens.equal(twin.buffers.tokens) and buffers.lengths.equal(twin.buffers.lengths)):
-            raise Mismatch("the captured step's tokens or lengths differ from the reference ops'")
-    _compare("the captured step's states", state.filled(slots), twin.filled(slots), state.layout.dtype)
+def verifier_outcome(verifier: Verifier, state: State) -> Outcome:
+    width, logits, picks = verifier.drafts.tokens.shape[1], [], []
+    with first_row_borrowed(state, CALLS * width):
+        before = state.padded.lengths.clone()
+        for call in range(CALLS):
+            ids = [(13 + 7919 * (call + place)) % state.layout.vocabulary for place in range(width)]
+            logits.append(verifier.run([ids], [0], uniform=0.5)[0].clone())
+            picks.append(verifier.drafts.picks[:width].clone())
+            verifier.keep([width - call % width])
+        return _outcome(logits, picks, state.padded.lengths - before)
+
+
+def compare(actual: Outcome, expected: Outcome, dtype: torch.dtype) -> None:
+    """An opaque step is exact. The limit leaves room for how Inductor rounds within traced modules."""
+    limit = 0.01 if dtype == torch.float32 else 0.2
+    for name, theirs in expected.items():
+        error = error_of(actual[name], theirs)
+        if not error <= (limit if theirs.is_floating_point() else 0):
+            raise Mismatch(f"its {name} differ from the eager step's by {error:.0%}")
+
+
+def expects_graph(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def prove(captures: Sequence[Capture], device: torch.device) -> None:
+    """Torch can leave a function uncompiled, or give up on its graph, without a word."""
+    if not all(capture.compiled for capture in captures):
+        raise RuntimeError(
+            "torch ran the step without compiling it, as it does under set_stance or TORCHDYNAMO_DISABLE"
+        )
+    if expects_graph(device) and not all(capture.replayed for capture in captures):
+        raise RuntimeError("its third call still ran the ops' Python, not a graph; TORCH_LOGS=perf_hints may show why")

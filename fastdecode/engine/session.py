@@ -7,10 +7,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from fastdecode.blocks.base import Pass
 from fastdecode.cache.layout import Layout, bucket
 from fastdecode.cache.pool import Pool
 from fastdecode.cache.state import State
 from fastdecode.engine.engine import Engine
+from fastdecode.engine.kernelcheck import Shape
 from fastdecode.engine.prefill import prefill, set_positions
 from fastdecode.engine.step import plain_modes
 from fastdecode.engine.verify import Verifier
@@ -111,6 +113,10 @@ class Session:
     def feed(self, engine: Engine, inputs: Tensor, real: Tensor, keep: int = 1) -> Tensor:
         """As `prefill`, but a single column of ids goes through the captured step. The logits are the caller's."""
         lengths = [length + count for length, count in zip(self.lengths, real.sum(1).tolist(), strict=True)]
+
+        def pass_for(columns: int) -> Pass:
+            return engine.checked(Shape(state.batch, columns, keep, state.capacity))
+
         with plain_modes(self.layout.device):
             state = self.reserve(max(lengths))
             set_positions(engine.decoder, state, lengths)
@@ -124,6 +130,6 @@ class Session:
                 logits = engine.step(state, sampled=False)[:, None].clone()
             else:
                 inputs = inputs.to(self.layout.device)
-                logits = prefill(engine.decoder, state, engine.now, inputs, real, keep, whole=engine.hooked)
+                logits = prefill(engine.decoder, state, pass_for, inputs, real, keep, whole=engine.hooked)
             self.lengths, self.interrupted = lengths, False
         return logits

@@ -77,7 +77,7 @@ def chain(
                 accept(row, picks if rows[row] else [], [])
             return
         verifier = engine.verifier(session.state, width_for(max(map(len, rows))), rules.sampled)
-        verifier.run(rows, [rules.min_new_tokens - len(tokens) for tokens in made], rules.sampled)
+        verifier.run(rows, [rules.min_new_tokens - len(tokens) for tokens in made], None if rules.sampled else 0)
         counts = [accept(row, picks[: len(rows[row])], drafts[row]) for row, picks in enumerate(verifier.picks())]
         session.keep(verifier, counts)
         engine.report.note_drafts(sum(map(len, drafts)), sum(count - 1 for count in counts if count))
@@ -114,7 +114,7 @@ class Lookahead:
             place = max(self._counts)
             if all(row[place : place + 1] == [t] for row, t, on in zip(self._rows, tokens, real, strict=True) if on):
                 self._counts = [count + on for count, on in zip(self._counts, real, strict=True)]
-                return self._verifier.results[0][:, place].clone()
+                return self._verifier.logits[:, place].clone()
         self.settle()
         engine, session = self._engine, self._session
         with plain_modes(engine.layout.device):
@@ -126,7 +126,7 @@ class Lookahead:
             if width == 1:
                 return _one_step(engine, session, self._rows, False).clone()
             self._verifier = engine.verifier(session.state, width_for(width), False)
-            return self._verifier.run(self._rows, None, False)[:, 0].clone()
+            return self._verifier.run(self._rows, None)[:, 0].clone()
 
     def settle(self) -> None:
         verifier, self._verifier = self._verifier, None

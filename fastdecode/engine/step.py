@@ -10,18 +10,19 @@ from fastdecode.blocks.base import Pass
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.cache.state import Buffers
 from fastdecode.ops.pick import pick
+from fastdecode.ops.pointwise import copy
 
 
-def step(decoder: Decoder, buffers: Buffers, now: Pass, sampled: bool) -> Tensor:
-    """Take in `buffers.tokens` for the active rows, replace them with the next ones, and return the logits."""
+def step(decoder: Decoder, buffers: Buffers, now: Pass, sampled: bool) -> None:
+    """Take in `buffers.tokens` for the active rows, fill `buffers.logits`, and pick the next tokens."""
     hidden = decoder.run(decoder.embed(buffers.tokens, now), buffers, buffers.active, now)
     logits = decoder.logits(hidden, now)[:, 0]
+    copy(buffers.logits, logits, now.backend)
     pick_next(logits, buffers, now, sampled)
-    return logits
 
 
 def pick_next(logits: Tensor, buffers: Buffers, now: Pass, sampled: bool) -> None:
-    ending = (buffers.active, buffers.lengths, buffers.stops, buffers.min_lengths)
+    ending = (buffers.active, buffers.lengths, buffers.min_lengths, buffers.marks)
     pick(buffers.tokens, logits, *ending, buffers.settings, buffers.uniform if sampled else None, now.backend)
 
 

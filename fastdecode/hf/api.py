@@ -121,6 +121,7 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
         prompt = torch.zeros(batch, min(WARM_PROMPT, length), dtype=torch.int64, device="cpu")
         first_pick(engine, session, session.feed(engine, prompt, prompt == 0)[:, 0], Rules())
         with plain_modes(engine.layout.device):
+            engine.tune(state)
             for sampled in (False, True):
                 engine.capture(state, sampled)
     return model

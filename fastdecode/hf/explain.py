@@ -7,11 +7,29 @@ from typing import Any
 
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Plain
+from fastdecode.engine.capture import Eager
 from fastdecode.errors import Obstacle
 from fastdecode.hf.runtime import Runtime
 from fastdecode.native import library
 
 _PACKINGS = {"table4": "bitsandbytes 4-bit", "nested4": "bitsandbytes 4-bit with nested scales"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One captured step."""
+
+    batch: int  # its bucket of rows
+    capacity: int
+    width: int  # tokens a row: more than one where it verifies drafts
+    sampled: bool
+    method: str
+    graph: bool  # its latest call ran none of the ops' Python
+
+    def __str__(self) -> str:
+        kind = ("sampled" if self.sampled else "greedy") + (f", {self.width} tokens" if self.width > 1 else "")
+        how = f"CUDA graph, by {self.method}" if self.graph else self.method
+        return f"batch {self.batch}, capacity {self.capacity:,}, {kind}: {how}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +44,10 @@ class Explanation:
     prefix_bytes: int = 0  # in snapshots
     reused_tokens: int = 0  # of prompts, which came from snapshots
     text: str = ""
+    steps: tuple[Step, ...] = ()
+    picks: dict[str, int] = field(default_factory=dict)  # calls whose tokens were picked "in the step" or "on the host"
+    seconds: dict[str, float] = field(default_factory=dict)  # spent so far on each phase of getting ready
+    tracebacks: dict[str, str] = field(default_factory=dict)  # for each cause of a fallback that was an error
 
     def __repr__(self) -> str:
         return self.text
@@ -58,7 +80,8 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
     if runtime is None:
         return Explanation(text=f"fastdecode: this {type(model).__name__} is not patched")
     report, backend, cache_bytes, prefix_bytes = runtime.report, None, 0, 0
-    rows = []
+    rows: list[tuple[str, str]] = []
+    steps: list[Step] = []
     try:
         engine = runtime.engine(model)
     except (Obstacle, RuntimeError) as obstacle:
@@ -73,10 +96,16 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
             prefix_bytes = engine.prefixes.nbytes
             held = f"{len(engine.prefixes)} snapshots in {prefix_bytes:,} of {engine.prefixes.budget:,} bytes"
             rows.append(("prefixes", f"{held}; {report.reused_tokens:,} tokens reused"))
-        for state, captures in list(engine.captures.items()):
-            for (width, sampled), capture in list(captures.items()):
-                kind = ("sampled" if sampled else "greedy") + (f", {width} tokens" if width > 1 else "")
-                rows.append(("step", f"batch {state.batch}, capacity {state.capacity:,}, {kind}: {capture.method}"))
+        for state, by_kind in list(engine.captures.items()):
+            for (width, sampled), captures in list(by_kind.items()):
+                method = captures[0].method if all(each.compiled for each in captures) else Eager.method
+                graph = all(each.replayed for each in captures)
+                steps.append(Step(state.bucket, state.capacity, width, sampled, method, graph))
+        rows += [("step", str(step)) for step in steps]
+    if report.picks:
+        rows.append(("tokens picked", ", ".join(f"{where} ({count}×)" for where, count in report.picks.items())))
+    if spent := [f"{phase} {seconds:.1f} s" for phase, seconds in report.seconds.items() if seconds >= 0.05]:
+        rows.append(("getting ready", ", ".join(spent)))
     rows.append(("captures", f"{report.captures}, of which {runtime.programs.compilations} compiled"))
     rows.append(("cache", f"{cache_bytes:,} bytes kept between calls"))
     acceptance = report.accepted_tokens / report.drafted_tokens if report.drafted_tokens else None
@@ -88,5 +117,19 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
     ]
     rows += [("missing", reason) for reason in _missing()]
     text = "\n".join([f"fastdecode: {type(model).__name__}", *(f"  {label:<18}{value}" for label, value in rows)])
-    counts = (report.captures, runtime.programs.compilations, cache_bytes, report.fast_calls)
-    return Explanation(backend, *counts, dict(report.fallbacks), acceptance, prefix_bytes, report.reused_tokens, text)
+    return Explanation(
+        backend=backend,
+        captures=report.captures,
+        compilations=runtime.programs.compilations,
+        cache_bytes=cache_bytes,
+        fast_calls=report.fast_calls,
+        fallbacks=dict(report.fallbacks),
+        acceptance=acceptance,
+        prefix_bytes=prefix_bytes,
+        reused_tokens=report.reused_tokens,
+        text=text,
+        steps=tuple(steps),
+        picks=dict(report.picks),
+        seconds=dict(report.seconds),
+        tracebacks=dict(report.tracebacks),
+    )

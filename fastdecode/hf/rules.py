@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from torch import Tensor
 from transformers import generation as stock
 
 from fastdecode.engine.loop import Rules
@@ -35,18 +36,23 @@ def are_stop_strings(criteria: Any) -> bool:
     return all(type(each) is stock.StopStringCriteria for each in criteria)
 
 
-def as_rules(processors: Any, sampled: bool, stops: tuple[int, ...], prompt_columns: int) -> Rules | None:
+def as_rules(processors: Any, sampled: bool, stops: tuple[int, ...], prompt: Tensor) -> Rules | None:
     """Rules with the effect of `processors`, or None if they have to run on the host."""
     settings: dict[str, Any] = {}
     allowed, min_new_tokens = list(_WARPERS) if sampled else [], 0
     for each in processors:
         kind = type(each)
         if kind in (stock.MinLengthLogitsProcessor, stock.MinNewTokensLengthLogitsProcessor):
-            if settings or tuple(sorted(set(each.eos_token_id.flatten().tolist()))) != stops:
+            if settings.keys() & _WARPERS.values() or tuple(sorted(set(each.eos_token_id.flatten().tolist()))) != stops:
                 return None
             whole = kind is stock.MinLengthLogitsProcessor
             columns = each.min_length if whole else each.prompt_length_to_skip + each.min_new_tokens
-            min_new_tokens = max(min_new_tokens, columns - prompt_columns)
+            min_new_tokens = max(min_new_tokens, columns - prompt.shape[1])
+        elif kind is stock.RepetitionPenaltyLogitsProcessor:
+            ignored = 0 if each.prompt_ignore_length is None else each.prompt_ignore_length
+            if settings or not isinstance(ignored, int) or not 0 <= ignored <= prompt.shape[1]:
+                return None
+            settings = {"repetition_penalty": each.penalty, "penalised": prompt[:, ignored:]}
         elif kind in allowed:
             if getattr(each, "filter_value", -math.inf) != -math.inf or getattr(each, "min_tokens_to_keep", 1) != 1:
                 return None

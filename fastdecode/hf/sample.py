@@ -66,6 +66,7 @@ class Sampler:
         fixed_positions = not engine.decoder.stretches(session.longest + request.budget - 1)
         drafter = self._drafter(fixed_positions)
         rules = self._rules() if fixed_positions and (not drafter or self._rows_are_independent()) else None
+        engine.report.picks["on the host" if rules is None else "in the step"] += 1
         if rules is None:
             source = self._hosted(logits, drafter)
         elif drafter:
@@ -92,7 +93,7 @@ class Sampler:
         """The rules under which the device can go from token to token by itself, if it can."""
         if self.scores is not None or self.logits is not None:
             return None
-        return recognise.as_rules(self.processors, self.sampled, self.stops, self.transcript.ids.shape[1])
+        return recognise.as_rules(self.processors, self.sampled, self.stops, self.transcript.ids)
 
     def _drafter(self, fixed_positions: bool) -> Drafter | None:
         engine, ledger = self.request.engine, self.request.cache._ledger

@@ -135,6 +135,7 @@ def patched_class(stock: Any) -> type:
         if request is None:
             return stock._beam_search(*arguments, **model_kwargs)
         generation_config.use_cache = True
+        runtime_of(self).report.picks["on the host"] += 1
         with request.serving(self):
             output = stock._beam_search(
                 *arguments, **(model_kwargs | {name: None, inputs.CACHE_FIELD: request.cache, "use_cache": True})

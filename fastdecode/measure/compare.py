@@ -9,7 +9,7 @@ import torch
 from fastdecode.engine.capture import Taped
 from fastdecode.engine.session import Session
 from fastdecode.engine.step import plain_modes
-from fastdecode.hf.api import patch, unpatch
+from fastdecode.hf.api import patch, unpatch, warmup
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.measure.bandwidth import step_bytes
 from fastdecode.measure.memory import peak_bytes, reset_peak
@@ -30,6 +30,8 @@ def measure(model: Any, system: str, case: Case, bandwidth: float, runs: int, ba
     kwargs = {"cache_implementation": "static"} if system == STOCK_COMPILED else {}  # on a GPU, generate then compiles
     if system == FASTDECODE:
         patch(model, backend=backend, strict=True)
+        if model.device.type == "cuda":  # only `warmup` tunes
+            warmup(model, [case.batch], case.prompt + case.new)
     else:
         unpatch(model)
     reset_peak(model.device)
@@ -58,9 +60,9 @@ def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) 
     calls: dict[str, int] = defaultdict(int)
     seconds: dict[str, float] = defaultdict(float)
     with plain_modes(model.device):
-        state.buffers.stops.zero_()
+        state.buffers.marks.zero_()
         state.buffers.active.fill_(1)
-        replay = engine.capture(state, sampled=False).replay
+        replay = engine.capture(state, sampled=False)
         replay()
         if isinstance(replay, Taped):
             for name, time in (entry for _ in range(steps) for entry in replay.tape.profile()):

@@ -3,10 +3,13 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,8 +18,32 @@ from fastdecode.native import library
 BACKENDS = ("auto", "triton", "native", "reference")
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Observer = Callable[[Callable[..., Any], dict[str, Any], Sequence[str]], Any]
 
 _namespace = torch.library.Library("fastdecode", "DEF")
+
+
+class _Calls(threading.local):
+    count = 0
+    observer: Observer | None = None
+
+
+_calls = _Calls()
+
+
+def calls_so_far() -> int:
+    """How often this thread has run an op's Python. Replaying a graph runs none."""
+    return _calls.count
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """In the block, this thread's op calls go to observer(op, its arguments by name, the names that it mutates)."""
+    _calls.observer = observer
+    try:
+        yield
+    finally:
+        _calls.observer = None
 
 
 def register(*, fake: Callable[..., object], mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
@@ -26,9 +53,16 @@ def register(*, fake: Callable[..., object], mutates: tuple[str, ...] = ()) -> C
     """
 
     def decorate(function: Function) -> Function:
+        def call(*arguments: object, **keywords: object) -> object:
+            _calls.count += 1
+            if _calls.observer is None:
+                return function(*arguments, **keywords)
+            named = inspect.signature(function).bind(*arguments, **keywords).arguments
+            return _calls.observer(function, named, mutates)
+
         name = function.__name__
         _namespace.define(name + torch.library.infer_schema(function, mutates_args=mutates))
-        _namespace.impl(name, function, "CompositeExplicitAutograd")
+        _namespace.impl(name, call, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fastdecode::{name}", fake, lib=_namespace)
         return cast(Function, getattr(torch.ops.fastdecode, name).default)
 

@@ -1,33 +1,24 @@
 """The step under torch.compile, on a CPU."""
 
+import os
+import subprocess
+import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 import fastdecode
-from fastdecode.engine import compiled, verify
-from fastdecode.engine import step as step_module
-from tests.models import assert_matches_oracle, generate, pair, prompts
+from fastdecode.engine import compiled, graph_thread
+from fastdecode.ops import pointwise
+from tests.models import assert_matches_oracle, cache_of, generate, next_turn, pair, prompts, with_foreign_head
 from tests.support import TRITON
 
 
 def graphs():
     return counters["stats"]["unique_graphs"]
-
-
-@pytest.fixture
-def traced(monkeypatch):
-    """Dynamo with no Inductor behind it, which is quick. Yields the graphs that it captures."""
-    captured, compile_for_real = [], torch.compile
-
-    def compile_eagerly(function, *, mode, **options):
-        assert mode == "reduce-overhead" and options["fullgraph"]
-        return compile_for_real(function, backend=lambda graph, _: captured.append(graph) or graph, **options)
-
-    monkeypatch.setattr(torch, "compile", compile_eagerly)
-    return captured
 
 
 @pytest.mark.parametrize("name", ["nemotron_h", "mistral", "falcon_alibi"])
@@ -54,23 +45,113 @@ def test_sampling_in_the_graph_equals_the_eager_step():
     assert fastdecode.explain(model).compilations == 1
 
 
-@pytest.mark.parametrize("backend", [TRITON])
-def test_triton_kernels_inside_the_graph(backend, traced, monkeypatch):
-    monkeypatch.setattr("fastdecode.engine.selfcheck.PROMPT_TOKENS", 9)
-    model, stock = pair("nemotron_h", backend=backend, compile=True)
-    batch = prompts(4)
-    assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
-    assert len(traced) == 1
+def ops_in(graph):
+    return [str(node.target) for node in graph.graph.nodes if node.op == "call_function"]
 
 
-def test_weights_are_inputs_and_never_constants(traced):
+@pytest.mark.parametrize("layers", [1, 6])
+def test_torch_sees_one_op_whatever_the_depth(layers, traced):
+    generate(pair("llama", {"num_hidden_layers": layers}, compile=True)[0], prompts(4), 3)
+    assert list(map(ops_in, traced)) == [["fastdecode.run_step.default"]]
+
+
+def test_a_foreign_module_is_traced_with_weights_as_inputs(traced):
     model, stock = pair("llama", compile=True)
-    generate(model, prompts(4), 3)
+    generate(with_foreign_head(model), prompts(4), 3)
+    assert "fastdecode.attention.default" in ops_in(traced[0]) and "torch.compile, traced" in fastdecode.explain(model)
     assert not [node for node in traced[0].graph.nodes if node.op == "get_attr"]
     _, stock = pair("llama", {"seed": 1})
     model.load_state_dict(stock.state_dict(), assign=True)
     assert_matches_oracle(generate(model, prompts(4), output_logits=True), stock, prompts(4)["attention_mask"])
     assert len(traced) == 1
+
+
+def test_a_traced_step_with_drafts_and_experts_through_inductor():
+    model, stock = pair("nemotron_h_experts", {"hybrid_override_pattern": "ME"}, compile=True)
+    output = generate(with_foreign_head(model), prompts(5), 5, assistant_model=model)
+    assert_matches_oracle(output, stock, prompts(5)["attention_mask"])
+    assert "tokens: torch.compile, traced" in fastdecode.explain(model)
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+@pytest.mark.parametrize("foreign", [False, True], ids=["opaque", "traced"])
+def test_explain_says_cuda_graph_once_a_replay_has_run_no_python(backend, foreign):
+    from bench.rehearsal.graphs import stand_in_graphs
+
+    model, stock = pair("nemotron_h", {"hybrid_override_pattern": "M*"}, backend=backend, compile=True)
+    with stand_in_graphs():
+        generate(with_foreign_head(model) if foreign else model, prompts(4), 1)
+        assert "CUDA graph" not in fastdecode.explain(model)
+        assert_matches_oracle(generate(model, prompts(4), 4), stock, prompts(4)["attention_mask"])
+        assert "greedy: CUDA graph, by torch.compile" in fastdecode.explain(model)
+        with torch.compiler.set_stance("force_eager"):
+            generate(model, prompts(4), 2)
+        assert "greedy: eager" in fastdecode.explain(model)
+
+
+def test_compiled_code_without_a_graph_is_no_pass_on_a_gpu(traced, monkeypatch):
+    model, _ = pair("llama", compile=True)
+    generate(model, prompts(4), 2)
+    assert "CUDA graph" not in fastdecode.explain(model)
+    monkeypatch.setattr("fastdecode.engine.selfcheck.expects_graph", lambda device: True)
+    with pytest.raises(RuntimeError, match="third call still ran the ops' Python"):
+        generate(model, prompts(4, 4), 2)
+    assert "CUDA graph" not in fastdecode.explain(model)
+
+
+def test_a_step_that_torch_leaves_uncompiled_is_noticed():
+    model, _ = pair("llama", compile=True)
+    with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="without compiling it"):
+        generate(model, prompts(4), 2)
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_the_first_token_does_not_wait_for_capture(ahead, traced, monkeypatch):
+    chain = fastdecode.engine.loop.chain
+    monkeypatch.setattr("fastdecode.engine.loop.chain", lambda *arguments: chain(*arguments[:-1], ahead))
+    captured = []
+    streamer = mock.Mock(put=lambda tokens: captured.append(len(traced)))
+    generate(pair("llama", compile=True)[0], prompts(4), 3, streamer=streamer)
+    assert captured == [0, 0, 1, 1]  # the prompt, and three tokens
+
+
+@pytest.mark.parametrize("name", ["nemotron_h_experts", "mistral"])
+def test_batch_sizes_share_a_bucket(name, traced):
+    model, stock = pair(name, compile=True)
+    for rows in (8, 5, 7):
+        batch = prompts(*range(2, 2 + rows))
+        assert_matches_oracle(generate(model, batch, 9), stock, batch["attention_mask"])
+    assert len(traced) == 1 and [step.batch for step in fastdecode.explain(model).steps] == [8]
+    first = generate(model, batch, 4, assistant_model=stock)
+    assert len(cache_of(first).layers[0].states.popitem()[1]) == 7
+    batch = next_turn(first.sequences, batch["attention_mask"], *[3] * 7)
+    assert_matches_oracle(generate(model, batch, past_key_values=cache_of(first)), stock, batch["attention_mask"])
+
+
+def test_importing_torchs_graphs_leaves_them_to_the_callers_thread():
+    """In torch 2.11, only the thread that imports them can use them."""
+    program = """
+import torch
+from fastdecode.engine import graph_thread
+use = lambda: torch._inductor.cudagraph_trees.get_container(0)
+graph_thread.run(use, torch.device("cpu"))
+use()
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_replay_waits_for_those_on_another_stream(monkeypatch):
+    log = mock.Mock()
+    streams = iter([log.a, log.a, log.b, log.a])
+    monkeypatch.setattr(graph_thread, "_latest_streams", {})
+    monkeypatch.setattr(graph_thread, "_current_stream", lambda device: next(streams))
+    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: None)
+    for _ in range(4):
+        graph_thread.run(log.replay, torch.device("cpu"))
+    call = mock.call
+    waits = [call.b.wait_stream(log.a), call.replay(), call.a.wait_stream(log.b), call.replay()]
+    assert log.mock_calls == [call.replay(), call.replay(), *waits]
 
 
 def test_the_callers_thread_and_modes_cause_no_recompilation(traced):
@@ -91,12 +172,14 @@ def test_the_callers_thread_and_modes_cause_no_recompilation(traced):
     assert len(traced) == 1
 
 
-def test_many_shapes_never_reach_the_recompile_limit_and_change_no_setting(traced):
+@pytest.mark.parametrize("foreign", [False, True], ids=["opaque", "traced"])
+def test_many_shapes_never_reach_the_recompile_limit_and_change_no_setting(foreign, traced):
     settings = (torch._dynamo.config.get_config_copy(), torch._inductor.config.get_config_copy())
     model, _ = pair("llama", {"num_hidden_layers": 1}, compile=True)
-    sizes = range(1, torch._dynamo.config.recompile_limit + 3)
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96]
+    assert len(sizes) > torch._dynamo.config.recompile_limit
     for size in sizes:
-        generate(model, prompts(*[2] * size), 2)
+        generate(with_foreign_head(model) if foreign else model, prompts(*[2] * size), 2)
     assert len(traced) == len(sizes)
     assert settings == (torch._dynamo.config.get_config_copy(), torch._inductor.config.get_config_copy())
 
@@ -105,15 +188,17 @@ def broken_compiler(*args, **kwargs):
     raise RuntimeError("no compiler today")
 
 
-def forgets_to_advance(decoder, buffers, now, sampled):
-    logits = step_module.step(decoder, buffers, now, sampled)
-    buffers.lengths.sub_(1)
-    return logits
+def stale_from_the_third_call(self, run=compiled.Opaque.run_here):
+    self.calls = getattr(self, "calls", 0) + 1
+    return self.calls >= 3 or run(self)
 
 
 @pytest.mark.parametrize(
     ("target", "fault", "cause"),
-    [((torch, "compile"), broken_compiler, "no compiler today"), ((compiled, "step"), forgets_to_advance, "differ")],
+    [
+        ((torch, "compile"), broken_compiler, "no compiler today"),
+        ((compiled.Opaque, "run_here"), stale_from_the_third_call, "differ"),
+    ],
 )
 def test_a_failed_or_wrong_capture_warns_once_and_stays_right(target, fault, cause, traced, monkeypatch):
     monkeypatch.setattr(*target, fault)
@@ -123,35 +208,23 @@ def test_a_failed_or_wrong_capture_warns_once_and_stays_right(target, fault, cau
             assert_matches_oracle(generate(model, batch, output_logits=True), stock, batch["attention_mask"])
     assert len([each for each in caught if "fastdecode" in str(each.message)]) == 1
     assert cause in fastdecode.explain(model)
-    with pytest.raises(RuntimeError, match=cause):
+    (kept,) = fastdecode.explain(model).tracebacks.values()
+    assert kept.startswith("Traceback") and cause in kept
+    with pytest.raises(RuntimeError, match=cause) as raised:
         generate(fastdecode.patch(model, compile=True, strict=True), prompts(7))
+    assert cause in str(raised.value.__cause__)
 
 
 def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, monkeypatch):
-    right = verify.trial
+    def spoilt(into, x, backend):
+        pointwise.copy(into, x, backend)
+        if compiled._running:
+            into[:, 1:].neg_()
 
-    def spoilt(*arguments):
-        logits, *pending = right(*arguments)
-        return [torch.cat([logits[:, :1], -logits[:, 1:]], dim=1), *pending]
-
-    monkeypatch.setattr(
-        verify, "trial_into", lambda *a: [to.copy_(x) for to, x in zip(a[5], spoilt(*a[:5]), strict=True)]
-    )
-    monkeypatch.setattr(compiled.Program, "_renew", lambda self: setattr(self, "_compiled", self._function))
+    monkeypatch.setattr("fastdecode.engine.verify.copy", spoilt)
     model, stock = pair("nemotron_h", compile=True, strict=False)
-    with pytest.warns(UserWarning, match="verifying step's logits differ"):
+    with pytest.warns(UserWarning, match="verifying step's capture .* logits differ"):
         output = generate(model, prompts(7), assistant_model=model, output_logits=True)
     assert_matches_oracle(output, stock, prompts(7)["attention_mask"])
     kept = generate(model, prompts(3, 5))
     assert kept and "batch 2, capacity 256, greedy: torch.compile" in fastdecode.explain(model)
-
-
-@pytest.mark.parametrize("backend", [TRITON])
-def test_a_wrong_kernel_is_caught_before_the_prompt(backend, traced, monkeypatch):
-    monkeypatch.setattr("fastdecode.engine.selfcheck.PROMPT_TOKENS", 9)
-    monkeypatch.setattr("fastdecode.kernels.conv.conv", lambda x, *rest: x.contiguous())
-    model, stock = pair("nemotron_h", backend=backend, compile=True, strict=False)
-    with pytest.warns(UserWarning, match="Triton kernels failed their check"):
-        output = generate(model, prompts(7), output_logits=True)
-    assert_matches_oracle(output, stock, prompts(7)["attention_mask"])
-    assert fastdecode.explain(model).backend == "reference"

@@ -21,6 +21,7 @@ from tests.models import (
     prompts,
     relative_error,
 )
+from tests.support import NATIVE, TRITON
 
 
 class Collector(BaseStreamer):
@@ -83,6 +84,27 @@ def test_scores_and_logits_are_stocks():
     ours, theirs = (generate(each, prompts(6, 2), **settings) for each in (model, stock))
     for kind in ("scores", "logits"):
         assert relative_error(torch.stack(ours[kind]), torch.stack(theirs[kind])) < 5e-4
+
+
+@pytest.mark.parametrize("backend", [NATIVE, "reference", TRITON])
+@pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafts"])
+def test_the_repetition_penalty_is_applied_in_the_step(backend, drafts):
+    model, stock = pair("llama", {"num_hidden_layers": 1}, backend=backend)
+    batch, steps = prompts(8, 3), 5 if backend == "triton" else 40
+    for penalty in (1.7, 0.6):
+        settings = {"repetition_penalty": penalty, "max_new_tokens": steps, "min_new_tokens": 3, "eos_token_id": 9}
+        expected = stock.generate(**batch, **settings, use_cache=False)
+        assert model.generate(**batch, **settings, assistant_model=stock if drafts else None).equal(expected)
+    assert not expected.equal(stock.generate(**batch, **(settings | {"repetition_penalty": 1.0})))
+    assert fastdecode.explain(model).picks == {"in the step": 2}
+
+
+def test_explain_says_where_tokens_are_picked():
+    model, _ = pair("llama")
+    generate(model, prompts(4), do_sample=True, repetition_penalty=1.05, top_p=0.8, top_k=20, temperature=0.7)
+    assert "in the step (1×)" in fastdecode.explain(model) and "on the host" not in fastdecode.explain(model)
+    generate(model, prompts(4), logits_processor=[PreferEven()])
+    assert fastdecode.explain(model).picks == {"in the step": 1, "on the host": 1}
 
 
 def test_guidance():

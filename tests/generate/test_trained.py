@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, MistralConfig, Tex
 
 import fastdecode
 from tests.models import assert_matches_oracle, expected_logits, generate
-from tests.support import smollm2
+from tests.support import TRITON, smollm2
 
 pytestmark = pytest.mark.download
 QUESTION = [{"role": "user", "content": "Tell me a long story about a lighthouse."}]
@@ -39,6 +39,22 @@ def test_stocks_greedy_text(model, stock, chat):
     expected = stock.generate(**chat, max_new_tokens=100)
     assert expected.shape[1] == chat["input_ids"].shape[1] + 100
     assert model.generate(**chat, max_new_tokens=100).equal(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [TRITON])
+def test_stocks_tokens_through_the_triton_kernels_in_the_compiled_step(backend, stock, tokenizer, monkeypatch):
+    """The interpreter's time goes by programs, so each takes more rows of a weight than it would on a GPU."""
+    from fastdecode.kernels import linear
+
+    choose = linear._choose
+    monkeypatch.setattr(linear, "_choose", lambda *call: (tiling := choose(*call)) and tiling._replace(outputs=512))
+    inputs = tokenizer("The capital of France is", return_tensors="pt")
+    model = fastdecode.patch(copy.deepcopy(stock), backend=backend, compile=True, strict=True)
+    settings = {"max_new_tokens": 6, "repetition_penalty": 1.1}
+    assert model.generate(**inputs, **settings).equal(stock.generate(**inputs, **settings))
+    report = fastdecode.explain(model)
+    assert (report.backend, report.picks, report.steps[0].method) == ("triton", {"in the step": 1}, "torch.compile")
 
 
 def test_bfloat16_is_no_further_from_the_oracle_than_stock(stock, chat):

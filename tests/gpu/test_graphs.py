@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import fastdecode
-from tests.models import EVERY_FAMILY, STATE_KINDS, assert_matches_oracle, build, generate, pair, prompts
+from tests.models import (
+    EVERY_FAMILY,
+    STATE_KINDS,
+    assert_matches_oracle,
+    build,
+    generate,
+    pair,
+    prompts,
+    with_foreign_head,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +37,33 @@ def test_every_family_in_one_graph(name):
     check(model, stock, prompts(37, 1, 14))
     check(model, stock, prompts(3, 9, 1))
     report = fastdecode.explain(model)
-    assert report.backend == "triton" and report.compilations == 1 and "torch.compile" in report
+    assert report.backend == "triton" and report.compilations == 1 and "CUDA graph, by torch.compile" in report
+
+
+def test_a_foreign_module_is_traced_into_the_graph():
+    model, stock = on_gpu("nemotron_h")
+    check(with_foreign_head(model), stock, prompts(9, 2))
+    assert "CUDA graph, by torch.compile, traced" in fastdecode.explain(model)
+
+
+def test_others_can_still_use_reduce_overhead():
+    check(*on_gpu("llama"), prompts(4))
+    double, x = torch.compile(lambda x: 2 * x, mode="reduce-overhead"), torch.ones(4, device="cuda")
+    assert [double(x).sum().item() for _ in range(3)] == [8, 8, 8]
+
+
+def test_callers_on_their_own_streams():
+    model, stock = on_gpu("nemotron_h")
+
+    def call(seed):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            output = generate(model, prompts(9, seed=seed), 60)
+            torch.cuda.current_stream().synchronize()
+            return output
+
+    with ThreadPoolExecutor(4) as pool:
+        for output in pool.map(call, range(8)):
+            assert_matches_oracle(output, stock, prompts(9)["attention_mask"])
 
 
 def test_any_thread_may_call_and_results_outlive_later_calls():
@@ -66,9 +101,9 @@ def test_sampling_repeats_under_a_seed():
 def test_a_plain_graph_stands_in_when_compiling_fails(monkeypatch):
     monkeypatch.setattr(torch, "compile", None)
     model, stock = on_gpu("nemotron_h", strict=False)
-    with pytest.warns(UserWarning, match="a plain CUDA graph"):
+    with pytest.warns(UserWarning, match="falling back to torch.cuda.graph"):
         check(model, stock, prompts(9, 2))
-    assert "greedy: CUDA graph" in fastdecode.explain(model)
+    assert "greedy: CUDA graph, by torch.cuda.graph" in fastdecode.explain(model)
 
 
 @pytest.mark.parametrize("name", STATE_KINDS)

@@ -10,28 +10,28 @@ from fastdecode.engine.step import step
 
 
 def visits_the_host(decoder, buffers, now, sampled):
-    return (step(decoder, buffers, now, sampled).cpu() + 1).cuda().softmax(-1)
+    step(decoder, buffers, now, sampled)
+    buffers.uniform.copy_((buffers.logits.cpu() + 1).cuda().softmax(-1)[:, 0])
 
 
 def copies_a_state(decoder, buffers, now, sampled):
     state = buffers.layers[0]["ssm"]
     before = state.clone()
-    logits = step(decoder, buffers, now, sampled)
+    step(decoder, buffers, now, sampled)
     state.add_(before)
-    return logits
 
 
 def main():
     plants = {
-        "sound": ("step", step),
-        "partitions": ("step", visits_the_host),
-        "copies state": ("step", copies_a_state),
-        "aren't static": ("mark_static", lambda *_: None),
+        "sound": ("greedy", inductor, "step", step),
+        "partitions": ("greedy", inductor, "step", visits_the_host),
+        "copies state": ("greedy", inductor, "step", copies_a_state),
+        "aren't static": ("opaque", compiled, "mark_static", lambda *_: None),
     }
     findings = {}
-    for name, plant in plants.items():
-        with mock.patch.object(compiled, *plant):
-            findings[name] = inductor.faults(inductor.lower(toy("mamba2-130m")))
+    for name, (part, *plant) in plants.items():
+        with mock.patch.object(*plant):
+            findings[name] = inductor.faults(inductor.lower(toy("mamba2-130m"), part))
     print(json.dumps(findings))
 
 

@@ -13,7 +13,6 @@ import torch
 
 pytest.importorskip("triton")
 
-from bench import report
 from bench.rehearsal import launches, replay
 from bench.rehearsal.models import shallow, toy, unwritten_decoder
 from fastdecode import families
@@ -58,6 +57,17 @@ def test_a_launch_too_many_is_found(batch):
     assert "Mamba2 takes 6 launches" in launches.count(decoder, batch)[1][0]
 
 
+def test_a_loose_torch_op_is_found_between_our_ops_and_inside_one(monkeypatch):
+    decoder = unwritten_decoder(toy("Nemotron-3-Nano-30B-A3B"), torch.bfloat16, "cpu")
+    assert launches.loose_ops(decoder, 1) == launches.loose_ops(decoder, 64) == launches.loose_ops(decoder, 2, 4) == []
+    monkeypatch.setattr("fastdecode.blocks.moe.cast", lambda x, dtype, backend: x.to(dtype))
+    monkeypatch.setattr("fastdecode.kernels.conv.conv", lambda x, *_: x.sort().values)
+    assert [fault.split()[3] for fault in launches.loose_ops(decoder, 1)] == [
+        "aten._to_copy.default",
+        "aten.sort.default",
+    ]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
 def test_inductors_code_shows_each_fault():
@@ -69,14 +79,3 @@ def test_inductors_code_shows_each_fault():
     assert findings.pop("sound") == []
     for fault, found in findings.items():
         assert fault in " ".join(found), findings
-
-
-def test_a_stage_that_is_cut_off_keeps_its_rows_and_a_fault_fails_the_report(tmp_path, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    row = {"shape": "toy", "batch": 1, "system": "stock", "% of bandwidth": 50.0}
-    report.rows_file(tmp_path, "decode").write_text(json.dumps(row) + '\n{"shape": "to')
-    report.rows_file(tmp_path, "replay").write_text('{"faults": "differs"}\n')
-    assert report.finish(tmp_path, "decode", "cut off", 3.0, ["decode", "replay"])
-    assert not report.finish(tmp_path, "replay", "done", 1.0, ["decode", "replay"])
-    assert json.loads((tmp_path / "report.json").read_text())["decode"]["rows"] == [row]
-    assert "toy" in (tmp_path / "report.md").read_text() and "50%" in (tmp_path / "report.svg").read_text()

@@ -1,0 +1,177 @@
+"""Compiles the Triton kernels that a pass needs, and compares each with its reference, on the user's card and weights.
+
+The pass runs on scratch state, through one layer of each kind. Within a block, every op and its reference get the very
+same inputs, so rounding can't add up with depth or change a choice of experts, and the limit can be tight.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from fastdecode.blocks.base import Pass
+from fastdecode.blocks.decoder import Decoder, mapped, walk
+from fastdecode.blocks.projection import Foreign
+from fastdecode.blocks.recurrence import Recurrence
+from fastdecode.cache.layout import SMALLEST_BUCKET
+from fastdecode.cache.state import State
+from fastdecode.engine.prefill import set_positions
+from fastdecode.engine.report import Report
+from fastdecode.engine.step import pick_next
+from fastdecode.ops.pick import SEEN, STOP
+from fastdecode.ops.pointwise import copy
+from fastdecode.ops.registry import Observer, observing, triton_kernels
+
+# A larger pass takes the same kernels as one of these sizes.
+MOST_TOKENS = 512
+_MOST_LOGITS = 32  # rows
+_MOST_CAPACITY = 8192
+_MOST_KV_BYTES = 64 << 20
+_FEWEST_UNFUSED = 17  # rows
+
+
+class Mismatch(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What decides which kernels a pass launches. Without tokens, it only picks."""
+
+    batch: int
+    tokens: int = 0
+    logits: int = 1  # columns that go through the head
+    capacity: int = SMALLEST_BUCKET
+    verifies: bool = False
+
+    def bounded(self) -> "Shape":
+        tokens = self.tokens if self.verifies else min(self.tokens, max(2, MOST_TOKENS // self.batch))
+        logits = self.logits if self.verifies else min(self.logits, max(1, _MOST_LOGITS // self.batch))
+        return Shape(self.batch, tokens, logits, min(self.capacity, _MOST_CAPACITY), self.verifies)
+
+    def kind(self) -> tuple[object, ...]:
+        """Equal for shapes that launch the same kernels. Past 64 tokens those change only at powers of two."""
+        shape = self.bounded()
+        rows = shape.batch * shape.tokens
+        size = rows if rows <= 64 else 1 << (rows - 1).bit_length()
+        return (shape.batch, size, shape.logits, shape.capacity if shape.tokens == 1 else None, shape.verifies)
+
+
+def error_of(actual: Tensor, expected: Tensor) -> float:
+    """The larger of the relative errors of the whole and of the worst element. NaN if `actual` alone holds one."""
+    finite = expected.isfinite()  # fp16 can overflow in any implementation
+    expected = expected.float().where(finite, 0)
+    difference = (actual.float() - expected).where(finite, 0)
+    errors = (difference.norm(order) / expected.norm(order).clamp(min=1e-20) for order in (2, torch.inf))
+    return float(torch.maximum(*errors))
+
+
+class _StandIn(torch.nn.Module):
+    """Takes the place of a foreign module, so that the check runs none of the user's code."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.arange(x.shape[:2].numel() * self.outputs, device=x.device).sin().view(*x.shape[:2], -1)
+
+    def step(self, x: Tensor, state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        return x, state
+
+
+def _one_layer_of_each_kind(decoder: Decoder) -> Decoder:
+    def describe(part: object) -> object:
+        if isinstance(part, Tensor):  # kernels are compiled anew for a pointer that isn't aligned
+            return (part.shape, part.stride(), part.dtype, part.data_ptr() % 16)
+        return part if isinstance(part, bool | int | float | str) else type(part)
+
+    def without_module(part: Foreign | Recurrence) -> Foreign | Recurrence:
+        return replace(part, module=_StandIn(getattr(part, "outputs", 0)))
+
+    kinds = {tuple(map(describe, walk(layer))): layer for layer in decoder.layers}
+    sample = mapped(replace(decoder, layers=tuple(kinds.values())), (Foreign, Recurrence), without_module)
+    if isinstance(sample.embedding, Foreign):
+        return replace(sample, embedding=replace(sample.embedding, module=_StandIn(sample.width)))
+    return sample
+
+
+def _scratch_pass(decoder: Decoder, now: Pass, shape: Shape) -> Callable[[], None]:
+    """A pass on noise, with rows of all lengths and with padding. The user's random numbers stay untouched."""
+    layout, batch, tokens = decoder.layout(), shape.batch, shape.tokens
+    position_bytes = max(1, layout.nbytes(batch, 2) - layout.nbytes(batch, 1))
+    capacity = min(shape.capacity, max(SMALLEST_BUCKET, _MOST_KV_BYTES // position_bytes))
+    state = State(layout if tokens else replace(layout, layers=()), batch, capacity)
+    buffers, generator = state.buffers, torch.Generator(layout.device).manual_seed(0)
+    for tensor in (*state.filled(capacity), buffers.logits):
+        tensor.normal_(std=1 if tensor is buffers.logits else 0.1, generator=generator)
+    lengths = [(capacity + 37) * (batch - row) // batch for row in range(batch)]
+    set_positions(decoder, state, lengths)
+    buffers.lengths.copy_(buffers.lengths.new_tensor(lengths))
+    buffers.min_lengths.fill_(capacity)
+    buffers.marks[:, ::3], buffers.marks[:, ::7] = SEEN, STOP
+    buffers.settings.copy_(buffers.settings.new_tensor([0.8, 40, 0.9, 0.01, 1.3]))
+    buffers.uniform.uniform_(generator=generator)
+    counts = buffers.lengths.new_tensor([tokens - row % (tokens + 1) for row in range(batch)])
+    ids = torch.randint(decoder.embedding.outputs, (batch, tokens), generator=generator, device=layout.device)
+
+    def run() -> None:
+        if tokens:
+            pending: list[Tensor] | None = [] if shape.verifies else None
+            hidden = decoder.run(decoder.embed(ids, now), buffers, counts, now, pending)
+            logits = decoder.logits(hidden[:, :1].repeat(1, shape.logits, 1), now)
+            for result in (logits, *(pending or ())):
+                copy(torch.zeros_like(result), result, now.backend)
+            if pending is not None:
+                decoder.commit(pending, buffers, counts, now)
+        for sampled in (False, True):
+            buffers.active.fill_(1)
+            pick_next(buffers.logits, buffers, now, sampled)
+
+    return run
+
+
+def _beside_reference(limit: float) -> Observer:
+    def run(op: Callable[..., Any], arguments: dict[str, Any], mutated: Sequence[str]) -> Any:
+        def outcome(arguments: Mapping[str, Any]) -> tuple[Any, list[Tensor]]:
+            result = op(**arguments)
+            return result, [each for each in tree_leaves([result, *map(arguments.get, mutated)]) if each is not None]
+
+        _, expected = outcome(
+            arguments | {name: arguments[name].clone() for name in mutated} | {"backend": "reference"}
+        )
+        result, actual = outcome(arguments)
+        for ours, theirs in zip(actual, expected, strict=True):
+            error = error_of(ours, theirs) if theirs.is_floating_point() else float(not ours.equal(theirs))
+            if not error <= limit:
+                given = next(value for value in arguments.values() if isinstance(value, Tensor))
+                raise Mismatch(f"{op.__name__} on {tuple(given.shape)} differs from its reference by {error:.0%}")
+        return result
+
+    return run
+
+
+def _check(sample: Decoder, now: Pass, shape: Shape, report: Report) -> None:
+    run = _scratch_pass(sample, now, shape)
+    with report.timing("compiling kernels"):
+        triton_kernels("launch").compile_ahead(run)
+    limit = 0.01 if sample.dtype == torch.float32 else 0.05  # a faulty kernel is off by about 100% somewhere
+    with report.timing("checking kernels"), observing(_beside_reference(limit)):
+        run()
+
+
+def check_kernels(decoder: Decoder, now: Pass, shape: Shape, report: Report) -> None:
+    """Raise unless each kernel of a pass of this shape gives its reference's results and state.
+
+    If memory is short, a large batch is checked with fewer rows, for as long as those take the same kernels.
+    """
+    sample, shape = _one_layer_of_each_kind(decoder), shape.bounded()
+    while shape.batch > _FEWEST_UNFUSED:
+        with suppress(MemoryError, torch.OutOfMemoryError):
+            return _check(sample, now, shape, report)
+        shape = replace(shape, batch=max(_FEWEST_UNFUSED, shape.batch // 2))
+    _check(sample, now, shape, report)

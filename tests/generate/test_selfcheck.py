@@ -1,0 +1,133 @@
+"""The checks that a GPU's first call makes of the kernels and of the captured step, here in the interpreter."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastdecode
+from fastdecode.engine import kernelcheck
+from fastdecode.ops.registry import triton_kernels
+from tests.models import assert_matches_oracle, generate, pair, prompts
+from tests.support import TRITON
+
+pytestmark = [*TRITON.marks, pytest.mark.usefixtures("traced")]
+SMALL = {"hybrid_override_pattern": "M"}
+
+
+def checked_pair(name="nemotron_h", overrides=SMALL, **options):
+    return pair(name, overrides, backend="triton", compile=True, **options)
+
+
+def plant(monkeypatch, op, is_faulty):
+    """Make the last result of a kernel NaN for some arguments. Returns a list that counts the faulty calls."""
+    right, calls = getattr(triton_kernels(op), op), []
+
+    def wrong(x, *rest):
+        result = right(x, *rest)
+        if is_faulty(x, *rest):
+            calls.append(x.shape)
+            result.view(-1)[-1] = torch.nan
+        return result
+
+    monkeypatch.setattr(triton_kernels(op), op, wrong)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("op", "batch", "shape"),
+    [("conv", 1, (1, 3)), ("linear", 1, (1, 1)), ("conv", 1, (1, 1)), ("conv", 3, (4, 1))],
+    ids=["the prompt", "one row", "the step", "a bucket"],
+)
+def test_a_kernel_that_is_wrong_at_the_size_that_runs_is_never_used(op, batch, shape, monkeypatch):
+    calls = plant(monkeypatch, op, lambda x, *_: x.shape[:2] == shape)
+    (model, stock), batch = checked_pair(strict=False), prompts(*[3] * batch)
+    with pytest.warns(UserWarning, match=f"Triton kernels failed their check .*{op} on"):
+        output = generate(model, batch, 3, output_logits=True)
+    assert_matches_oracle(output, stock, batch["attention_mask"])
+    assert len(calls) == 1 and fastdecode.explain(model).backend == "reference"
+
+
+def test_a_strict_model_refuses_a_wrong_kernel_every_time(monkeypatch):
+    plant(monkeypatch, "conv", lambda *_: True)
+    model, _ = checked_pair()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="failed their check"):
+            generate(model, prompts(3), 1)
+
+
+def test_a_kernel_that_leaves_a_wrong_state_is_caught(monkeypatch):
+    right = triton_kernels("conv").conv
+    monkeypatch.setattr(triton_kernels("conv"), "conv", lambda x, state, *rest: right(x, state.clone(), *rest))
+    with pytest.raises(RuntimeError, match="conv on"):
+        generate(checked_pair()[0], prompts(3), 1)
+
+
+def test_rounding_in_a_deep_expert_model_fails_no_kernel():
+    """Through so many routers, rounding to bf16 alone changes the logits beyond recognition."""
+    model, _ = checked_pair("nemotron_h_experts", {"hybrid_override_pattern": "ME" * 26, "routed_scaling_factor": 8.0})
+    decoder = fastdecode.families.read(model.bfloat16())
+    ops = mock.Mock(wraps=triton_kernels("route").route)
+    with mock.patch.object(triton_kernels("route"), "route", ops):
+        kernelcheck.check_kernels(decoder, decoder.on("triton"), kernelcheck.Shape(2, 3), mock.MagicMock())
+    assert ops.call_count == 1
+    ids = prompts(9)["input_ids"]
+    half, exact = model(ids, use_cache=False).logits.float(), model.float()(ids, use_cache=False).logits
+    assert (half - exact).norm() > 0.2 * exact.norm()
+
+
+def test_the_check_calls_no_module_of_the_users_and_draws_none_of_their_random_numbers():
+    model, _ = checked_pair()
+    model.lm_head.register_forward_hook(lambda *_: pytest.fail("the hook was called"))
+    decoder, before = fastdecode.families.read(model), torch.get_rng_state()
+    kernelcheck.check_kernels(decoder, decoder.on("triton"), kernelcheck.Shape(1, 1), mock.MagicMock())
+    assert torch.get_rng_state().equal(before)
+
+
+def test_short_of_memory_a_large_batch_is_checked_with_fewer_rows(monkeypatch):
+    batches = []
+
+    def check(sample, now, shape, report):
+        batches.append(shape.batch)
+        if shape.batch > 20:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(kernelcheck, "_check", check)
+    decoder = fastdecode.families.read(checked_pair()[0])
+    kernelcheck.check_kernels(decoder, decoder.on("triton"), kernelcheck.Shape(96, 1), None)
+    assert batches == [96, 48, 24, 17]
+
+
+def test_checking_a_capture_copies_the_state_of_one_row():
+    class Copies(TorchDispatchMode):
+        rows = frozenset()
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.clone.default and args[0].shape[1:] == (6, 7, 12):
+                self.rows |= {len(args[0])}
+            return op(*args, **(kwargs or {}))
+
+    model, _ = pair("nemotron_h", compile=True)
+    with Copies() as copies:
+        generate(model, prompts(*range(1, 17)), 2)
+    assert copies.rows == {1}
+
+
+def test_only_warmup_tunes_and_what_it_chose_is_checked(monkeypatch):
+    blocks, checks = [], mock.Mock()
+
+    @contextlib.contextmanager
+    def enabled():
+        blocks.append(checks.call_count)
+        yield mock.Mock(tuned=1)
+
+    monkeypatch.setattr(triton_kernels("tuning"), "enabled", enabled)
+    monkeypatch.setattr("fastdecode.engine.engine.check_kernels", checks)
+    model, _ = checked_pair(overrides={"hybrid_override_pattern": "-"})
+    generate(model, prompts(3), 2)
+    assert not blocks
+    fastdecode.warmup(model)
+    assert len(blocks) == 1 and checks.call_count > blocks[0]
+    assert fastdecode.explain(model).captures == 3  # greedy again, and sampled
