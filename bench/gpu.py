@@ -1,106 +1,132 @@
 """The GPU report, from a bare checkout, offline, with random weights in published shapes.
 
-python bench/gpu.py --out results               # on a GPU
-python bench/gpu.py --rehearse --out results    # without one: every stage at toy size, and the static checks
+python bench/gpu.py                              # the first ten minutes on a card
+python bench/gpu.py --stages all --minutes 40    # everything
+python bench/gpu.py --rehearse                   # without a card: every stage at toy size, and the static checks
 
-Each stage runs in a process of its own and saves each row as it comes, so one that fails or is cut off loses nothing.
+The exit status is 0 if every stage passed, 1 if one found a fault, and 3 if one was cut off, skipped or excused.
 """
 
 import argparse
-import importlib
-import json
-import os
+import itertools
+import math
 import signal
-import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[0] = str(ROOT)
+if not __package__:
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from bench import report  # noqa: E402
+from bench.report import Report
+from bench.stages import machine
+from bench.stages.process import CUT_OFF, STOP_SECONDS, Stage, run_apart
+from bench.stages.records import Records, shape_names
+from bench.stages.setting import Setting
 
-# Each stage's function, and its share of the time that is left when it begins.
-STAGES = {
-    "correctness": ("stages.correctness", 5),
-    "bandwidth": ("stages.speed:bandwidth", 1),
-    "decode": ("stages.speed:decode", 16),
-    "first-token": ("stages.speed:first_token", 2),
-    "cold-start": ("stages.cold_start", 4),
-    "kernels": ("stages.speed:kernels", 2),
-    "paper": ("stages.paper", 7),
-    "quantized": ("stages.speed:quantized", 2),
-    "drafts": ("stages.speed:drafts", 2),
+FIRST_TEN_MINUTES = {
+    "graph": Stage("bench.stages.graph:run", 60, interpreted=True),
+    "tests": Stage("bench.stages.gpu_tests:run", 180),
+    "decode-nemotron": Stage("bench.stages.headline:nemotron", 160, empty_caches=True),
+    "decode-llama": Stage("bench.stages.headline:llama", 80, empty_caches=True),
+    "stock-compiled": Stage("bench.stages.headline:stock_compiled", 90),
+}
+STAGES = FIRST_TEN_MINUTES | {
+    "correctness": Stage("bench.stages.correctness:run", 150, interpreted=True),
+    "bandwidth": Stage("bench.stages.speed:bandwidth", 30),
+    "decode": Stage("bench.stages.speed:decode", 720),
+    "first-token": Stage("bench.stages.speed:first_token", 120),
+    "cold-start": Stage("bench.stages.cold_start:run", 120, empty_caches=True),
+    "kernels": Stage("bench.stages.speed:kernels", 120, interpreted=True),
+    "paper": Stage("bench.stages.paper:run", 240),
+    "quantized": Stage("bench.stages.speed:quantized", 180),
+    "drafts": Stage("bench.stages.speed:drafts", 150),
 }
 CHECKS = {
-    name: (f"rehearsal.checks:{name}", 1) for name in ("launches", "replay", "inductor", "tracing", "compilation")
+    name: Stage(f"bench.rehearsal.checks:{function}", 600, static=True)
+    for name, function in {
+        "launches": "launches",
+        "loose": "loose",
+        "replay": "replay",
+        "inductor": "inductor",
+        "tracing": "tracing",
+        "compilation": "compilation",
+        "cold-start-parts": "cold_start",
+    }.items()
 }
 REHEARSAL_SECONDS = 2 * 3600  # for one stage
 
 
-def run_here(name: str, options: argparse.Namespace) -> None:
-    from bench.stages.setting import Setting
+def slot_ends(slots: Sequence[float], seconds: float) -> list[float]:
+    """When each slot ends, counted from the start, so that what a stage leaves over goes to the next.
 
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        importlib.import_module("bench.rehearsal.interpreter").repair()
-    module, _, function = (STAGES | CHECKS)[name][0].partition(":")
-    setting = Setting.begin(options.out, options.rehearse, options.shapes, options.exhaustive)
-    with report.rows_file(options.out, name).open("a") as file:
-        for row in getattr(importlib.import_module(f"bench.{module}"), function or "run")(setting):
-            print(json.dumps(row), file=file, flush=True)
+    Slots stretch to fill the time. They never shrink: with too little time, the first stages still get to finish.
+    """
+    stretch = max(1.0, seconds / sum(slots))
+    return [min(seconds, stretch * end) for end in itertools.accumulate(slots)]
 
 
-def run_apart(name: str, options: argparse.Namespace, seconds: float) -> str:
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    environment |= {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
-    environment |= {"TRITON_INTERPRET": "1"} if options.rehearse and name in STAGES else {}
-    report.rows_file(options.out, name).write_text("")
-    command = [sys.executable, __file__, *sys.argv[1:], "--worker", name]
-    with subprocess.Popen(command, env=environment, start_new_session=True) as worker:
+def run(stages: Mapping[str, Stage], options: argparse.Namespace, where: str, began: float) -> int:
+    """Run the stages in turn, and return the exit status. `began` is when the command did, by time.monotonic."""
+    records = {name: Records(options.out, name, options.rehearse and not stages[name].static) for name in stages}
+    report = Report(options.out, list(records.values()), where)
+    ends = slot_ends([stage.seconds for stage in stages.values()], 60 * options.minutes)
+    for (name, stage), end in zip(stages.items(), ends, strict=True):
+        start = time.monotonic()
+        deadline = start + REHEARSAL_SECONDS if options.rehearse else began + end - STOP_SECONDS
+        if deadline <= start:
+            continue
+        print(f"Running {records[name].label}, for at most {deadline - start:.0f} s", flush=True)
+        report.record(records[name], CUT_OFF, 0)  # which stands if this process is killed
+        setting = Setting(records[name], options.rehearse, options.shapes, options.exhaustive, deadline)
         try:
-            return f"failed with exit status {worker.returncode}" if worker.wait(seconds) else "done"
-        except subprocess.TimeoutExpired:
-            return "cut off"
-        finally:
-            if worker.poll() is None:
-                os.killpg(worker.pid, signal.SIGKILL)
+            stopped = run_apart(stage, setting)
+        except KeyboardInterrupt:
+            report.record(records[name], CUT_OFF, time.monotonic() - start)
+            break
+        report.record(records[name], stopped, time.monotonic() - start)
+        print(report.news(records[name]), flush=True)
+    print(report.summary(), flush=True)
+    return report.exit_status()
 
 
-def parse() -> argparse.Namespace:
+def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--stages", nargs="+", choices=STAGES | CHECKS, help="default: all")
-    parser.add_argument("--minutes", type=float, default=8.7, help="on a GPU, what is unfinished by then is cut off")
-    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the report's folder; default: results")
+    parser.add_argument(
+        "--stages",
+        nargs="+",
+        choices=["all", *STAGES, *CHECKS],
+        metavar="STAGE",
+        help=f"any of %(choices)s. Default: {', '.join(FIRST_TEN_MINUTES)}; or all, in a rehearsal",
+    )
+    parser.add_argument("--minutes", type=float, default=9.5, help="on a GPU, what is unfinished by then is cut off")
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at toy size")
     parser.add_argument("--shapes", nargs="+", help="of the static checks; default: every published one")
     parser.add_argument("--exhaustive", action="store_true", help="compile batches and prompts for every target too")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
-    return parser.parse_args()
+    options = parser.parse_args(arguments)
+    if not 0 < options.minutes < math.inf:
+        parser.error(f"--minutes must be a positive number, got {options.minutes}")
+    if unknown := set(options.shapes or ()) - set(shape_names()):
+        parser.error(f"unknown shapes {sorted(unknown)}; the known ones are {', '.join(shape_names())}")
+    options.out = options.out.resolve()
+    if options.out.is_file():
+        parser.error(f"--out must be a folder, and {options.out} is a file")
+    return options
+
+
+def chosen_stages(options: argparse.Namespace) -> dict[str, Stage]:
+    known = STAGES | CHECKS
+    names = options.stages or (["all"] if options.rehearse else FIRST_TEN_MINUTES)
+    everything = known if options.rehearse else STAGES
+    return {each: known[each] for name in names for each in (everything if name == "all" else [name])}
 
 
 def main() -> int:
-    options = parse()
-    options.out.mkdir(parents=True, exist_ok=True)
-    if options.worker:
-        run_here(options.worker, options)
-        return 0
-    deadline = time.monotonic() + 60 * options.minutes
-    if not options.rehearse and not report.has_gpu():
-        sys.exit("torch finds no GPU. Use --rehearse to check the GPU path without one.")
-    known = STAGES | CHECKS
-    names = options.stages or list(known if options.rehearse else STAGES)
-    sound = True
-    for index, name in enumerate(names):
-        began, share = time.monotonic(), known[name][1] / sum(known[later][1] for later in names[index:])
-        outcome = run_apart(
-            name, options, REHEARSAL_SECONDS if options.rehearse else max(1, share * (deadline - began))
-        )
-        if options.rehearse and outcome == "cut off":
-            outcome = "failed to finish"
-        sound &= report.finish(options.out, name, outcome, time.monotonic() - began, list(known))
-    print(f"{'Passed' if sound else 'FAILED'}: see {options.out / 'report.md'}")
-    return 0 if sound else 1
+    began, options = time.monotonic(), parse()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # `timeout` then ends the stage as Ctrl-C does
+    return run(chosen_stages(options), options, machine.describe(options.rehearse), began)
 
 
 if __name__ == "__main__":

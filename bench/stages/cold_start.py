@@ -1,37 +1,46 @@
-"""Seconds from `patch` to the second token in a new process, with empty disk caches and then with warm ones."""
+"""Seconds from `patch` to the first two tokens in a new process, with empty disk caches and then with warm ones."""
 
 import multiprocessing
-import os
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
+from functools import partial
 
 import fastdecode
+from bench.stages.records import Row
 from bench.stages.setting import Setting
-from fastdecode.measure.present import Row
-from fastdecode.measure.timing import random_prompt, synchronize
+from fastdecode.measure.timing import random_prompt, synchronize, time_once
 
 SHAPE = "Nemotron-H-8B"
-CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FASTDECODE_CACHE_DIR")
+TARGET_SECONDS = 5
 
 
-def _start(setting: Setting) -> float:
-    model = setting.model(SHAPE)
-    prompt = random_prompt(model, 1, setting.size(128, 12))
+def first_call(setting: Setting, shape: str) -> Row:
+    """It must be the process's first use of fastdecode. The step is captured between the two tokens."""
+    model = setting.model(shape)
+    prompt = random_prompt(model, 1, setting.size(128, 4))
     synchronize(setting.device)
     began = time.perf_counter()
-    fastdecode.patch(model, strict=True).generate(prompt, max_new_tokens=2).tolist()
-    return time.perf_counter() - began
+    fastdecode.patch(model, strict=True)
+    patching = time.perf_counter() - began
+    timing = time_once(model, prompt, 2)
+    first = patching + timing.first_token_seconds
+    return {
+        "patch, s": patching,
+        "patch to first token, s": first,
+        "first to second token, s": 1 / timing.decode_rate,
+        **{f"{phase}, s": seconds for phase, seconds in fastdecode.explain(model).seconds.items()},
+        **setting.target(f"{TARGET_SECONDS} s from patch to the first token", first <= TARGET_SECONDS),
+    }
+
+
+def _in_a_new_process(setting: Setting) -> Row:
+    setting.drop_model()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(first_call, setting, SHAPE).result()
 
 
 def run(setting: Setting) -> Iterator[Row]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, {name: f"{folder}/{name}" for name in CACHES}),
-    ):
-        for caches, target in (("empty", 30), ("warm", 10)):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                seconds = fresh.submit(_start, setting).result()
-            yield {"shape": SHAPE, "disk caches": caches, "seconds": seconds, "target": target}
+    """The stage's own process starts with empty caches, and fills them for the second."""
+    calls = {"empty": partial(first_call, setting, SHAPE), "warm": partial(_in_a_new_process, setting)}
+    return setting.attempt_all([({"shape": SHAPE, "disk caches": caches}, call) for caches, call in calls.items()])

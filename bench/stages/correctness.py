@@ -8,10 +8,8 @@ import torch
 
 import fastdecode
 from bench.cases import CASES, Maker
-from bench.rehearsal.models import shallow, toy
+from bench.stages.records import Row
 from bench.stages.setting import Setting
-from fastdecode.measure.present import Row
-from fastdecode.measure.shapes import random_model
 from fastdecode.measure.timing import random_prompt
 
 SHAPES = ("Nemotron-H-8B", "Mistral-7B-v0.1")
@@ -30,9 +28,10 @@ def _kernel(name: str, setting: Setting) -> Row:
 
 def _step(shape: str, setting: Setting) -> Row:
     """In bf16, no further from stock in fp32 than stock in bf16 is."""
-    stock = random_model(toy(shape) if setting.toy else shallow(shape), torch.bfloat16, setting.device)
-    model = fastdecode.patch(copy.deepcopy(stock), backend="triton", strict=True)
-    steps, prompt = setting.size(12, 2), random_prompt(stock, 1, setting.size(300, 10))
+    model = setting.model(shape, cut_down=True)
+    stock = copy.deepcopy(model)
+    fastdecode.patch(model, backend="triton", strict=True)
+    steps, prompt = setting.size(12, 2), random_prompt(stock, 1, setting.size(300, 4))
     settings = {"max_new_tokens": steps, "do_sample": False}
     output = model.generate(prompt, output_logits=True, return_dict_in_generate=True, **settings)
     if not model.generate(prompt, **settings).equal(output.sequences):
@@ -46,7 +45,7 @@ def _step(shape: str, setting: Setting) -> Row:
 
 def run(setting: Setting) -> Iterator[Row]:
     torch.manual_seed(0)
-    for name in CASES:
-        yield setting.attempt({"what": name}, partial(_kernel, name, setting))
-    for shape in SHAPES:
-        yield setting.attempt({"what": f"the step of {shape}, one layer of each kind"}, partial(_step, shape, setting))
+    attempts = [({"what": name}, partial(_kernel, name, setting)) for name in CASES]
+    for shape in setting.size(SHAPES, SHAPES[:1]):
+        attempts.append(({"what": f"the step of {shape}, one layer of each kind"}, partial(_step, shape, setting)))
+    return setting.attempt_all(attempts)

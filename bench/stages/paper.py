@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from functools import partial
 
 import fastdecode
+from bench.stages.records import Row
 from bench.stages.setting import Setting
 from fastdecode import families
 from fastdecode.cache.state import free_bytes
-from fastdecode.measure.present import Row
 from fastdecode.measure.timing import random_prompt, time_once
 
 SHAPES = ("Llama-3.1-8B", "Nemotron-H-8B")
@@ -39,8 +39,7 @@ def _throughput(shape: str, setting: Setting) -> Row:
 
 def run(setting: Setting) -> Iterator[Row]:
     peer = None
-    for shape in SHAPES:
-        row = setting.attempt({"shape": shape}, partial(_throughput, shape, setting))
+    for row in setting.attempt_all([({"shape": shape}, partial(_throughput, shape, setting)) for shape in SHAPES]):
         peer = peer or row
         rates = ("decode tokens/s", "output tokens/s")
         yield row | {f"{rate}, ratio": row[rate] / peer[rate] for rate in rates if rate in row and rate in peer}

@@ -1,62 +1,118 @@
-"""What every stage is given: the device, and whether sizes are real or toys."""
+"""What every stage is given: the device, whether sizes are real or toys, and a way to attempt its cases."""
 
 import gc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
+from bench.stages.records import Records, Row
 
-from bench import report
-from bench.rehearsal.models import PUBLISHED, toy
-from fastdecode.measure import present
-from fastdecode.measure.bandwidth import read_bandwidth
-from fastdecode.measure.shapes import SHAPES, random_model
+if TYPE_CHECKING:
+    import torch
+
+Size = TypeVar("Size")
+Attempt = tuple[Row, Callable[[], Row]]  # the columns that name a case, and what measures the rest
 
 
-@dataclass(frozen=True)
+def _excused(row: Row, error: Exception) -> bool:
+    """A lack of memory, or a peer's failure, is no fault of ours. It is no pass either."""
+    return type(error).__name__.endswith("MemoryError") or row.get("system", "").startswith("stock")
+
+
+@dataclass
 class Setting:
-    folder: Path
+    records: Records
     toy: bool
-    shapes: Sequence[str]
+    chosen_shapes: Sequence[str] | None
     exhaustive: bool
-
-    @staticmethod
-    def begin(folder: Path, toy: bool, shapes: Sequence[str] | None, exhaustive: bool) -> "Setting":
-        if unknown := set(shapes or ()) - set(SHAPES):
-            raise SystemExit(f"unknown shapes {sorted(unknown)}; the known ones are {', '.join(SHAPES)}")
-        setting = Setting(folder, toy, shapes or PUBLISHED, exhaustive)
-        warning = "A rehearsal at toy size: no figure here was measured on a GPU. " if toy else ""
-        (folder / "machine.txt").write_text(warning + present.machine(setting.device))
-        return setting
+    deadline: float  # by time.monotonic, which all processes share
+    _models: dict[object, Any] = field(default_factory=dict)  # at most one
+    _bandwidth: float | None = None
 
     @property
-    def device(self) -> torch.device:
+    def shapes(self) -> Sequence[str]:
+        from bench.rehearsal.models import PUBLISHED
+
+        return self.chosen_shapes or PUBLISHED
+
+    @property
+    def device(self) -> "torch.device":
+        import torch
+
         return torch.device("cpu" if self.toy else "cuda")
 
-    def size(self, real: int, small: int) -> int:
+    def size(self, real: Size, small: Size) -> Size:
         return small if self.toy else real
 
-    def model(self, shape: str, dtype: torch.dtype = torch.bfloat16) -> Any:
-        self.tidy()
-        return random_model(toy(shape) if self.toy else shape, dtype, self.device)
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
 
-    def tidy(self) -> None:
-        gc.collect()
-        torch.cuda.empty_cache()
+    def rows_of(self, stage: str) -> list[Row]:
+        """What another stage has measured, in this run or in an earlier one into the same folder."""
+        return replace(self.records, stage=stage).read()
+
+    def model(self, shape: str, *, cut_down: bool = False, fresh: bool = False) -> Any:
+        """Random bf16 weights; `cut_down` to one layer of each kind. Unless `fresh`, the last model may serve again."""
+        import torch
+
+        from bench.rehearsal.models import shallow, toy
+        from fastdecode.measure.shapes import random_model
+
+        if fresh or (shape, cut_down) not in self._models:
+            self.drop_model()
+            settings = toy(shape) if self.toy else shallow(shape) if cut_down else shape
+            self._models[shape, cut_down] = random_model(settings, torch.bfloat16, self.device)
+        return self._models[shape, cut_down]
+
+    def drop_model(self) -> None:
+        import torch
+
+        self._models.clear()
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def bandwidth(self) -> float:
         """Bytes a second, as the bandwidth stage found them if it has run."""
-        rows = report.read_rows(self.folder, "bandwidth")
-        return rows[0]["GB/s"] * 1e9 if rows else read_bandwidth(self.device, 1 << 22 if self.toy else None)
+        from fastdecode.measure.bandwidth import read_bandwidth
 
-    def attempt(self, row: present.Row, measure: Callable[[], present.Row]) -> present.Row:
-        """One case that fails costs only its own row. A lack of memory, or a peer's failure, is no fault of ours."""
+        if self._bandwidth is None:
+            found = [1e9 * row["GB/s"] for row in self.rows_of("bandwidth") if "GB/s" in row]
+            self._bandwidth = found[0] if found else read_bandwidth(self.device, self.size(None, 1 << 22))
+        return self._bandwidth
+
+    def target(self, words: str, met: bool) -> Row:
+        return {"target": words, "met": "not judged" if self.toy else met}
+
+    def attempt_all(self, attempts: Sequence[Attempt]) -> Iterator[Row]:
+        """Note which rows are planned, then measure them. A case that fails costs only its own row."""
+        for row, _ in attempts:
+            self.records.add(row, "plan.jsonl")
+        for row, measure in attempts:
+            yield self._attempt(row, measure)
+
+    def _attempt(self, row: Row, measure: Callable[[], Row]) -> Row:
         try:
-            return row | measure()
+            measured = row | measure()
+            faults = "; ".join(filter(None, [measured.get("faults"), *self._fallbacks(row)]))
+            return measured | {"faults": faults} if faults else measured
         except Exception as error:
-            excused = isinstance(error, torch.OutOfMemoryError) or row.get("system", "").startswith("stock")
-            return row | {"note" if excused else "faults": f"{type(error).__name__}: {str(error)[:200]!r}"}
-        finally:
-            self.tidy()
+            self.records.add_traceback(row, traceback.format_exc())
+            self._models.clear()  # it may be in any state
+            first_line = str(error).strip().partition("\n")[0]
+            return row | {"note" if _excused(row, error) else "faults": f"{type(error).__name__}: {first_line}"}
+
+    def _fallbacks(self, row: Row) -> list[str]:
+        """A figure from slower code would pass for the fast path's, so any fallback is a fault."""
+        causes: list[str] = []
+        for model in self._models.values():
+            import fastdecode
+
+            explanation = fastdecode.explain(model)
+            print(explanation)
+            causes += explanation.fallbacks
+            for cause, text in explanation.tracebacks.items():
+                self.records.add_traceback(row | {"fallback": cause}, text)
+        return [f"fell back, because {cause}" for cause in causes]

@@ -1,0 +1,74 @@
+"""One shallow Nemotron-H, strict: its step must be replayed as a CUDA graph, both as one opaque op and traced."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastdecode
+from bench.stages.records import Row
+from bench.stages.setting import Setting
+from fastdecode.measure.timing import random_prompt
+
+SHAPE = "Nemotron-H-8B"
+METHODS = {"opaque": "torch.compile", "traced": "torch.compile, traced"}
+# How far a token may lie below stock's best, in standard deviations of the logits. A random token lies 3 to 4 below.
+SHORTFALL_LIMIT = 0.25
+
+
+class OwnLinear(torch.nn.Linear):
+    """A projection with a forward of its own has to be called, so a step that holds one is traced."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, self.weight, self.bias)
+
+
+def step_faults(explanation: Any, method: str, on_gpu: bool) -> list[str]:
+    """What keeps the steps that `explain` lists from being the compiled Triton step."""
+    steps = explanation.steps
+    checks = {
+        f"the backend is {explanation.backend}, not triton": explanation.backend == "triton",
+        "no step was captured": bool(steps),
+        f"a step was not captured by {method}": all(step.method == method for step in steps),
+        "no replay of a CUDA graph was proved": not on_gpu or all(step.graph for step in steps),
+        "a CUDA graph is claimed on a CPU": on_gpu or not any(step.graph for step in steps),
+        "tokens were picked on the host": not explanation.picks.get("on the host"),
+    }
+    return [fault for fault, holds in checks.items() if not holds]
+
+
+@torch.no_grad()
+def shortfall(stock: Any, text: Tensor, new: int) -> float:
+    """Random weights give near ties, so stock judges each token by its logit, on the same text."""
+    logits = stock(text[:, :-1], use_cache=False).logits[0, -new:].float()
+    chosen = logits.gather(1, text[0, -new:, None])[:, 0]
+    return float(((logits.amax(1) - chosen) / logits.std(1)).max())
+
+
+def _prove(setting: Setting, kind: str) -> Row:
+    model = setting.model(SHAPE, cut_down=True, fresh=True)
+    if kind == "traced":
+        next(module for name, module in model.named_modules() if name.endswith("down_proj")).__class__ = OwnLinear
+    fastdecode.patch(model, backend="triton", compile=True, strict=True)
+    prompt, new = random_prompt(model, 1, setting.size(16, 2)), setting.size(16, 3)
+    text = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new, do_sample=False)
+    explanation = fastdecode.explain(model)
+    print(explanation)
+    faults = step_faults(explanation, METHODS[kind], not setting.toy)
+    below = shortfall(fastdecode.unpatch(model), text, new)
+    if not below <= SHORTFALL_LIMIT:
+        faults.append("a token is far from stock's choice")
+    return {
+        "method": "; ".join(sorted({step.method for step in explanation.steps})),
+        "CUDA graph": any(step.graph for step in explanation.steps),
+        "below stock's best": below,
+        **{f"{phase}, s": seconds for phase, seconds in explanation.seconds.items()},
+        "faults": "; ".join(faults),
+    }
+
+
+def run(setting: Setting) -> Iterator[Row]:
+    shape = f"{SHAPE}, one layer of each kind"
+    return setting.attempt_all([({"shape": shape, "step": kind}, partial(_prove, setting, kind)) for kind in METHODS])

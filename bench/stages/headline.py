@@ -1,0 +1,128 @@
+"""Batch-1 decode of one model, from its first call to each kernel's time, and stock compiled as the peer."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteria, StoppingCriteriaList
+
+import fastdecode
+from bench.stages.cold_start import first_call
+from bench.stages.graph import METHODS, step_faults
+from bench.stages.records import Row
+from bench.stages.setting import Setting
+from fastdecode.measure.compare import FASTDECODE, STOCK_COMPILED, Case, measure, time_per_op
+from fastdecode.measure.timing import random_prompt, synchronize, time_best
+
+NEMOTRON, LLAMA = "Nemotron-H-8B", "Llama-3.2-1B"
+TARGET_SHARE = 80
+TARGET_RATIO = 1.3
+# NVIDIA's figures, by the name that torch gives the card.
+NOMINAL_GB_S = {
+    "NVIDIA H100 80GB HBM3": 3350,
+    "NVIDIA H100 PCIe": 2000,
+    "NVIDIA H100 NVL": 3900,
+    "NVIDIA H200": 4800,
+    "NVIDIA A100-SXM4-80GB": 2039,
+    "NVIDIA A100-SXM4-40GB": 1555,
+}
+
+
+class NeverStop(StoppingCriteria):
+    """A user's criterion has to see each token before the next step starts, so the host can't run ahead."""
+
+    def __call__(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def _case(setting: Setting) -> Case:
+    return Case(1, setting.size(128, 4), setting.size(128, 3))
+
+
+def shares(setting: Setting, moved: float, measured: float, card: str) -> Row:
+    """`moved` and `measured` are in GB/s. The target is of the nominal bandwidth, where that is known."""
+    nominal = NOMINAL_GB_S.get(card)
+    ceiling = f"the nominal {nominal / 1000} TB/s" if nominal else "the measured bandwidth (the nominal is unknown)"
+    return {
+        "measured GB/s": measured,
+        "nominal GB/s": nominal,
+        "% of nominal": nominal and 100 * moved / nominal,
+        **setting.target(f"{TARGET_SHARE}% of {ceiling}", 100 * moved / (nominal or measured) >= TARGET_SHARE),
+    }
+
+
+def _warmup(setting: Setting, shape: str) -> Row:
+    model = fastdecode.patch(setting.model(shape), strict=True)
+    before, began = dict(fastdecode.explain(model).seconds), time.perf_counter()
+    fastdecode.warmup(model)
+    synchronize(setting.device)
+    row = {"warmup, s": time.perf_counter() - began}
+    after = fastdecode.explain(model).seconds
+    return row | {f"{phase}, s": seconds - before.get(phase, 0.0) for phase, seconds in after.items()}
+
+
+def _decode(setting: Setting, shape: str) -> Row:
+    model, ceiling = setting.model(shape), setting.bandwidth()
+    row = measure(model, FASTDECODE, _case(setting), ceiling, setting.size(3, 1))
+    row |= shares(setting, row["GB/s"], ceiling / 1e9, "" if setting.toy else torch.cuda.get_device_name())
+    faults = step_faults(fastdecode.explain(model), METHODS["opaque"], not setting.toy)
+    return row | {"faults": "; ".join(setting.size(faults, []))}  # a toy's step is neither Triton's nor compiled
+
+
+def _one_token(setting: Setting, shape: str) -> Row:
+    """The device's time is the sum of its kernels'. The host's is the rest of a token, when nothing hides it."""
+    model, case, runs = fastdecode.patch(setting.model(shape), strict=True), _case(setting), setting.size(2, 1)
+    timed = partial(time_best, model, random_prompt(model, 1, case.prompt), case.new, runs)
+    whole = 1e3 / timed().decode_rate
+    in_turns = 1e3 / timed(stopping_criteria=StoppingCriteriaList([NeverStop()])).decode_rate
+    ops = time_per_op(model, case, steps=setting.size(16, 1))  # last, because the profiler slows later launches
+    if not ops:
+        return {"ms": whole, "ms without running ahead": in_turns, "note": "the profiler recorded no kernel"}
+    device = sum(op["µs a step"] for op in ops) / 1e3
+    return {
+        "ms": whole,
+        "ms without running ahead": in_turns,
+        "device ms": device,
+        "host ms": in_turns - device,
+        "host ms not hidden": whole - device,
+        "ops": [op | {"op": op["op"][:80]} for op in ops],
+    }
+
+
+def _headline(shape: str, setting: Setting) -> Iterator[Row]:
+    parts = {
+        "The first call, with empty caches": first_call,
+        "Warmup": _warmup,
+        "Decode": _decode,
+        "One token": _one_token,
+    }
+    attempts = [({"table": table, "shape": shape}, partial(part, setting, shape)) for table, part in parts.items()]
+    return setting.attempt_all(attempts)
+
+
+nemotron = partial(_headline, NEMOTRON)
+llama = partial(_headline, LLAMA)
+
+
+def _stock_compiled(setting: Setting) -> Row:
+    """transformers decides by itself whether to compile. Without a graph it is not the peer that the target names."""
+    from torch._dynamo.utils import counters
+
+    row = measure(setting.model(LLAMA), STOCK_COMPILED, _case(setting), setting.bandwidth(), setting.size(3, 1))
+    ours = [each["decode tokens/s"] for each in setting.rows_of("decode-llama") if "decode tokens/s" in each]
+    notes = {
+        "no ratio, because decode-llama gave no rate": not ours,
+        "stock was not compiled": not setting.toy and not counters["stats"]["unique_graphs"],
+        "torch skipped stock's CUDA graph": counters["inductor"]["cudagraph_skips"],
+    }
+    if note := "; ".join(text for text, applies in notes.items() if applies):
+        return row | {"note": note}
+    ratio = ours[0] / row["decode tokens/s"]
+    target = setting.target(f"{TARGET_RATIO}× stock with a static cache and compile", ratio >= TARGET_RATIO)
+    return row | {"our tokens/s": ours[0], "our ratio": ratio} | target
+
+
+def stock_compiled(setting: Setting) -> Iterator[Row]:
+    return setting.attempt_all([({"shape": LLAMA, "system": STOCK_COMPILED}, partial(_stock_compiled, setting))])
