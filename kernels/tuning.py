@@ -13,6 +13,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 from tqdm import tqdm
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from fastdecode.kernels import tuning_cache
 
@@ -24,6 +26,15 @@ BUDGET_SECONDS = 15.0  # nearly all of it is spent compiling
 _FLUSH_BYTES = 256 << 20  # several times any card's L2 cache
 _REPEATS = 15
 _MARGIN = 0.99  # an earlier candidate keeps its place against one that is faster only by noise
+
+# The failures that rule a candidate out and leave the device sound. Some come only as a RuntimeError with a message.
+_UNFIT_TYPES = (CompilationError, PTXASError, OutOfResources, torch.OutOfMemoryError)
+_UNFIT_MESSAGES = (
+    "PassManager::run failed",  # Triton's compiler, past its front end
+    "too many resources requested for launch",
+    "out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+)
 
 _logger = logging.getLogger(__name__)
 
@@ -38,27 +49,30 @@ class Trial(Generic[Candidate]):
 
 
 @dataclass
-class _Session:
+class Session:
+    """One `enabled` block. `tuned` counts the shapes for which it has stored a choice."""
+
     timer: Timer | None
     seconds_left: float
+    tuned: int = 0
     tried: set[str] = field(default_factory=set)
     progress: tqdm | None = None
 
 
-_session: ContextVar[_Session | None] = ContextVar("tuning", default=None)
+_session: ContextVar[Session | None] = ContextVar("tuning", default=None)
 
 
 @contextmanager
-def enabled(timer: Timer | None = None, budget: float = BUDGET_SECONDS) -> Iterator[None]:
+def enabled(timer: Timer | None = None, budget: float = BUDGET_SECONDS) -> Iterator[Session]:
     """Tune each shape that this thread meets in the block and that has no stored choice.
 
     Once `budget` seconds are spent, further shapes keep their defaults until a later block. Without a `timer`, only
     CUDA tensors are tuned.
     """
-    session = _Session(timer, budget)
+    session = Session(timer, budget)
     token = _session.set(session)
     try:
-        yield
+        yield session
     finally:
         _session.reset(token)
         if session.progress is not None:
@@ -108,6 +122,21 @@ def _agree(actual: Tensor, expected: Tensor, precision: Sequence[torch.dtype]) -
     return bool((actual - expected).abs_().max() <= tolerance * expected.abs().max())
 
 
+@contextmanager
+def _dropped_if_unfit(what: object) -> Iterator[None]:
+    """Leave the block if it doesn't compile, or exceeds the card's resources or memory.
+
+    Any other error is raised: after an illegal address, say, no later result of this process can be trusted.
+    """
+    try:
+        yield
+    except Exception as error:
+        by_message = isinstance(error, RuntimeError) and any(message in str(error) for message in _UNFIT_MESSAGES)
+        if not isinstance(error, _UNFIT_TYPES) and not by_message:
+            raise
+        _logger.info("dropped %s", what, exc_info=True)
+
+
 def _fastest(candidates: Sequence[Candidate], trial: Trial[Candidate], timer: Timer) -> list[Candidate]:
     """The fastest of the candidates that run and agree with the first that ran, or nothing if none ran."""
     initial = [tensor.clone() for tensor in trial.state]
@@ -115,24 +144,21 @@ def _fastest(candidates: Sequence[Candidate], trial: Trial[Candidate], timer: Ti
     best: list[Candidate] = []
     least = float("inf")
     for candidate in candidates:
-        try:
+        with _dropped_if_unfit(candidate):
             for tensor, saved in zip(trial.state, initial, strict=True):
                 tensor.copy_(saved)
             results = [trial.run(candidate), *trial.state]
             expected = expected or [tensor.clone() for tensor in results]
             if not all(_agree(*pair, trial.precision) for pair in zip(results, expected, strict=True)):
-                _logger.info("dropped %s: its results differ", candidate)
+                _logger.warning("dropped %s: its results differ", candidate, stack_info=True)
                 continue
             seconds = timer(functools.partial(trial.run, candidate))
-        except Exception as error:  # compilers and drivers raise many types, and all mean the same here
-            _logger.info("dropped %s: %s", candidate, error)
-            continue
-        if seconds < least * _MARGIN:
-            best, least = [candidate], seconds
+            if seconds < least * _MARGIN:
+                best, least = [candidate], seconds
     return best
 
 
-def _may_tune(session: _Session, shape: str, device: torch.device) -> bool:
+def _may_tune(session: Session, shape: str, device: torch.device) -> bool:
     if shape in session.tried or session.seconds_left <= 0:
         return False
     return not torch.cuda.is_current_stream_capturing() if device.type == "cuda" else session.timer is not None
@@ -160,15 +186,13 @@ def choose(
         session.progress = tqdm(desc="fastdecode: tuning kernels for this card", unit=" shapes")
     session.progress.set_postfix_str(str(key[0]))
     started = time.perf_counter()
-    try:
-        with torch.no_grad():
-            best = _fastest(list(dict.fromkeys(candidates)), make_trial(), session.timer or device_seconds)
-    except torch.OutOfMemoryError:
-        _logger.info("no memory to tune %s", shape)
-        best = []
+    best: list[Candidate] = []
+    with _dropped_if_unfit(f"the trial of {shape}"), torch.no_grad():
+        best = _fastest(list(dict.fromkeys(candidates)), make_trial(), session.timer or device_seconds)
     session.seconds_left -= time.perf_counter() - started
     session.progress.update()
     if not best:
         return candidates[0]
     choices.add(shape, repr(best[0]))
+    session.tuned += 1
     return best[0]

@@ -1,9 +1,13 @@
+import ast
 import itertools
 import json
+import logging
 import threading
 
 import pytest
 import torch
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from fastdecode.kernels import tuning, tuning_cache
 from tests.ops import test_attention, test_linear, test_ssm
@@ -15,14 +19,15 @@ CPU = torch.device("cpu")
 class Toy:
     """An op whose candidates are named after what they do."""
 
-    def __init__(self):
+    def __init__(self, error=None):
+        self.error = error or OutOfResources(300_000, 232_448, "shared memory")
         self.timed = []
         self.last = None
 
     def run(self, candidate, state):
         self.last = candidate
         if candidate == "broken":
-            raise RuntimeError("out of shared memory")
+            raise self.error
         state += 2 if candidate == "wrong-state" else 1
         return torch.full((3,), {"wrong": 5.0, "nan": torch.nan}.get(candidate, 1.0))
 
@@ -71,6 +76,65 @@ def test_a_broken_default_is_replaced_and_total_failure_is_not_stored():
     assert Toy().tune(("broken", "slow")) == "slow"
     assert Toy().tune(("broken",), key="hopeless") == "broken"
     assert len(tuning_cache.choices(CPU).names) == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        CompilationError(None, ast.Pass(), "arange's range must be a power of 2"),
+        RuntimeError("PassManager::run failed"),
+        PTXASError("Register allocation failed"),
+        OutOfResources(300_000, 232_448, "shared memory"),
+        RuntimeError("Triton Error [CUDA]: too many resources requested for launch"),
+        torch.OutOfMemoryError(),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_an_unfit_candidate_is_dropped_with_its_traceback(caplog, error):
+    with caplog.at_level(logging.INFO, tuning.__name__):
+        assert Toy(error).tune(("default", "broken", "fast")) == "fast"
+    (record,) = caplog.records
+    assert record.getMessage() == "dropped broken" and record.exc_info[1] is error
+    assert "raise self.error" in caplog.text
+
+
+def test_a_candidate_that_disagrees_is_a_warning(caplog):
+    Toy().tune(("default", "wrong"))
+    assert caplog.record_tuples == [(tuning.__name__, logging.WARNING, "dropped wrong: its results differ")]
+
+
+@pytest.mark.parametrize("place", ["trial", "run", "timer"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.AcceleratorError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("Triton Error [CUDA]: misaligned address"),
+        TypeError("missing an argument"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_any_other_error_is_raised_and_nothing_is_stored(error, place):
+    def fail(*_):
+        raise error
+
+    toy = Toy(error)
+    with pytest.raises(type(error)) as raised, tuning.enabled(fail if place == "timer" else toy.timer):
+        if place == "trial":
+            tuning.choose(("toy",), ("default",), CPU, fail)
+        toy.choose(("default", "broken" if place == "run" else "fast"))
+    assert raised.value is error and not tuning_cache.choices(CPU).names
+
+
+def test_a_block_counts_the_choices_that_it_stores():
+    toy = Toy()
+    toy.tune(key="earlier")
+    with tuning.enabled(toy.timer) as session:
+        for key in ("earlier", "first", "first", "second"):
+            toy.choose(key=key)
+        toy.choose(("broken",), key="hopeless")
+    assert session.tuned == 2
 
 
 def test_no_memory_for_scratch_keeps_the_default():
