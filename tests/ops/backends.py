@@ -1,5 +1,7 @@
 """Makes a backend's inputs, and compares its results with float64."""
 
+import importlib.util
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -7,6 +9,11 @@ import torch
 
 FLOAT32, BFLOAT16, FLOAT16 = DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "bf16", "fp16"])
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+INTERPRETED = pytest.mark.skipif(
+    not _HAS_TRITON or os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter"
+)
 
 # Of the largest expected value. A half-precision op rounds its operands and its result, by half an epsilon each.
 TOLERANCE = {FLOAT32: 2e-5, BFLOAT16: 1.5 * 2**-7, FLOAT16: 1.5 * 2**-10}

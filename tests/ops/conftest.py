@@ -1,21 +1,15 @@
 import contextlib
-import importlib.util
-import os
 
 import pytest
 import torch
 
 from fastdecode.native import library
-from tests.ops.backends import Backend
+from tests.ops.backends import INTERPRETED, Backend
 
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
-_INTERPRETED = pytest.mark.skipif(
-    not _HAS_TRITON or os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter"
-)
 _BACKENDS = [
     "reference",
-    pytest.param("triton", marks=_INTERPRETED),
-    pytest.param("triton-reversed", marks=_INTERPRETED),
+    pytest.param("triton", marks=INTERPRETED),
+    pytest.param("triton-reversed", marks=INTERPRETED),
     pytest.param("triton-cuda", marks=pytest.mark.gpu),
     *(f"native-{variant}" for variant in library.variants()),
 ]
