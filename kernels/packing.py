@@ -62,7 +62,8 @@ def load_tile(
     BYTES: tl.constexpr = 64 if PACKING == "int8" else 16
     GROUPS: tl.constexpr = (WIDTH + 63) // 64 * 64 // GROUP
     group = start // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :, None]
-    mask = owned[:, :, None] & ((group < GROUPS) | (WIDTH % COLUMNS == 0))
+    # Even if COLUMNS divides the width: tiles start afresh with each group of a norm, so the last can overhang.
+    mask = owned[:, :, None] & (group < GROUPS)
     index = rows[:, :, None] * GROUPS + group
     codes = tl.load(weight + index * BYTES + tl.arange(0, BYTES)[None, None, :], mask, 0)
     if PACKING == "int8" or PACKING == "int4":

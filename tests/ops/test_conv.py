@@ -16,10 +16,7 @@ CASES = {  # tokens, channels, taps, kept, counts
 }
 
 
-@each_dtype
-@pytest.mark.parametrize("case", CASES)
-def test_matches_float64(backend, case, dtype):
-    tokens, channels, taps, kept, counts = CASES[case]
+def check(backend, dtype, tokens, channels, taps, kept, counts):
     batch = len(counts) if counts else 2
     x = backend.sliced(batch, tokens, channels, dtype=backend.activations(dtype))
     poison_padding(counts, x)
@@ -34,6 +31,12 @@ def test_matches_float64(backend, case, dtype):
     assert_near(result, reference(*wanted), x.dtype)
     assert_padding_is_zero(result, counts)
     assert torch.equal(state.cpu(), wanted[1].to(state.dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize("case", CASES)
+def test_matches_float64(backend, case, dtype):
+    check(backend, dtype, *CASES[case])
 
 
 def naive(history, weight, bias):

@@ -10,10 +10,7 @@ CASES = {  # tokens, key heads, heads of each, key_dim, value_dim, counts, commi
 }
 
 
-@each_dtype
-@pytest.mark.parametrize("case", CASES)
-def test_matches_float64(backend, case, dtype):
-    tokens, key_heads, group, key_dim, value_dim, counts, commit = CASES[case]
+def check(backend, dtype, tokens, key_heads, group, key_dim, value_dim, counts, commit):
     rows, heads, kind = (len(counts), tokens), key_heads * group, backend.activations(dtype)
     v = backend.sliced(*rows, heads, value_dim, dtype=kind)
     inputs = [backend.sliced(*rows, key_heads, size, dtype=kind) for size in (key_dim, key_dim, group, group)]
@@ -26,3 +23,9 @@ def test_matches_float64(backend, case, dtype):
     assert_near(result, reference(*wanted, commit), kind)
     assert_padding_is_zero(result, counts)
     assert_near(state, wanted[1], FLOAT32)
+
+
+@each_dtype
+@pytest.mark.parametrize("case", CASES)
+def test_matches_float64(backend, case, dtype):
+    check(backend, dtype, *CASES[case])

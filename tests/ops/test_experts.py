@@ -15,9 +15,7 @@ ROUTES = {  # experts, choices, softmax, groups, kept groups, normalise, scale
 }
 
 
-@pytest.mark.parametrize("case", ROUTES)
-def test_route_matches_float64(backend, case):
-    count, *settings = ROUTES[case]
+def check_route(backend, count, *settings):
     logits, bias = backend.random(2, 3, count, scale=2), None if settings[1] else backend.random(count, scale=0.2)
     logits[0, 0] = 1.0  # ties
     ids, shares = route.route(logits, bias, *settings, backend.name)
@@ -28,16 +26,29 @@ def test_route_matches_float64(backend, case):
     assert ids.min() >= 0 and ids.max() < count
 
 
-def make(backend, tokens, gated, packing="plain", dtype=FLOAT32, width=70, inner=21, count=5):
+@pytest.mark.parametrize("case", ROUTES)
+def test_route_matches_float64(backend, case):
+    check_route(backend, *ROUTES[case])
+
+
+def make(backend, tokens, gated, packing="plain", dtype=FLOAT32, width=70, inner=21, count=5, choices=2):
     up, up_tables = weight_of(packing, count * inner * (1 + gated), width, dtype, backend.device)
     down, down_tables = weight_of(packing, count * width, inner, dtype, backend.device)
-    ids = torch.randint(1, count + 1, (1, tokens, 2), dtype=torch.int32, device=backend.device)
+    ids = torch.randint(1, count + 1, (1, tokens, choices), dtype=torch.int32, device=backend.device)
     if packing == "plain":
         up[: len(up) // count] = down[:width] = torch.nan  # nobody chooses expert 0, so it must not be read
     x = backend.random(1, tokens, width, dtype=backend.activations(dtype))
     residual = backend.random(1, tokens, width) if gated else None
-    arguments = [x, ids, backend.random(1, tokens, 2), up, down, count, "silu" if gated else "relu2", gated, residual]
+    shares = backend.random(1, tokens, choices)
+    arguments = [x, ids, shares, up, down, count, "silu" if gated else "relu2", gated, residual]
     return arguments, up_tables + down_tables
+
+
+def check(backend, tokens, gated, packing, dtype, **sizes):
+    arguments, tables = make(backend, tokens, gated, packing, dtype, **sizes)
+    expected = experts.reference(*exact(arguments), exact_weights(tables), packing)
+    assert expected.isfinite().all()
+    assert_near(experts.experts(*arguments, backend.name, tables, packing), expected, dtype)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 45])
@@ -47,10 +58,7 @@ def make(backend, tokens, gated, packing="plain", dtype=FLOAT32, width=70, inner
     ids=str,
 )
 def test_experts_match_float64(backend, tokens, gated, packing, dtype):
-    arguments, tables = make(backend, tokens, gated, packing, dtype)
-    expected = experts.reference(*exact(arguments), exact_weights(tables), packing)
-    assert expected.isfinite().all()
-    assert_near(experts.experts(*arguments, backend.name, tables, packing), expected, dtype)
+    check(backend, tokens, gated, packing, dtype)
 
 
 def test_reference_matches_torch():

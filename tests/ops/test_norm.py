@@ -7,19 +7,23 @@ from fastdecode.ops.norm import norm, reference
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, each_dtype, exact
 
 
+def check(backend, dtype, rows, width, groups, gated, center):
+    x = backend.sliced(*rows, width, dtype=backend.activations(dtype))
+    gate = backend.sliced(*rows, width, dtype=x.dtype) if gated else None
+    bias = backend.random(width, dtype=dtype) if center else None
+    arguments = (x, gate, backend.random(width, dtype=dtype), bias, 1e-2, groups, center)
+    result = norm(*arguments, backend.name)
+    assert result.dtype == x.dtype and result.is_contiguous()
+    assert_near(result, reference(*exact(arguments)), x.dtype)
+
+
 @each_dtype
 @pytest.mark.parametrize(
     ("width", "groups", "gated", "center"),
     [(1, 1, False, False), (77, 1, False, True), (3 * 56, 3, True, False), (2 * 4099, 2, True, True)],
 )
 def test_matches_float64(backend, dtype, width, groups, gated, center):
-    x = backend.sliced(2, 3, width, dtype=backend.activations(dtype))
-    gate = backend.sliced(2, 3, width, dtype=x.dtype) if gated else None
-    bias = backend.random(width, dtype=dtype) if center else None
-    arguments = (x, gate, backend.random(width, dtype=dtype), bias, 1e-2, groups, center)
-    result = norm(*arguments, backend.name)
-    assert result.dtype == x.dtype and result.is_contiguous()
-    assert_near(result, reference(*exact(arguments)), x.dtype)
+    check(backend, dtype, (2, 3), width, groups, gated, center)
 
 
 def test_a_large_mean_does_not_cancel_the_variance(backend):
