@@ -1,5 +1,6 @@
 """The static checks of bench/gpu.py --rehearse. Each yields a row for every published shape."""
 
+import itertools
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ def loose(setting: Setting) -> Iterator[Row]:
         for packing in ("plain", *PACKED.get(shape, ())):
             decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu", packing)
             found = (launching.loose_ops(decoder, *size) for size in ((1, 1), (8, 1), (64, 1), (1, 4), (8, 4)))
-            yield {"shape": shape, "packing": packing, "faults": "; ".join(dict.fromkeys(sum(found, [])))}
+            yield {"shape": shape, "packing": packing, "faults": "; ".join(dict.fromkeys(itertools.chain(*found)))}
 
 
 def replay(setting: Setting) -> Iterator[Row]:

@@ -24,7 +24,7 @@ class Rules:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    penalised: Tensor | None = None  # (batch, any): the ids that count as seen from the start
+    penalised: Tensor | None = None  # (batch, any): the ids that count as seen from the start, or -1
     stops: tuple[int, ...] = ()
     min_new_tokens: int = 0
 
@@ -38,7 +38,7 @@ def first_pick(engine: Engine, session: Session, logits: Tensor, rules: Rules) -
         buffers.marks.zero_()
         if rules.penalised is not None:
             ids = rules.penalised.to(buffers.marks.device, torch.int64)
-            rows, columns = (ids < vocabulary).nonzero(as_tuple=True)
+            rows, columns = ((ids >= 0) & (ids < vocabulary)).nonzero(as_tuple=True)
             buffers.marks[rows, ids[rows, columns]] = SEEN
         if stops := [token for token in rules.stops if 0 <= token < vocabulary]:
             buffers.marks[:, stops] |= STOP

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import generation as stock
 
@@ -49,10 +50,11 @@ def as_rules(processors: Any, sampled: bool, stops: tuple[int, ...], prompt: Ten
             columns = each.min_length if whole else each.prompt_length_to_skip + each.min_new_tokens
             min_new_tokens = max(min_new_tokens, columns - prompt.shape[1])
         elif kind is stock.RepetitionPenaltyLogitsProcessor:
-            ignored = 0 if each.prompt_ignore_length is None else each.prompt_ignore_length
-            if settings or not isinstance(ignored, int) or not 0 <= ignored <= prompt.shape[1]:
+            ignored = torch.as_tensor(0 if each.prompt_ignore_length is None else each.prompt_ignore_length).cpu()
+            if settings or ignored.shape not in ((), (len(prompt),)) or ignored.max() > prompt.shape[1]:
                 return None
-            settings = {"repetition_penalty": each.penalty, "penalised": prompt[:, ignored:]}
+            counted = torch.arange(prompt.shape[1], device="cpu") >= ignored.view(-1, 1)
+            settings = {"repetition_penalty": each.penalty, "penalised": prompt.cpu().where(counted, -1)}
         elif kind in allowed:
             if getattr(each, "filter_value", -math.inf) != -math.inf or getattr(each, "min_tokens_to_keep", 1) != 1:
                 return None

@@ -9,7 +9,6 @@ from transformers.modeling_outputs import CausalLMOutput
 import fastdecode
 from examples import own_hybrid
 from fastdecode import extend, families
-from tests.generate.test_compile import traced  # noqa: F401
 from tests.models import assert_matches_oracle, build, cache_of, generate, next_turn, prompts, randomise
 
 
@@ -28,7 +27,7 @@ def assert_serves(model, stock):
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "reference"}, {"compile": True}], ids=str)
-def test_a_users_hybrid_with_a_new_recurrence(options, traced):  # noqa: F811
+def test_a_users_hybrid_with_a_new_recurrence(options, traced):
     model = fastdecode.patch(hybrid(), strict=True, **options)
     assert assert_serves(model, model).layers[2].states["hidden"].shape == (2, own_hybrid.WIDTH)
     assert len(traced) == ("compile" in options)
