@@ -106,7 +106,7 @@ def _last_lines(results: dict[str, Result]) -> list[str]:
     ]
     groups: dict[str, list[str]] = {FAILED: [], INCOMPLETE: [], PASSED: []}
     for label, result in results.items():
-        why = result.stopped or (result.gaps()[0] if result.verdict() == INCOMPLETE else "")
+        why = next(iter(result.faults() + result.gaps()), "")
         groups[result.verdict()].append(f"{label} ({_cell(why)[:80]})" if why else label)
     passed = groups.pop(PASSED)
     problems = [f"{verdict}: {', '.join(labels)}." for verdict, labels in groups.items() if labels]

@@ -1,5 +1,6 @@
 """One shallow Nemotron-H, strict: its step must be replayed as a CUDA graph, both as one opaque op and traced."""
 
+import importlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -52,7 +53,7 @@ def _prove(setting: Setting, kind: str) -> Row:
     if kind == "traced":
         next(module for name, module in model.named_modules() if name.endswith("down_proj")).__class__ = OwnLinear
     fastdecode.patch(model, backend="triton", compile=True, strict=True)
-    prompt, new = random_prompt(model, 1, setting.size(16, 2)), setting.size(16, 3)
+    prompt, new = random_prompt(model, 1, setting.size(16, 2)), setting.size(16, 2)
     text = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new, do_sample=False)
     explanation = fastdecode.explain(model)
     print(explanation)
@@ -70,5 +71,7 @@ def _prove(setting: Setting, kind: str) -> Row:
 
 
 def run(setting: Setting) -> Iterator[Row]:
+    if setting.toy:  # a toy's few C++ kernels don't repay a precompiled header
+        importlib.import_module("torch._inductor.config").cpp_cache_precompile_headers = False
     shape = f"{SHAPE}, one layer of each kind"
     return setting.attempt_all([({"shape": shape, "step": kind}, partial(_prove, setting, kind)) for kind in METHODS])

@@ -33,7 +33,8 @@ def _environment(stage: Stage, setting: Setting, scratch: str) -> dict[str, str]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment |= dict.fromkeys(("HF_HUB_OFFLINE", "PYTHONUNBUFFERED", "PYTHONFAULTHANDLER"), "1")
     if setting.toy and stage.interpreted:
-        environment["TRITON_INTERPRET"] = "1"
+        # Without vector code, Inductor probes no instruction set and compiles far smaller headers.
+        environment |= {"TRITON_INTERPRET": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
     if stage.empty_caches:
         environment |= {name: f"{scratch}/{name}" for name in CACHES}
     return environment

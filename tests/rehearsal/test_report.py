@@ -116,7 +116,7 @@ def test_a_missed_target_is_shown_and_passes(out, capsys):
         ("skipped", 3, "INCOMPLETE: skipped (skipped: needs a CUDA build)"),
         ("short", 3, "INCOMPLETE: short (gave 1 of 2 rows)"),
         ("empty", 3, "INCOMPLETE: empty (gave no rows)"),
-        ("faulty", 1, "FAILED: faulty"),
+        ("faulty", 1, "FAILED: faulty (ValueError: xxx"),
         ("raises", 1, "FAILED: raises (exited with status 1)"),
         ("crashes", 1, "FAILED: crashes (died of signal 6"),
         ("absent", 1, "FAILED: absent (exited with status 1)"),
