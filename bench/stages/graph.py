@@ -1,6 +1,5 @@
 """One shallow Nemotron-H, strict: its step must be replayed as a CUDA graph, both as one opaque op and traced."""
 
-import importlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -72,6 +71,8 @@ def _prove(setting: Setting, kind: str) -> Row:
 
 def run(setting: Setting) -> Iterator[Row]:
     if setting.toy:  # a toy's few C++ kernels don't repay a precompiled header
-        importlib.import_module("torch._inductor.config").cpp_cache_precompile_headers = False
+        from torch._inductor import config
+
+        config.cpp_cache_precompile_headers = False
     shape = f"{SHAPE}, one layer of each kind"
     return setting.attempt_all([({"shape": shape, "step": kind}, partial(_prove, setting, kind)) for kind in METHODS])
