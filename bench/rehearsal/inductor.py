@@ -21,7 +21,7 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.utils._triton import has_triton
 
-from bench.rehearsal.compiler import _Driver, counting
+from bench.rehearsal.compiler import Driver, counting
 from bench.rehearsal.models import unwritten_decoder
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Foreign
@@ -85,7 +85,7 @@ def _imaginary_card() -> Iterator[None]:
         stack.callback(has_triton.cache_clear)
         for owner, name, answer in answers:
             stack.enter_context(mock.patch.object(owner, name, lambda *_, answer=answer, **__: answer))
-        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _Driver("sm_90")))
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", Driver("sm_90")))
         stack.enter_context(mock.patch("fastdecode.cache.state.free_bytes", lambda device: None))
         stack.enter_context(torch._inductor.config.patch(**_WITHOUT_A_DRIVER))
         has_triton.cache_clear()
