@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks, padded
+from fastdecode.kernels.common import blocks, padded, register_budget
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.pick_cut import INFINITY, SEGMENT, pick_cut, weight_of
 from fastdecode.ops import pick as contract
@@ -16,7 +16,7 @@ _NO_TOKEN = tl.constexpr(contract.NO_TOKEN)
 _NUMBER = tl.constexpr(1 << 30)  # added to the id of a token whose score is not NaN, so that the lowest rank wins
 _LAST = tl.constexpr((1 << 31) - 1)
 _BLOCK = 2048
-_SEARCH_TILE = 4096
+_SEARCH_TILE = 2048  # twice as many would spill registers on Triton 3.6
 
 
 @triton.jit(
@@ -63,7 +63,7 @@ def pick_scan(
             found = tl.load(marks + row * marks_stride + ids, inside, 0).to(tl.int32) & wanted
             penalised = tl.where(values < 0, values * penalty, tl.div_rn(values, penalty))
             values = tl.where((found & _STOP) != 0, -INFINITY, tl.where((found & _SEEN) != 0, penalised, values))
-        invalid = values != values  # noqa: PLR0124
+        invalid = values != values
         values = tl.where(invalid, INFINITY, values)
         tops = tl.max(values, 1)
         peak = tl.max(tops)
@@ -203,6 +203,7 @@ def pick(
                 *(cuts, scores, segment_peaks, segment_masses, live, candidates, active, settings, settings.stride(0)),
                 *(segments, padded(segments), padded(count * block, most=_SEARCH_TILE)),
                 num_warps=16,
+                **register_budget(128),
             )
             launch(pick_weigh, (rows * count,))(
                 *(masses, peaks, scores, cuts, active, settings, settings.stride(0), count, block), num_warps=4
@@ -211,4 +212,5 @@ def pick(
             *(tokens, active, marks, peaks, ranks, masses, scores, cuts, settings, uniform),
             *(tokens.stride(0), marks.stride(0), settings.stride(0), count, padded(count), block),
             num_warps=1 if uniform is None else 8,
+            **register_budget(128),
         )

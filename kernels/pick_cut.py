@@ -10,7 +10,7 @@ INFINITY = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(3.4028234e38)
 _RANGE = tl.constexpr(87.0)  # a token this many temperatures below the peak has no weight in fp32
 _HALVINGS = tl.constexpr(14)
-_PIVOTS = tl.constexpr(16)
+_PIVOTS = tl.constexpr(8)
 
 
 @triton.jit
@@ -67,16 +67,19 @@ def _select(
     """The highest candidate from which up there are `wanted` of them if `counted`, and that much weight otherwise.
 
     Failing that, `low`. A round measures evenly spaced candidates as pivots, and keeps only those that lie strictly
-    between the two nearest to the answer, which is about an eighth of the list.
+    between the two nearest to the answer, which is about a quarter of the list.
     """
     high = tl.full((), INFINITY, tl.float32)
     above = tl.zeros((), tl.float32)  # the measure of the candidates from `high` up, which have left the list
     while count > 0:
         pivots = tl.load(candidates + (2 * tl.arange(0, _PIVOTS)[:, None] + 1) * count // (2 * _PIVOTS))
-        sums = tl.zeros((_PIVOTS, TILE // 4), tl.float32)
-        for start in range(0, count, TILE // 4):
-            places = start + tl.arange(0, TILE // 4)[None, :]
-            some = tl.load(candidates + places, places < count, -INFINITY)
+        sums = tl.zeros((_PIVOTS, TILE), tl.float32)
+        places = tl.arange(0, TILE)[None, :]
+        coming = tl.load(candidates + places, places < count, -INFINITY)
+        for _ in range(0, count, TILE):
+            some = coming
+            places += TILE
+            coming = tl.load(candidates + places, places < count, -INFINITY)  # in flight while `some` is measured
             sums += tl.where(some >= pivots, tl.where(counted, 1.0, weight_of(some, peak, temperature)), 0.0)
         totals = above + tl.sum(sums, 1, keep_dims=True)
         enough = totals >= wanted
@@ -132,22 +135,23 @@ def pick_cut(
         has_p = top_p < 1
         if (has_k | has_p) & (tl.abs(peak) < INFINITY):
             masses = tl.load(segment_masses + row * SEGMENTS + segments, segments < SEGMENTS, 0.0)
-            masses *= weight_of(peaks, peak, temperature)
+            # The selection keeps the product from fusing into the sum, which would give each thread its own rounding.
+            masses = tl.where(peaks >= floor, masses * weight_of(peaks, peak, temperature), 0.0)
             total = tl.sum(masses)
             if SEGMENTS * SEGMENT > TILE:
                 floor = _bound(peaks, masses, floor, temperature, tl.where(has_k, top_k, top_p * total), has_k)
             reached = _append(live, tl.zeros((), tl.int32), segments, peaks >= floor) * SEGMENT
             for stage in range(tl.where(has_k, 0, 1), tl.where(has_p, 2, 1)):  # top-k, and then top-p
                 count = tl.zeros((), tl.int32)
-                weights = tl.zeros((TILE,), tl.float32)
+                mass = tl.zeros((), tl.float32)
                 for start in range(0, reached, TILE):
                     lanes = start + tl.arange(0, TILE)
                     segment = tl.load(live + lanes // SEGMENT, lanes < reached, 0)
                     values = tl.load(scores + segment * SEGMENT + lanes % SEGMENT, lanes < reached, -INFINITY)
-                    weights += tl.where(values >= floor, weight_of(values, peak, temperature), 0.0)
+                    mass += tl.sum(tl.where(values >= floor, weight_of(values, peak, temperature), 0.0))
                     count = _append(candidates, count, values, values >= floor)
                 counted = tl.zeros((), tl.int32) == stage
-                wanted = tl.where(counted, top_k, top_p * tl.where(has_k, tl.sum(weights), total))
+                wanted = tl.where(counted, top_k, top_p * tl.where(has_k, mass, total))
                 floor = _select(candidates, count, floor, peak, temperature, wanted, counted, TILE)
         tl.store(cuts + 2 * row, peak)
         tl.store(cuts + 2 * row + 1, floor)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import FLOAT32, FLOATS, Check, wide
+from fastdecode.ops.checks import FLOATS, Check, wide
 from fastdecode.ops.registry import like_first, register, triton_kernels
 
 

@@ -211,6 +211,14 @@ def test_embed_rope_and_advance(draws):
         assert lengths.equal(expected)
 
 
+def test_copy(draws):
+    for draw in draws:
+        shape = (draw.randint(1, 3), draw.size(20_000))
+        x, into = (draw.dense(*shape, dtype=draw.choice(DTYPES)) for _ in range(2))
+        pointwise.copy(into, x, "native")
+        assert into.equal(x.to(into.dtype))
+
+
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16])
 def test_every_half_precision_value_widens_and_rounds_as_torch_does(dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
