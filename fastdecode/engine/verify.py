@@ -79,8 +79,8 @@ class Verifier:
     drafts: DraftBuffers
     trial: Capture
     commit: Capture
-    _rows: int = 0
-    _picked: bool = False
+    _rows: int = field(default=0, init=False)
+    _picked: bool = field(default=False, init=False)
 
     def run(self, rows: Sequence[Sequence[int]], too_early: Sequence[int] | None, uniform: float | None = 0) -> Tensor:
         """Try these tokens, and return their logits.

@@ -106,8 +106,3 @@ def choose_backend(backend: str, device: torch.device) -> str:
     if reason := why_unavailable(backend, device):
         raise RuntimeError(f"backend {backend!r} is unavailable: {reason}")
     return backend
-
-
-def runs_natively(backend: str) -> bool:
-    """For the small ops around the model. Their other form is plain torch, which Inductor fuses when compiling."""
-    return backend == "native" and not torch.compiler.is_compiling()
