@@ -85,11 +85,11 @@ def _parameter_names(signature: dict[str, Any]) -> list[str]:
 
 
 def _streaming_registers(ptx: str, parameters: list[str]) -> set[str]:
-    """The 64-bit registers whose values derive from a STREAMED parameter."""
-    loaded = re.findall(r"(%rd\d+), \[?\w+_param_(\d+)", ptx)  # its value, or its address to select among
+    """The registers whose values derive from a STREAMED parameter. On Triton 3.9 a parameter's address has 32 bits."""
+    loaded = re.findall(r"(%rd?\d+), \[?\w+_param_(\d+)", ptx)  # its value, or its address to select among
     found = {register for register, index in loaded if parameters[int(index)] in STREAMED}
-    arithmetic = re.findall(r"\b(?:add|sub|mad|mov|selp|cvta|or|ld\.param)\.\S+\s+(%rd\d+),([^;]*);", ptx)
-    flows = [(result, set(re.findall(r"%rd\d+", operands))) for result, operands in arithmetic]
+    arithmetic = re.findall(r"\b(?:add|sub|mad|mov|selp|cvta|or|ld\.param)\.\S+\s+(%rd?\d+),([^;]*);", ptx)
+    flows = [(result, set(re.findall(r"%rd?\d+", operands))) for result, operands in arithmetic]
     while reached := {result for result, operands in flows if result not in found and operands & found}:
         found |= reached
     return found
