@@ -14,6 +14,7 @@ from fastdecode.kernels.matmul import matmul
 from fastdecode.kernels.packing import describe
 
 _BLOCK = 512
+_SORT_BLOCK = 1024
 
 
 @triton.jit
@@ -40,10 +41,45 @@ def experts_sum(
     tl.store(out + token * WIDTH + columns, y, inside)
 
 
-def _segments(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    ordered, places = ids.flatten().clamp(0, count - 1).sort(stable=True)
-    numbers = torch.arange(count, dtype=ids.dtype, device=ids.device)
-    return places, torch.searchsorted(ordered, numbers, right=True, out_int32=True)
+@triton.jit
+def _chosen(ids: tl.tensor, pair: tl.tensor, pairs: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """The clamped ids, and EXPERTS past their end."""
+    inside = pair < pairs
+    return tl.where(inside, tl.minimum(tl.maximum(tl.load(ids + pair, inside, 0), 0), EXPERTS - 1), EXPERTS)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def experts_sort(
+    places: tl.tensor,
+    ends: tl.tensor,
+    ids: tl.tensor,
+    pairs: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A stable counting sort. ids: (pairs,). Writes the `places` (pairs,) and `ends` (EXPERTS,) of `matmul_tiles`.
+
+    A program takes one expert and reads all the ids twice, so it depends on no other program. It counts the ids below
+    its own, which gives the start of its segment, and then lists there the places of its own.
+    """
+    expert = tl.program_id(0)
+    below = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, pairs, BLOCK):
+        below += (_chosen(ids, first + tl.arange(0, BLOCK), pairs, EXPERTS) < expert).to(tl.int32)
+    end = tl.sum(below)
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        own = _chosen(ids, pair, pairs, EXPERTS) == expert
+        tl.store(places + end + tl.cumsum(own.to(tl.int32), 0) - 1, pair, own)
+        end += tl.sum(own.to(tl.int32))
+    tl.store(ends + expert, end)
+
+
+def segments_of(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The places of the contiguous `ids` in the order of their experts, and where each expert's places end."""
+    places, ends = ids.new_empty(ids.numel(), dtype=torch.int64), ids.new_empty(count, dtype=torch.int32)
+    launch(experts_sort, (count,))(places, ends, ids, ids.numel(), count, _SORT_BLOCK)
+    return places, ends
 
 
 def experts(
@@ -59,7 +95,7 @@ def experts(
     tables: Sequence[Tensor] = (),
     packing: str = "plain",
 ) -> Tensor:
-    """See `fastdecode.ops.experts.experts`. Three launches, after a sort if many tokens are likely to share experts."""
+    """See `fastdecode.ops.experts.experts`. Three launches, and one to sort if tokens are likely to share experts."""
     tokens, width, pairs = x.shape[:2].numel(), x.shape[2], ids.numel()
     inner, half = len(up) // count // (1 + gated), len(tables) // 2
     up_tables, down_tables = tables[:half], tables[half:]
@@ -70,7 +106,7 @@ def experts(
             each_by_its_expert(hidden, rows, ids, up, count, packing, up_tables, activation, gated)
             each_by_its_expert(results, hidden, ids, down, count, packing, down_tables, "none", False)
         else:
-            segments = _segments(ids, count)
+            segments = segments_of(ids, count)
             matmul(hidden, rows, up, packing, describe([up], width, packing, up_tables), segments, activation, gated)
             matmul(results, hidden, down, packing, describe([down], inner, packing, down_tables), segments)
         launch(experts_sum, (tokens * blocks(width, _BLOCK),))(

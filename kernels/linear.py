@@ -15,6 +15,7 @@ from fastdecode.kernels.linear_fused import linear_fused
 from fastdecode.kernels.matmul import matmul
 from fastdecode.kernels.norm import norm
 from fastdecode.kernels.packing import SMALLEST_TILE, describe
+from fastdecode.kernels.pointwise import join_into
 
 FUSED_ROWS = 16
 _EPILOGUE_BLOCK = 1024
@@ -102,12 +103,21 @@ def _vector_tilings(outputs: int, group_width: int, streams: int, item: int, pro
 
 
 @functools.cache
-def _matrix_tilings(outputs: int, group_width: int, streams: int, item: int, processors: int) -> tuple[Tiling, ...]:
-    """For 2 to 16 rows. Up to 16 KB of weights a stage keeps three stages within any card's shared memory."""
+def _matrix_tilings(
+    outputs: int, group_width: int, streams: int, item: int, x_item: int, processors: int
+) -> tuple[Tiling, ...]:
+    """For 2 to 16 rows. Up to 16 KB of weights a stage keeps the stages within any card's shared memory.
+
+    Every warp holds the whole tile of x, and normalises it. At 512 bytes a row that takes 64 of a thread's registers.
+    """
 
     def tiling(rows: int) -> Tiling:
         most = min(256 // streams, 8192 // (rows * streams)) if item == 2 else 32  # fp32 products are held in registers
-        return Tiling(rows, padded(group_width, least=2 * SMALLEST_DOT, most=most), 4, 4)
+        columns = padded(group_width, least=2 * SMALLEST_DOT, most=min(most, 512 // x_item))
+        if x_item <= item:
+            return Tiling(rows, columns, 4, 4)
+        # A wider x takes more of the shared memory, which leaves room for up to 32 KB of weights in flight.
+        return Tiling(rows, columns, 4, 3 if rows * streams * columns * item > 8192 else 5)
 
     # Taller tiles read x less often, but there must be about one for every multiprocessor.
     if outputs * streams >= 128 * processors:
@@ -152,7 +162,7 @@ def _fused(
         BLOCK_ROWS=1 if rows == 1 else FUSED_ROWS,
         BLOCK_OUT=tiling.outputs,
         BLOCK_IN=tiling.inputs,
-        STAGES=tiling.stages if x.element_size() <= layer.operand.itemsize else min(tiling.stages, 3),
+        STAGES=tiling.stages,
         num_warps=tiling.warps,
         **register_budget(255 if rows > 1 or tables else 80 if light else 128),
     )
@@ -179,7 +189,9 @@ def _product(flat: Tensor, layer: _Layer, index: int, dtype: torch.dtype) -> Ten
 def _unfused(x: Tensor, layer: _Layer) -> Tensor:
     if layer.norm_weight is not None:
         x = layer.normalise(x, layer.operand)
-    flat = x.to(layer.operand).flatten(0, 1)
+    elif x.dtype != layer.operand:
+        x = join_into(x.new_empty(x.shape, dtype=layer.operand), [x[:, :, None]])  # converts rows of any stride
+    flat = x.view(-1, x.shape[2])
     rows = flat.shape[0]
     sizes = output_sizes(layer.weights, layer.gated)
     shape = (*x.shape[:2], sum(sizes))
@@ -213,7 +225,9 @@ def _tilings(layer: _Layer, outputs: int, x: Tensor, rows: int) -> tuple[Tiling,
     shape, processors = (outputs, x.shape[-1] // layer.groups, 1 + layer.gated), common.processors(x.device)
     if layer.tables:
         return _packed_tilings(*shape, rows, processors)
-    return (_vector_tilings if rows == 1 else _matrix_tilings)(*shape, layer.operand.itemsize, processors)
+    if rows == 1:
+        return _vector_tilings(*shape, layer.operand.itemsize, processors)
+    return _matrix_tilings(*shape, layer.operand.itemsize, x.element_size(), processors)
 
 
 def _choose(x: Tensor, layer: _Layer) -> Tiling | None:

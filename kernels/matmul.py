@@ -107,8 +107,10 @@ def matmul(
     places, ends = segments or (None, None)
     if x.dtype == torch.float32:  # its products are held in registers
         block_tokens, block_out = SMALLEST_DOT, 2 * SMALLEST_DOT
-    else:
-        block_tokens, block_out = 128 if ends is None else padded(2 * tokens // len(ends), SMALLEST_DOT, 64), 64
+    elif ends is not None:
+        block_tokens, block_out = padded(2 * tokens // len(ends), SMALLEST_DOT, 64), 64
+    else:  # codes that are looked up in a table need an address each, which leaves fewer registers for sums
+        block_tokens, block_out = 64 if packing in ("table4", "nested4") else 128, 64
     count = blocks(tokens, block_tokens) if ends is None else len(ends)
     launch(matmul_tiles, (count * blocks(size, block_out),))(
         *(out, x, weight, tables, places, ends, x.stride(0), tokens, blocks(width, SMALLEST_TILE)),

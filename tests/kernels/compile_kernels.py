@@ -13,6 +13,13 @@ from bench.rehearsal.models import shallow, unwritten_decoder
 from fastdecode.kernels.linear import linear
 
 HYBRID = "Nemotron-3-Nano-30B-A3B"
+# Normalised projections of 8 rows that spill, on Triton 3.8 or 3.9, if their tile of x is 256 columns wide.
+CROWDED = [
+    ("sm_90", 4096, [4096, 1024, 1024]),
+    ("sm_120", 2048, [2048, 512, 512]),
+    ("sm_120", 4480, [15680]),
+    ("sm_120", 1024, [6144, 2048, 16, 16]),
+]
 
 
 @triton.jit
@@ -53,6 +60,7 @@ def describe(found):
         "streaming": sorted({launch.kernel for launch in ours if launch.wide_loads}),
         "not_streaming": sorted({launch.kernel for launch in ours if not launch.wide_loads}),
         "tensor_cores": sorted({launch.kernel for launch in ours if re.search(r"mma\.sync|wgmma", launch.ptx)}),
+        "registers": max(launch.registers for launch in ours),
         "variants": len({launch.ptx for launch in ours}),
     }
 
@@ -68,6 +76,20 @@ def main():
         launch("mamba2-130m", 1, 20, dtype=torch.float32)
         launch("smollm2-135m", 2, 1, dtype=torch.float32)
     findings["fp32"] = describe(found)
+
+    crowded = []
+    for target, width, sizes in CROWDED:
+        x, weights = torch.empty(8, 1, width), [torch.empty(size, width, dtype=torch.bfloat16) for size in sizes]
+        with compiling(target) as found:
+            linear(x, weights, [], weights[0][0], None, 1e-5, 1, False, "none", False, None, torch.bfloat16)
+        crowded += found
+    findings["crowded"] = describe(crowded)
+
+    with compiling("sm_120") as found:  # spills on Triton 3.8 with tiles of 128 tokens
+        x, codes = torch.empty(1, 300, 4096, dtype=torch.bfloat16), torch.empty(1024, 2048, dtype=torch.uint8)
+        tables = [torch.empty(1 << 16, dtype=torch.uint8), *map(torch.empty, (16, 256, 256, 1))]
+        linear(x, [codes], [], None, None, 0.0, 1, False, "none", False, None, x.dtype, tables, "nested4")
+    findings["looked_up"] = describe(found)
 
     for name, sizes in {"one_size": [(300, 4096)], "many_sizes": [(300, 4096), (290, 4099), (512, 1 << 20)]}.items():
         with compiling("sm_90") as found:

@@ -5,7 +5,8 @@ from tests.kernels.process import findings_of
 STREAMING = {"attention_decode", "attention_prefill", "conv_tiles", "delta_update", "linear_fused", "matmul_tiles"}
 STREAMING |= {"ssm_scan", "ssm_update"}
 OTHERS = {"attention_append", "attention_merge", "experts_sum", "linear_epilogue", "norm_rows", "route_tokens"}
-OTHERS |= {"ssm_scores", "ssm_steps"}
+OTHERS |= {"experts_sort", "ssm_scores", "ssm_steps", "advance_rows", "embed_rows", "gate_rows", "rope_angles"}
+OTHERS |= {"pick_cut", "pick_finish", "pick_scan", "pick_weigh", "scale_elements"}
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +19,17 @@ def test_every_kernel_compiles_without_a_fault(findings, target):
     assert findings[target]["faults"] == []
     assert set(findings[target]["streaming"]) == STREAMING
     assert set(findings[target]["not_streaming"]) == OTHERS
+
+
+def test_a_normalised_projection_of_a_few_rows_has_registers_to_spare(findings):
+    assert findings["crowded"]["faults"] == []
+    assert findings["crowded"]["streaming"] == ["linear_fused"]
+    assert findings["crowded"]["registers"] <= 200  # of 255
+
+
+def test_a_prompt_through_4_bit_tables_does_not_spill(findings):
+    assert findings["looked_up"]["faults"] == []
+    assert findings["looked_up"]["streaming"] == ["matmul_tiles"]
 
 
 def test_only_half_precision_uses_tensor_cores(findings):
