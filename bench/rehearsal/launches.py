@@ -6,15 +6,18 @@ import torch
 
 from bench.rehearsal.compiler import LIBRARY, counting
 from bench.rehearsal.graphs import TorchOps
+from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block, Pass
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.moe import Moe
 from fastdecode.cache.state import State
 from fastdecode.engine import verify
 from fastdecode.engine.step import pick_next, plain_modes, step
 
 CAPACITY = 4096
-# A Llama layer is the first two. A norm after a block, or a shared expert, adds its own.
-LIMITS = {"Attention": 4, "Mlp": 2, "Mamba2": 4, "Mamba": 8, "DeltaNet": 5, "ShortConv": 3, "Moe": 6}
+# A Llama layer is the first two.
+# A norm or a gate after a block, a shared expert, and a batch's sort by expert add theirs.
+LIMITS = {"Attention": 4, "Mlp": 2, "Mamba2": 4, "Mamba": 8, "DeltaNet": 5, "ShortConv": 3, "Moe": 7}
 
 
 def launch_all(decoder: Decoder, batch: int, tokens: int, as_trial: bool = False) -> None:
@@ -48,9 +51,11 @@ def loose_ops(decoder: Decoder, batch: int, tokens: int = 1) -> list[str]:
     return [f"the step calls {op} at batch {batch}" for op in sorted(found)]
 
 
-def _limit(block: Block) -> int:
-    shared = getattr(block, "shared", None)
-    return LIMITS[type(block).__name__] + bool(getattr(block, "last_norm", None)) + (_limit(shared) if shared else 0)
+def _limit(block: Block, batch: int) -> int:
+    own = LIMITS[type(block).__name__] + bool(getattr(block, "last_norm", None))
+    if isinstance(block, Moe):
+        return own + (batch > 1) + (_limit(block.shared, batch) if block.shared else 0)
+    return own + (isinstance(block, Attention) and block.gated)
 
 
 def count(decoder: Decoder, batch: int) -> tuple[dict[str, int], list[str]]:
@@ -64,8 +69,8 @@ def count(decoder: Decoder, batch: int) -> tuple[dict[str, int], list[str]]:
                 block(x, x, state, now)
             name = type(block).__name__
             counts[name] = len(launches)
-            if len(launches) > _limit(block):
-                faults.add(f"{name} takes {len(launches)} launches at batch {batch}, and the limit is {_limit(block)}")
+            if len(launches) > (limit := _limit(block, batch)):
+                faults.add(f"{name} takes {len(launches)} launches at batch {batch}, and the limit is {limit}")
             if any(launch.kernel == LIBRARY for launch in launches):
                 faults.add(f"{name} calls cuBLAS at batch {batch}")
     return counts, sorted(faults)
