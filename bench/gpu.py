@@ -104,7 +104,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--minutes", type=float, default=9.5, help="on a GPU, what is unfinished by then is cut off")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at toy size")
     parser.add_argument("--shapes", nargs="+", help="of the static checks; default: every published one")
-    parser.add_argument("--exhaustive", action="store_true", help="compile batches and prompts for every target too")
+    parser.add_argument("--exhaustive", action="store_true", help="compile every shape for every target, and batch 64")
     options = parser.parse_args(arguments)
     if not 0 < options.minutes < math.inf:
         parser.error(f"--minutes must be a positive number, got {options.minutes}")

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
+import triton
 
 from bench.rehearsal import cold_start as starting
 from bench.rehearsal import compiler
@@ -28,6 +29,7 @@ PACKED = {
     "Nemotron-3-Nano-30B-A3B": ("int4",),
     "Falcon-7B": ("table4",),
 }
+HEADLINE = ("Nemotron-H-8B", "Llama-3.2-1B")  # always compiled for an H100
 DRAFTED = ("Nemotron-H-8B", "Qwen3.5-0.8B")
 
 
@@ -111,18 +113,13 @@ def compile_job(job: Job) -> Row:
 
 
 def compilation(setting: Setting) -> Iterator[Row]:
-    """Batch 1 for every target. Unless it is exhaustive, the other passes for one target, which changes by shape."""
-    jobs, targets = [], list(compiler.TARGETS)
+    """Unless it is exhaustive, shapes take turns at the targets, differently in each version of Triton."""
+    jobs, targets, turn = [], list(compiler.TARGETS), int(triton.__version__.split(".")[1])
     for shape in setting.shapes:
-        for index, packing in enumerate(("plain", *PACKED.get(shape, ())), list(SHAPES).index(shape)):
-            more = (
-                "batch 8",
-                "prompt",
-                *["batch 64"] * setting.exhaustive,
-                *["draft"] * (shape in DRAFTED and packing == "plain"),
-            )
-            for target in targets:
-                whole = setting.exhaustive or target == targets[index % len(targets)]
-                jobs.append(Job(shape, packing, target, ("batch 1", *more * whole)))
+        for index, packing in enumerate(("plain", *PACKED.get(shape, ())), list(SHAPES).index(shape) + turn):
+            passes = ["batch 1", "batch 8", "prompt", *["batch 64"] * setting.exhaustive]
+            passes += ["draft"] * (shape in DRAFTED and packing == "plain")
+            own = {targets[index % len(targets)], *["sm_90"] * (shape in HEADLINE)}
+            jobs += [Job(shape, packing, each, tuple(passes)) for each in targets if setting.exhaustive or each in own]
     with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         yield from pool.map(compile_job, jobs)
