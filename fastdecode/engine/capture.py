@@ -1,10 +1,20 @@
 """The ways to capture a function of fixed buffers without compiling it."""
 
+import threading
 from collections.abc import Callable
 
 import torch
 
 from fastdecode.native.tape import Tape
+
+# While any thread records a CUDA graph, torch 2.11's default generator refuses all other threads.
+RECORDING = threading.RLock()
+
+
+def draw(uniform: torch.Tensor) -> None:
+    """Fill `uniform` with random numbers, once none of our graphs is being recorded."""
+    with RECORDING:
+        uniform.uniform_()
 
 
 class Capture:
@@ -60,8 +70,11 @@ class Graphed(Capture):
             with torch.cuda.stream(self._stream):
                 self._function()  # cuBLAS sets a stream up on its first use, which a graph can't hold
             torch.cuda.current_stream().wait_stream(self._stream)
+            # Torch frees cuBLAS's workspaces whenever it compiles a graph, so this one's must lie in its own memory.
+            torch._C._cuda_clearCublasWorkspaces()
             with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
                 self._function()
+            torch._C._cuda_clearCublasWorkspaces()
         else:
             self._graph.replay()
             self.replayed = True

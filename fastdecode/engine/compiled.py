@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -35,9 +36,15 @@ def _call_traced(function: Callable[..., None], *arguments: object) -> bool:
     return torch.compiler.is_compiling()
 
 
-def _compile(function: Callable[..., bool]) -> Callable[..., bool]:
-    """Torch keeps compiled code and graphs by code object, so each program gets a copy of its own."""
-    own = types.FunctionType(function.__code__.replace(), function.__globals__)
+def _free(function: types.FunctionType) -> None:
+    torch._dynamo.reset_code(function.__code__)
+    function.__globals__.clear()
+
+
+def _compile(function: Callable[..., bool], owner: object) -> Callable[..., bool]:
+    """Torch keeps compiled code with a function's code object and in its globals, so each owner gets its own."""
+    own = types.FunctionType(function.__code__.replace(), dict(function.__globals__))
+    weakref.finalize(owner, _free, own).atexit = False
     return torch.compile(own, mode="reduce-overhead", fullgraph=True, dynamic=False)
 
 
@@ -76,7 +83,7 @@ class Opaque(_Compiled):
         super().__init__(device)
         self._function, self._anchor = function, torch.zeros(4, device=device)
         mark_static([self._anchor])
-        self._program = _compile(_call_op)
+        self._program = _compile(_call_op, self)
 
     def run_here(self) -> bool:
         _running.append(self._function)
@@ -107,14 +114,14 @@ class Program:
 
     def __init__(self) -> None:
         self.recordings = 0
-        self._compiled = _compile(_call_traced)
+        self._compiled = _compile(_call_traced, self)
 
     def __call__(self, step: functools.partial[None]) -> bool:
         with _brief_log_lines() if torch.__version__ < "2.13" else nullcontext():
             try:
                 return self._compiled(step.func, *step.args)
             except torch._dynamo.exc.FailOnRecompileLimitHit:  # global settings or adapters changed many times
-                self._compiled = _compile(_call_traced)
+                self._compiled = _compile(_call_traced, self)
                 return self._compiled(step.func, *step.args)
 
 

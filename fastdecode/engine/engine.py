@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,7 +16,7 @@ from fastdecode.blocks.moe import Router
 from fastdecode.cache.pool import Pool
 from fastdecode.cache.state import State
 from fastdecode.engine import selfcheck, verify
-from fastdecode.engine.capture import Capture, Eager, Graphed, Taped
+from fastdecode.engine.capture import RECORDING, Capture, Eager, Graphed, Taped, draw
 from fastdecode.engine.compiled import Programs, mark_static
 from fastdecode.engine.kernelcheck import Shape, check_kernels
 from fastdecode.engine.prefixes import Prefixes
@@ -44,6 +45,7 @@ class Engine:
         self.layout = decoder.layout()
         self.hooked = hooked
         self.has_foreign_modules = bool(decoder.foreign_modules())
+        self._has_experts = any(isinstance(part, Router) for part in decoder.parts())
         device = self.layout.device
         self.compiles = (device.type == "cuda" if options.compile is None else options.compile) and not hooked
         self.pool = Pool(self.layout, options.max_length, pads_batches=self.compiles)
@@ -69,12 +71,12 @@ class Engine:
     def checked(self, shape: Shape) -> Pass:
         """How to run a pass of this shape. Once any kernel has failed its check, that is on the reference ops."""
         wanted = self.now.backend == "triton" and (self.compiles or self.layout.device.type == "cuda")
-        if not wanted or shape.kind() in self._checked:
+        if not wanted or shape.kind(self._has_experts) in self._checked:
             return self.now
         with self._lock, plain_modes(self.layout.device):
             try:
                 check_kernels(self.decoder, self.now, shape, self.report)
-                self._checked.add(shape.kind())
+                self._checked.add(shape.kind(self._has_experts))
             except (MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
@@ -88,7 +90,7 @@ class Engine:
         now = self.checked(Shape(state.bucket, 1, capacity=state.capacity))
         if now.backend != "triton" or not self.compiles:
             return
-        with self._lock, self.report.timing("tuning"):
+        with self._lock, RECORDING, self.report.timing("tuning"):
             with selfcheck.first_row_borrowed(state, 1), triton_kernels("tuning").enabled() as tuning:
                 step(self.decoder, state.padded, now, False)
             if tuning.tuned:
@@ -102,7 +104,7 @@ class Engine:
         """Run `engine.step.step` on `state`, and return logits that the next step overwrites."""
         capture = self.capture(state, sampled)
         if sampled:
-            state.buffers.uniform.uniform_()
+            draw(state.buffers.uniform)
         capture()
         return state.buffers.logits
 
@@ -151,14 +153,14 @@ class Engine:
         outcome: Callable[[Sequence[Capture]], selfcheck.Outcome],
     ) -> Sequence[Capture]:
         """Capture `steps` by the first method that passes its check."""
-        with self._lock, self.report.timing("capturing"):
+        with self._lock, RECORDING if self.compiles else nullcontext(), self.report.timing("capturing"):
             verifies, methods = key[0] > 1, self._graph_methods(state, key) if self.compiles else {}
             remaining = [name for name in methods if (name, verifies) not in self._failed]
             expected = outcome([Eager(each) for each in steps]) if remaining else {}
             for name, instead in zip(remaining, [*remaining[1:], "the step without it"], strict=False):
                 try:
                     captures = [methods[name](each) for each in steps]
-                    if self.has_foreign_modules and any(isinstance(part, Router) for part in self.decoder.parts()):
+                    if self.has_foreign_modules and self._has_experts:
                         expected = outcome(captures)  # Inductor's rounding can choose other experts than eager's
                     selfcheck.compare(outcome(captures), expected, self.layout.dtype)
                     selfcheck.prove(captures, self.layout.device)

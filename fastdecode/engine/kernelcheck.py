@@ -32,6 +32,7 @@ _MOST_LOGITS = 32  # rows
 _MOST_CAPACITY = 8192
 _MOST_KV_BYTES = 64 << 20
 _FEWEST_UNFUSED = 17  # rows
+_MIXED = {"q", "k", "v", "x", "B", "C"}  # the activations that the ops mix with a state
 
 
 class Mismatch(RuntimeError):
@@ -53,12 +54,13 @@ class Shape:
         logits = self.logits if self.verifies else min(self.logits, max(1, _MOST_LOGITS // self.batch))
         return Shape(self.batch, tokens, logits, min(self.capacity, _MOST_CAPACITY), self.verifies)
 
-    def kind(self) -> tuple[object, ...]:
-        """Equal for shapes that launch the same kernels. Past 64 tokens those change only at powers of two."""
+    def kind(self, has_experts: bool) -> tuple[object, ...]:
+        """Equal for shapes that launch the same kernels: they change at powers of two, and for experts in between."""
         shape = self.bounded()
-        rows = shape.batch * shape.tokens
-        size = rows if rows <= 64 else 1 << (rows - 1).bit_length()
-        return (shape.batch, size, shape.logits, shape.capacity if shape.tokens == 1 else None, shape.verifies)
+        rows, logits = shape.batch * shape.tokens, shape.batch * shape.logits
+        size = rows if has_experts and rows <= 64 else (rows - 1).bit_length()
+        stepping = (shape.batch, shape.capacity) if shape.tokens == 1 else shape.batch == 1
+        return (shape.tokens > 0, size, (logits - 1).bit_length(), stepping, shape.verifies)
 
 
 def error_of(actual: Tensor, expected: Tensor) -> float:
@@ -108,7 +110,10 @@ def _scratch_pass(decoder: Decoder, now: Pass, shape: Shape) -> Callable[[], Non
     state = State(layout if tokens else replace(layout, layers=()), batch, capacity)
     buffers, generator = state.buffers, torch.Generator(layout.device).manual_seed(0)
     for tensor in (*state.filled(capacity), buffers.logits):
-        tensor.normal_(std=1 if tensor is buffers.logits else 0.1, generator=generator)
+        tensor.normal_(generator=generator)
+    for layer in buffers.layers:
+        if "ssm" in layer:  # each output sums a whole row of it
+            layer["ssm"].mul_(0.1)
     lengths = [(capacity + 37) * (batch - row) // batch for row in range(batch)]
     set_positions(decoder, state, lengths)
     buffers.lengths.copy_(buffers.lengths.new_tensor(lengths))
@@ -141,6 +146,9 @@ def _beside_reference(limit: float) -> Observer:
             result = op(**arguments)
             return result, [each for each in tree_leaves([result, *map(arguments.get, mutated)]) if each is not None]
 
+        # A trained model's new keys can be so large that nothing in the state would show beside them.
+        for name in arguments.keys() & _MIXED if mutated else ():
+            arguments[name].normal_(generator=torch.Generator(arguments[name].device).manual_seed(ord(name)))
         _, expected = outcome(
             arguments | {name: arguments[name].clone() for name in mutated} | {"backend": "reference"}
         )

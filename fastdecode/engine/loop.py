@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastdecode.engine.capture import draw
 from fastdecode.engine.engine import Engine
 from fastdecode.engine.kernelcheck import Shape
 from fastdecode.engine.prefill import set_positions
@@ -45,7 +46,7 @@ def first_pick(engine: Engine, session: Session, logits: Tensor, rules: Rules) -
         torch.add(buffers.lengths, min(rules.min_new_tokens, 1 << 30), out=buffers.min_lengths)
         buffers.active.fill_(1)
         if rules.sampled:
-            buffers.uniform.uniform_()
+            draw(buffers.uniform)
         now = engine.checked(Shape(session.state.batch))
         pick_next(logits.to(engine.layout.device, torch.float32).contiguous(), buffers, now, rules.sampled)
     return buffers.tokens

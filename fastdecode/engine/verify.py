@@ -13,7 +13,7 @@ from torch import Tensor
 from fastdecode.blocks.base import Pass
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.cache.state import Buffers
-from fastdecode.engine.capture import Capture
+from fastdecode.engine.capture import Capture, draw
 from fastdecode.ops.pick import SEEN, SETTINGS, pick
 from fastdecode.ops.pointwise import copy
 
@@ -97,7 +97,7 @@ class Verifier:
             _fill(drafts.min_places, [min(count, width) for count in too_early for _ in range(width)])
             self._spread_settings()
             drawn = drafts.uniform[: len(rows) * width]
-            drawn.uniform_() if uniform is None else drawn.fill_(uniform)
+            draw(drawn) if uniform is None else drawn.fill_(uniform)
         self.trial()
         return self.logits
 

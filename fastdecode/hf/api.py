@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from fastdecode import families
 from fastdecode.engine.engine import Options
+from fastdecode.engine.kernelcheck import MOST_TOKENS, Shape
 from fastdecode.engine.loop import Rules, first_pick
 from fastdecode.engine.session import Session
 from fastdecode.engine.step import plain_modes
@@ -124,6 +125,8 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
             engine.tune(state)
             for sampled in (False, True):
                 engine.capture(state, sampled)
+            for tokens in range(min(length, MOST_TOKENS) + 1):  # a prompt's length decides which kernels read it
+                engine.checked(Shape(batch, tokens, capacity=state.capacity))
     return model
 
 

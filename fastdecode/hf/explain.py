@@ -106,7 +106,7 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
         rows.append(("tokens picked", ", ".join(f"{where} ({count}×)" for where, count in report.picks.items())))
     if spent := [f"{phase} {seconds:.1f} s" for phase, seconds in report.seconds.items() if seconds >= 0.05]:
         rows.append(("getting ready", ", ".join(spent)))
-    rows.append(("captures", f"{report.captures}, of which {runtime.programs.compilations} compiled"))
+    rows.append(("captures", f"{report.captures}, in {runtime.programs.compilations} compiled programs"))
     rows.append(("cache", f"{cache_bytes:,} bytes kept between calls"))
     acceptance = report.accepted_tokens / report.drafted_tokens if report.drafted_tokens else None
     if acceptance is not None:

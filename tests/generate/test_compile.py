@@ -1,5 +1,6 @@
 """The step under torch.compile, on a CPU."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -43,6 +44,18 @@ def test_sampling_in_the_graph_equals_the_eager_step():
             texts.append(model.generate(**prompts(5, 3), max_new_tokens=20, do_sample=True, **settings).tolist())
     assert texts[:2] == texts[2:]
     assert fastdecode.explain(model).compilations == 1
+
+
+def test_unpatch_frees_the_compiled_code():
+    def programs():
+        gc.collect()
+        return sum(type(each).__name__ == "CompiledFxGraph" for each in gc.get_objects())
+
+    before, (model, _) = programs(), pair("llama", {"num_hidden_layers": 1}, compile=True)
+    generate(model, prompts(4), 2)
+    assert programs() == before + 1
+    fastdecode.unpatch(model)
+    assert programs() == before
 
 
 def ops_in(graph):

@@ -65,6 +65,21 @@ def test_a_kernel_that_leaves_a_wrong_state_is_caught(monkeypatch):
         generate(checked_pair()[0], prompts(3), 1)
 
 
+@pytest.mark.parametrize("lost", [3, 4], ids=["keys", "values"])
+def test_a_kernel_that_ignores_the_cache_is_caught_beside_huge_new_keys(lost, monkeypatch):
+    right = triton_kernels("attention").attention
+
+    def forgetful(*arguments):
+        right(*arguments)
+        return right(*(torch.zeros_like(each) if at == lost else each for at, each in enumerate(arguments)))
+
+    monkeypatch.setattr(triton_kernels("attention"), "attention", forgetful)
+    model, _ = checked_pair(overrides={"hybrid_override_pattern": "*"})
+    model.model.layers[0].norm.weight.data *= 300
+    with pytest.raises(RuntimeError, match="attention on"):
+        generate(model.bfloat16(), prompts(3), 1)
+
+
 def test_rounding_in_a_deep_expert_model_fails_no_kernel():
     """Through so many routers, rounding to bf16 alone changes the logits beyond recognition."""
     model, _ = checked_pair("nemotron_h_experts", {"hybrid_override_pattern": "ME" * 26, "routed_scaling_factor": 8.0})
@@ -131,3 +146,7 @@ def test_only_warmup_tunes_and_what_it_chose_is_checked(monkeypatch):
     fastdecode.warmup(model)
     assert len(blocks) == 1 and checks.call_count > blocks[0]
     assert fastdecode.explain(model).captures == 3  # greedy again, and sampled
+    made = checks.call_count
+    for length in (5, 13, 40):
+        generate(model, prompts(length), 1)
+    assert checks.call_count == made
