@@ -1,0 +1,76 @@
+"""A digest of every byte of some tensors, which shows in-place edits that torch doesn't count."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+_CHUNK = 1 << 18  # words mixed at a time: the scratch memory is a few times 2 MB
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ODD = (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)  # multiplying by these loses no bit
+
+
+@functools.cache
+def _keys(device: torch.device) -> Tensor:
+    """A random number for each place in a chunk, so that equal words in different places count differently."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(-(1 << 62), 1 << 62, (_CHUNK,), generator=generator, device="cpu").to(device)
+
+
+def _plain(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensors that hold the bytes of a wrapper, such as a quantised weight."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from _plain(inner)
+    else:
+        yield tensor.detach().as_subclass(Tensor)
+
+
+def _pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Views of at most `limit` elements that cover `tensor`, cut by its shape alone."""
+    if tensor.numel() <= limit:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from _pieces(tensor[0], limit)
+    else:
+        for part in tensor.split(max(1, limit // (tensor.numel() // len(tensor)))):
+            yield from _pieces(part, limit)
+
+
+def _words(piece: Tensor) -> Tensor:
+    """The bits of `piece` as a new vector of int64."""
+    flat = piece.resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.itemsize % 8:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(_WORDS[flat.itemsize] if flat.nbytes % 8 else torch.int64).to(torch.int64, copy=True)
+
+
+def _sum(tensor: Tensor) -> Tensor:
+    """Each step is one-to-one on a word and on the total, so a change to a single word always shows."""
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for piece in _pieces(tensor, _CHUNK * 8 // tensor.itemsize) if tensor.numel() else ():
+        for words in _words(piece).split(_CHUNK):
+            words += _keys(tensor.device)[: len(words)]
+            for odd in _ODD[:2]:
+                words ^= (words >> 32).bitwise_and_(0xFFFFFFFF)  # a product only carries bits upwards
+                words *= odd
+            total = total * _ODD[2] + words.sum()
+    return total
+
+
+def digest(tensors: Sequence[Tensor]) -> Tensor:
+    """An int64 vector on the CPU, to compare with `.equal`. It depends on shapes and bits, and not on strides.
+
+    The work is done on each tensor's own device, with one transfer for each device.
+    """
+    sums: dict[torch.device, list[Tensor]] = {}
+    shapes: list[int] = []
+    for tensor in tensors:
+        for part in _plain(tensor):
+            shapes += (part.itemsize, part.dim(), *part.shape)
+            if not part.is_meta:
+                sums.setdefault(part.device, []).append(_sum(part))
+    sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
+    return torch.cat([sizes, *(torch.stack(each).cpu() for each in sums.values())])
