@@ -43,14 +43,16 @@ void route(const Call& call, Team& team) {
       const Vec value = load(logits.at<float>() + token * experts + i, experts - i);
       return lane_numbers() < int32_t(experts - i) ? value : splat(-INFINITY);
     };
-    Vec peaks = splat(-INFINITY), masses{};
+    Vec peaks = splat(-INFINITY), masses{}, nans{};
     for (Index i = 0; softmax && i < experts; i += kLanes) peaks = larger(logit(i), peaks);
     const float peak = largest(peaks);
     for (Index i = 0; softmax && i < experts; i += kLanes) masses += exp(logit(i) - peak);
     for (Index i = 0; i < experts; i += kLanes) {
       const Vec score = softmax ? exp(logit(i) - peak) / sum(masses) : sigmoid(logit(i));
+      const Vec rank = bias ? score + load(bias, i, experts - i) : score;
+      nans = rank == rank ? nans : rank;
       store(scores + i, score);
-      store(ranks + i, larger(bias ? score + load(bias, i, experts - i) : score, splat(kLowest)));
+      store(ranks + i, larger(rank, splat(kLowest)));  // NaN ranks lowest, so the ids are valid
     }
     if (kept < groups) keep_groups(ranks, experts / groups, groups, kept, totals);
 
@@ -60,8 +62,8 @@ void route(const Call& call, Team& team) {
       ids.at<int32_t>()[token * choices + choice] = int32_t(expert);
       total += share[choice] = scores[expert];
     }
-    for (Index choice = 0; choice < choices; ++choice)
-      share[choice] *= float(call.scalars[4]) / (normalise ? total : 1);
+    const float factor = float(call.scalars[4]) / (normalise ? total : 1) + sum(nans);  // NaN if any rank is
+    for (Index choice = 0; choice < choices; ++choice) share[choice] *= factor;
   });
 }
 

@@ -48,6 +48,7 @@ def route_tokens(
     ranks = scores
     if bias is not None:
         ranks += load_wide(bias + expert, exists)
+    nan_or_zero = tl.sum(tl.where(exists & (ranks != ranks), ranks, 0.0))
     ranks = tl.where(exists, tl.where(ranks > _LOWEST, ranks, _LOWEST), float("-inf"))
 
     if KEPT_GROUPS < GROUPS:
@@ -70,7 +71,7 @@ def route_tokens(
     if NORMALISE:
         kept /= tl.sum(kept) + 1e-20
     tl.store(ids + token * CHOICES + slot, chosen, slot < CHOICES)
-    tl.store(shares + token * CHOICES + slot, kept * scale, slot < CHOICES)
+    tl.store(shares + token * CHOICES + slot, kept * scale + nan_or_zero, slot < CHOICES)
 
 
 def route(

@@ -25,14 +25,16 @@ def reference(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     scores = wide(logits).softmax(-1) if softmax else wide(logits).sigmoid()
-    ranks = (scores if bias is None else scores + bias).nan_to_num(_LOWEST)
+    ranks = scores if bias is None else scores + bias
+    unranked = ranks.isnan().any(-1, keepdim=True)
+    ranks = ranks.where(ranks > _LOWEST, _LOWEST)
     if kept_groups < groups:
         grouped = ranks.unflatten(-1, (groups, -1))
         totals = grouped.topk(2).values.sum(-1)
         kept = torch.zeros_like(totals, dtype=torch.bool).scatter(-1, _best(totals, kept_groups), True)
         ranks = grouped.where(kept[..., None], _LOWEST).flatten(-2)
     ids = _best(ranks, choices)
-    shares = scores.gather(-1, ids)
+    shares = scores.gather(-1, ids).masked_fill(unranked, torch.nan)
     if normalise:
         shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
     return ids.int().contiguous(), (shares * scale).contiguous()
@@ -60,6 +62,8 @@ def route(
     logits: (batch, T, experts). Scores are their softmax or their sigmoid. Experts rank by score + bias (experts,),
     the lower number winning a tie. Of `groups` equal groups, only the `kept_groups` whose two best rank highest take
     part. A share is a score times `scale`, divided by the sum of the chosen scores if `normalise`.
+
+    If any of a token's ranks is NaN, all of its shares are NaN, so the fault reaches its result. Its ids stay valid.
     """
     check = Check("route", logits, backend)
     check.tensor("logits", logits, ("batch", "T", "experts"), FLOAT32, "contiguous")

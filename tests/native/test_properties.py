@@ -269,6 +269,9 @@ def test_route_and_experts(draws):
         arguments = [x, ids, shares, up, down, count, "silu", gated, draw.dense(1, tokens, width)]
         expected = experts.reference(*exact(arguments), tables, packing)
         assert_near(experts.experts(*arguments, "native", tables, packing), expected, FLOAT32)
+        routing[0][0, draw.randrange(tokens), draw.randrange(count)] = torch.nan
+        spoiled = route.route(*routing, *settings, "native")[1]
+        assert_near(spoiled, route.reference(*exact(routing), *settings)[1], FLOAT32)
 
 
 def test_delta(draws):

@@ -31,6 +31,19 @@ def test_route_matches_float64(backend, case):
     check_route(backend, *ROUTES[case])
 
 
+@pytest.mark.parametrize("case", ROUTES)
+def test_a_nan_in_any_rank_is_in_every_share_of_its_token(backend, case):
+    count, choices, *settings = ROUTES[case]
+    logits, bias = backend.random(1, 4, count), backend.random(count, scale=0.2)
+    bias[0] = -torch.inf  # rules an expert out, and is no fault
+    logits[0, 0, 0] = logits[0, 2, -1] = torch.nan
+    for expected in ([True, False, True, False], [True] * 4):
+        ids, shares = route.route(logits, bias, choices, *settings, backend.name)
+        assert shares[0].isnan().tolist() == [[token] * choices for token in expected]
+        assert all(len(set(token) & set(range(count))) == choices for token in ids[0].tolist())
+        bias[count // 2] = torch.nan
+
+
 def make(backend, tokens, gated, packing="plain", dtype=FLOAT32, width=70, inner=21, count=5, choices=2):
     up, up_tables = weight_of(packing, count * inner * (1 + gated), width, dtype, backend.device)
     down, down_tables = weight_of(packing, count * width, inner, dtype, backend.device)
