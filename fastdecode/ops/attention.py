@@ -6,9 +6,11 @@ from torch import Tensor
 from fastdecode import native
 from fastdecode.ops import norm as norm_op
 from fastdecode.ops.checks import FLOAT32, INT32, Check, as_activation, packed, valid_tokens, wide
+from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, like_first, register, triton_kernels
 
 _SCORES_AT_ONCE = 1 << 24  # bounds the reference's memory, whatever the capacity
+_LARGEST_SCALE = 1e20  # scores must stay above -1e30, where the kernels start their search for the largest
 
 
 def _prepare(x: Tensor, rotation: Tensor | None, weight: Tensor | None, eps: float, offset: float) -> Tensor:
@@ -118,8 +120,8 @@ def _check_new(
     check.tensor("k", k, ("batch", "T", "kv_heads", "head_dim"), check.activations)
     batch, tokens, kv_heads, head_dim = k.shape
     check.tensor("v", v, k.shape, check.activations)
-    check.tensor("the key cache", keys, (batch, kv_heads, "capacity", head_dim), layout="contiguous")
-    check.tensor("the value cache", values, keys.shape, (keys.dtype,), "contiguous")
+    check.tensor("key_cache", keys, (batch, kv_heads, "capacity", head_dim), layout="contiguous")
+    check.tensor("value_cache", values, keys.shape, (keys.dtype,), "contiguous")
     check.tensor("lengths", lengths, (batch,), INT32)
     check.tensor("counts", counts, (batch,), INT32)
     check.tensor("rotation", rotation, (batch, tokens, 2, "half"), FLOAT32, "contiguous")
@@ -204,7 +206,7 @@ def attention(
     return run(*tensors, scale, window, commit, cap, q_norm, k_norm, eps, offset)
 
 
-@torch.no_grad()
+@public(mutates=("key_cache", "value_cache"))
 def cached_attention(
     q: Tensor,
     k: Tensor,
@@ -233,17 +235,22 @@ def cached_attention(
     batch, tokens, heads, head_dim = q.shape
     check.tensor("k", k, (batch, tokens, "kv_heads", head_dim), layout="any")
     check.tensor("v", v, k.shape, layout="any")
-    check.that(heads % k.shape[2] == 0, f"the {k.shape[2]} KV heads must divide the {heads} query heads")
+    check.that(heads % k.shape[2] == 0, f"the {k.shape[2]} KV heads must divide the {heads} query heads (see k and q)")
+    check.tensor("key_cache", key_cache, (batch, k.shape[2], "capacity", head_dim), layout="contiguous")
     check.that((cos is None) == (sin is None), "cos and sin must be given together")
     check.that(window is None or window > 0, f"window must be positive or None, got {window}")
     rotation = None
     if cos is not None and sin is not None:
         check.tensor("cos", cos, (batch, tokens, "half"), layout="any")
         check.tensor("sin", sin, cos.shape, layout="any")
+        rotated = 2 * cos.shape[2]
+        check.that(rotated <= head_dim, f"cos and sin can rotate at most {head_dim} channels of q, got {rotated}")
         rotation = torch.stack([cos, sin], dim=2).float().contiguous()
     new = (as_activation(tensor, backend) for tensor in (q.unflatten(2, (k.shape[2], -1)), k, v))
     queries, new_keys, new_values = new
     state = (key_cache, value_cache, packed(lengths), packed(counts))
     scale = head_dim**-0.5 if scale is None else scale
-    out = attention(queries, new_keys, new_values, *state, rotation, None, scale, window or 0, backend)
+    check.that(abs(scale) <= _LARGEST_SCALE, f"scale must lie within ±{_LARGEST_SCALE}, got {scale}")
+    window = min(window or 0, key_cache.shape[2])
+    out = attention(queries, new_keys, new_values, *state, rotation, None, scale, window, backend)
     return out.flatten(2, 3).to(q.dtype)

@@ -1,6 +1,7 @@
 """Argument checks. Kernels trust their pointers and sizes, so every op checks here first."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FLOAT32 = (torch.float32,)
 INT32 = (torch.int32,)
+INDICES = (torch.int32, torch.int64)
 
 # An exact size, a choice of sizes, or a name that stands for any positive size.
 Size = int | tuple[int, ...] | str
@@ -18,8 +20,24 @@ _LAYOUTS = {
     "contiguous": "be contiguous",
     "rows": "have a last stride of 1",
     "even rows": "have a last stride of 1 and evenly spaced rows",
-    "distinct": "not be expanded",
+    "distinct": "not be expanded or overlap itself",
 }
+
+
+def none_check(op: Callable[..., object]) -> Callable[[Sequence[object]], None]:
+    """A check of `op`'s positional arguments: a tensor is required unless its annotation allows None.
+
+    Torch's dispatcher lets None through for any tensor, and a kernel would get a null pointer.
+    """
+    parameters = enumerate(inspect.signature(op).parameters.values())
+    required = {index: parameter.name for index, parameter in parameters if parameter.annotation is Tensor}
+
+    def check(arguments: Sequence[object]) -> None:
+        for index in required:
+            if arguments[index] is None:
+                raise TypeError(f"{op.__name__}: {required[index]} must be a tensor, got None")
+
+    return check
 
 
 class Check:
@@ -31,8 +49,10 @@ class Check:
         self.op = op
         self.device = first.device
         self.activations = FLOAT32 if backend == "native" else FLOATS
-        self.that(backend in ("triton", "native", "reference"), f"unknown backend {backend!r}")
-        self.that(backend != "native" or first.is_cpu, f"the native backend needs CPU tensors, got {first.device}")
+        if backend not in ("triton", "native", "reference"):
+            raise ValueError(f"{op}: unknown backend {backend!r}")
+        if backend == "native" and not first.is_cpu:
+            raise ValueError(f"{op}: the native backend needs CPU tensors, got {first.device}")
 
     def that(self, holds: bool, message: str) -> None:
         if not holds:
@@ -47,7 +67,7 @@ class Check:
         layout: str = "rows",
     ) -> None:
         """`layout` is "contiguous", "rows" (the last stride is 1), "even rows" (equally far apart, too), "distinct"
-        (not expanded) or "any".
+        (no two elements at one address) or "any". None passes: it gets this far only if the op's signature allows it.
         """
         if tensor is None:
             return
@@ -63,9 +83,24 @@ class Check:
         if tensor.layout != torch.strided:
             raise TypeError(f"{self.op}: {name} must be dense, got {tensor.layout}")
         if not _laid_out(tensor, layout):
-            raise ValueError(f"{self.op}: {name} must {_LAYOUTS[layout]}, got strides {tensor.stride()}")
-        if tensor.untyped_storage().nbytes() == 0:
+            raise self._badly_laid_out(name, tensor, layout)
+        if tensor.untyped_storage().nbytes() == 0 and tensor.numel():
             raise ValueError(f"{self.op}: {name} must hold data, but its storage has been freed")
+
+    def distinct(self, name: str, tensor: Tensor) -> None:
+        if not _laid_out(tensor, "distinct"):
+            raise self._badly_laid_out(name, tensor, "distinct")
+
+    def _badly_laid_out(self, name: str, tensor: Tensor, layout: str) -> ValueError:
+        return ValueError(f"{self.op}: {name} must {_LAYOUTS[layout]}, got strides {tensor.stride()}")
+
+    def slots(self, name: str, slots: Tensor | None, rows: int, count: int) -> None:
+        """Each row's slot among `count`. Repeats are looked for only on a CPU, where looking doesn't synchronise."""
+        self.tensor(name, slots, (rows,), INDICES, "any")
+        if slots is not None and slots.is_cpu and not torch.compiler.is_compiling():
+            used = [slot for slot in slots.tolist() if 0 <= slot < count]
+            if len(set(used)) < len(used):
+                raise ValueError(f"{self.op}: {name} must give each row its own slot, or -1 to skip it, got {used}")
 
 
 def _fits(actual: int, expected: Size) -> bool:
@@ -82,8 +117,12 @@ def _laid_out(tensor: Tensor, layout: str) -> bool:
     if layout == "even rows":
         even = tensor.dim() < 3 or 1 in tensor.shape[:2] or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
         return even and _laid_out(tensor, "rows")
-    if layout == "distinct":
-        return all(stride > 0 or size == 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if layout == "distinct" and not tensor.is_contiguous():
+        reach = 0  # of the dimensions with smaller strides
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return False
+            reach += (size - 1) * stride
     return True
 
 
@@ -95,8 +134,8 @@ def as_activation(tensor: Tensor, backend: str) -> Tensor:
 
 
 def packed(tensor: MaybeTensor) -> MaybeTensor:
-    """A user's tensor made contiguous. Anything else is passed on, for the op's checks to name."""
-    return tensor.contiguous() if isinstance(tensor, Tensor) else tensor
+    """A user's tensor made contiguous."""
+    return tensor if tensor is None else tensor.contiguous()
 
 
 def wide(tensor: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import INT32, Check, as_activation, packed, valid_tokens, wide
+from fastdecode.ops.checks import INDICES, INT32, Check, as_activation, packed, valid_tokens, wide
+from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, like_first, register, triton_kernels
 
 
@@ -74,24 +75,39 @@ def conv(
 
 
 def _channels_first(
-    check: Check, x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, backend: str
+    check: Check,
+    x: Tensor,
+    state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    backend: str,
+    counts: Tensor | None = None,
 ) -> Tensor:
     """`conv` in the layout of the causal-conv1d package: time last."""
     known = activation in (None, "silu", "swish")
     check.that(known, f"activation must be None, 'silu' or 'swish', got {activation!r}")
     backend = choose_backend(backend, x.device)
     rows = as_activation(x.transpose(1, 2), backend)
-    y = conv(rows, state.transpose(1, 2), packed(weight), packed(bias), None, activation is not None, backend)
+    y = conv(rows, state.transpose(1, 2), packed(weight), packed(bias), counts, activation is not None, backend)
     return y.transpose(1, 2).to(x.dtype)
 
 
-@torch.no_grad()
+def _rolled(state: Tensor, first: Tensor) -> Tensor:
+    """A copy of `state` (batch, channels, kept) in which each row starts at first[row], and wraps around."""
+    kept = state.shape[2]
+    return state.take_along_dim((first[:, None, None] + torch.arange(kept, device=state.device)) % kept, dim=2)
+
+
+@public(mutates=("conv_state",))
 def causal_conv1d_update(
     x: Tensor,
     conv_state: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
     *,
     backend: str = "auto",
 ) -> Tensor:
@@ -99,21 +115,49 @@ def causal_conv1d_update(
 
     x and the result: (batch, channels) or (batch, channels, T). weight: (channels, taps). bias: (channels,).
     conv_state: (batch, channels, kept), oldest first, kept ≥ taps - 1, mutated.
+    cache_seqlens: (batch,), the tokens that each row has seen; the caller advances it. It makes `conv_state` a ring,
+        in which token p lives at p % kept.
+    conv_state_indices: (batch,), each row's own slot in `conv_state`, which may then have any number of them. A slot
+        out of range skips the row and gives zeros.
     """
     check = Check("causal_conv1d_update", x)
     steps = x[:, :, None] if x.dim() == 2 else x
     check.tensor("x", steps, ("batch", "channels", "T"), layout="any")
-    check.tensor("conv_state", conv_state, (*steps.shape[:2], "kept"), layout="distinct")
-    y = _channels_first(check, steps, conv_state, weight, bias, activation, backend)
+    batch, channels, tokens = steps.shape
+    slots = conv_state_indices
+    check.tensor("conv_state", conv_state, (batch if slots is None else "slots", channels, "kept"), layout="any")
+    check.tensor("weight", weight, (channels, "taps"), layout="any")
+    kept, needed = conv_state.shape[2], weight.shape[1] - 1
+    check.that(kept >= needed, f"for this weight, conv_state must keep at least {needed} inputs, got {kept}")
+    check.tensor("cache_seqlens", cache_seqlens, (batch,), INDICES, "any")
+    check.slots("conv_state_indices", slots, batch, len(conv_state))
+
+    state, counts = conv_state, None
+    if slots is not None:
+        placed = (slots >= 0) & (slots < len(conv_state))
+        slots, counts = slots.where(placed, 0).long(), placed.int().contiguous() * tokens
+        state = state[slots]
+    if cache_seqlens is not None:
+        oldest = cache_seqlens.long() % kept
+        state = _rolled(state, oldest)
+    y = _channels_first(check, steps, state, weight, bias, activation, backend, counts)
+    if cache_seqlens is not None:
+        state = _rolled(state, -oldest - (tokens if counts is None else counts))
+    if slots is not None:
+        # A skipped row repeats the write of a placed one, since leaving it out would synchronise a GPU.
+        rows = torch.arange(batch, device=x.device).where(placed, placed.int().argmax())
+        conv_state[slots[rows]] = state[rows]
+    elif state is not conv_state:
+        conv_state.copy_(state)
     return y[:, :, 0] if x.dim() == 2 else y
 
 
-@torch.no_grad()
+@public(mutates=("final_states_out",))
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    seq_idx: None = None,
+    seq_idx: Tensor | None = None,
     initial_states: Tensor | None = None,
     return_final_states: bool = False,
     final_states_out: Tensor | None = None,
@@ -133,7 +177,7 @@ def causal_conv1d_fn(
     check.tensor("weight", weight, (channels, "taps"), layout="any")
     taps = weight.shape[1]
     check.tensor("initial_states", initial_states, (batch, channels, taps - 1), layout="any")
-    check.tensor("final_states_out", final_states_out, (batch, channels, taps - 1), layout="distinct")
+    check.tensor("final_states_out", final_states_out, (batch, channels, taps - 1), layout="any")
     state = x.new_zeros(batch, taps, channels).transpose(1, 2)
     if initial_states is not None:
         state[:, :, 1:] = initial_states

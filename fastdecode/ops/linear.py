@@ -11,6 +11,7 @@ from fastdecode import native
 from fastdecode.ops import norm as norm_op
 from fastdecode.ops.checks import FLOATS, Check, as_activation, packed, wide
 from fastdecode.ops.packing import PACKINGS, check_packing, check_weight, tables_of, unpack
+from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, register, triton_kernels
 
 # The order is that of `Activation` in csrc/functions.h.
@@ -126,7 +127,7 @@ def linear(
     batch, tokens, width = x.shape
     count = len(weights)
     check.that(1 <= count <= MAX_WEIGHTS, f"expected 1 to {MAX_WEIGHTS} weights, got {count}")
-    check.that(len(biases) in (0, count), f"expected 0 or {count} biases, got {len(biases)}")
+    check.that(len(biases) in (0, count), f"expected 0 or {count} biases for these weights, got {len(biases)}")
     check.that(not scales or len(scales) == count, f"expected {count} scales, got {len(scales or [])}")
     check.that(activation in ACTIVATIONS, f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
     check.that(dtype in check.activations, f"the result must be one of {check.activations}, got {dtype}")
@@ -135,12 +136,14 @@ def linear(
     for index, weight in enumerate(weights):
         shape = (weights[0].shape[0] if gated and index else "out", width)
         dtypes = (weights[0].dtype,) if index else FLOATS
-        check_weight(check, f"weight {index}", weight, shape, packing, tables_of(tables, packing, index), dtypes)
+        check_weight(check, f"weights[{index}]", weight, shape, packing, tables_of(tables, packing, index), dtypes)
         if biases and (bias := biases[index]) is not None:
             each = (batch, tokens) if bias.dim() == 3 else ()
-            check.tensor(f"bias {index}", bias, (*each, len(weight)), layout="contiguous")
+            check.tensor(f"biases[{index}]", bias, (*each, len(weight)), layout="contiguous")
     halves = gated and count == 1 and len(weights[0]) % 2 == 0
-    check.that(not gated or count == 2 or halves, f"gating needs 2 weights, or 1 with an even size, got {count}")
+    check.that(
+        not gated or count == 2 or halves, f"a gated projection needs 2 weights, or 1 with an even size, got {count}"
+    )
     norm_op.check_norm(check, width, norm_weight, norm_bias, groups)
     result_shape = _result_shape(x, weights, gated)
     check.tensor("gains", gains, result_shape[2:])
@@ -161,11 +164,11 @@ def linear(
     return native.call("linear", native.empty(result_shape), tensors, scalars)
 
 
-@torch.no_grad()
+@public()
 def fused_linear(
     x: Tensor,
     weights: Tensor | Sequence[Tensor],
-    biases: Tensor | Sequence[Tensor] | None = None,
+    biases: Tensor | Sequence[Tensor | None] | None = None,
     *,
     norm_weight: Tensor | None = None,
     eps: float = 1e-5,
@@ -183,12 +186,14 @@ def fused_linear(
     backend = choose_backend(backend, x.device)
     check.tensor("x", x, ("rows",) * (x.dim() - 1) + ("in",), layout="any")
     check.tensor("residual", residual, (*x.shape[:-1], "out"), layout="any")
+    check.tensor("norm_weight", norm_weight, x.shape[-1:], layout="any")
+    check.that(eps >= 0, f"eps must not be negative, got {eps}")
 
     def rows(tensor: Tensor) -> Tensor:
         return as_activation(tensor.reshape(1, -1, tensor.shape[-1]), backend).contiguous()
 
-    def listed(tensors: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
-        return [packed(tensor) for tensor in ([tensors] if isinstance(tensors, Tensor) else tensors or [])]
+    def listed(tensors: Any) -> list[Any]:  # `public` has made a list of a single tensor
+        return [packed(tensor) for tensor in tensors or []]
 
     flat = rows(x)
     added = None if residual is None else rows(residual)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdecode.ops.checks import Check, MaybeTensor, as_activation
+from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend
 from fastdecode.ops.ssm import ssm
 
@@ -22,10 +23,10 @@ def _collapse(tensor: MaybeTensor, dims: int) -> MaybeTensor:
 
 def _with_axis(tensor: MaybeTensor, rank: int, dim: int) -> MaybeTensor:
     """Insert the axis that mamba_ssm lets a caller leave out, if the tensor has only `rank` dimensions."""
-    return tensor.unsqueeze(dim) if isinstance(tensor, Tensor) and tensor.dim() == rank else tensor
+    return tensor.unsqueeze(dim) if tensor is not None and tensor.dim() == rank else tensor
 
 
-@torch.no_grad()
+@public(mutates=("state",))
 def selective_state_update(
     state: Tensor,
     x: Tensor,
@@ -54,7 +55,7 @@ def selective_state_update(
     state, x, dt, z = _with_axis(state, 3, 1), _with_axis(x, 2, 1), _with_axis(dt, 2, 1), _with_axis(z, 2, 1)
     A, D, dt_bias = _with_axis(A, 2, 0), _with_axis(D, 1, 0), _with_axis(dt_bias, 1, 0)
     B, C = _with_axis(B, 2, 1), _with_axis(C, 2, 1)
-    check.tensor("state", state, ("batch", "heads", "head_dim", "size"), layout="distinct")
+    check.tensor("state", state, ("batch", "heads", "head_dim", "size"), layout="any")
     rows, heads, head_dim, size = state.shape
     check.tensor("x", x, (rows if state_batch_indices is None else "batch", heads, head_dim), layout="any")
     check.tensor("dt", dt, x.shape, layout="any")
@@ -64,7 +65,7 @@ def selective_state_update(
     check.tensor("C", C, B.shape, layout="any")
     check.tensor("D", D, (heads, head_dim), layout="any")
     check.tensor("dt_bias", dt_bias, (heads, head_dim), layout="any")
-    check.tensor("state_batch_indices", state_batch_indices, x.shape[:1], (torch.int32, torch.int64), "any")
+    check.slots("state_batch_indices", state_batch_indices, len(x), rows)
     slots = None if state_batch_indices is None else state_batch_indices.clamp(-1, rows).int().contiguous()
 
     def token(tensor: Tensor) -> Tensor:
@@ -79,7 +80,7 @@ def selective_state_update(
     return y.view(given.shape).to(given.dtype)
 
 
-@torch.no_grad()
+@public()
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,
@@ -91,11 +92,13 @@ def mamba_chunk_scan_combined(
     z: Tensor | None = None,
     dt_bias: Tensor | None = None,
     initial_states: Tensor | None = None,
-    seq_idx: None = None,
-    cu_seqlens: None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (0.0, math.inf),
     return_final_states: bool = False,
+    return_varlen_states: bool = False,
+    state_dtype: torch.dtype | None = None,
     *,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -103,11 +106,14 @@ def mamba_chunk_scan_combined(
 
     x, z and the result: (batch, T, heads, head_dim). dt: (batch, T, heads). A, dt_bias: (heads,).
     B, C: (batch, T, groups, size). D: (heads,) or (heads, head_dim).
-    initial_states (left alone) and the final states (fp32): (batch, heads, head_dim, size).
+    initial_states (left alone) and the final states (fp32, or `state_dtype`): (batch, heads, head_dim, size).
+    seq_idx, cu_seqlens and return_varlen_states are for packed sequences, and must keep their defaults.
     """
     check = Check("mamba_chunk_scan_combined", x)
     backend = choose_backend(backend, x.device)
-    check.that(seq_idx is None and cu_seqlens is None, "packed sequences (seq_idx, cu_seqlens) are not supported")
+    check.that(seq_idx is None, "packed sequences (seq_idx) are not supported")
+    check.that(cu_seqlens is None, "packed sequences (cu_seqlens) are not supported")
+    check.that(not return_varlen_states, "packed sequences (return_varlen_states) are not supported")
     check.that(chunk_size > 0, f"chunk_size must be positive, got {chunk_size}")
     check.tensor("x", x, ("batch", "T", "heads", "head_dim"), layout="any")
     batch, tokens, heads, head_dim = x.shape
@@ -124,4 +130,4 @@ def mamba_chunk_scan_combined(
     recurrence = (dt[..., None], A[:, None, None], as_activation(B, backend), as_activation(C, backend))
     rest = (_with_axis(D, 1, 1), None if z is None else as_activation(z, backend), _with_axis(dt_bias, 1, 1))
     y = ssm(as_activation(x, backend), state, *recurrence, *rest, None, None, False, dt_softplus, *dt_limit, backend)
-    return (y.to(x.dtype), state) if return_final_states else y.to(x.dtype)
+    return (y.to(x.dtype), state.to(state_dtype or state.dtype)) if return_final_states else y.to(x.dtype)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops.checks import Check, as_activation, packed, wide
+from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, register, triton_kernels
 
 
@@ -81,7 +82,7 @@ def norm(
     return run(x, gate, weight, bias, eps, groups, center, factor, offset, gate_last, residual)
 
 
-@torch.no_grad()
+@public()
 def gated_rms_norm(
     x: Tensor,
     weight: Tensor,
@@ -102,6 +103,7 @@ def gated_rms_norm(
     width = x.shape[-1]
     size = width if group_size is None else group_size
     check.that(size > 0 and width % size == 0, f"group_size must divide the width {width}, got {size}")
+    check.that(eps >= 0, f"eps must not be negative, got {eps}")
     check.tensor("weight", weight, (width,), layout="any")
     rows = as_activation(x.reshape(1, -1, width), backend)
     gate = None if z is None else as_activation(z.reshape(1, -1, width), backend)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from fastdecode.native import library
+from fastdecode.ops.checks import none_check
 
 BACKENDS = ("auto", "triton", "native", "reference")
 
@@ -53,7 +54,10 @@ def register(*, fake: Callable[..., object], mutates: tuple[str, ...] = ()) -> C
     """
 
     def decorate(function: Function) -> Function:
+        refuse_none = none_check(function)
+
         def call(*arguments: object, **keywords: object) -> object:
+            refuse_none(arguments)
             _calls.count += 1
             if _calls.observer is None:
                 return function(*arguments, **keywords)

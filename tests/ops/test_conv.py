@@ -70,7 +70,7 @@ def test_a_sequence_then_updates(backend):
     [
         ({"conv_state": torch.ones(2, 5, 2)}, "at least 3 inputs, got 2"),
         ({"conv_state": torch.ones(3, 5, 4)}, r"shape \(2, 5, kept\), got \(3, 5, 4\)"),
-        ({"conv_state": torch.ones(1, 5, 4).expand(2, 5, 4)}, r"not be expanded, got strides \(0, 4, 1\)"),
+        ({"conv_state": torch.ones(1, 5, 4).expand(2, 5, 4)}, r"overlap itself, got strides \(0, 4, 1\)"),
         ({"weight": torch.ones(6, 4)}, r"shape \(5, taps\), got \(6, 4\)"),
         ({"activation": "relu"}, "'silu' or 'swish', got 'relu'"),
     ],

@@ -87,8 +87,8 @@ def test_an_embedding(backend, packing):
     ("packing", "spoil", "message"),
     [
         ("int4", lambda tables: [], "expected 1 tables, got 0"),
-        ("int8", lambda tables: [tables[0][1:]], r"scales of weight 0 must have shape \(3, 2, 2\)"),
-        ("table4", lambda tables: [tables[0][1:], tables[1]], "blocks of weight 0 must be a power of two"),
+        ("int8", lambda tables: [tables[0][1:]], r"scales of weights\[0\] must have shape \(3, 2, 2\)"),
+        ("table4", lambda tables: [tables[0][1:], tables[1]], r"blocks of weights\[0\] must be a power of two"),
         ("nested4", lambda tables: [*tables[:3], tables[3][1:], tables[4]], r"table 3 .* shape \(256\)"),
     ],
 )
