@@ -1,9 +1,12 @@
 import json
 import re
+import weakref
 
 import pytest
 import torch
 
+import fastdecode
+from fastdecode.cli import check, loading
 from fastdecode.cli.main import main
 from fastdecode.measure import bandwidth, shapes
 from tests.models import CONFIGS, build
@@ -34,9 +37,39 @@ def test_check_takes_a_quantised_model(tmp_path, weights):
     assert main(["check", str(tmp_path), "--quantize", weights, "--max-new-tokens", "8"]) == 0
 
 
-def test_check_fails_on_wrong_logits(folder, monkeypatch, capsys):
+def test_check_shows_the_cost_of_quantising_apart_from_the_error_of_the_kernels(folder, monkeypatch, capsys):
+    prompt = torch.arange(3, 15)[None]
+    monkeypatch.setattr(check, "_prompt", lambda *_: prompt)
+    assert main(["check", folder, "--quantize", "int4", "--max-new-tokens", "4", "--device", "cpu"]) == 0
+    rounded = fastdecode.quantize(build("nemotron_h"), "int4")
+    text = rounded.generate(prompt, do_sample=False, max_new_tokens=4, min_new_tokens=4)
+    with torch.no_grad():
+        actual, exact = (model(text[:, :-1]).logits[0, -4:] for model in (rounded, build("nemotron_h")))
+    true = float(((actual - exact).abs().amax(-1) / exact.abs().amax(-1)).max())
+    pattern = r"the unquantised model.*?fastdecode +(\S+).*?quantising +(\S+).*same quantised.*?fastdecode +(\S+)"
+    whole, cost, kernels = map(float, re.search(pattern, capsys.readouterr().out, re.DOTALL).groups())
+    assert [whole, cost] == pytest.approx([true, true], rel=0.05)  # two digits are printed
+    assert kernels < check.FLOAT32_LIMIT < cost
+
+
+def test_check_frees_the_quantised_model_before_it_loads_the_original(folder, monkeypatch):
+    load, parts, left = loading.load_unquantised, weakref.WeakSet(), []
+
+    def watched(options):
+        left.append(len(parts))
+        model = load(options)
+        parts.update(model.modules())
+        return model
+
+    monkeypatch.setattr(loading, "load_unquantised", watched)
+    assert main(["check", folder, "--quantize", "int8", "--max-new-tokens", "2"]) == 0
+    assert left == [0, 0]
+
+
+@pytest.mark.parametrize("flags", [[], ["--quantize", "int4"]], ids=["plain", "int4"])
+def test_check_fails_on_wrong_logits(folder, flags, monkeypatch, capsys):
     monkeypatch.setattr("fastdecode.families.parts.common.activation", lambda module: "relu")
-    assert main(["check", folder, "--max-new-tokens", "4"]) == 1
+    assert main(["check", folder, "--max-new-tokens", "4", *flags]) == 1
     assert "FAILED" in capsys.readouterr().out
 
 

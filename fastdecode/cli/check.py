@@ -1,6 +1,7 @@
 """Compare patched with stock on your own checkpoint and device: the error, the speed-up and the report."""
 
 import argparse
+import gc
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -59,29 +60,53 @@ def _in_float32(model: Any, text: Tensor, steps: int) -> Tensor:
         return _uncached_logits(model, text, steps)
 
 
-def run(options: argparse.Namespace) -> int:
-    model = patch(loading.load_model(options), backend=options.backend)
-    prompt, steps = _prompt(options, model), max(2, options.max_new_tokens)
+def _generate(model: Any, prompt: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """The greedy text, and the logits (steps, vocabulary) that chose it."""
     settings = {"do_sample": False, "max_new_tokens": steps, "min_new_tokens": steps, "return_dict_in_generate": True}
     if model.device.type == "cuda":  # so that the tuned kernels are the ones checked
         warmup(model, max_length=prompt.shape[1] + steps)
     output = model.generate(prompt, attention_mask=torch.ones_like(prompt), output_logits=True, **settings)
-    ours, fast, report = torch.cat(output.logits), time_best(model, prompt, steps, 2), explain(model)
-    slow = time_best(unpatch(model), prompt, steps, 2)
+    return output.sequences, torch.cat(output.logits)
 
-    exact = _in_float32(model, output.sequences, steps)
-    error, limit = _error(ours, exact), FLOAT32_LIMIT
-    print(f"Largest logit error over {steps} steps, relative to stock in float32 without a cache:")
-    print(f"  fastdecode  {error:.1e}")
+
+def _print_errors(baseline: str, expected: Tensor, ours: Tensor, others: dict[str, tuple[float, str]]) -> None:
+    """`others` has further rows of the table: for each label, an error and a remark."""
+    rows = {"fastdecode": (_error(ours, expected), "")} | others
+    print(f"Largest logit error over {len(ours)} steps, relative to {baseline} in float32 without a cache:")
+    for label, (error, remark) in rows.items():
+        print(f"  {label:<10}  {error:.1e} {remark}".rstrip())
+    print(f"Same greedy token at {int((ours.argmax(-1) == expected.argmax(-1)).sum())} of {len(ours)} steps.")
+
+
+def run(options: argparse.Namespace) -> int:
+    model = patch(loading.load_model(options), backend=options.backend)
+    prompt, steps = _prompt(options, model), max(2, options.max_new_tokens)
+    text, ours = _generate(model, prompt, steps)
+    fast, report = time_best(model, prompt, steps, 2), str(explain(model))
+    unpatch(model)
+
+    exact = _in_float32(model, text, steps)
+    error, limit, others = _error(ours, exact), FLOAT32_LIMIT, {}
     if model.dtype != torch.float32:
-        stock_error = _error(_uncached_logits(model, output.sequences, steps), exact)
+        stock_error = _error(_uncached_logits(model, text, steps), exact)
         limit = max(limit, 2 * stock_error)  # the largest of a few roundings varies by this much
-        print(f"  stock       {stock_error:.1e} in {str(model.dtype).removeprefix('torch.')}")
-    print(f"Same greedy token at {int((ours.argmax(-1) == exact.argmax(-1)).sum())} of {steps} steps.")
+        others["stock"] = (stock_error, f"in {str(model.dtype).removeprefix('torch.')}")
+    if options.quantize:
+        del model
+        gc.collect()  # the quantised model goes before the original comes, so that memory never holds both
+        model = loading.load_unquantised(options)
+        original = _in_float32(model, text, steps)
+        cost = (_error(exact, original), f"from rounding the weights to {options.quantize} alone, which is no failure")
+        _print_errors("the unquantised model", original, ours, {"quantising": cost})
+        print("\nThe verdict is on the kernels alone.")
+    _print_errors("the same quantised weights" if options.quantize else "stock", exact, ours, others)
+
+    slow = time_best(model, prompt, steps, 2)
     print(
-        f"Speed-up {fast.decode_rate / slow.decode_rate:.1f}×: "
-        f"{fast.decode_rate:,.1f} tokens/s, against stock's {slow.decode_rate:,.1f}."
+        f"Speed-up {fast.decode_rate / slow.decode_rate:.1f}×: {fast.decode_rate:,.1f} tokens/s, "
+        f"against {'unquantised ' if options.quantize else ''}stock's {slow.decode_rate:,.1f}."
     )
     print(f"\n{report}\n")
-    print("OK" if error <= limit else f"FAILED: the error is above {limit:.1e}")
+    subject = "the kernels' error" if options.quantize else "the error"
+    print("OK" if error <= limit else f"FAILED: {subject} is above {limit:.1e}")
     return 0 if error <= limit else 1

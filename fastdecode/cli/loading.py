@@ -43,11 +43,11 @@ def is_shape(name: str) -> bool:
 
 
 def load_model(options: argparse.Namespace) -> Any:
-    model = _load(options)
+    model = load_unquantised(options)
     return quantize(model, options.quantize) if options.quantize else model
 
 
-def _load(options: argparse.Namespace) -> Any:
+def load_unquantised(options: argparse.Namespace) -> Any:
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"--device {options.device} was asked for, but torch finds no GPU")
