@@ -18,14 +18,16 @@ def _keys(device: torch.device) -> Tensor:
     return torch.randint(-(1 << 62), 1 << 62, (_CHUNK,), generator=generator, device="cpu").to(device)
 
 
-def _plain(tensor: Tensor) -> Iterator[Tensor]:
-    """The tensors that hold the bytes of a wrapper, such as a quantised weight."""
+def stored(tensor: Tensor) -> Iterator[Tensor]:
+    """The dense tensors that hold the bytes of `tensor`: itself, or the parts of a quantised or sparse one."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), Tensor):
-                yield from _plain(inner)
+                yield from stored(inner)
+    elif tensor.is_sparse:
+        yield from (tensor._indices(), tensor._values())
     else:
-        yield tensor.detach().as_subclass(Tensor)
+        yield tensor if tensor.layout == torch.strided else tensor.values()
 
 
 def _pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
@@ -68,9 +70,9 @@ def digest(tensors: Sequence[Tensor]) -> Tensor:
     sums: dict[torch.device, list[Tensor]] = {}
     shapes: list[int] = []
     for tensor in tensors:
-        for part in _plain(tensor):
+        for part in stored(tensor):
             shapes += (part.itemsize, part.dim(), *part.shape)
             if not part.is_meta:
-                sums.setdefault(part.device, []).append(_sum(part))
+                sums.setdefault(part.device, []).append(_sum(part.as_subclass(Tensor).detach()))
     sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
     return torch.cat([sizes, *(torch.stack(each).cpu() for each in sums.values())])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastdecode.cache.layout import Layout
 from fastdecode.cache.state import State
+from fastdecode.digest import digest, stored
 
 MIN_TOKENS = 8  # a further pass over the weights costs about as much as reading this many
 _PROBED = 256  # elements of each weight
@@ -47,16 +48,24 @@ def _scattered(weight: Tensor) -> Tensor:
 
 
 class Prefixes:
-    def __init__(self, layout: Layout, budget: int, weights: Sequence[Tensor]) -> None:
+    def __init__(self, layout: Layout, budget: int, weights: Sequence[Tensor] = ()) -> None:
         self.budget = budget
         self._layout = layout
         self._snapshots: list[Snapshot] = []  # least recently used first
         self._lock = threading.Lock()
-        self._weights = [weight for weight in weights if weight.numel()] if budget else []
-        self._probes = [_scattered(weight) for weight in self._weights]
         self.epoch = 0  # a call that began before the last `clear` may hold stale state, and saves nothing
+        self.follow(weights)
+
+    def follow(self, weights: Sequence[Tensor]) -> None:
+        """Start afresh, and watch `weights`. They must be the model's own: an alias may count its edits apart."""
+        parts = [part for weight in weights for part in stored(weight) if part.numel()] if self.budget else []
+        self._uncounted = [part for part in parts if part.is_inference()]
+        self._counted = [each for each in (*weights, *parts) if not each.is_inference()] if self.budget else []
+        plain = (part for part in parts if type(part) in (Tensor, torch.nn.Parameter) and not part.is_meta)
+        self._probes = [(part, _scattered(part)) for part in plain if not part.is_inference()]
         self._versions: list[int] = []
-        self._sample = torch.empty(0)
+        self._digest = digest([])
+        self.clear()
 
     @property
     def nbytes(self) -> int:
@@ -71,18 +80,21 @@ class Prefixes:
             self.epoch += 1
 
     def drop_if_stale(self) -> int:
-        """Torch counts in-place changes, but not those through `.data`. A sample of each weight catches dense ones.
+        """Drop the snapshots if a weight was edited in place, and return the epoch.
 
-        Returns the epoch.
+        Torch counts edits, except those of inference tensors, of which every byte is read, and those through `.data`,
+        of which a sample of each weight catches the dense ones.
         """
         if not self.budget:
             return self.epoch
-        versions = [0 if weight.is_inference() else weight._version for weight in self._weights]
-        pairs = zip(self._weights, self._probes, strict=True)
-        sample = torch.cat([weight.detach().reshape(-1)[places].float() for weight, places in pairs])
-        if versions != self._versions or not torch.equal(sample.nan_to_num(), self._sample):
+        versions = [weight._version for weight in self._counted]
+        samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for weight, places in self._probes:
+            samples.setdefault((weight.device, weight.dtype), []).append(weight.detach().reshape(-1)[places])
+        current = digest([*self._uncounted, *map(torch.cat, samples.values())])
+        if versions != self._versions or not current.equal(self._digest):
             self.clear()
-        self._versions, self._sample = versions, sample.nan_to_num()
+        self._versions, self._digest = versions, current
         return self.epoch
 
     def match(self, tokens: np.ndarray) -> Match:

@@ -24,7 +24,11 @@ from fastdecode.families import (
     qwen3_next,
     zamba2,
 )
-from fastdecode.families.audit import audit
+from fastdecode.families.audit import audit, audit_storage
+from fastdecode.families.entry import check_entry
+from fastdecode.families.origin import defining_class
+
+__all__ = ["READERS", "REGISTERED", "check_entry", "check_model_type", "defining_class", "read"]
 
 Reader = Callable[[Any], Decoder]
 
@@ -63,15 +67,10 @@ def check_model_type(model_type: str | None, name: str) -> None:
         raise Unsupported(f"fastdecode does not support {name} (model_type {model_type!r}). {_supported()}")
 
 
-def defining_class(model: Any) -> type:
-    """The class whose forward the model has, our own subclass aside."""
-    return next(cls for cls in type(model).__mro__ if "forward" in vars(cls) and "_patched" not in vars(cls))
-
-
 def _read_remote_nemotron(model: Any) -> Decoder:
     try:
         decoder = nemotron_h.read(model)
-        audit(model, decoder, defining_class(model).__module__)
+        audit(model, decoder, own=False)
     except (AttributeError, Unsupported, UnknownParameter) as error:
         raise Unsupported(f"fastdecode does not recognise this {type(model).__name__} ({error}). {_NATIVE}") from error
     return decoder
@@ -82,6 +81,7 @@ def read(model: Any) -> Decoder:
     model_type: Any = getattr(getattr(model, "config", None), "model_type", None)
     name = type(model).__name__
     check_model_type(model_type, name)
+    audit_storage(model)
     owner, own = defining_class(model), model_type in REGISTERED
     if not own and not (owner.__name__.endswith("ForCausalLM") and owner.__module__.startswith("transformers.")):
         if owner.__name__ == "NemotronHForCausalLM":
@@ -96,5 +96,5 @@ def read(model: Any) -> Decoder:
         raise Obstacle(f"a module was replaced: {error}") from error
     if not isinstance(decoder, Decoder):
         raise Unsupported(f"the reader of {model_type!r} must return fastdecode.extend.decoder(...), got {decoder!r}")
-    audit(model, decoder, "" if own else "transformers.")
+    audit(model, decoder, own)
     return decoder

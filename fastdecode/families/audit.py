@@ -1,17 +1,49 @@
 """Makes sure that a decoder leaves out nothing that the model would run."""
 
+import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.recurrence import Recurrence
+from fastdecode.digest import stored
 from fastdecode.errors import Obstacle, UnknownParameter
-from fastdecode.families.hooks import has_hooks, has_own_forward
+from fastdecode.families.code import ATTRIBUTES, FORWARD, Reading, read_class
+from fastdecode.families.hooks import has_hooks, has_own_forward, own_functions
+from fastdecode.families.origin import defining_class, uncompiled, within
 from fastdecode.families.parts.weights import readable
+from fastdecode.families.registries import read_registries
 from fastdecode.ops.checks import FLOATS
 from fastdecode.quantization.tensor import PackedTensor
+
+_OF_THE_TOP = ("forward", *ATTRIBUTES)  # how the top module is called is for `check_entry` to judge
+_OF_A_RECURRENCE = (*FORWARD, "step")
+# For a model with a reader of the user's own: the functions that it had when `patch` checked that reader.
+_checked: weakref.WeakKeyDictionary[nn.Module, set[tuple[str, object]]] = weakref.WeakKeyDictionary()
+
+
+def _is_backed(tensor: Tensor) -> bool:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (
+        not tensor.numel()
+        or (tensor.storage_offset() + last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+    )
+
+
+def audit_storage(model: Any) -> None:
+    """Each weight must lie whole in this process's memory before a reader may look at it."""
+    if getattr(model, "_tp_size", None):
+        raise Obstacle("the model uses tensor parallelism")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if within(type(tensor).__module__, "torch.distributed"):
+            raise Obstacle(f"{name} is a {type(tensor).__name__}, sharded by tensor parallelism or FSDP")
+        if not all(map(_is_backed, stored(tensor))):
+            raise Obstacle(f"the storage of {name} was freed or shrunk")
 
 
 def _bypassed(module: nn.Module, name: str, called: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
@@ -21,8 +53,68 @@ def _bypassed(module: nn.Module, name: str, called: set[nn.Module]) -> Iterator[
             yield from _bypassed(child, f"{name}{child_name}.", called)
 
 
-def audit(model: Any, decoder: Decoder, package: str) -> None:
-    """The reader is trusted with torch's classes, transformers', and those whose module starts with `package`."""
+def _roots(model: Any, module: nn.Module) -> tuple[str, ...]:
+    return _OF_THE_TOP if module is model else _OF_A_RECURRENCE if hasattr(type(module), "step") else FORWARD
+
+
+def readings(model: Any) -> list[Reading]:
+    """All the code that the model's forward reaches, in the modules that we call as well."""
+    kinds = {(type(module), _roots(model, module)) for module in model.modules()}
+    return [*(read_class(cls, roots) for cls, roots in kinds), *read_registries(model)]
+
+
+def _mark(function: Any) -> object:
+    """Stands for a function without keeping it alive, since it may refer to the model."""
+    function = getattr(function, "__func__", function)
+    try:
+        return weakref.ref(function), getattr(function, "__code__", None)
+    except TypeError:
+        return id(function)
+
+
+def _strangers(model: Any, modules: dict[str, nn.Module], home: str) -> Iterator[tuple[str, list[tuple[str, Any]]]]:
+    """Each cause for which some code isn't stock, with the functions that it is about."""
+    for reading in read_registries(model):
+        if reading.strangers:
+            yield f"{reading.strangers[0]} is not transformers' own", list(reading.functions)
+    for name, module in {"the model": model, **modules}.items():
+        if uncompiled(module) is not module:
+            continue
+        reading = read_class(type(module), _roots(model, module), home)
+        if reading.strangers:
+            yield (
+                f"{name} runs {reading.strangers[0]}, which is not from transformers or torch",
+                list(reading.functions),
+            )
+        for attribute, function in own_functions(module, reading):
+            yield f"{name} has its {attribute} replaced", [(f"{name}.{attribute}", function)]
+
+
+def _audit_own_code(model: Any, modules: dict[str, nn.Module]) -> None:
+    """`patch` compares a user's model with its reader, so whatever code it has until it is patched is trusted."""
+    found = [{(name, _mark(each)) for name, each in functions} for _, functions in _strangers(model, modules, "")]
+    if "_patched" not in vars(type(model)) or model not in _checked:
+        _checked[model] = set().union(*found)
+    if new := set().union(*found) - _checked[model]:
+        name = min(name for name, _ in new)
+        raise Obstacle(f"{name} has changed since patch checked the model (unpatch it and patch it to check again)")
+
+
+def _audit_stock_code(model: Any, modules: dict[str, nn.Module]) -> None:
+    """A family's reader knows the classes of that family's file, torch's layers and the activations."""
+    file = defining_class(model).__module__
+    remote = not within(file, "transformers")
+    for cause, _ in _strangers(model, modules, file if remote else ""):
+        raise Obstacle(cause)
+    for name, module in modules.items():
+        cls = defining_class(module)
+        shared = within(cls.__module__, file, "torch.nn", "transformers" if remote else "transformers.activations")
+        if not shared and getattr(sys.modules.get(file), cls.__name__, None) is not cls:
+            raise Obstacle(f"{name} is a {cls.__name__}, which is not a class of this family")
+
+
+def audit(model: Any, decoder: Decoder, own: bool) -> None:
+    """With `own`, the reader is a user's."""
     devices = {parameter.device for parameter in model.parameters()}
     if torch.device("meta") in devices:
         raise Obstacle("some weights are offloaded, or on the meta device")
@@ -36,15 +128,23 @@ def audit(model: Any, decoder: Decoder, package: str) -> None:
     weights = decoder.weights()
     if odd := next((weight.dtype for weight in weights if weight.dtype not in (*FLOATS, torch.uint8)), None):
         raise Obstacle(f"some weights are {odd}, and the kernels take float32, bfloat16 and float16")
-    read = {weight.data_ptr() for weight in weights}
-    for name, module in _bypassed(model, "", {*decoder.foreign_modules(), *decoder.unused}):
+    if not all(map(_is_backed, weights)):
+        raise Obstacle("the storage of a weight was freed or shrunk")
+    bypassed = dict(_bypassed(model, "", {*decoder.foreign_modules(), *decoder.unused}))
+    stepped = {part.module for part in decoder.parts() if isinstance(part, Recurrence)}  # we call step, not forward
+    modules = bypassed | {name: module for name, module in model.named_modules() if module in stepped}
+    for name, module in modules.items():
         if has_hooks(module):
             raise Obstacle(f"{name} has a forward hook, which the captured step would bypass")
-        if has_own_forward(module):
+        if uncompiled(module) is module and has_own_forward(module):
             raise Obstacle(f"{name} has its forward replaced, by a hook or a patch")
-        if not type(module).forward.__module__.startswith(("transformers.", "torch.nn.", package)):
-            raise Obstacle(f"{name} is a {type(module).__name__}, whose forward is not from transformers")
+        if name in bypassed and is_parametrized(module):
+            raise Obstacle(f"{name} has a parametrization")
+    (_audit_own_code if own else _audit_stock_code)(model, modules)
+
+    read = {weight.data_ptr() for weight in weights}
+    for name, module in bypassed.items():
         for key, parameter in module.named_parameters(recurse=False):
-            stored = parameter.codes if isinstance(parameter, PackedTensor) else parameter
-            if stored.numel() and stored.data_ptr() not in read:
+            held = parameter.codes if isinstance(parameter, PackedTensor) else parameter
+            if held.numel() and held.data_ptr() not in read:
                 raise UnknownParameter(f"{name}.{key} is a parameter that fastdecode doesn't know")

@@ -1,28 +1,82 @@
-"""Tells hooks that can change what a module computes from those that transformers and accelerate leave behind."""
+"""Tells what was attached to one module, and can change its result, from what the libraries leave behind."""
 
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
+import torch.nn.functional as F
 from torch import nn
+
+from fastdecode.families.code import Reading, read_class
+from fastdecode.families.origin import defining_class, source_of, within
+
+_AUTOCAST = ("accelerate.utils.operations", "torch.amp.autocast_mode")
+
+
+def _require_grad(module: Any, inputs: Any, output: Any) -> None:
+    output.requires_grad_(True)
+
+
+def _instructions(function: Any) -> tuple[object, ...]:
+    code = function.__code__
+    return code.co_code, code.co_names, code.co_consts
 
 
 def _harmless(hook: Any) -> bool:
-    records_outputs = getattr(hook, "__module__", "").startswith("transformers.utils.output_capturing")
-    return records_outputs or getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    """Gradient checkpointing needs a hook like `_require_grad`, of which each library and script has a copy."""
+    records_outputs = source_of(hook) == "transformers.utils.output_capturing"
+    return records_outputs or (type(hook) is FunctionType and _instructions(hook) == _instructions(_require_grad))
 
 
 def has_hooks(module: nn.Module) -> bool:
     return not all(map(_harmless, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())))
 
 
-def has_own_forward(module: nn.Module) -> bool:
-    """Whether the instance's forward was replaced by more than accelerate's move of the inputs to its device."""
+def _only_moves_inputs(module: Any, forward: Any) -> bool:
+    hook = getattr(module, "_hf_hook", None)
+    if type(forward) is not partial or source_of(forward.func) != "accelerate.hooks" or forward.args != (module,):
+        return False
+    return (type(hook).__module__, type(hook).__name__) == ("accelerate.hooks", "AlignDevicesHook") and not hook.offload
+
+
+def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
+    """Whether the instance's forward is more than its class's, compiled or with its inputs moved to its device.
+
+    With `may_autocast`, accelerate's mixed precision doesn't count either.
+    """
     if "forward" not in vars(module):
         return False
-    hook = getattr(module, "_hf_hook", None)
-    only_moves_inputs = type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", False)
-    inner = getattr(module, "_old_forward", None) if only_moves_inputs else module.forward
-    return getattr(inner, "__func__", None) is not type(module).forward
+    forward, wrappers = module.forward, ("torch._dynamo", *(_AUTOCAST if may_autocast else ()))
+    while True:
+        if isinstance(forward, MethodType) and forward.__self__ is module:
+            forward = forward.__func__
+        elif _only_moves_inputs(module, forward):
+            forward = module._old_forward
+        elif forward is type(module).forward or forward is vars(defining_class(module))["forward"]:
+            return False
+        elif within(source_of(forward) or type(forward).__module__, *wrappers) and hasattr(forward, "__wrapped__"):
+            forward = forward.__wrapped__
+        else:
+            return True
+
+
+def _is_stock_attribute(module: nn.Module, name: str, value: Any) -> bool:
+    """transformers' GELUs keep their formula in `act`. Otherwise only a method of the module itself will do."""
+    if isinstance(value, MethodType) and value.__self__ is module:
+        own = getattr(type(module), getattr(value, "__name__", "") if name == "act" else name, None)
+        return value.__func__ is own and (name != "act" or not read_class(type(module), (value.__name__,)).strangers)
+    function = value.func if type(value) is partial else value
+    return name == "act" and function is F.gelu and not isinstance(function, FunctionType)
+
+
+def own_functions(module: nn.Module, reading: Reading) -> list[tuple[str, Any]]:
+    """The functions, forward aside, that `reading` would find on the instance and not on its class."""
+    own = vars(module)
+    found = ((name, own[name]) for name in sorted(reading.attributes & own.keys() - {"forward"}))
+    return [(name, value) for name, value in found if callable(value) and not _is_stock_attribute(module, name, value)]
 
 
 def is_intercepted(module: nn.Module) -> bool:
-    return has_hooks(module) or has_own_forward(module)
+    """Whether calling `module` runs any code that its library didn't write for it."""
+    reading = read_class(type(module))
+    return has_hooks(module) or has_own_forward(module) or bool(reading.strangers or own_functions(module, reading))

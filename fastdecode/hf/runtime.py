@@ -4,7 +4,8 @@ import threading
 from dataclasses import asdict
 from typing import Any
 
-from torch import nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from fastdecode import families
 from fastdecode.engine.compiled import Programs
@@ -12,42 +13,16 @@ from fastdecode.engine.engine import Engine, Options
 from fastdecode.engine.report import Report
 from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families.hooks import has_hooks
-from fastdecode.quantization.tensor import PackedTensor
+from fastdecode.hf.watch import Watch
 
 ATTRIBUTE = "_fastdecode"
 PICKLE_FORMAT = 1
-_TORCHS = frozenset(vars(nn.Module()))
 
 
-def _fingerprint(model: Any) -> tuple[list[object], list[object]]:
-    """A quick summary that changes whenever reading the model again could give another decoder.
-
-    The second list keeps the objects alive whose ids are in the first, so that no id can be reused.
-    """
-    objects: list[object] = [*vars(model.config).values()]
-    marks: list[object] = [
-        len(nn.modules.module._global_forward_hooks),
-        len(nn.modules.module._global_forward_pre_hooks),
-    ]
-    modules = list(model._modules.values())
-    for module in modules:
-        if module is None:
-            continue
-        own = module.__dict__
-        modules += own["_modules"].values()
-        objects += own.values()
-        marks += (type(module), *own["_forward_hooks"], None, *own["_forward_pre_hooks"])
-        if "base_layer" in own["_modules"]:  # PEFT switches, scales and merges its adapters in place
-            marks += (repr(value) for name, value in own.items() if type(value) in (list, dict) and name not in _TORCHS)
-        for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-            if isinstance(tensor, PackedTensor):
-                marks += (tensor.codes.data_ptr(), tensor.scales.data_ptr(), tensor.dtype)
-            elif type(tensor) is nn.Parameter or (tensor is not None and not hasattr(tensor, "__tensor_flatten__")):
-                marks += (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-            else:
-                objects.append(tensor)
-    objects += modules
-    return [*marks, *map(id, objects)], objects
+def _function_mode() -> str | None:
+    """The name of an active `TorchFunctionMode`, which can replace any torch function. The default device is one too."""
+    modes = (type(mode) for mode in _get_current_function_mode_stack())
+    return next((mode.__name__ for mode in modes if mode is not DeviceContext), None)
 
 
 class Runtime:
@@ -69,35 +44,53 @@ class Runtime:
     def release(self) -> None:
         """Let go of the weights' memory, the idle states and their captured steps."""
         self._engine: Engine | None = None
-        self._seen: tuple[list[object], list[object]] = ([], [])
+        self._signature: tuple[object, ...] = ()  # of the engine's decoder, with the addresses that it captures
+        self._watch: Watch | None = None
 
     def clear_prefixes(self) -> None:
         if self._engine:
             self._engine.prefixes.clear()
 
+    def changed(self, engine: Engine | None = None) -> bool:
+        """Whether the model may have changed since the latest call of `engine`.
+
+        Another thread or a callback may have made that call, so whoever is using an engine passes it.
+        """
+        watch, replaced = self._watch, engine is not None and engine is not self._engine
+        return replaced or watch is None or watch.changed() or _function_mode() is not None
+
     def engine(self, model: Any) -> Engine:
         """The engine for `model` as it is now. Raises `Obstacle` if there can be none."""
+        if mode := _function_mode():
+            raise Obstacle(f"the TorchFunctionMode {mode} is active")
         with self._lock:
-            seen = _fingerprint(model)
-            if self._engine and seen[0] == self._seen[0]:
+            if self._engine and self._watch and self._watch.describes(model):
+                self._watch.note_entry(model)
                 return self._engine
+            self._watch = None
             try:
                 decoder = families.read(model)
             except (Unsupported, Obstacle) as error:
                 self.release()
                 raise Obstacle(str(error)) from error
             hooked = any(has_hooks(part) for module in decoder.foreign_modules() for part in module.modules())
-            engine = self._engine
-            if not engine or engine.hooked != hooked or engine.decoder.signature(True) != decoder.signature(True):
+            engine, signature = self._engine, decoder.signature(True)
+            # The old decoder's aliases follow a storage that moves, and its captured steps don't. Both must be right.
+            if not (
+                engine and engine.hooked == hooked and self._signature == signature == engine.decoder.signature(True)
+            ):
                 self._engine = engine = None  # free the old states before making new ones
                 engine = Engine(decoder, self.options, self.report, self.programs, hooked)
-            engine.prefixes.clear()  # what changed may lie inside a module that we only call
-            self._engine, self._seen = engine, seen
+            watch = Watch(model, engine.decoder.weights(), ATTRIBUTE)
+            engine.prefixes.follow(watch.tensors)  # what changed may lie inside a module that we only call
+            self._signature = signature
+            self._engine, self._watch = engine, watch
             return engine
 
 
 def inner_model(model: Any) -> Any:
-    """The transformers model inside a PEFT wrapper."""
+    """The transformers model inside torch.compile's wrapper, and PEFT's."""
+    model = getattr(model, "_modules", {}).get("_orig_mod", model)
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 

@@ -15,6 +15,7 @@ from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.positions import Alibi, Rotary
 from fastdecode.blocks.projection import Norm
 from fastdecode.errors import Obstacle, Unsupported
+from fastdecode.families.origin import defining_class
 from fastdecode.families.parts.weights import embedding, optional, projection, scaled, tensor
 from fastdecode.ops.checks import FLOATS
 
@@ -36,7 +37,7 @@ _FIXED_ROPE = ("default", "linear", "llama3", "yarn", "proportional")
 
 def norm(module: Any, groups: int = 1, factor: float = 1.0) -> Norm:
     """`factor` multiplies its result."""
-    name = type(module).__name__
+    name = defining_class(module).__name__
     if type(module) is nn.LayerNorm and factor == 1:
         return Norm(optional(module.weight), module.eps, optional(module.bias), center=True)
     if "RMSNorm" not in name:
@@ -49,7 +50,7 @@ def norm(module: Any, groups: int = 1, factor: float = 1.0) -> Norm:
 
 
 def activation(module: Any) -> str:
-    name = type(module).__name__
+    name = defining_class(module).__name__
     if type(module) is nn.GELU:
         return "gelu" if module.approximate == "none" else "gelu_tanh"
     if name not in _ACTIVATIONS:

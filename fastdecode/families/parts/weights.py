@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastdecode.blocks.projection import Adapter, Foreign, Plain, Projection
 from fastdecode.errors import Obstacle
 from fastdecode.families.hooks import is_intercepted
+from fastdecode.families.origin import defining_class
 from fastdecode.ops.checks import FLOATS
 from fastdecode.ops.packing import NESTED_BLOCKS, PACKED_COLUMNS
 from fastdecode.quantization.tensor import PackedTensor
@@ -52,7 +53,11 @@ def _is_readable(module: Any) -> bool:
 
 
 def _is_from(module: Any, package: str) -> bool:
-    return type(module).forward.__module__.startswith(package)
+    return defining_class(module).__module__.startswith(package)
+
+
+def _dense(module: Any) -> Plain | None:
+    return matrix(module.weight, module.bias) if _is_readable(module) else None
 
 
 def _four_bits(module: Any) -> Plain | None:
@@ -84,7 +89,8 @@ def _lora(module: Any) -> Plain | None:
     names = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
     pairs = [(module.lora_A[name], module.lora_B[name]) for name in names]
     simple = all(type(part) is nn.Linear and part.bias is None and _is_plain(part.weight) for part in sum(pairs, ()))
-    if not simple or any(name in module.lora_variant for name in names) or any(map(is_intercepted, module.modules())):
+    called = [*sum(pairs, ()), *(module.lora_dropout[name] for name in names)]
+    if not simple or any(name in module.lora_variant for name in names) or any(map(is_intercepted, called)):
         return None
     scales = (float(module.scaling[name]) for name in names)
     adapters = (Adapter(tensor(a.weight), tensor(b.weight), scale) for (a, b), scale in zip(pairs, scales, strict=True))
@@ -94,13 +100,15 @@ def _lora(module: Any) -> Plain | None:
 def readable(module: Any) -> Plain | None:
     """All that `module` computes, if it is a linear layer that the kernels can stand in for."""
     name = type(module).__name__
-    if is_intercepted(module):
+    if type(module) is nn.Linear or (name == "FalconLinear" and _is_from(module, "transformers.")):
+        read = _dense
+    elif name in ("Linear4bit", "LinearNF4", "LinearFP4") and _is_from(module, "bitsandbytes."):
+        read = _four_bits
+    elif name in ("Linear", "Linear4bit") and _is_from(module, "peft.tuners.lora."):
+        read = _lora
+    else:
         return None
-    if type(module) is nn.Linear or name == "FalconLinear":
-        return matrix(module.weight, module.bias) if _is_readable(module) else None
-    if _is_from(module, "bitsandbytes.") and name in ("Linear4bit", "LinearNF4", "LinearFP4"):
-        return _four_bits(module)
-    return _lora(module) if _is_from(module, "peft.tuners.lora.") and name in ("Linear", "Linear4bit") else None
+    return None if is_intercepted(module) else read(module)
 
 
 def projection(module: Any) -> Projection:

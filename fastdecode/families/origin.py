@@ -1,0 +1,71 @@
+"""Where a function really came from. `functools.wraps` copies its name and `__module__`, but not its code or globals."""
+
+import functools
+import os
+from collections.abc import Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+_CACHED = type(functools.cache(len))
+
+
+@functools.cache
+def _stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def source_of(function: Any) -> str:
+    """The name of the module that a Python function was written in, or "" for anything else, such as `exec`'s."""
+    if type(function) is not FunctionType:
+        return ""
+    space, written = function.__globals__, function.__code__.co_filename
+    return space.get("__name__", "") if _stem(space.get("__file__") or written) == _stem(written) else ""
+
+
+def within(module: str, *packages: str) -> bool:
+    return any(module == package or module.startswith(package + ".") for package in packages)
+
+
+def is_ours(function: Any) -> bool:
+    return within(source_of(getattr(function, "__func__", function)), "fastdecode")
+
+
+def layers(value: Any) -> Iterator[Any]:
+    """The functions that run when `value` is called, from its outermost decorator to the function itself."""
+    while value is not None:
+        if isinstance(value, (MethodType, staticmethod, classmethod)):
+            value = value.__func__
+        elif isinstance(value, property):
+            value = value.fget
+        elif isinstance(value, _CACHED):
+            value = value.__wrapped__
+        elif (function := _behind_hub_module(value)) is not None:
+            value = function
+        else:
+            yield value
+            value = vars(value).get("__wrapped__") if type(value) is FunctionType else None
+
+
+def _behind_hub_module(value: Any) -> Any:
+    """The package `kernels` turns a function into a module, so that a kernel from the hub can take its place."""
+    forward: Any = getattr(value.forward, "__func__", None) if isinstance(value, nn.Module) else None
+    if not within(source_of(forward), "kernels"):
+        return None
+    cell = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True)).get("func")
+    return cell.cell_contents if cell else forward
+
+
+def defining_class(module: Any) -> type:
+    """The class whose forward `module` has. Our own subclass doesn't count, nor does torch.compile's wrapper."""
+    classes = (
+        cls for cls in type(uncompiled(module)).__mro__ if "forward" in vars(cls) and "_patched" not in vars(cls)
+    )
+    return next((cls for cls in classes if not is_ours(vars(cls)["forward"])), type(module))
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside `torch.compile(module)`, which computes the same."""
+    wraps = type(module).__name__ == "OptimizedModule" and within(type(module).__module__, "torch._dynamo")
+    return module._orig_mod if wraps else module

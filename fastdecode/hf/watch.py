@@ -1,0 +1,132 @@
+"""Notices any change to a model, quickly enough to be asked once a token."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from fastdecode.digest import stored
+from fastdecode.families.audit import readings
+from fastdecode.families.snapshot import Snapshot, class_parts
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_MEMBERS = ("_modules", "_parameters", "_buffers")
+_TORCHS = frozenset(vars(nn.Module()))
+# These attributes of the top module don't affect its decoder, and PEFT sets some of them for each call.
+_ENTRY = ("forward", "prepare_inputs_for_generation", "generation_config")
+_SHAPE, _DTYPE, _VERSION = attrgetter("shape"), attrgetter("dtype"), attrgetter("_version")
+
+
+def _contents(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
+    """The tensors among `values`, and whatever else can be edited in place, at any depth."""
+    for value in values:
+        if id(value) in seen or not isinstance(value, (Tensor, dict, list, set, tuple, PreTrainedConfig)):
+            continue
+        seen.add(id(value))
+        if isinstance(value, PreTrainedConfig):
+            yield from (value, *class_parts(type(value)))
+            yield from _contents([vars(value)], seen)
+        elif isinstance(value, Tensor):
+            yield value
+            if type(value) not in (Tensor, nn.Parameter):  # a quantised weight keeps its scales in attributes
+                yield vars(value)
+        else:
+            if not isinstance(value, tuple):
+                yield value
+            yield from _contents(value.values() if isinstance(value, dict) else value, seen)
+
+
+def _attributes(module: nn.Module, ignored: Sequence[str] = ()) -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in _TORCHS and name not in ignored]
+
+
+class _Identities:
+    """Which objects some values are. Those that may refer to the model are held weakly, so that it can be freed."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._ids = list(map(id, values))
+        self._kept: list[object] = []  # so that no other object can take their ids
+        self._weak: list[weakref.ref[Any]] = []
+        for value in values:
+            try:
+                self._weak.append(weakref.ref(value))
+            except TypeError:
+                self._kept.append(value)
+
+    def differ(self, values: Sequence[Any]) -> bool:
+        return list(map(id, values)) != self._ids or any(each() is None for each in self._weak)
+
+
+class Watch:
+    """Of a model's modules, code, config and weights' addresses, and of `weights`, which may be aliases of those.
+
+    It holds the top module weakly. `own` is the attribute of that module in which the watch itself is kept.
+    """
+
+    def __init__(self, model: Any, weights: Sequence[Tensor], own: str) -> None:
+        self._model, self._ignored = weakref.ref(model), (*_ENTRY, own)
+        containers: list[object] = [
+            nn.modules.module._global_forward_hooks,
+            nn.modules.module._global_forward_pre_hooks,
+        ]
+        values = [*_attributes(model, self._ignored), *(vars(model)[name] for name in _MEMBERS)]
+        for module in list(model.modules())[1:]:
+            containers += (module, vars(module), *(getattr(module, name) for name in _HOOKS))
+            values += (*_attributes(module), *(vars(module)[name] for name in _MEMBERS))
+        contents = list(_contents(values, set()))
+        containers += (each for each in contents if not isinstance(each, Tensor))
+        code = [reading.snapshot for reading in readings(model)]
+        containers += (part for snapshot in code for part in snapshot.containers)
+        self._snapshot = Snapshot(containers, (lookup for snapshot in code for lookup in snapshot.lookups))
+
+        self.tensors = [each for each in contents if isinstance(each, Tensor)]  # the model's own, and not aliases
+        self._stored = [part for tensor in self.tensors for part in stored(tensor)]
+        known = set(map(Tensor.data_ptr, self._stored))
+        self._stored += [weight for weight in weights if weight.data_ptr() not in known]
+        self._storages = [tensor.untyped_storage() for tensor in self._stored]
+        # A reader may take a number from a buffer, such as an embedding's scale, so an edit in place counts there.
+        self._buffers = [buffer for buffer in model.buffers() if not buffer.is_inference()]
+        self._seen_memory, self._seen_layouts = self._memory(), self._layouts()
+        self._top = _Identities(self._top_values(model))
+        self.note_entry(model)
+
+    def _memory(self) -> tuple[list[int], ...]:
+        sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
+        return list(map(Tensor.data_ptr, self._stored)), sizes, list(map(_VERSION, self._buffers))
+
+    def _layouts(self) -> list[list[Any]]:
+        return [list(map(read, self._stored)) for read in (_SHAPE, _DTYPE, Tensor.stride)]
+
+    def _top_values(self, model: Any) -> list[Any]:
+        return [type(model), *_attributes(model, self._ignored), *(vars(model)[name] for name in _MEMBERS)]
+
+    def _entry_values(self, model: Any) -> list[Any]:
+        own = vars(model)
+        return [*map(own.get, _ENTRY), *(hook for name in _HOOKS for hook in own[name].values())]
+
+    def note_entry(self, model: Any) -> None:
+        """Accept the top module's hooks and forward as they are."""
+        self._entry = _Identities(self._entry_values(model))
+
+    def _differs(self, model: Any) -> bool:
+        with suppress(RuntimeError):  # a tensor may have become one that has no storage
+            return (
+                self._top.differ(self._top_values(model))
+                or self._snapshot.changed()
+                or self._memory() != self._seen_memory
+            )
+        return True
+
+    def describes(self, model: Any) -> bool:
+        """Whether reading `model` again would give the same decoder."""
+        return model is self._model() and not self._differs(model) and self._layouts() == self._seen_layouts
+
+    def changed(self) -> bool:
+        """It also counts how the top module is called, but not a weight that is viewed anew at the same address."""
+        model = self._model()
+        return model is None or self._entry.differ(self._entry_values(model)) or self._differs(model)
