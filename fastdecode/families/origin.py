@@ -1,4 +1,4 @@
-"""Where a function really came from. `functools.wraps` copies its name and `__module__`, but not its code or globals."""
+"""Where a function really came from. `functools.wraps` copies its name and `__module__`, but not its code."""
 
 import functools
 import os
@@ -34,7 +34,9 @@ def is_ours(function: Any) -> bool:
 
 def layers(value: Any) -> Iterator[Any]:
     """The functions that run when `value` is called, from its outermost decorator to the function itself."""
-    while value is not None:
+    seen: list[Any] = []
+    while value is not None and not any(value is each for each in seen):
+        seen.append(value)
         if isinstance(value, (MethodType, staticmethod, classmethod)):
             value = value.__func__
         elif isinstance(value, property):

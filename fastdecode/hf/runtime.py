@@ -20,7 +20,7 @@ PICKLE_FORMAT = 1
 
 
 def _function_mode() -> str | None:
-    """The name of an active `TorchFunctionMode`, which can replace any torch function. The default device is one too."""
+    """The name of an active `TorchFunctionMode`, which can replace any function, other than the default device."""
     modes = (type(mode) for mode in _get_current_function_mode_stack())
     return next((mode.__name__ for mode in modes if mode is not DeviceContext), None)
 
