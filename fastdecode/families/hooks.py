@@ -33,7 +33,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def _only_moves_inputs(module: Any, forward: Any) -> bool:
-    hook = getattr(module, "_hf_hook", None)
+    hook: Any = getattr(module, "_hf_hook", None)
     if type(forward) is not partial or source_of(forward.func) != "accelerate.hooks" or forward.args != (module,):
         return False
     return (type(hook).__module__, type(hook).__name__) == ("accelerate.hooks", "AlignDevicesHook") and not hook.offload
