@@ -123,7 +123,7 @@ def project(
             return project(
                 x, [Plain(part.weight, bias, part.packing, part.tables, scale=part.scale)], now, dtype=result
             )
-        y = part.module(x.to(now.model_dtype)).to(result)
+        y = part.module(x.to(now.model_dtype, copy=True)).to(result, copy=True)  # a hook may keep both
         y = y if bias is None else y + bias
         return y if part.scale == 1 else y * part.scale
 

@@ -1,7 +1,8 @@
 """What a model keeps for each row of text, and how much room a request gets."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -47,6 +48,23 @@ class Layout:
 
     def specs(self) -> list[Spec]:
         return [spec for layer in self.layers for spec in layer.values()]
+
+    def without_windows(self, layers: Collection[int]) -> "Layout":
+        """These layers keep every key. Attention still applies its window."""
+
+        def whole(spec: Spec) -> Spec:
+            return replace(spec, window=None) if isinstance(spec, KV) else spec
+
+        changed = (
+            {name: whole(spec) for name, spec in layer.items()} if index in layers else layer
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=tuple(changed))
+
+    def serves(self, wanted: "Layout") -> bool:
+        """Whether a model that wants that layout can run on this one."""
+        whole = {index for index, layer in enumerate(self.layers) if not getattr(layer.get("keys"), "window", None)}
+        return self == wanted or self == wanted.without_windows(whole)
 
     def can_forget(self, tokens: int) -> bool:
         """Whether a text of this length can be shortened by lowering its length alone."""

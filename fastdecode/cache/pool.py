@@ -7,6 +7,7 @@ from fastdecode.cache.state import State, fits
 
 MAX_IDLE = 4
 MAX_IDLE_BYTES = 1 << 30  # the latest state is kept whatever its size
+_SHARE_FOR_LATER = 0.75  # of the free memory: the most that a state takes for tokens that may never come
 
 
 class Pool:
@@ -37,12 +38,12 @@ class Pool:
                 state.reset()
                 return state
             capacity = self._capacity(wanted)
-            if not fits(self.layout, rows, capacity):
+            if not fits(self.layout, rows, capacity, _SHARE_FOR_LATER):
                 self._idle.clear()
+            if not fits(self.layout, rows, capacity, _SHARE_FOR_LATER):
+                capacity = self._capacity(needed)
             if not fits(self.layout, rows, capacity):
                 rows = batch
-            if not fits(self.layout, rows, capacity):
-                capacity = self._capacity(needed)
         state = State(self.layout, rows, capacity)
         state.resize(batch)
         return state

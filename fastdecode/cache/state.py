@@ -45,12 +45,16 @@ def free_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available if device.type == "cpu" else None
+    if device.type != "cpu":
+        return None
+    process, free = psutil.Process(), psutil.virtual_memory().available
+    cap = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(psutil, "RLIMIT_AS") else -1  # `ulimit -v`
+    return free if cap < 0 else min(free, cap - process.memory_info().vms)
 
 
-def fits(layout: Layout, batch: int, capacity: int) -> bool:
+def fits(layout: Layout, batch: int, capacity: int, share: float = 1.0) -> bool:
     free = free_bytes(layout.device)
-    return free is None or layout.nbytes(batch, capacity) <= free
+    return free is None or layout.nbytes(batch, capacity) <= share * free
 
 
 class State:
@@ -129,6 +133,17 @@ class State:
                 tensor.copy_(content)
             for ring, index, content in zip(rings, slots, overwritten, strict=True):
                 ring.scatter_(2, index, content)
+
+    def adopt_recurrent(self, other: "State") -> None:
+        """Take over the very tensors of `other` that don't grow, so that a user's views of them stay live."""
+        for specs, mine, theirs in zip(self.layout.layers, self.padded.layers, other.padded.layers, strict=True):
+            mine.update({name: theirs[name] for name, spec in specs.items() if not isinstance(spec, KV)})
+        with torch.inference_mode(False):
+            self.buffers, self.batch, self.shown = self.padded.first(other.batch), other.batch, True
+
+    def addresses(self) -> list[int]:
+        """Those that a user can have moved, with `share_memory_` for one."""
+        return [tensor.data_ptr() for layer in self.padded.layers for tensor in layer.values()]
 
     def resize(self, batch: int) -> None:
         """Use this many rows of the bucket, and leave the others idle."""

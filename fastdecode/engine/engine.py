@@ -53,6 +53,7 @@ class Engine:
         self.captures: weakref.WeakKeyDictionary[State, dict[tuple[int, bool], Sequence[Capture]]] = (
             weakref.WeakKeyDictionary()
         )
+        self._addresses: weakref.WeakKeyDictionary[State, list[int]] = weakref.WeakKeyDictionary()
         self._drafts: weakref.WeakKeyDictionary[State, dict[int, DraftBuffers]] = weakref.WeakKeyDictionary()
         foreign = (tensor for module in decoder.foreign_modules() for tensor in module.parameters())
         watched = [*decoder.weights(), *(tensor for tensor in foreign if type(tensor) is torch.nn.Parameter)]
@@ -97,8 +98,14 @@ class Engine:
                 self._checked.clear()
                 self.captures.pop(state, None)
 
+    def _captures_of(self, state: State) -> dict[tuple[int, bool], Sequence[Capture]]:
+        """Those whose addresses still hold."""
+        if state.shown and self._addresses.get(state, addresses := state.addresses()) != addresses:
+            self.captures.pop(state, None)
+        return self.captures.get(state, {})
+
     def has_captured(self, state: State, sampled: bool) -> bool:
-        return (1, sampled) in self.captures.get(state, {})
+        return (1, sampled) in self._captures_of(state)
 
     def step(self, state: State, sampled: bool) -> Tensor:
         """Run `engine.step.step` on `state`, and return logits that the next step overwrites."""
@@ -109,7 +116,7 @@ class Engine:
         return state.buffers.logits
 
     def capture(self, state: State, sampled: bool) -> Capture:
-        if captures := self.captures.get(state, {}).get((1, sampled)):
+        if captures := self._captures_of(state).get((1, sampled)):
             return captures[0]
         now = self.checked(Shape(state.bucket, 1, capacity=state.capacity))
         steps = [partial(step, self.decoder, state.padded, now, sampled)]
@@ -121,7 +128,7 @@ class Engine:
         if width not in by_width:
             by_width[width] = DraftBuffers.of(state.bucket, width, self.layout.vocabulary, self.layout.device)
         drafts = by_width[width]
-        if captures := self.captures.get(state, {}).get((width, sampled)):
+        if captures := self._captures_of(state).get((width, sampled)):
             return Verifier(buffers, drafts, *captures)
         arguments = (self.decoder, buffers, drafts, self.checked(Shape(state.bucket, width, width, verifies=True)))
         steps = [partial(verify.trial, *arguments, sampled), partial(verify.commit, *arguments)]
@@ -174,5 +181,6 @@ class Engine:
             else:
                 captures = [Taped(each) if self.now.backend == "native" else Eager(each) for each in steps]
             self.captures.setdefault(state, {})[key] = captures
+            self._addresses[state] = state.addresses()
             self.report.captures += 1
             return captures

@@ -10,9 +10,10 @@ from fastdecode.engine.session import Session
 from fastdecode.engine.step import plain_modes
 
 
-def _may_keep(engine: Engine, longest: int) -> bool:
+def _may_keep(engine: Engine, session: Session, longest: int) -> bool:
     """Past the limit of a RoPE that stretches, a token's state depends on the length of the whole text."""
-    return engine.prefixes.budget > 0 and not engine.decoder.stretches(longest) and not engine.hooked
+    usual = engine.prefixes.budget > 0 and session.layout == engine.layout
+    return usual and not engine.decoder.stretches(longest) and not engine.hooked
 
 
 def _from_snapshots(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ def _from_snapshots(engine: Engine, session: Session, ids: Tensor, real: Tensor)
 
 
 def _take_in_distinct(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> Tensor:
-    if _may_keep(engine, int(real.sum(1).max())):
+    if _may_keep(engine, session, int(real.sum(1).max())):
         return _from_snapshots(engine, session, ids, real)
     return session.feed(engine, ids, real)
 
@@ -66,7 +67,7 @@ def take_in(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> Tens
             logits = _take_in_distinct(engine, session, ids, real)
         else:
             firsts = [rows.index(number) for number in numbers.values()]
-            distinct = Session(engine.layout, len(numbers), engine.pool)
+            distinct = Session(session.layout, len(numbers), engine.pool)
             logits = _take_in_distinct(engine, distinct, ids[firsts], real[firsts])[rows]
             session.reserve(max(1, distinct.longest)).copy_from(
                 distinct.state, distinct.longest, torch.tensor(rows, device="cpu")
@@ -78,7 +79,7 @@ def take_in(engine: Engine, session: Session, ids: Tensor, real: Tensor) -> Tens
 
 def keep_texts(engine: Engine, session: Session, ids: Tensor, real: Tensor, epoch: int) -> None:
     """Keep a snapshot of each row, whose state holds the `real` ones of its `ids`. `epoch` is that of the prompts."""
-    if _may_keep(engine, session.longest):
+    if _may_keep(engine, session, session.longest):
         with plain_modes(engine.layout.device):
             for row, (tokens, mask) in enumerate(zip(ids, real, strict=True)):
                 engine.prefixes.save(epoch, tokens[mask].numpy(), session.state, row)

@@ -1,8 +1,7 @@
 """A batch of texts in progress. It owns a state, and swaps it for a larger one as the texts grow."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +26,7 @@ class Session:
         self.layout = layout
         self.lengths = [0] * batch  # the host's copy of `buffers.lengths`
         self.interrupted = False  # stopped halfway through an update that can't be undone
+        self.restarted = False  # the texts were read again from their start
         self._pool = weakref.ref(pool) if pool else lambda: None
         self._state: State | None = None
 
@@ -50,7 +50,7 @@ class Session:
             pool.give_back(old)
 
     def _take(self, batch: int, needed: int, wanted: int) -> State:
-        if pool := self._pool():
+        if (pool := self._pool()) and pool.layout == self.layout:
             return pool.take(batch, needed, wanted)
         return State(self.layout, batch, self.layout.slots_for(bucket(wanted)))
 
@@ -60,7 +60,11 @@ class Session:
         if old and old.holds(needed):
             return old
         wanted = max(needed + min(more, MAX_RESERVED), 3 * old.capacity // 2 if old else 0)
-        state = self._take(len(self.lengths), needed, wanted)
+        if old and old.shown:
+            state = State(self.layout, old.bucket, self.layout.slots_for(bucket(wanted)))
+            state.adopt_recurrent(old)
+        else:
+            state = self._take(len(self.lengths), needed, wanted)
         if old:
             state.copy_from(old, old.capacity)
         self._replace(state)
@@ -90,25 +94,24 @@ class Session:
 
     def restart(self) -> None:
         self.state.reset()
-        self.lengths = [0] * len(self.lengths)
+        self.lengths, self.restarted = [0] * len(self.lengths), True
 
-    @contextmanager
-    def atomic(self, may_restart: bool) -> Iterator[None]:
-        """If the block raises, the texts are as they were before it."""
-        lengths, longest = list(self.lengths), self.longest
+    def checkpoint(self, may_restart: bool, rows: Sequence[int] | None = None) -> Callable[[], None]:
+        """A function that makes the texts, or those in `rows`, again what they are now."""
+        lengths, longest, index = list(self.lengths), self.longest, slice(None) if rows is None else list(rows)
 
         def at_risk() -> list[Tensor]:
             return self.state.filled(longest) if may_restart else self.state.overwritable(longest)
 
-        saved = [tensor.clone() for tensor in at_risk()]
-        try:
-            yield
-        except BaseException:
+        saved = [tensor[index].clone() for tensor in at_risk()]
+
+        def restore() -> None:
             for tensor, content in zip(at_risk(), saved, strict=True):
-                tensor.copy_(content)
-            self.set_lengths(lengths)
+                tensor[index] = content
+            self.set_lengths([lengths[row] if rows is None or row in rows else n for row, n in enumerate(self.lengths)])
             self.interrupted = False
-            raise
+
+        return restore
 
     def feed(self, engine: Engine, inputs: Tensor, real: Tensor, keep: int = 1) -> Tensor:
         """As `prefill`, but a single column of ids goes through the captured step. The logits are the caller's."""
@@ -120,6 +123,8 @@ class Session:
         with plain_modes(self.layout.device):
             state = self.reserve(max(lengths))
             set_positions(engine.decoder, state, lengths)
+            if engine.hooked:  # a hook may look at the cache, when it is too late to do this
+                state.wipe_unfilled(self.lengths)
             stepped = inputs.shape[1:] == (1,) and self.longest > 0
             if stepped:
                 engine.capture(state, sampled=False)

@@ -3,16 +3,21 @@
 Theirs keep a slot for every column, padding included, and ours one for every real token.
 """
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, StaticCache, cache_utils
 
 from fastdecode.cache.layout import KV, Layout
 from fastdecode.engine.session import Session
 from fastdecode.errors import Obstacle
 from fastdecode.hf.ledger import Ledger
+
+_LAYERS = re.compile(r"(Dummy|(LinearAttentionAnd)?(Dynamic|Static)?(Full|SlidingWindow|Linear)?(Attention)?)Layer")
 
 
 def check_layout(layout: Layout) -> None:
@@ -25,6 +30,26 @@ def check_convertible(stock: Any) -> None:
         raise Obstacle(f"the cache is a {type(stock).__name__}")
     if stock.offloading:
         raise Obstacle("the cache is offloaded")
+    for layer in stock.layers:
+        kind = type(layer)
+        if not _LAYERS.fullmatch(kind.__name__) or kind is not getattr(cache_utils, kind.__name__, None):
+            raise Obstacle(f"the cache has a {kind.__name__}")
+        if hasattr(layer, "conv_states") and layer.record_past:
+            raise Obstacle("the cache records its past recurrent states")
+
+
+def layers_that_keep_all(stock: Any, layout: Layout) -> set[int]:
+    """Those in which `stock` keeps keys that have left the model's window."""
+    if not stock.layers:
+        return set(range(len(layout.layers))) if _only_attends(layout) else set()
+    rings = {at for at, layer in enumerate(stock.layers) if getattr(layer, "is_sliding", False)}
+    return {
+        at for at in range(len(layout.layers)) if at not in rings or getattr(stock.layers[at], "record_past", False)
+    }
+
+
+def _only_attends(layout: Layout) -> bool:
+    return all("keys" in layer and len(layer) == 2 for layer in layout.layers)
 
 
 def columns_in(stock: Any) -> int:
@@ -45,7 +70,16 @@ def tensors_of(stock: Any) -> list[Tensor]:
     return [tensor for tensor in found if tensor is not None and tensor.numel()]
 
 
-def read(stock: Any, session: Session, fed: Tensor) -> None:
+def _copies(config: Any) -> int:
+    """How often stock's cache holds each KV head. Older versions repeat Falcon-40B's, once for each query head."""
+    if config.model_type != "falcon" or not config.new_decoder_architecture:
+        return 1
+    split = getattr(transformers.models.falcon.modeling_falcon.FalconAttention, "_split_heads", None)
+    repeats = split is not None and "broadcast_to" in split.__code__.co_names
+    return config.num_attention_heads // config.num_kv_heads if repeats else 1
+
+
+def read(stock: Any, session: Session, fed: Tensor, config: Any) -> None:
     """Replace the session's texts by those in `stock`, whose real columns are `fed` (batch, columns)."""
     lengths, position = fed.sum(1), fed.cumsum(1) - 1
     columns = fed.shape[1]
@@ -55,6 +89,7 @@ def read(stock: Any, session: Session, fed: Tensor) -> None:
         layer = stock.layers[index] if index < len(stock.layers) else None
         for name, spec in specs.items():
             ours, theirs = tensors[name], _stock_tensor(layer, name)
+            theirs = theirs if theirs is None else theirs[:, :: _copies(config)]
             shape = ours.shape if theirs is None or not isinstance(spec, KV) else spec.shape(len(ours), theirs.shape[2])
             if theirs is None or theirs.shape[:2] != shape[:2] or theirs.shape[-1] != shape[-1]:
                 raise ValueError(
@@ -92,7 +127,7 @@ def write(session: Session, ledger: Ledger, stock: Any, config: Any, start: int)
     state, count = session.state, ledger.columns - start
     if not count:
         return
-    if not stock.layers:  # a bare DynamicCache() doesn't know which layers are recurrent or windowed
+    if not stock.layers and not _only_attends(state.layout):  # a bare DynamicCache() adds attention layers only
         vars(stock).update(vars(DynamicCache(config=config)))
     device, dtype = state.layout.device, state.layout.dtype
     position = (ledger.fed.cumsum(1) - 1)[:, start:].to(device)
@@ -102,7 +137,8 @@ def write(session: Session, ledger: Ledger, stock: Any, config: Any, start: int)
             slots = tensors["keys"].shape[2]
             held = (fed & (position >= lengths - slots))[:, None, :, None]
             slot = (position % slots)[:, None, :, None]
-            stock.update(*(tensors[name].take_along_dim(slot, 2).where(held, 0) for name in ("keys", "values")), index)
+            new = (tensors[name].take_along_dim(slot, 2).where(held, 0) for name in ("keys", "values"))
+            stock.update(*(tensor.repeat_interleave(_copies(config), 1) for tensor in new), index)
         if "conv" in tensors:
             conv = tensors["conv"].transpose(1, 2).to(dtype)
             # Stock counts the columns that it is given, and keeps only the last few.
@@ -112,6 +148,32 @@ def write(session: Session, ledger: Ledger, stock: Any, config: Any, start: int)
             stock.update_recurrent_state(tensors["ssm"], index)
 
 
-def checksum(stock: Any) -> Tensor:
-    """Changes when anyone edits, reorders or extends the cache."""
-    return torch.cat([tensor.detach().flatten(1).sum(1, dtype=torch.float32).cpu() for tensor in tensors_of(stock)])
+def empty(stock: Any) -> None:
+    for layer in stock.layers:
+        if (
+            isinstance(layer, cache_utils.DynamicLayer) and layer.is_initialized
+        ):  # some versions' reset keeps the length
+            layer.keys, layer.values = layer.keys[:, :, :0], layer.values[:, :, :0]
+        layer.reset()
+
+
+def checkpoint(stock: Any) -> Callable[[], None]:
+    """A function that makes `stock` again what it is now."""
+    owners: list[Any] = [vars(stock), *map(vars, stock.layers)]
+    owners += [value for owner in owners for value in owner.values() if isinstance(value, dict)]
+    saved, layers = [dict(owner) for owner in owners], list(stock.layers)
+    growing = (layer for layer in layers if isinstance(layer, cache_utils.DynamicLayer))
+    never_overwritten = {id(tensor) for layer in growing for tensor in (layer.keys, layer.values)}
+    values = (value for owner in owners for value in owner.values() if id(value) not in never_overwritten)
+    tensors = [(value, value.detach().clone()) for value in values if isinstance(value, Tensor)]
+
+    def restore() -> None:
+        for owner, content in zip(owners, saved, strict=True):
+            owner.clear()
+            owner.update(content)
+        stock.layers[:] = layers
+        with torch.inference_mode():  # which may edit any tensor
+            for tensor, copy in tensors:
+                tensor.copy_(copy)
+
+    return restore

@@ -1,9 +1,8 @@
 """Our state, as a transformers cache."""
 
+import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,31 +11,22 @@ from torch import Tensor
 
 from fastdecode.blocks.positions import Rotary
 from fastdecode.cache import storage
+from fastdecode.cache.layout import Layout
 from fastdecode.engine import prompts
 from fastdecode.engine.engine import Engine
 from fastdecode.engine.session import Session
 from fastdecode.engine.step import plain_modes
+from fastdecode.hf.interrupts import uninterrupted
+from fastdecode.hf.layer_state import LayerState, Views
 from fastdecode.hf.ledger import UNKNOWN, Ledger
 
 PICKLE_FORMAT = 1
-
-
-@dataclass(frozen=True)
-class LayerState:
-    """Views of one layer's state: editing them in place edits the cache. What the layer lacks is None."""
-
-    keys: Tensor | None = None  # (batch, kv_heads, slots, head_dim); a row's token p is in slot p % window
-    values: Tensor | None = None
-    conv: Tensor | None = None  # (batch, taps, channels), the latest inputs, oldest first
-    ssm: Tensor | None = None  # fp32, in stock's shape: for Mamba2, (batch, heads, head_dim, state_size)
-    states: dict[str, Tensor] = field(default_factory=dict)  # all of them by name, a user's own recurrence's too
 
 
 class Cache(transformers.Cache):
     """The state of a batch of texts. It takes its model and batch size from its first use."""
 
     is_compileable = False  # keeps masks 2-D, and transformers' own compiling off
-    is_croppable = False
     offloading = False
 
     def __init__(self) -> None:
@@ -52,12 +42,29 @@ class Cache(transformers.Cache):
             return []
         state, longest = self._session.state, self._session.longest
         state.shown = True
-        state.wipe_unfilled(self._session.lengths)
-        views = iter(state.filled(longest))
-        named = ({name: next(views) for name in layer} for layer in state.layout.layers)
-        return [
-            LayerState(each.get("keys"), each.get("values"), each.get("conv"), each.get("ssm"), each) for each in named
-        ]
+        if not self._session.interrupted:  # in the middle of a step, the lengths are behind the keys
+            state.wipe_unfilled(self._session.lengths)
+        with torch.inference_mode(False):
+            views, layers = iter(state.filled(longest)), []
+        for specs in state.layout.layers:
+            named = Views({name: next(views) for name in specs})
+            usual = {name: named.get(name) for name in ("keys", "values", "conv", "ssm")}
+            window = getattr(specs.get("keys"), "window", None)
+            layers.append(LayerState(**usual, states=named, sliding_window=window, columns=self._ledger.columns))
+        return layers
+
+    def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None]]:
+        for layer in self.layers:
+            yield layer.keys, layer.values, torch.tensor(layer.sliding_window) if layer.is_sliding else None
+
+    @property
+    def is_linear(self) -> list[bool]:
+        layers = self._session.layout.layers if self._session else ()
+        return [bool(specs) and "keys" not in specs for specs in layers]
+
+    @property
+    def is_croppable(self) -> bool:
+        return self._session is not None and self._session.layout.can_forget(1 << 62)
 
     @property
     def lengths(self) -> list[int]:
@@ -85,9 +92,11 @@ class Cache(transformers.Cache):
     def __repr__(self) -> str:
         return f"fastdecode.Cache(columns={self._ledger.columns}, lengths={self.lengths})"
 
+    @uninterrupted()
     def reset(self) -> None:
         Cache.__init__(self)
 
+    @uninterrupted()
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self._session is None:
             return
@@ -104,6 +113,7 @@ class Cache(transformers.Cache):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.reorder_cache(torch.arange(len(self.lengths), device="cpu").repeat_interleave(repeats))
 
+    @uninterrupted()
     def crop(self, tokens_to_remove: int) -> None:
         """Forget the last -n columns, or for a positive n all but the first n."""
         ledger, session, count = self._ledger, self._session, int(tokens_to_remove)
@@ -167,11 +177,12 @@ class Cache(transformers.Cache):
         if batch != self.batch_size:
             raise ValueError(f"fastdecode: the cache has batch size {self.batch_size}, but the input has {batch}")
 
-    def _bind(self, model: Any, engine: Engine, batch: int) -> Session:
+    def _bind(self, model: Any, engine: Engine, batch: int, layout: Layout | None = None) -> Session:
         self._check_fits(model, batch)
-        if self._session is None or not self._ledger.columns:
-            self._session, self._ledger = Session(engine.layout, batch, engine.pool), Ledger.empty(batch)
-        if self._session.layout != engine.layout:
+        fits = self._session is not None and self._session.layout.serves(engine.layout)
+        if self._session is None or not (self._ledger.columns or (fits and batch == self.batch_size)):
+            self._session, self._ledger = Session(layout or engine.layout, batch, engine.pool), Ledger.empty(batch)
+        elif not fits:
             mine, theirs = self._session.layout, engine.layout
             raise ValueError(
                 f"fastdecode: this cache was filled by another model, or before this one changed: it has "
@@ -182,21 +193,18 @@ class Cache(transformers.Cache):
         self._model = weakref.ref(model)
         return self._session
 
-    @contextmanager
-    def _atomic(self, engine: Engine) -> Iterator[None]:
-        """If the block raises, the cache is as it was before it."""
-        ledger, positions = self._ledger, engine.decoder.positions
-        try:
-            if self._session is None or not ledger.columns:
-                yield
-            else:
-                with self._session.atomic(may_restart=isinstance(positions, Rotary) and positions.switches_once):
-                    yield
-        except BaseException:
-            self._ledger = ledger
-            if not ledger.columns:
-                self.reset()
-            raise
+    def _checkpoint(self, engine: Engine, rows: Sequence[int] | None = None) -> Callable[[], None]:
+        """A function that makes the cache again what it is now. With `rows`, it restores only their states."""
+        session, ledger, positions = self._session, self._ledger, engine.decoder.positions
+        if session is None or not ledger.columns:
+            return self.reset
+        restore_state = session.checkpoint(isinstance(positions, Rotary) and positions.switches_once, rows)
+
+        def restore() -> None:
+            restore_state()
+            self._session, self._ledger = session, ledger
+
+        return restore if rows is None else restore_state
 
     def _feed(
         self,
@@ -219,6 +227,12 @@ class Cache(transformers.Cache):
             if (past.ids[held] != UNKNOWN).all():
                 session.restart()
                 revived = held
+            else:
+                warnings.warn(
+                    "fastdecode: the text has passed LongRoPE's original length, and can't be read again, since the "
+                    "cache doesn't know its ids. Pass the whole text as input_ids.",
+                    stacklevel=2,
+                )
         real = new.fed
         if revived is not None and revived.any():
             first = int(revived.any(0).nonzero()[0])

@@ -1,7 +1,7 @@
 """`model(input_ids, cache)` with our cache: the captured step, for hand-written loops and for beam search."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +9,11 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fastdecode import families
+from fastdecode.cache.layout import KV, Layout
 from fastdecode.errors import Obstacle
-from fastdecode.hf import bridge, inputs
+from fastdecode.hf import bridge, inputs, served
 from fastdecode.hf.cache import Cache
+from fastdecode.hf.interrupts import all_or_nothing, uninterrupted
 from fastdecode.hf.ledger import Ledger
 from fastdecode.hf.runtime import runtime_of
 
@@ -36,7 +38,7 @@ def forward(model: Any, stock_forward: Callable[..., Any], name: str, cache: Cac
 
 def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
     runtime = runtime_of(model)
-    inputs.check_arguments(kwargs)
+    served.check_forward_arguments(kwargs)
     for flag in ("output_attentions", "output_hidden_states"):
         if kwargs.get(flag) is None and getattr(model.config, flag, False):
             raise Obstacle(f"config.{flag} is set")
@@ -47,11 +49,32 @@ def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any])
         inputs.check_length(turn.longest(cache._ledger), runtime.options.max_length)
     columns, wanted = given.shape[1], kwargs.get("logits_to_keep")
     keep = min(wanted, columns) if isinstance(wanted, int) and wanted > 0 else columns
-    # One token on plain weights is a single call that nothing can interrupt, so it needs no copy to go back to.
-    indivisible = columns == 1 and not turn.revived.any() and not engine.has_foreign_modules
-    with nullcontext() if indivisible else cache._atomic(engine):
-        logits = cache._feed(engine, turn.inputs, turn.new, revived=turn.revived, keep=keep)
+    feed = partial(cache._feed, engine, turn.inputs, turn.new, revived=turn.revived, keep=keep)
+    if columns == 1 and not turn.revived.any() and not engine.has_foreign_modules:
+        with uninterrupted():  # one short call that runs none of the user's code, so it needs no copy to go back to
+            logits = feed()
+    else:
+        logits = all_or_nothing(feed, cache._checkpoint(engine))
     return logits[:, wanted] if isinstance(wanted, torch.Tensor) else logits
+
+
+def _check_stock_can_go_on(layout: Layout, past: Ledger, new: Ledger) -> None:
+    """Stock code lets padding into recurrent state and windows, and starts Mamba's scan from zero."""
+    specs, padded = layout.specs(), not new.fed.all()
+    if past.columns and padded and not all(isinstance(spec, KV) and not spec.window for spec in specs):
+        what = "new tokens with padding"
+    elif (
+        past.columns
+        and new.columns > 1
+        and any(len(getattr(layer.get("ssm"), "size", ())) == 2 for layer in layout.layers)
+    ):
+        what = "several new tokens at once"
+    else:
+        return
+    raise ValueError(
+        f"fastdecode: this call needs stock code, which can't add {what} to this model's cache. Pass the whole text "
+        "without a cache."
+    )
 
 
 def _through_stock(
@@ -72,25 +95,35 @@ def _through_stock(
             raise ValueError(f"fastdecode: this cache can't be used, because {obstacle}. Use a DynamicCache.") from None
         cache._bind(model, engine, batch)
         if revived is not None:
-            cache._feed(engine, cache._ledger.ids[:, :0], Ledger.empty(batch), revived=revived)
+            with uninterrupted():
+                cache._feed(engine, cache._ledger.ids[:, :0], Ledger.empty(batch), revived=revived)
     session, past = cache._session, cache._ledger
     assert session is not None
     new = Ledger.of(kwargs.get("input_ids"), real[:, -columns:])
     ledger = past.settled(past.fed) + new
 
-    stock = DynamicCache(config=model.config)
-    bridge.write(session, past, stock, model.config, 0)
+    _check_stock_can_go_on(session.layout, past, new)
+    # Stock's windows count columns, so it gets each row's past without gaps, as if it had been padded on the left.
+    shown = (
+        Ledger.of(None, past.fed.sort(dim=1).values) if flat and not (past.fed & ~real[:, :-columns]).any() else past
+    )
+    stock, fed = DynamicCache(config=model.config), (shown + new).fed
+    bridge.write(session, shown, stock, model.config, 0)
     for layer in stock.layers:
         if getattr(layer, "is_sliding", False):
             layer.activate_past_recording()  # so that it drops nothing that our ring still needs
     if flat:
-        visible = ledger.fed & real
-        positions = (ledger.fed.cumsum(1) - 1).clamp(min=0)[:, -columns:].to(given.device)
+        visible = fed & real if shown is past else fed
+        attends = any("keys" in layer for layer in session.layout.layers)
+        positions = (fed.cumsum(1) - 1).clamp(min=0)[:, -columns:].to(given.device)
         given_positions = kwargs.get("position_ids")
-        kwargs = kwargs | {"attention_mask": visible.long().to(given.device)}
+        kwargs = kwargs | {"attention_mask": (visible if attends else new.fed).long().to(given.device)}
         kwargs["position_ids"] = positions if given_positions is None else given_positions
     output = stock_forward(**(kwargs | {name: stock, "use_cache": True, "return_dict": True}))
-    bridge.read(stock, session, ledger.fed)
-    cache._ledger = ledger
+    if bridge.columns_in(stock) not in (0, ledger.columns):  # as Falcon-H1 does to a batch in transformers 5.17
+        raise ValueError("fastdecode: this call needs stock code, which gave this model's cache a wrong length")
+    with uninterrupted():
+        bridge.read(stock, session, fed, model.config)
+        cache._ledger = ledger
     output[name] = cache
     return output

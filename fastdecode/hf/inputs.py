@@ -11,11 +11,9 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from fastdecode.engine.engine import Engine
 from fastdecode.errors import Obstacle
 from fastdecode.hf.ledger import UNKNOWN, Ledger
+from fastdecode.hf.served import CACHE_NAMES
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
-_SERVED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", *CACHE_NAMES}
-_WITHOUT_EFFECT = {"use_cache", "return_dict", "cache_position"}
 
 
 def take_cache(kwargs: dict[str, Any]) -> Any:
@@ -24,16 +22,6 @@ def take_cache(kwargs: dict[str, Any]) -> Any:
     if len({id(cache) for cache in given.values()}) > 1:
         raise ValueError(f"fastdecode: {' and '.join(given)} name the same argument, and were given different caches")
     return next(iter(given.values()), None)
-
-
-def check_arguments(kwargs: dict[str, Any]) -> None:
-    """Raise `Obstacle` for an argument of `forward` that the fast path would ignore."""
-    for name, value in kwargs.items():
-        if name not in _SERVED and name not in _WITHOUT_EFFECT and value is not None and value is not False:
-            raise Obstacle(f"{name} was passed")
-    mask = kwargs.get("attention_mask")
-    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() <= 2):
-        raise Obstacle("the attention_mask is 4-D or already prepared")
 
 
 def check_shapes(inputs: Tensor, mask: Tensor | None, cached: int) -> None:
@@ -134,4 +122,12 @@ def check_length(tokens: int, max_length: int | None) -> None:
         raise ValueError(
             f"fastdecode: the text may reach {tokens:,} tokens, beyond the max_length={max_length:,} given to patch. "
             "Lower max_new_tokens, or patch with a larger max_length or none."
+        )
+
+
+def check_unmoved(columns: int, found: int) -> None:
+    if found != columns:
+        raise ValueError(
+            f"fastdecode: the cache went from {columns} to {found} tokens while generate was using it. A processor, "
+            "criterion or streamer may change its values, but not its length."
         )

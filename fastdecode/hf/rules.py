@@ -23,14 +23,15 @@ def stop_tokens(criteria: Any) -> tuple[int, ...]:
     return tuple(sorted({token for tokens in found for token in tokens}))
 
 
-def other_criteria(criteria: Any, max_length: int) -> Any:
+def max_length(criteria: Any) -> float:
+    """A user's own `MaxLengthCriteria` replaces the config's. Stock code takes any kind of number."""
+    return min((float(each.max_length) for each in criteria if type(each) is stock.MaxLengthCriteria), default=math.inf)
+
+
+def other_criteria(criteria: Any) -> Any:
     """Those that have to be asked on the host after each token."""
-
-    def is_builtin(each: Any) -> bool:
-        at_budget = type(each) is stock.MaxLengthCriteria and each.max_length == max_length
-        return at_budget or type(each) is stock.EosTokenCriteria
-
-    return stock.StoppingCriteriaList(each for each in criteria if not is_builtin(each))
+    builtin = (stock.MaxLengthCriteria, stock.EosTokenCriteria)
+    return stock.StoppingCriteriaList(each for each in criteria if type(each) not in builtin)
 
 
 def are_stop_strings(criteria: Any) -> bool:
@@ -48,7 +49,7 @@ def as_rules(processors: Any, sampled: bool, stops: tuple[int, ...], prompt: Ten
                 return None
             whole = kind is stock.MinLengthLogitsProcessor
             columns = each.min_length if whole else each.prompt_length_to_skip + each.min_new_tokens
-            min_new_tokens = max(min_new_tokens, columns - prompt.shape[1])
+            min_new_tokens = max(min_new_tokens, math.ceil(columns) - prompt.shape[1])
         elif kind is stock.RepetitionPenaltyLogitsProcessor:
             ignored = torch.as_tensor(0 if each.prompt_ignore_length is None else each.prompt_ignore_length).cpu()
             if settings or ignored.shape not in ((), (len(prompt),)) or ignored.max() > prompt.shape[1]:

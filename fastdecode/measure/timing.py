@@ -19,16 +19,16 @@ class Stopwatch:
     def __init__(self, inner: Any = None) -> None:
         self.start = time.perf_counter()
         self._times: list[float] = []  # the first is the prompt's
-        self._inner = inner
+        self.inner = inner
 
     def put(self, tokens: Tensor) -> None:
         self._times.append(time.perf_counter())
-        if self._inner:
-            self._inner.put(tokens)
+        if self.inner:
+            self.inner.put(tokens)
 
     def end(self) -> None:
-        if self._inner:
-            self._inner.end()
+        if self.inner:
+            self.inner.end()
 
     @property
     def tokens(self) -> int:

@@ -9,7 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -51,9 +51,27 @@ def encode(name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]
 class _Calls:
     encoded: bytes
     count: int = 1
+    # Weights and state that Python code before these calls may move: where each one's address is in `encoded`.
+    movable: list[Tensor] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    addresses: list[int] = field(default_factory=list)
+
+    def follow_moves(self) -> None:
+        addresses = list(map(Tensor.data_ptr, self.movable))
+        if addresses == self.addresses:
+            return
+        encoded = bytearray(self.encoded)
+        for tensor, offset, address in zip(self.movable, self.offsets, addresses, strict=True):
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + last + 1) * tensor.itemsize:
+                raise ValueError("fastdecode: a hook freed the memory of a weight or a state in the middle of a step")
+            struct.pack_into("Q", encoded, offset, address)
+        self.encoded, self.addresses = bytes(encoded), addresses
 
 
 def _run(calls: _Calls, seconds: ctypes.Array[ctypes.c_double] | None = None) -> None:
+    if calls.movable:
+        calls.follow_moves()
     if library.load().fastdecode_run(calls.encoded, calls.count, library.threads(), seconds):
         raise MemoryError("the native kernels could not allocate their scratch memory")
 
@@ -68,6 +86,7 @@ class Tape:
         self._segments: list[_Calls | Callable[[], object]] = []
         self._names: list[str] = []
         self._buffers: list[np.ndarray] = []
+        self._own: set[int] = set()  # the addresses of the intermediate results
         self._free: dict[int, list[np.ndarray]] = defaultdict(list)
 
     @contextmanager
@@ -102,13 +121,17 @@ class Tape:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)
 
-    def add_call(self, name: str, encoded: bytes) -> None:
+    def add_call(self, name: str, encoded: bytes, tensors: Sequence[Tensor | None]) -> None:
         self._names.append(name)
-        if self._segments and isinstance(self._segments[-1], _Calls):
-            self._segments[-1].encoded += encoded
-            self._segments[-1].count += 1
-        else:
-            self._segments.append(_Calls(encoded))
+        if not self._segments or not isinstance(calls := self._segments[-1], _Calls):
+            self._segments.append(calls := _Calls(b"", 0))
+        for index, tensor in enumerate(tensors if len(self._segments) > 1 else ()):
+            if tensor is not None and tensor.untyped_storage().data_ptr() not in self._own:
+                calls.movable.append(tensor)
+                calls.offsets.append(len(calls.encoded) + _HEADER.size + index * _TENSOR.size)
+                calls.addresses.append(tensor.data_ptr())
+        calls.encoded += encoded
+        calls.count += 1
 
     def add_python(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         result = self.allocate(shape)
@@ -125,6 +148,7 @@ class Tape:
         buffer = free.pop()
         start = -buffer.ctypes.data // 4 % _LINE
         lease = buffer[start : start + size]  # lives exactly as long as the tensor and its views
+        self._own.add(lease.ctypes.data)
         weakref.finalize(lease, free.append, buffer).atexit = False
         return torch.from_numpy(lease).view(*shape)
 
@@ -143,7 +167,7 @@ def call(name: str, result: Tensor, arguments: Sequence[Tensor | None], scalars:
     """Run or record the kernel csrc/<name>.cpp, which writes `result`. The arguments must have been checked."""
     encoded = encode(name, [result, *arguments], scalars)
     if tape := _tape():
-        tape.add_call(name, encoded)
+        tape.add_call(name, encoded, [result, *arguments])
     else:
         _run(_Calls(encoded))
     return result

@@ -223,3 +223,88 @@ def test_a_saved_cache_goes_on_in_another_copy_of_the_model(name):
     for loaded in (torch.load(file, weights_only=False), pickle.loads(pickle.dumps(cache_of(first)))):
         output = generate(pair(name)[0], batch, past_key_values=loaded, output_logits=True)
         assert_matches_oracle(output, stock, batch["attention_mask"])
+
+
+def test_assigning_to_a_state_edits_it_once_and_a_wrong_shape_is_refused():
+    model, _ = pair("nemotron_h")
+    layer = (cache := cache_of(generate(model, prompts(5), 1))).layers[0]
+    before = layer.ssm.clone()
+    layer.ssm *= 0.5
+    layer.states["ssm"] = 4 * layer.ssm
+    layer.recurrent_states[0] = layer.ssm.flip(1)
+    with pytest.raises(ValueError, match="only its values"):
+        layer.ssm = before[:, :1]
+    assert cache.layers[0].ssm.equal(2 * before.flip(1))
+
+
+def test_our_cache_answers_as_stocks_does():
+    ours, theirs = (cache_of(generate(each, prompts(4), 1)) for each in pair("gemma3_text"))
+    assert (len(ours), ours.is_sliding, ours.layers[1].get_seq_length()) == (2, theirs.is_sliding, 4)
+    torch.testing.assert_close(list(ours), list(theirs), atol=1e-4, rtol=1e-4)
+
+
+def test_a_view_of_recurrent_state_stays_live_while_the_cache_grows():
+    (model, stock), text, cache = pair("nemotron_h"), prompts(300)["input_ids"], fastdecode.Cache()
+    model(text[:, :250], past_key_values=cache)
+    ssm = cache.layers[0].ssm
+    assert relative_error(model(text[:, 250:], past_key_values=cache).logits[0], oracle(stock, text[0], 50)) < 5e-4
+    model(text[:, :1], past_key_values=cache)
+    ssm.zero_()
+    assert not cache.layers[0].ssm.any()
+
+
+@pytest.mark.parametrize("moved", ["weights", "state"])
+def test_memory_that_moves_between_calls_is_followed(moved):
+    (model, stock), text, cache = pair("nemotron_h"), prompts(9)["input_ids"], fastdecode.Cache()
+    for piece in text[:, :8].split([7, 1], dim=1):
+        model(piece, past_key_values=cache)
+    states = [tensor for layer in cache.layers for tensor in layer.states.values()]
+    tensors = [tensor.share_memory_() for tensor in (states if moved == "state" else model.parameters())]
+    _in_the_freed_memory = [torch.full_like(tensor, torch.nan) for tensor in 4 * tensors]
+    assert relative_error(model(text[:, 8:], past_key_values=cache).logits[0], oracle(stock, text[0], 1)) < 5e-4
+
+
+@pytest.mark.parametrize("kind", ["bare-dynamic", "recording"])
+def test_a_stock_cache_that_keeps_its_past_gets_true_keys_beyond_the_window(kind):
+    def run(model):
+        cache = DynamicCache(config=None if kind == "bare-dynamic" else model.config)
+        cache.activate_past_recording()
+        generate(model, prompts(9), 12, past_key_values=cache)
+        return [(layer.keys, layer.values) for layer in cache.layers]
+
+    model, stock = pair("mistral")
+    with torch.no_grad():
+        stock(generate(stock, prompts(9), 11).sequences, past_key_values=(whole := DynamicCache()))
+    torch.testing.assert_close(run(model), [(layer.keys, layer.values) for layer in whole.layers], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("change", ["crop", "roll", "other-instance"])
+def test_a_stock_cache_with_a_finished_row_is_still_the_users(kind, change):
+    (model, stock), batch = pair("llama"), prompts(9, 9)
+    eos = int(generate(stock, batch, 3).sequences[0, -1])
+
+    def run(first, second):
+        cache = EMPTY_CACHES[kind](first.config)
+        text = generate(first, batch, 12, eos_token_id=eos, past_key_values=cache).sequences
+        if change == "crop":
+            if not hasattr(cache.layers[0], "crop"):
+                pytest.skip("this version's cache can't be cropped")
+            cache.crop(-16)
+        if change == "roll":
+            cache.layers[0].values.copy_(cache.layers[0].values.roll(1, 1))
+        return generate(second, {"input_ids": text, "attention_mask": torch.ones_like(text)}, past_key_values=cache)
+
+    assert run(model, copy.deepcopy(model) if change == "other-instance" else model).sequences.equal(
+        run(stock, stock).sequences
+    )
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+def test_longrope_reads_a_stock_caches_text_again(kind):
+    model, stock = pair("llama_longrope")
+    cache, batch = EMPTY_CACHES[kind](model.config), prompts(9)
+    for steps in (3, 12, 3):
+        output = generate(model, batch, steps, past_key_values=cache, output_logits=True)
+        assert_matches_oracle(output, stock, batch["attention_mask"])
+        batch = next_turn(output.sequences, batch["attention_mask"], 2)

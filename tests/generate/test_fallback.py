@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import fastdecode
 from tests.models import (
+    EVERY_FAMILY,
     STATE_KINDS,
     assert_matches_oracle,
     build,
@@ -161,6 +162,25 @@ def test_our_cache_goes_through_stock_code_and_back(name):
             assert_matches_oracle(output, stock, batch["attention_mask"])
             assert (output.hidden_states is not None) == hidden_states
             assert cache_of(output) is cache
+
+
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+@pytest.mark.parametrize("turn", [(0, 0), (3, 3), (3, 1)], ids=["one-token", "several", "padded"])
+@pytest.mark.filterwarnings("ignore:fastdecode")
+def test_a_later_turn_that_falls_back_is_right_or_refused(name, turn):
+    model, stock = pair(name, {"time_step_min": 1e-9}, strict=False)
+    cached, uncached = (generate(stock, prompts(4, 4), 3, use_cache=each).sequences for each in (True, False))
+    if not cached.equal(uncached):
+        pytest.skip("this version of stock decodes a batch of this family wrongly")
+    first = generate(model, prompts(9, 3), 3)
+    batch = next_turn(first.sequences, prompts(9, 3)["attention_mask"], *turn)
+    settings = {"past_key_values": cache_of(first), "output_logits": True}
+    try:
+        output = generate(model, batch, 3, output_hidden_states=True, **settings)
+    except ValueError as error:
+        assert "needs stock code" in str(error) and name != "llama" and turn != (0, 0)
+        output = generate(model, batch, 3, **settings)
+    assert_matches_oracle(output, stock, batch["attention_mask"])
 
 
 def test_a_hook_in_the_middle_of_a_hand_written_loop():

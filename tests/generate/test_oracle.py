@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 import fastdecode
 from fastdecode.engine import prefill
-from fastdecode.hf.inputs import CACHE_NAMES
+from fastdecode.hf.served import CACHE_NAMES
 from fastdecode.native import library
 from tests.models import (
     CONFIGS,

@@ -1,0 +1,93 @@
+"""The one list of what the fast path serves of transformers' interface. Whatever else is set falls back."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import transformers
+from torch import Tensor
+from transformers import GenerationConfig, generation
+
+from fastdecode.errors import Obstacle
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+# Fields of `GenerationConfig`, by why they are served.
+_READ_BY_US = """do_sample num_beams num_return_sequences return_dict_in_generate output_scores output_logits
+    pad_token_id prompt_lookup_num_tokens num_assistant_tokens"""
+_APPLIED_BY_STOCK = """max_length max_new_tokens min_length min_new_tokens max_time stop_strings eos_token_id
+    bos_token_id temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff repetition_penalty
+    encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids renormalize_logits
+    forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty suppress_tokens
+    begin_suppress_tokens sequence_bias token_healing guidance_scale watermarking_config early_stopping length_penalty
+    """  # in its own processors, criteria and beam search, or before our loop begins
+_JUDGED_BY_THE_MODE = "penalty_alpha dola_layers diversity_penalty num_beam_groups constraints force_words_ids"
+_NO_EFFECT_ON_TOKENS = """use_cache cache_config max_cache_len compile_config disable_compile prefill_chunk_size
+    continuous_batching_config decoder_start_token_id num_assistant_tokens_schedule assistant_confidence_threshold
+    max_matching_ngram_size assistant_lookbehind target_lookbehind transformers_version _from_model_config
+    _commit_hash"""
+FIELDS = frozenset(f"{_READ_BY_US} {_APPLIED_BY_STOCK} {_JUDGED_BY_THE_MODE} {_NO_EFFECT_ON_TOKENS}".split())
+# Of these fields, only some values are.
+VALUES: dict[str, tuple[object, ...]] = {
+    "cache_implementation": ("dynamic", "static", "sliding_window", "hybrid", "hybrid_chunked"),
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "is_assistant", "use_mtp", "low_memory"), (False,)),
+}
+MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+
+GENERATE_ARGUMENTS = frozenset(
+    """inputs generation_config logits_processor stopping_criteria prefix_allowed_tokens_fn synced_gpus assistant_model
+    streamer negative_prompt_ids negative_prompt_attention_mask""".split()  # noqa: SIM905
+)
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")
+FORWARD_ARGUMENTS = frozenset({*_INPUTS, *CACHE_NAMES, "logits_to_keep", "use_cache", "return_dict"})
+_OFF_WHEN_FALSE = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+# Stock's own classes that call a user's function or the model.
+_CALL_OUT = (generation.PrefixConstrainedLogitsProcessor, generation.UnbatchedClassifierFreeGuidanceLogitsProcessor)
+
+
+@functools.cache
+def _unset_values() -> dict[str, Any]:
+    """The installed version's fields. A config may hold others, which stock code ignores too."""
+    return vars(GenerationConfig()) | GenerationConfig._get_default_generation_params()
+
+
+def check_config(config: Any, mode: Any) -> None:
+    if mode.value not in MODES:
+        raise Obstacle(f"this kind of {mode.value} is not served")
+    for name, unset in _unset_values().items():
+        value = getattr(config, name, None)
+        if name not in FIELDS and value is not None and value not in (unset, *VALUES.get(name, ())):
+            raise Obstacle(f"{name} was passed" if value is True else f"{name} is {value!r}")
+
+
+def check_generate_arguments(named: Mapping[str, Any]) -> None:
+    """`named` are the arguments that `generate`'s own signature names."""
+    for name, value in named.items():
+        if name not in GENERATE_ARGUMENTS and value is not None:
+            raise Obstacle(f"{name} was passed")
+    if named.get("synced_gpus"):
+        raise Obstacle("synced_gpus is on")
+
+
+def check_forward_arguments(kwargs: Mapping[str, Any]) -> None:
+    for name, value in kwargs.items():
+        if name not in FORWARD_ARGUMENTS and value is not None and not (value is False and name in _OFF_WHEN_FALSE):
+            raise Obstacle(f"{name} was passed")
+    mask = kwargs.get("attention_mask")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() <= 2):
+        raise Obstacle("the attention_mask is 4-D or already prepared")
+
+
+def is_users_code(callbacks: Iterable[Any]) -> bool:
+    """Whether any of these processors, criteria and streamers might look at, or change, the model or a cache."""
+
+    def is_known(callback: Any) -> bool:
+        kind = type(callback)
+        stocks = kind is getattr(generation, kind.__name__, None) and kind not in _CALL_OUT
+        own_methods = any(hasattr(kind, name) for name in getattr(callback, "__dict__", ()))
+        if kind.__module__ == "fastdecode.measure.timing":
+            return not is_users_code([callback.inner])
+        return stocks and not own_methods and kind is not transformers.LogitsProcessorList
+
+    return not all(is_known(each) for each in callbacks if each is not None)
