@@ -24,6 +24,8 @@ class Pass:
     embedded: Tensor | None = None  # the first layer's input
     # With a list here the pass is a trial: it changes no state, and each mixer adds what it would need to commit.
     pending: list[Tensor] | None = None
+    slots: Tensor | None = None  # (batch,) where each row's recurrent state and rings are.
+    pages: Tensor | None = None  # (batch, any) the page table of the layers without a window
 
     @property
     def coarse(self) -> bool:
