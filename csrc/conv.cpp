@@ -1,5 +1,6 @@
 // fastdecode/ops/conv.py. A task is a block of channels of one row, through all of its tokens.
 #include "functions.h"
+#include "slots.h"
 #include "team.h"
 
 namespace fastdecode {
@@ -25,7 +26,8 @@ void load_taps(const Tensor& weight, Index channel, Index count, Vec* to) {
 
 void conv(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &x = call.tensors[1], &state = call.tensors[2], &weight = call.tensors[3];
-  const Tensor &bias = call.tensors[4], &counts = call.tensors[5], &before = call.tensors[6], &after = call.tensors[7];
+  const Tensor &bias = call.tensors[4], &counts = call.tensors[5], &slots = call.tensors[6];
+  const Tensor &before = call.tensors[7], &after = call.tensors[8];
   const bool activated = call.scalars[0] != 0, commit = call.scalars[1] != 0;
   const Index tokens = x.size[1], channels = x.size[2], kept = state.size[1], taps = weight.size[1];
   const Index blocks = ceil_div(channels, kBlockVecs * kLanes);
@@ -33,8 +35,12 @@ void conv(const Call& call, Team& team) {
   Vec* history = team.local<Vec>(kBlockVecs * kept);
 
   team.run(x.size[0] * blocks, [&](Index task) {
-    const Index row = task / blocks, first = task % blocks * kBlockVecs * kLanes,
-                count = real_tokens(counts, row, tokens);
+    const Index row = task / blocks, first = task % blocks * kBlockVecs * kLanes;
+    const Place place = find_place(state, counts, slots, row, tokens);
+    const Index slot = place.slot, count = place.count, width = least(kBlockVecs * kLanes, channels - first);
+    for (Index token = count; token < tokens; ++token)
+      std::memset(out.at<float>(row, token, first), 0, width * sizeof(float));
+    if (!count) return;
     const auto each_vec = [&](auto&& body) {
       for (Index vec = 0, at = first; vec < kBlockVecs && at < channels; ++vec, at += kLanes)
         body(vec, at, channels - at);
@@ -47,24 +53,21 @@ void conv(const Call& call, Team& team) {
     each_vec([&](Index vec, Index at, Index left) {
       load_taps(weight, at, left, weights + vec * taps);
       for (Index i = 0; i < kept; ++i)
-        history[vec * kept + i] = load(state, state.offset(row, i, at), left, state.stride[2]);
+        history[vec * kept + i] = load(state, state.offset(slot, i, at), left, state.stride[2]);
     });
-    for (Index token = 0; token < tokens; ++token) {
+    for (Index token = 0; token < count; ++token) {
       each_vec([&](Index vec, Index at, Index left) {
-        Vec y{};
-        if (token < count) {
-          if (bias) y = load(bias, at, left);
-          for (Index tap = 0; tap < taps; ++tap)
-            y += weights[vec * taps + tap] * input(token - taps + 1 + tap, vec, at, left);
-          if (activated) y = silu(y);
-          if (after) y *= load(after.at<float>(row, token, at), left);
-        }
+        Vec y = bias ? load(bias, at, left) : Vec{};
+        for (Index tap = 0; tap < taps; ++tap)
+          y += weights[vec * taps + tap] * input(token - taps + 1 + tap, vec, at, left);
+        if (activated) y = silu(y);
+        if (after) y *= load(after.at<float>(row, token, at), left);
         store(out.at<float>(row, token) + at, y, left);
       });
     }
-    for (Index i = 0; commit && count && i < kept; ++i) {
+    for (Index i = 0; commit && i < kept; ++i) {
       each_vec([&](Index vec, Index at, Index left) {
-        store(state, state.offset(row, i, at), input(count - kept + i, vec, at, left), left, state.stride[2]);
+        store(state, state.offset(slot, i, at), input(count - kept + i, vec, at, left), left, state.stride[2]);
       });
     }
   });

@@ -1,5 +1,6 @@
 // fastdecode/ops/delta.py. A task is one head of one row, through all of its tokens, so its state stays in the cache.
 #include "functions.h"
+#include "slots.h"
 #include "team.h"
 
 namespace fastdecode {
@@ -20,7 +21,7 @@ void normalise(const float* from, Index size, float length, float* to) {
   for (Index i = 0; i < size; i += kLanes) store(to + i, load(from + i, size - i) * scale);
 }
 
-// Updates Vecs vectors of columns from `first` on. One pass over the old state gives both the recall and the answer.
+// Updates Vecs vectors of columns from `first` on. One pass over the old state gives key·state and query·state.
 template <int Vecs>
 void update(const Token& token, float* state, Index rows, Index stride, Index first, Index columns, float* out) {
   Vec recalled[Vecs] = {}, answer[Vecs] = {}, change[Vecs];
@@ -51,7 +52,7 @@ void update(const Token& token, float* state, Index rows, Index stride, Index fi
 void delta(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &v = call.tensors[1], &state = call.tensors[2], &q = call.tensors[3];
   const Tensor &k = call.tensors[4], &a = call.tensors[5], &b = call.tensors[6], &A_log = call.tensors[7];
-  const Tensor &dt_bias = call.tensors[8], &counts = call.tensors[9];
+  const Tensor &dt_bias = call.tensors[8], &counts = call.tensors[9], &slots = call.tensors[10];
   const Index tokens = v.size[1], heads = v.size[2], columns = v.size[3], rows = k.size[3];
   const Index stride = round_up(columns, kLanes), group = heads / k.size[2];
   const bool commit = call.scalars[0] != 0, in_place = commit && stride == columns;
@@ -59,10 +60,11 @@ void delta(const Call& call, Team& team) {
   float* copy = team.local<float>(in_place ? 0 : rows * stride);
 
   team.run(v.size[0] * heads, [&](Index task) {
-    const Index row = task / heads, head = task % heads, count = real_tokens(counts, row, tokens);
+    const Index row = task / heads, head = task % heads;
+    const auto [slot, count] = find_place(state, counts, slots, row, tokens);
     for (Index t = count; t < tokens; ++t) std::memset(out.at<float>(row, t, head), 0, columns * sizeof(float));
     if (!count) return;
-    float *stored = state.at<float>(row, head), *working = in_place ? stored : copy;
+    float *stored = state.at<float>(slot, head), *working = in_place ? stored : copy;
     const auto each_vec = [&](auto&& body) {
       for (Index r = 0; r < rows; ++r) {
         for (Index i = 0; i < columns; i += kLanes)

@@ -1,5 +1,6 @@
 // fastdecode/ops/ssm.py. A task is one head of one row, through all of its tokens, so its state stays in the cache.
 #include "functions.h"
+#include "slots.h"
 #include "team.h"
 
 namespace fastdecode {
@@ -43,8 +44,8 @@ class Head {
         c_(team.local<float>(stride_)) {}
 
   void scan(Index row, Index head) const {
-    const Index tokens = x_.size[1], slot = slots_ ? *slots_.at<int32_t>(row) : row;
-    const Index count = slot >= 0 && slot < state_.size[0] ? real_tokens(counts_, row, tokens) : 0;
+    const Index tokens = x_.size[1];
+    const auto [slot, count] = find_place(state_, counts_, slots_, row, tokens);
     for (Index token = count; token < tokens; ++token) std::memset(out_.at<float>(row, token, head), 0, head_dim_ * 4);
     if (!count) return;
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastdecode.kernels import common
 from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, strides
 from fastdecode.kernels.launch import launch
+from fastdecode.kernels.slots import find_slot
 
 
 @triton.jit
@@ -31,7 +32,7 @@ def _history(
     return tl.where(token < 0, old, new)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "slot_count"])
 def conv_tiles(
     out: tl.tensor,
     x: tl.tensor,
@@ -39,6 +40,7 @@ def conv_tiles(
     weight: tl.tensor,
     bias: tl.tensor,
     counts: tl.tensor,
+    slots: tl.tensor,
     before: tl.tensor,
     after: tl.tensor,
     x_strides: tl.tuple,
@@ -46,6 +48,7 @@ def conv_tiles(
     after_strides: tl.tuple,
     state_strides: tl.tuple,
     tokens: tl.tensor,
+    slot_count: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     KEPT: tl.constexpr,
@@ -55,7 +58,7 @@ def conv_tiles(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_KEPT: tl.constexpr,
 ) -> None:
-    """x, out: (batch, T, CHANNELS). weight: (CHANNELS, TAPS). state: (batch, KEPT, CHANNELS), mutated if COMMIT.
+    """x, out: (batch, T, CHANNELS). weight: (CHANNELS, TAPS). state: (slots, KEPT, CHANNELS), mutated if COMMIT.
 
     A program takes a tile of tokens and channels. Only a row's first tile of tokens reaches back into the state, and
     that same program writes the new state afterwards, so no program reads what another writes.
@@ -68,9 +71,14 @@ def conv_tiles(
     channels = (program % CHANNEL_BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[None, :]).to(tl.int64)
     inside = channels < CHANNELS
     token = token_block.to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
+    out += (row * tokens + token) * CHANNELS + channels
     count = real_tokens(counts, row, tokens)
+    slot, skipped = find_slot(slots, row, slot_count)
+    if slots is not None and skipped:
+        tl.store(out, tl.zeros((BLOCK_TOKENS, BLOCK_CHANNELS), tl.float32), inside & (token < tokens))
+        return
     x += row * x_strides[0] + channels
-    state += row * state_strides[0] + channels * state_strides[2]
+    state += slot * state_strides[0] + channels * state_strides[2]
     if before is not None:
         before += row * before_strides[0] + channels
 
@@ -96,7 +104,7 @@ def conv_tiles(
     if after is not None:
         y *= load_wide(after + row * after_strides[0] + token * after_strides[1] + channels, inside & (token < tokens))
     y = tl.where(token < count, y, 0.0)
-    tl.store(out + (row * tokens + token) * CHANNELS + channels, y, inside & (token < tokens))
+    tl.store(out, y, inside & (token < tokens))
 
     if (token_block == 0) & (count > 0) & COMMIT:
         age = tl.arange(0, BLOCK_KEPT).to(tl.int64)[:, None]
@@ -114,6 +122,7 @@ def conv(
     weight: Tensor,
     bias: Tensor | None,
     counts: Tensor | None,
+    slots: Tensor | None,
     silu: bool,
     commit: bool = True,
     before: Tensor | None = None,
@@ -129,9 +138,29 @@ def conv(
     warps = padded(max(block_tokens, block_kept) * block_channels // 512, most=4)
     with torch.cuda.device_of(x):
         launch(conv_tiles, (batch * blocks(tokens, block_tokens) * blocks(channels, block_channels),))(
-            *(out, x, state, weight, bias, counts, before, after),
-            *(strides(x, 2), strides(before, 2), strides(after, 2), strides(state, 3), tokens),
-            *(channels, taps, kept, silu, commit, block_tokens, block_channels, block_kept),
+            out=out,
+            x=x,
+            state=state,
+            weight=weight,
+            bias=bias,
+            counts=counts,
+            slots=slots,
+            before=before,
+            after=after,
+            x_strides=strides(x, 2),
+            before_strides=strides(before, 2),
+            after_strides=strides(after, 2),
+            state_strides=strides(state, 3),
+            tokens=tokens,
+            slot_count=len(state),
+            CHANNELS=channels,
+            TAPS=taps,
+            KEPT=kept,
+            SILU=silu,
+            COMMIT=commit,
+            BLOCK_TOKENS=block_tokens,
+            BLOCK_CHANNELS=block_channels,
+            BLOCK_KEPT=block_kept,
             num_warps=warps,
             **register_budget(128),
         )

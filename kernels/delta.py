@@ -16,6 +16,7 @@ from fastdecode.kernels.common import (
     strides,
 )
 from fastdecode.kernels.launch import launch
+from fastdecode.kernels.slots import find_slot, store_zeros
 
 
 @triton.jit
@@ -24,7 +25,7 @@ def _unit(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return vector * tl.rsqrt(tl.sum(vector * vector, 0, keep_dims=True) + 1e-6)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "slot_count"])
 def delta_update(
     out: tl.tensor,
     v: tl.tensor,
@@ -36,12 +37,14 @@ def delta_update(
     A_log: tl.tensor,
     dt_bias: tl.tensor,
     counts: tl.tensor,
+    slots: tl.tensor,
     v_strides: tl.tuple,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     a_strides: tl.tuple,
     b_strides: tl.tuple,
     tokens: tl.tensor,
+    slot_count: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -50,7 +53,7 @@ def delta_update(
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ) -> None:
-    """v, out: (batch, T, HEADS, VALUE_DIM). state: (batch, HEADS, KEY_DIM, VALUE_DIM), mutated if COMMIT.
+    """v, out: (batch, T, HEADS, VALUE_DIM). state: (slots, HEADS, KEY_DIM, VALUE_DIM), mutated if COMMIT.
 
     The columns of a state don't affect each other. A program holds BLOCK_VALUE of them in registers through all the
     tokens, so each element is read and written once.
@@ -62,9 +65,14 @@ def delta_update(
     columns = tl.program_id(0) % VALUE_BLOCKS * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE)[None, :]
     in_key = lanes < KEY_DIM
     in_value = (columns < VALUE_DIM) | (VALUE_DIM % BLOCK_VALUE == 0)
-    state += ((row * HEADS + head) * KEY_DIM + lanes) * VALUE_DIM + columns
-    current = load_wide(state, in_key & in_value)
+    out += (row * tokens * HEADS + head) * VALUE_DIM + columns
     count = real_tokens(counts, row, tokens)
+    slot, skipped = find_slot(slots, row, slot_count)
+    if slots is not None and skipped:
+        store_zeros(out, in_value, tokens, HEADS * VALUE_DIM)
+        return
+    state += ((slot * HEADS + head) * KEY_DIM + lanes) * VALUE_DIM + columns
+    current = load_wide(state, in_key & in_value)
     speed = tl.exp(tl.load(A_log + head).to(tl.float32))
     shift = tl.load(dt_bias + head).to(tl.float32)
     q += row * q_strides[0] + head // GROUP * q_strides[2] + lanes
@@ -82,7 +90,7 @@ def delta_update(
         change = (load_wide(v + token * v_strides[1], in_value) - tl.sum(faded * key, 0, keep_dims=True)) * rate
         current = tl.where(token < count, faded + key * change, current)
         y = tl.where(token < count, tl.sum(current * query, 0, keep_dims=True), 0.0)
-        tl.store(out + ((row * tokens + token) * HEADS + head) * VALUE_DIM + columns, y, in_value)
+        tl.store(out + token * (HEADS * VALUE_DIM), y, in_value)
 
     if COMMIT:
         tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
@@ -99,6 +107,7 @@ def delta(
     A_log: Tensor,
     dt_bias: Tensor,
     counts: Tensor | None,
+    slots: Tensor | None,
     commit: bool = True,
 ) -> Tensor:
     """See `fastdecode.ops.delta.delta`. One launch."""
@@ -107,8 +116,31 @@ def delta(
     out = v.new_empty(v.shape)
     with torch.cuda.device_of(v):
         launch(delta_update, (batch * heads * blocks(value_dim, block_value),))(
-            *(out, v, state, q, k, a, b, A_log, dt_bias, counts, *(strides(tensor, 3) for tensor in (v, q, k, a, b))),
-            *(tokens, heads, a.shape[3], k.shape[3], value_dim, commit, block_key, block_value),
+            out=out,
+            v=v,
+            state=state,
+            q=q,
+            k=k,
+            a=a,
+            b=b,
+            A_log=A_log,
+            dt_bias=dt_bias,
+            counts=counts,
+            slots=slots,
+            v_strides=strides(v, 3),
+            q_strides=strides(q, 3),
+            k_strides=strides(k, 3),
+            a_strides=strides(a, 3),
+            b_strides=strides(b, 3),
+            tokens=tokens,
+            slot_count=len(state),
+            HEADS=heads,
+            GROUP=a.shape[3],
+            KEY_DIM=k.shape[3],
+            VALUE_DIM=value_dim,
+            COMMIT=commit,
+            BLOCK_KEY=block_key,
+            BLOCK_VALUE=block_value,
             num_warps=padded(block_key * block_value // 1024, most=8),
             **register_budget(255),
         )

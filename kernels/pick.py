@@ -13,7 +13,7 @@ from fastdecode.ops import pick as contract
 _STOP = tl.constexpr(contract.STOP)
 _SEEN = tl.constexpr(contract.SEEN)
 _NO_TOKEN = tl.constexpr(contract.NO_TOKEN)
-_NUMBER = tl.constexpr(1 << 30)  # added to the id of a token whose score is not NaN, so that the lowest rank wins
+_NUMBER = tl.constexpr(1 << 30)  # a token's rank is its id, plus this unless its score is NaN; the lowest rank wins
 _LAST = tl.constexpr((1 << 31) - 1)
 _BLOCK = 2048
 _SEARCH_TILE = 2048  # twice as many would spill registers on Triton 3.6
@@ -156,9 +156,8 @@ def pick_finish(
                 if block < BLOCKS:
                     target -= tl.max(tl.where((places < block) & (shares > 0), running, 0.0))
                     weights = _kept_weights(scores + (row * BLOCKS + block) * BLOCK, cuts + 2 * row, settings, BLOCK)
-                    last = tl.max(
-                        tl.where(weights > 0, tl.arange(0, BLOCK), 0)
-                    )  # if rounding leaves the target after it
+                    # Rounding can leave the target past the block's total. The last token with weight is then taken.
+                    last = tl.max(tl.where(weights > 0, tl.arange(0, BLOCK), 0))
                     token = block * BLOCK + tl.minimum(_first_past(weights, tl.cumsum(weights, 0), target), last)
                 token = tl.where(tl.abs(peak) < INFINITY, token, _NO_TOKEN)
         marks += row * marks_stride + tl.maximum(token, 0)
@@ -192,25 +191,73 @@ def pick(
         scores, segment_peaks, segment_masses, cuts, masses = (logits.new_empty((rows, size)) for size in sizes)
     with torch.cuda.device_of(logits):
         launch(pick_scan, (rows * count,))(
-            *(peaks, ranks, scores, segment_peaks, segment_masses, logits, active, lengths, min_lengths, marks),
-            *(settings, logits.stride(0), marks.stride(0), settings.stride(0), vocabulary, count, block),
+            peaks=peaks,
+            ranks=ranks,
+            scores=scores,
+            segment_peaks=segment_peaks,
+            segment_masses=segment_masses,
+            logits=logits,
+            active=active,
+            lengths=lengths,
+            min_lengths=min_lengths,
+            marks=marks,
+            settings=settings,
+            logits_stride=logits.stride(0),
+            marks_stride=marks.stride(0),
+            settings_stride=settings.stride(0),
+            VOCABULARY=vocabulary,
+            BLOCKS=count,
+            BLOCK=block,
             num_warps=8,
         )
         if uniform is not None:
             live = active.new_empty((rows, segments))
             candidates = logits.new_empty((rows, count * block))
             launch(pick_cut, (rows,))(
-                *(cuts, scores, segment_peaks, segment_masses, live, candidates, active, settings, settings.stride(0)),
-                *(segments, padded(segments), padded(count * block, most=_SEARCH_TILE)),
+                cuts=cuts,
+                scores=scores,
+                segment_peaks=segment_peaks,
+                segment_masses=segment_masses,
+                live=live,
+                candidates=candidates,
+                active=active,
+                settings=settings,
+                settings_stride=settings.stride(0),
+                SEGMENTS=segments,
+                ALL_SEGMENTS=padded(segments),
+                TILE=padded(count * block, most=_SEARCH_TILE),
                 num_warps=16,
                 **register_budget(128),
             )
             launch(pick_weigh, (rows * count,))(
-                *(masses, peaks, scores, cuts, active, settings, settings.stride(0), count, block), num_warps=4
+                masses=masses,
+                peaks=peaks,
+                scores=scores,
+                cuts=cuts,
+                active=active,
+                settings=settings,
+                settings_stride=settings.stride(0),
+                BLOCKS=count,
+                BLOCK=block,
+                num_warps=4,
             )
         launch(pick_finish, (rows,))(
-            *(tokens, active, marks, peaks, ranks, masses, scores, cuts, settings, uniform),
-            *(tokens.stride(0), marks.stride(0), settings.stride(0), count, padded(count), block),
+            tokens=tokens,
+            active=active,
+            marks=marks,
+            peaks=peaks,
+            ranks=ranks,
+            masses=masses,
+            scores=scores,
+            cuts=cuts,
+            settings=settings,
+            uniform=uniform,
+            tokens_stride=tokens.stride(0),
+            marks_stride=marks.stride(0),
+            settings_stride=settings.stride(0),
+            BLOCKS=count,
+            ALL_BLOCKS=padded(count),
+            BLOCK=block,
             num_warps=1 if uniform is None else 8,
             **register_budget(128),
         )

@@ -48,15 +48,45 @@ class _Call(NamedTuple):
 
 
 def _update(call: _Call, tiling: Tiling) -> Tensor:
-    x, state, dt, A, B, C, D, z, dt_bias, counts, slots = call[:11]
+    x = call.x
     batch, tokens, heads, head_dim = x.shape
+    slot_count, size, groups = len(call.state), call.state.shape[3], call.B.shape[2]
     out = x.new_empty(x.shape)
     launch(ssm_update, (batch * heads * blocks(head_dim, tiling.channels),))(
-        *(out, x, state, dt, A, B, C, D, z, dt_bias, counts, slots),
-        *(strides(x, 3), strides(dt, 4), strides(A, 3), strides(B, 3), strides(C, 3)),
-        *(strides(D, 2), strides(z, 3), strides(dt_bias, 2), call.limits, tokens, state.shape[0]),
-        *(heads, head_dim, state.shape[3], B.shape[2], call.a_is_log, call.softplus, call.per_head, tokens == 1),
-        *(call.commit, tiling.channels, padded(state.shape[3])),
+        out=out,
+        x=x,
+        state=call.state,
+        dt=call.dt,
+        A=call.A,
+        B=call.B,
+        C=call.C,
+        D=call.D,
+        z=call.z,
+        dt_bias=call.dt_bias,
+        counts=call.counts,
+        slots=call.slots,
+        x_strides=strides(x, 3),
+        dt_strides=strides(call.dt, 4),
+        A_strides=strides(call.A, 3),
+        B_strides=strides(call.B, 3),
+        C_strides=strides(call.C, 3),
+        D_strides=strides(call.D, 2),
+        z_strides=strides(call.z, 3),
+        bias_strides=strides(call.dt_bias, 2),
+        limits=call.limits,
+        tokens=tokens,
+        slot_count=slot_count,
+        HEADS=heads,
+        HEAD_DIM=head_dim,
+        SIZE=size,
+        GROUPS=groups,
+        A_IS_LOG=call.a_is_log,
+        SOFTPLUS=call.softplus,
+        PER_HEAD=call.per_head,
+        ONE_TOKEN=tokens == 1,
+        COMMIT=call.commit,
+        BLOCK_CHANNELS=tiling.channels,
+        BLOCK_SIZE=padded(size),
         num_warps=tiling.warps,
         **register_budget(80 if call.per_head and tokens == 1 else 255),
     )
@@ -64,10 +94,11 @@ def _update(call: _Call, tiling: Tiling) -> Tensor:
 
 
 def _scan(call: _Call) -> Tensor:
-    x, state, dt, A, B, C, D, z, dt_bias, counts, slots = call[:11]
+    x = call.x
     batch, tokens, heads, head_dim = x.shape
-    block_size = padded(state.shape[3], least=SMALLEST_DOT)
-    dtypes = {x.dtype, B.dtype, C.dtype}
+    slot_count, size, groups = len(call.state), call.state.shape[3], call.B.shape[2]
+    block_size = padded(size, least=SMALLEST_DOT)
+    dtypes = {x.dtype, call.B.dtype, call.C.dtype}
     chunk = 64 if dtypes == {torch.bfloat16} and block_size <= 128 else SMALLEST_DOT  # longer ones spill registers
     operand = tl.bfloat16 if dtypes == {torch.bfloat16} else tl.float32
     # The state can exceed fp16's range, and TF32 has fp16's digits with fp32's range.
@@ -75,21 +106,72 @@ def _scan(call: _Call) -> Tensor:
 
     steps = x.new_empty((batch, heads, blocks(tokens, chunk), 2, chunk), dtype=torch.float32)
     launch(ssm_steps, (math.prod(steps.shape[:3]),))(
-        *(steps, dt, A, dt_bias, counts, strides(dt, 3), strides(A, 1), strides(dt_bias, 1), call.limits, tokens),
-        *(heads, call.a_is_log, call.softplus, chunk),
+        steps=steps,
+        dt=call.dt,
+        A=call.A,
+        dt_bias=call.dt_bias,
+        counts=call.counts,
+        slots=call.slots,
+        dt_strides=strides(call.dt, 3),
+        A_strides=strides(call.A, 1),
+        bias_strides=strides(call.dt_bias, 1),
+        limits=call.limits,
+        tokens=tokens,
+        slot_count=slot_count,
+        HEADS=heads,
+        A_IS_LOG=call.a_is_log,
+        SOFTPLUS=call.softplus,
+        CHUNK=chunk,
         num_warps=1,
     )
-    scores = x.new_empty((batch, B.shape[2], blocks(tokens, chunk), chunk, chunk), dtype=torch.float32)
+    scores = x.new_empty((batch, groups, blocks(tokens, chunk), chunk, chunk), dtype=torch.float32)
     launch(ssm_scores, (math.prod(scores.shape[:3]),))(
-        *(scores, B, C, counts, strides(B, 3), strides(C, 3), tokens),
-        *(state.shape[3], B.shape[2], operand, precision, chunk, block_size),
+        scores=scores,
+        B=call.B,
+        C=call.C,
+        counts=call.counts,
+        slots=call.slots,
+        B_strides=strides(call.B, 3),
+        C_strides=strides(call.C, 3),
+        tokens=tokens,
+        slot_count=slot_count,
+        SIZE=size,
+        GROUPS=groups,
+        OPERAND=operand,
+        PRECISION=precision,
+        CHUNK=chunk,
+        BLOCK_SIZE=block_size,
     )
     channels = padded(head_dim, SMALLEST_DOT, min(chunk, 32))
     out = x.new_empty(x.shape)
     launch(ssm_scan, (batch * heads * blocks(head_dim, channels),))(
-        *(out, x, state, steps, scores, B, C, D, z, counts, slots),
-        *(strides(x, 3), strides(B, 3), strides(C, 3), strides(D, 2), strides(z, 3), tokens, state.shape[0]),
-        *(heads, head_dim, state.shape[3], B.shape[2], operand, precision, chunk, channels, block_size),
+        out=out,
+        x=x,
+        state=call.state,
+        steps=steps,
+        scores=scores,
+        B=call.B,
+        C=call.C,
+        D=call.D,
+        z=call.z,
+        counts=call.counts,
+        slots=call.slots,
+        x_strides=strides(x, 3),
+        B_strides=strides(call.B, 3),
+        C_strides=strides(call.C, 3),
+        D_strides=strides(call.D, 2),
+        z_strides=strides(call.z, 3),
+        tokens=tokens,
+        slot_count=slot_count,
+        HEADS=heads,
+        HEAD_DIM=head_dim,
+        SIZE=size,
+        GROUPS=groups,
+        OPERAND=operand,
+        PRECISION=precision,
+        CHUNK=chunk,
+        BLOCK_CHANNELS=channels,
+        BLOCK_SIZE=block_size,
         num_warps=8 if chunk == 64 else 4,
         num_stages=2,
     )
@@ -97,7 +179,7 @@ def _scan(call: _Call) -> Tensor:
 
 
 def _trial(call: _Call) -> tuning.Trial[Tiling]:
-    """As many of the rows as fit in the scratch memory, all of them active, on noise."""
+    """A call for the tuner to time: random inputs and states for as many rows as fit its scratch memory."""
     row_shape = call.state.shape[1:]
     rows = min(call.x.shape[0], max(1, tuning.SCRATCH_BYTES // (math.prod(row_shape) * call.state.element_size())))
 
@@ -152,8 +234,23 @@ def ssm(
     commit: bool = True,
 ) -> Tensor:
     """See `fastdecode.ops.ssm.ssm`. One launch, or three for a chunked scan."""
-    limits = (float(dt_min), float(dt_max))
-    call = _Call(x, state, dt, A, B, C, D, z, dt_bias, counts, slots, a_is_log, softplus, limits, commit)
+    call = _Call(
+        x=x,
+        state=state,
+        dt=dt,
+        A=A,
+        B=B,
+        C=C,
+        D=D,
+        z=z,
+        dt_bias=dt_bias,
+        counts=counts,
+        slots=slots,
+        a_is_log=a_is_log,
+        softplus=softplus,
+        limits=(float(dt_min), float(dt_max)),
+        commit=commit,
+    )
     with torch.cuda.device_of(x):
         if commit and x.shape[1] > 1 and call.per_head and state.shape[3] <= _LARGEST_SCANNED:
             return _scan(call)

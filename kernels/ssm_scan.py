@@ -4,21 +4,24 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens, silu
-from fastdecode.kernels.ssm_update import find_slot, step_size
+from fastdecode.kernels.slots import find_slot
+from fastdecode.kernels.ssm_update import step_size
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "slot_count"])
 def ssm_steps(
     steps: tl.tensor,
     dt: tl.tensor,
     A: tl.tensor,
     dt_bias: tl.tensor,
     counts: tl.tensor,
+    slots: tl.tensor,
     dt_strides: tl.tuple,
     A_strides: tl.tuple,
     bias_strides: tl.tuple,
     limits: tl.tuple,
     tokens: tl.tensor,
+    slot_count: tl.tensor,
     HEADS: tl.constexpr,
     A_IS_LOG: tl.constexpr,
     SOFTPLUS: tl.constexpr,
@@ -32,6 +35,9 @@ def ssm_steps(
     chunks = tl.cdiv(tokens, CHUNK)
     head = program // chunks % HEADS
     row = program // chunks // HEADS
+    _, skipped = find_slot(slots, row, slot_count)
+    if slots is not None and skipped:
+        return
     offsets = tl.arange(0, CHUNK)
     token = program % chunks * CHUNK + offsets
     real = token < real_tokens(counts, row, tokens)
@@ -47,15 +53,17 @@ def ssm_steps(
     tl.store(steps + CHUNK, tl.cumsum(step * rate, 0) * LOG2_E)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "slot_count"])
 def ssm_scores(
     scores: tl.tensor,
     B: tl.tensor,
     C: tl.tensor,
     counts: tl.tensor,
+    slots: tl.tensor,
     B_strides: tl.tuple,
     C_strides: tl.tuple,
     tokens: tl.tensor,
+    slot_count: tl.tensor,
     SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     OPERAND: tl.constexpr,
@@ -71,6 +79,9 @@ def ssm_scores(
     chunks = tl.cdiv(tokens, CHUNK)
     group = program // chunks % GROUPS
     row = program // chunks // GROUPS
+    _, skipped = find_slot(slots, row, slot_count)
+    if slots is not None and skipped:
+        return
     offsets = tl.arange(0, CHUNK)
     lanes = tl.arange(0, BLOCK_SIZE)[None, :]
     token = program % chunks * CHUNK + offsets[:, None]
@@ -128,8 +139,8 @@ def ssm_scan(
     in_head = channels < HEAD_DIM
     in_size = lanes[None, :] < SIZE
 
-    slot, placed = find_slot(slots, row, slot_count)
-    count = tl.where(placed, real_tokens(counts, row, tokens), 0)
+    slot, skipped = find_slot(slots, row, slot_count)
+    count = tl.where(skipped, 0, real_tokens(counts, row, tokens))
     state += (slot * HEADS + head) * (HEAD_DIM * SIZE)
     cells = channels * SIZE + lanes[:, None]  # transposed, which is how both of its products want it
     in_state = in_head & (lanes[:, None] < SIZE) & as_mask(count > 0)
@@ -168,7 +179,7 @@ def ssm_scan(
         added = inputs.to(tl.float32) * (step * tl.exp2(total - decay))[:, None]
         rounded = added.to(OPERAND)
         current = tl.dot(tl.trans(write), rounded, current * tl.exp2(total), input_precision=PRECISION)
-        if rounded.dtype != tl.float32:  # the state outlives the call, so it also gets what the rounding dropped
+        if rounded.dtype != tl.float32:  # add the rounding error too, or it would build up in the state
             current = tl.dot(tl.trans(write), (added - rounded.to(tl.float32)).to(OPERAND), current)
 
     tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now

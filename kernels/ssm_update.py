@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.common import as_mask, load_wide, real_tokens, silu, softplus
+from fastdecode.kernels.slots import find_slot, store_zeros
 
 
 @triton.jit
@@ -13,17 +14,6 @@ def step_size(dt: tl.tensor, limits: tl.tuple, SOFTPLUS: tl.constexpr) -> tl.ten
         dt = softplus(dt)
     dt = tl.where(dt < limits[0], limits[0], dt)
     return tl.where(dt > limits[1], limits[1], dt)
-
-
-@triton.jit
-def find_slot(slots: tl.tensor, row: tl.tensor, slot_count: tl.tensor) -> tl.tuple:
-    """Where a row's state is, and whether that is within the buffer."""
-    slot = row
-    placed = tl.full((), True, tl.int1)
-    if slots is not None:
-        slot = tl.load(slots + row).to(tl.int64)
-        placed = as_mask((slot >= 0) & (slot < slot_count))
-    return slot, placed
 
 
 @triton.jit
@@ -86,10 +76,14 @@ def ssm_update(
     in_head = channels < HEAD_DIM
     inside = in_head & (lanes < SIZE)
 
-    slot, placed = find_slot(slots, row, slot_count)
+    out += (row * tokens * HEADS + head) * HEAD_DIM + channels
+    count = real_tokens(counts, row, tokens)
+    slot, skipped = find_slot(slots, row, slot_count)
+    if slots is not None and skipped:
+        store_zeros(out, in_head, 1 if ONE_TOKEN else tokens, HEADS * HEAD_DIM)
+        return
     state += ((slot * HEADS + head) * HEAD_DIM + channels) * SIZE + lanes
-    current = load_wide(state, inside & placed)
-    count = tl.where(placed, real_tokens(counts, row, tokens), 0)
+    current = load_wide(state, inside)
     rate = _parameter(A + head * A_strides[0], channels * A_strides[1] + lanes * A_strides[2], inside, PER_HEAD)
     if A_IS_LOG:
         rate = -tl.exp(rate)
@@ -115,7 +109,7 @@ def ssm_update(
         if z is not None:
             y *= silu(gate)
         y = tl.where(token < count, y, 0.0)
-        tl.store(out + ((row * tokens + token) * HEADS + head) * HEAD_DIM + channels, y, in_head)
+        tl.store(out + token * (HEADS * HEAD_DIM), y, in_head)
 
     if COMMIT:
         tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now

@@ -23,8 +23,19 @@ class Conv:
     def __call__(
         self, x: Tensor, state: LayerState, now: Pass, before: Tensor | None = None, after: Tensor | None = None
     ) -> Tensor:
-        settings = (self.weight, self.bias, now.counts, self.silu, now.backend, now.commits)
-        return conv(x, state["conv"], *settings, before, after)
+        return conv(
+            x=x,
+            state=state["conv"],
+            weight=self.weight,
+            bias=self.bias,
+            counts=now.counts,
+            slots=now.slots,
+            silu=self.silu,
+            backend=now.backend,
+            commit=now.commits,
+            before=before,
+            after=after,
+        )
 
 
 @dataclass(frozen=True)
@@ -45,4 +56,4 @@ class ShortConv(Mixer):
 
     def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
         before, after, x = projected.chunk(3, dim=2)
-        return self.conv(x, state, now, before, after)
+        return self.conv(x, state, now, before=before, after=after)

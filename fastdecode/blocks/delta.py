@@ -49,5 +49,18 @@ class DeltaNet(Mixer):
         qkv, _, b, a = projected.split([2 * keys + values, values, self.heads, self.heads], 2)
         q, k, v = self.conv(qkv, state, now).split([keys, keys, values], 2)
         q, k, a, b = (part.view(*rows, self.key_heads, -1) for part in (q, k, a, b))
-        parameters = (self.A_log, self.dt_bias, now.counts, now.backend, now.commits)
-        return delta(v.view(*rows, self.heads, -1), state["ssm"], q, k, a, b, *parameters).view(*rows, -1)
+        y = delta(
+            v=v.view(*rows, self.heads, -1),
+            state=state["ssm"],
+            q=q,
+            k=k,
+            a=a,
+            b=b,
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            counts=now.counts,
+            slots=now.slots,
+            backend=now.backend,
+            commit=now.commits,
+        )
+        return y.view(*rows, -1)

@@ -11,7 +11,7 @@ from fastdecode.blocks.projection import Norm, Projection, project
 from fastdecode.cache.layout import Recurrent, Spec
 from fastdecode.ops.ssm import ssm
 
-HEAD_DIM = 64  # it has no heads, but the op shares out its work by them
+HEAD_DIM = 64  # this model has no heads, so its channels are grouped to give the op units of work
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,17 @@ class Mamba(Mixer):
             B, C = self.inner_norms[1](B, now), self.inner_norms[2](C, now)
         dt = project(low, [self.widen], now, norm=self.inner_norms[0] if self.inner_norms else None)
         y = ssm(
-            *(x.view(by_head), state["ssm"].view(len(x), -1, head_dim, size), dt.view(by_head)),
-            *(self.A_log.view(-1, head_dim, size), B[:, :, None], C[:, :, None], self.D.view(-1, head_dim)),
-            *(z.view(by_head), None, now.counts),
-            slots=None,
+            x=x.view(by_head),
+            state=state["ssm"].view(-1, channels // head_dim, head_dim, size),
+            dt=dt.view(by_head),
+            A=self.A_log.view(-1, head_dim, size),
+            B=B[:, :, None],
+            C=C[:, :, None],
+            D=self.D.view(-1, head_dim),
+            z=z.view(by_head),
+            dt_bias=None,
+            counts=now.counts,
+            slots=now.slots,
             a_is_log=True,
             softplus=True,
             dt_min=0.0,

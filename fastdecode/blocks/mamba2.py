@@ -45,9 +45,17 @@ class Mamba2(Mixer):
         z, xBC, dt = projected.split([inner, inner + 2 * shared, self.heads], 2)
         x, B, C = self.conv(xBC, state, now).split([inner, shared, shared], 2)
         y = ssm(
-            *(x.view(by_head), state["ssm"], dt.view(by_head), self.A_log, B.view(by_group), C.view(by_group)),
-            *(self.D, None if self.gate_last else z.view(by_head), self.dt_bias, now.counts),
-            slots=None,
+            x=x.view(by_head),
+            state=state["ssm"],
+            dt=dt.view(by_head),
+            A=self.A_log,
+            B=B.view(by_group),
+            C=C.view(by_group),
+            D=self.D,
+            z=None if self.gate_last else z.view(by_head),
+            dt_bias=self.dt_bias,
+            counts=now.counts,
+            slots=now.slots,
             a_is_log=True,
             softplus=True,
             dt_min=self.dt_limit[0],

@@ -9,6 +9,8 @@ from fastdecode.blocks.base import LayerState, Mixer, Pass
 from fastdecode.blocks.projection import Norm
 from fastdecode.cache.layout import Recurrent, Spec
 from fastdecode.native.tape import in_python
+from fastdecode.ops.checks import valid_tokens
+from fastdecode.ops.slots import in_range, read_slots, write_slots
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,21 @@ class Recurrence(Mixer):
         return in_python(lambda x: self._scan(x, state, now), [projected], projected.shape)
 
     def _scan(self, x: Tensor, state: LayerState, now: Pass) -> Tensor:
-        assert now.counts is not None
-        current, results = {name: state[name] for name, _ in self.shapes}, []
+        current = {name: read_slots(state[name], now.slots) for name, _ in self.shapes}
+        valid, results = valid_tokens(now.counts, x), []
+        if now.slots is not None and current:
+            valid = valid & in_range(now.slots, state[next(iter(current))])[:, None]
         for token in range(x.shape[1]):
             copies = {name: tensor.clone() for name, tensor in current.items()}  # `step` may work in place
             y, new = self.module.step(x[:, token].to(now.model_dtype, copy=True), copies)  # type: ignore[operator]
             self._check({"y": y, **new}, {"y": x[:, token], **current})
-            real = token < now.counts
             for name, old in current.items():
-                current[name] = new[name].float().where(real.view(-1, *[1] * (old.dim() - 1)), old)
+                current[name] = new[name].float().where(valid[:, token].view(-1, *[1] * (old.dim() - 1)), old)
             results.append(y.float())
         if now.commits:
             for name, tensor in current.items():
-                state[name].copy_(tensor)
-        return torch.stack(results, dim=1)
+                write_slots(state[name], now.slots, tensor, changed=valid[:, 0])
+        return torch.stack(results, dim=1).where(valid[:, :, None], 0)
 
     def _check(self, returned: LayerState, like: LayerState) -> None:
         actual, expected = ({name: tuple(tensor.shape) for name, tensor in each.items()} for each in (returned, like))

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import INDICES, INT32, Check, as_activation, packed, valid_tokens, wide
+from fastdecode.ops.checks import INDICES, INT32, Check, as_activation, packed, wide
 from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, like_first, register, triton_kernels
+from fastdecode.ops.slots import as_slots, read_slots, slots_of_copy, tokens_to_run, write_slots
 
 
 def reference(
@@ -16,21 +17,22 @@ def reference(
     weight: Tensor,
     bias: Tensor | None,
     counts: Tensor | None,
+    slots: Tensor | None,
     silu: bool,
     commit: bool = True,
     before: Tensor | None = None,
     after: Tensor | None = None,
 ) -> Tensor:
     tokens, kept, taps = x.shape[1], state.shape[1], weight.shape[1]
-    valid = valid_tokens(counts, x)
-    history = torch.cat([wide(state), wide(x) if before is None else wide(x) * before], dim=1)
+    valid = tokens_to_run(x, state, counts, slots)
+    history = torch.cat([wide(read_slots(state, slots)), wide(x) if before is None else wide(x) * before], dim=1)
     first = kept - taps + 1
     y = torch.stack([history[:, first + tap : first + tap + tokens] * weight[:, tap] for tap in range(taps)]).sum(0)
     if bias is not None:
         y = y + bias
-    latest = valid.sum(1, keepdim=True) + torch.arange(kept, device=x.device)
     if commit:
-        state.copy_(history.take_along_dim(latest[:, :, None], dim=1))
+        latest = valid.sum(1, keepdim=True) + torch.arange(kept, device=x.device)
+        write_slots(state, slots, history.take_along_dim(latest[:, :, None], dim=1), changed=valid[:, 0])
     y = F.silu(y) if silu else y
     return (y if after is None else y * after).where(valid[:, :, None], 0).to(x.dtype).contiguous()
 
@@ -42,6 +44,7 @@ def conv(
     weight: Tensor,
     bias: Tensor | None,
     counts: Tensor | None,
+    slots: Tensor | None,
     silu: bool,
     backend: str,
     commit: bool = True,
@@ -52,6 +55,7 @@ def conv(
 
     x and the result: (batch, T, channels). weight: (channels, taps), the last tap on the current token.
     state: (batch, kept, channels) in any strides, oldest first, kept ≥ taps - 1, mutated if `commit`.
+    slots: (batch,). Row i uses state[slots[i]], of any number of slots. One out of range skips the row: it gives zeros.
     before, after: like x. They multiply the input and the result, which makes it LFM2's gated short convolution.
     counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
     """
@@ -59,37 +63,57 @@ def conv(
     check.tensor("x", x, ("batch", "T", "channels"), check.activations)
     batch, _, channels = x.shape
     check.tensor("weight", weight, (channels, "taps"), layout="contiguous")
-    check.tensor("state", state, (batch, "kept", channels), layout="distinct")
+    check.tensor("state", state, (batch if slots is None else "slots", "kept", channels), layout="distinct")
     needed = weight.shape[1] - 1
     check.that(state.shape[1] >= needed, f"the state must keep at least {needed} inputs, got {state.shape[1]}")
     check.tensor("bias", bias, (channels,))
     check.tensor("counts", counts, (batch,), INT32)
+    check.tensor("slots", slots, (batch,), INT32)
     check.tensor("before", before, x.shape, check.activations)
     check.tensor("after", after, x.shape, check.activations)
     if backend == "native":
-        return native.call(
-            "conv", native.empty(x.shape), [x, state, weight, bias, counts, before, after], [silu, commit]
-        )
+        tensors = [x, state, weight, bias, counts, slots, before, after]
+        return native.call("conv", native.empty(x.shape), tensors, scalars=[silu, commit])
     run = triton_kernels("conv").conv if backend == "triton" else reference
-    return run(x, state, weight, bias, counts, silu, commit, before, after)
+    return run(
+        x=x,
+        state=state,
+        weight=weight,
+        bias=bias,
+        counts=counts,
+        slots=slots,
+        silu=silu,
+        commit=commit,
+        before=before,
+        after=after,
+    )
 
 
 def _channels_first(
     check: Check,
     x: Tensor,
+    *,
     state: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     activation: str | None,
     backend: str,
-    counts: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
     """`conv` in the layout of the causal-conv1d package: time last."""
     known = activation in (None, "silu", "swish")
     check.that(known, f"activation must be None, 'silu' or 'swish', got {activation!r}")
     backend = choose_backend(backend, x.device)
-    rows = as_activation(x.transpose(1, 2), backend)
-    y = conv(rows, state.transpose(1, 2), packed(weight), packed(bias), counts, activation is not None, backend)
+    y = conv(
+        x=as_activation(x.transpose(1, 2), backend),
+        state=state.transpose(1, 2),
+        weight=packed(weight),
+        bias=packed(bias),
+        counts=None,
+        slots=slots,
+        silu=activation is not None,
+        backend=backend,
+    )
     return y.transpose(1, 2).to(x.dtype)
 
 
@@ -132,23 +156,20 @@ def causal_conv1d_update(
     check.tensor("cache_seqlens", cache_seqlens, (batch,), INDICES, "any")
     check.slots("conv_state_indices", slots, batch, len(conv_state))
 
-    state, counts = conv_state, None
-    if slots is not None:
-        placed = (slots >= 0) & (slots < len(conv_state))
-        slots, counts = slots.where(placed, 0).long(), placed.int().contiguous() * tokens
-        state = state[slots]
-    if cache_seqlens is not None:
+    slots = as_slots(slots, conv_state)
+
+    def run(state: Tensor, slots: Tensor | None) -> Tensor:
+        return _channels_first(
+            check, steps, state=state, weight=weight, bias=bias, activation=activation, backend=backend, slots=slots
+        )
+
+    if cache_seqlens is None:
+        y = run(conv_state, slots)
+    else:  # the kernels want the oldest input first, so they run on unrolled copies of the rows' rings
         oldest = cache_seqlens.long() % kept
-        state = _rolled(state, oldest)
-    y = _channels_first(check, steps, state, weight, bias, activation, backend, counts)
-    if cache_seqlens is not None:
-        state = _rolled(state, -oldest - (tokens if counts is None else counts))
-    if slots is not None:
-        # A skipped row repeats the write of a placed one, since leaving it out would synchronise a GPU.
-        rows = torch.arange(batch, device=x.device).where(placed, placed.int().argmax())
-        conv_state[slots[rows]] = state[rows]
-    elif state is not conv_state:
-        conv_state.copy_(state)
+        unrolled = _rolled(read_slots(conv_state, slots), oldest)
+        y = run(unrolled, slots_of_copy(slots, conv_state))
+        write_slots(conv_state, slots, _rolled(unrolled, -oldest - tokens))
     return y[:, :, 0] if x.dim() == 2 else y
 
 
@@ -181,7 +202,7 @@ def causal_conv1d_fn(
     state = x.new_zeros(batch, taps, channels).transpose(1, 2)
     if initial_states is not None:
         state[:, :, 1:] = initial_states
-    y = _channels_first(check, x, state, weight, bias, activation, backend)
+    y = _channels_first(check, x, state=state, weight=weight, bias=bias, activation=activation, backend=backend)
     if not return_final_states:
         return y
     return y, state[:, :, 1:] if final_states_out is None else final_states_out.copy_(state[:, :, 1:])

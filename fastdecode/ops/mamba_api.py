@@ -8,6 +8,7 @@ from torch import Tensor
 from fastdecode.ops.checks import Check, MaybeTensor, as_activation
 from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend
+from fastdecode.ops.slots import as_slots, read_slots, slots_of_copy, write_slots
 from fastdecode.ops.ssm import ssm
 
 
@@ -66,17 +67,33 @@ def selective_state_update(
     check.tensor("D", D, (heads, head_dim), layout="any")
     check.tensor("dt_bias", dt_bias, (heads, head_dim), layout="any")
     check.slots("state_batch_indices", state_batch_indices, len(x), rows)
-    slots = None if state_batch_indices is None else state_batch_indices.clamp(-1, rows).int().contiguous()
+    slots = as_slots(state_batch_indices, state)
 
     def token(tensor: Tensor) -> Tensor:
         return as_activation(tensor[:, None], backend)
 
-    updated = state.contiguous()
-    recurrence = (_collapse(dt[:, None], 1), _collapse(A, 2), token(B), token(C), _collapse(D, 1))
-    rest = (None if z is None else token(z), _collapse(dt_bias, 1), None, slots)
-    y = ssm(token(x), updated, *recurrence, *rest, False, dt_softplus, -math.inf, math.inf, backend)
-    if updated is not state:
-        state.copy_(updated)
+    in_place = state.is_contiguous()  # which the kernels need; otherwise they run on a copy of the rows' states
+    working = state if in_place else read_slots(state, slots).contiguous()
+    y = ssm(
+        x=token(x),
+        state=working,
+        dt=_collapse(dt[:, None], 1),
+        A=_collapse(A, 2),
+        B=token(B),
+        C=token(C),
+        D=_collapse(D, 1),
+        z=None if z is None else token(z),
+        dt_bias=_collapse(dt_bias, 1),
+        counts=None,
+        slots=slots if in_place else slots_of_copy(slots, state),
+        a_is_log=False,
+        softplus=dt_softplus,
+        dt_min=-math.inf,
+        dt_max=math.inf,
+        backend=backend,
+    )
+    if not in_place:
+        write_slots(state, slots, working)
     return y.view(given.shape).to(given.dtype)
 
 
@@ -127,7 +144,23 @@ def mamba_chunk_scan_combined(
     check.tensor("initial_states", initial_states, state.shape, layout="any")
     if initial_states is not None:
         state.copy_(initial_states)
-    recurrence = (dt[..., None], A[:, None, None], as_activation(B, backend), as_activation(C, backend))
-    rest = (_with_axis(D, 1, 1), None if z is None else as_activation(z, backend), _with_axis(dt_bias, 1, 1))
-    y = ssm(as_activation(x, backend), state, *recurrence, *rest, None, None, False, dt_softplus, *dt_limit, backend)
+    dt_min, dt_max = dt_limit
+    y = ssm(
+        x=as_activation(x, backend),
+        state=state,
+        dt=dt[..., None],
+        A=A[:, None, None],
+        B=as_activation(B, backend),
+        C=as_activation(C, backend),
+        D=_with_axis(D, 1, 1),
+        z=None if z is None else as_activation(z, backend),
+        dt_bias=_with_axis(dt_bias, 1, 1),
+        counts=None,
+        slots=None,
+        a_is_log=False,
+        softplus=dt_softplus,
+        dt_min=dt_min,
+        dt_max=dt_max,
+        backend=backend,
+    )
     return (y.to(x.dtype), state.to(state_dtype or state.dtype)) if return_final_states else y.to(x.dtype)

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import INT32, Check, valid_tokens, wide
+from fastdecode.ops.checks import INT32, Check, wide
 from fastdecode.ops.registry import like_first, register, triton_kernels
+from fastdecode.ops.slots import read_slots, tokens_to_run, write_slots
 
 
 def reference(
@@ -28,11 +29,8 @@ def reference(
     commit: bool = True,
 ) -> Tensor:
     inputs = wide(x)
-    valid = valid_tokens(counts, x)
-    if slots is not None:
-        placed = (slots >= 0) & (slots < state.shape[0])
-        valid = valid & placed[:, None]
-    current = wide(state if slots is None else state[slots.where(placed, 0)])
+    valid = tokens_to_run(x, state, counts, slots)
+    current = wide(read_slots(state, slots))
     A = -wide(A).exp() if a_is_log else wide(A)
     dt = wide(dt) if dt_bias is None else wide(dt) + dt_bias
     dt = (F.softplus(dt) if softplus else dt).clamp(dt_min, dt_max)
@@ -43,10 +41,8 @@ def reference(
         updated = current * (step * A).exp() + step * inputs[:, t, :, :, None] * B[:, t, :, None]
         current = updated.where(valid[:, t, None, None, None], current)
         steps.append((current * C[:, t, :, None]).sum(-1))
-    if commit and slots is None:
-        state.copy_(current)
-    elif commit and slots is not None:
-        state[slots[placed]] = current[placed].to(state.dtype)
+    if commit:
+        write_slots(state, slots, current, changed=valid[:, 0])
     y = torch.stack(steps, dim=1)
     if D is not None:
         y = y + D * inputs
@@ -79,8 +75,8 @@ def ssm(
 
     Δ = clamp(softplus(dt + dt_bias), dt_min, dt_max). With `a_is_log`, A stands for -exp(A).
     x, z and the result: (batch, T, heads, head_dim). B, C: (batch, T, groups, size).
-    state: (batch, heads, head_dim, size), mutated if `commit`. With `slots` (batch,), row i uses state[slots[i]],
-        and a slot out of range skips the row.
+    state: (batch, heads, head_dim, size), mutated if `commit`.
+    slots: (batch,). Row i uses state[slots[i]], of any number of slots. One out of range skips the row: it gives zeros.
     dt: (batch, T, heads, head_dim). A: (heads, head_dim, size). D, dt_bias: (heads, head_dim). In these four, any
         strides do, and head_dim and size may be 1. That is Mamba2's case, which needs one exponential a head.
     counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
@@ -100,8 +96,25 @@ def ssm(
     check.tensor("dt_bias", dt_bias, (heads, (head_dim, 1)), layout="any")
     check.tensor("counts", counts, (batch,), INT32)
     check.tensor("slots", slots, (batch,), INT32)
-    tensors = (x, state, dt, A, B, C, D, z, dt_bias, counts, slots)
     if backend == "native":
-        return native.call("ssm", native.empty(x.shape), tensors, [a_is_log, softplus, dt_min, dt_max, commit])
+        tensors = [x, state, dt, A, B, C, D, z, dt_bias, counts, slots]
+        return native.call("ssm", native.empty(x.shape), tensors, scalars=[a_is_log, softplus, dt_min, dt_max, commit])
     run = triton_kernels("ssm").ssm if backend == "triton" else reference
-    return run(*tensors, a_is_log, softplus, dt_min, dt_max, commit)
+    return run(
+        x=x,
+        state=state,
+        dt=dt,
+        A=A,
+        B=B,
+        C=C,
+        D=D,
+        z=z,
+        dt_bias=dt_bias,
+        counts=counts,
+        slots=slots,
+        a_is_log=a_is_log,
+        softplus=softplus,
+        dt_min=dt_min,
+        dt_max=dt_max,
+        commit=commit,
+    )

@@ -1,0 +1,59 @@
+"""Reads and writes rows' states by slot, in torch.
+
+Row i's state is state[slots[i]], or state[i] if `slots` is None. A slot out of range skips the row. Nothing here waits
+for the device or has a shape that depends on data, so all of it can be compiled, and captured in a CUDA graph.
+"""
+
+import torch
+from torch import Tensor
+
+from fastdecode.ops.checks import packed, valid_tokens
+
+
+def in_range(slots: Tensor, state: Tensor) -> Tensor:
+    """(batch,) booleans: the rows that have a slot in `state`."""
+    return (slots >= 0) & (slots < state.shape[0])
+
+
+def tokens_to_run(x: Tensor, state: Tensor, counts: Tensor | None, slots: Tensor | None) -> Tensor:
+    """(batch, T) booleans: the tokens of `x` that are not padding, in the rows that are not skipped."""
+    valid = valid_tokens(counts, x)
+    return valid if slots is None else valid & in_range(slots, state)[:, None]
+
+
+def read_slots(state: Tensor, slots: Tensor | None) -> Tensor:
+    """Each row's state, and zeros for a skipped row. Without slots it is `state` itself, not a copy."""
+    if slots is None:
+        return state
+    placed = in_range(slots, state)
+    return state[slots.long().where(placed, 0)].where(placed.view(-1, *[1] * (state.dim() - 1)), 0)
+
+
+def write_slots(state: Tensor, slots: Tensor | None, values: Tensor, changed: Tensor | None = None) -> None:
+    """Store values[i] as row i's state, unless the row is skipped.
+
+    changed: (batch,) booleans. A row for which it is false must hold its old state, and need not be written.
+    """
+    if slots is None:
+        state.copy_(values)
+        return
+    written = in_range(slots, state) if changed is None else in_range(slots, state) & changed
+    # Leaving a row out would make the shapes depend on data, so such a row repeats the write of the first written one.
+    # If there is none, every row writes back what slot 0 holds.
+    rows = torch.arange(slots.shape[0], device=slots.device).where(written, written.int().argmax())
+    targets = slots.long().where(written, 0)[rows]
+    state[targets] = values[rows].to(state.dtype).where(written.any(), state[0])
+
+
+def as_slots(indices: Tensor | None, state: Tensor) -> Tensor | None:
+    """A user's indices as the ops want slots: contiguous int32. One that is out of range stays so."""
+    if indices is not None and indices.dtype != torch.int32:
+        indices = indices.clamp(-1, state.shape[0]).int()
+    return packed(indices)
+
+
+def slots_of_copy(slots: Tensor | None, state: Tensor) -> Tensor | None:
+    """The slots that run the same rows on `read_slots(state, slots)`: each row's own index, or -1 to skip it."""
+    if slots is None:
+        return None
+    return torch.arange(slots.shape[0], dtype=torch.int32, device=slots.device).where(in_range(slots, state), -1)
