@@ -77,8 +77,8 @@ def attention_case(make: Maker, tokens: int = 1) -> Case:
     lengths = torch.tensor([3 * window + 5], dtype=torch.int32, device=make.device)
     theirs = (cache.transpose(1, 2).contiguous() for cache in caches)
     peer = make.peer("flash_attn", "flash_attn_with_kvcache", q.flatten(2, 3), *theirs, causal=True)
-    call = partial(attention, q, k, v, *caches, lengths, None, None, None, 128**-0.5, window)
-    return Case(call, 2 * caches[0].nbytes, caches, peer)
+    arguments = dict(q=q, k=k, v=v, keys=caches[0], values=caches[1], lengths=lengths, scale=128**-0.5, window=window)
+    return Case(lambda backend: attention(**arguments, backend=backend), 2 * caches[0].nbytes, caches, peer)
 
 
 def ssm_case(make: Maker, batch: int = 1, tokens: int = 1) -> Case:

@@ -6,7 +6,7 @@ namespace fastdecode {
 namespace {
 
 constexpr Tensor kAbsent{};
-constexpr Index kDraftTokens = 8;  // a trial this short is computed as its plain steps would be
+constexpr Index kDraftTokens = 8;  // a draft this short is verified by decode's code, so it rounds as decoding does
 
 }  // namespace
 
@@ -21,12 +21,14 @@ Attention::Attention(const Call& call, Team& team)
       counts(call.tensors[7]),
       rotation(call.tensors[8]),
       key_bias(call.tensors[9]),
+      pages(call.tensors[12]),
       batch(q.size[0]),
       tokens(q.size[1]),
       kv_heads(q.size[2]),
       group(q.size[3]),
       head_dim(q.size[4]),
-      capacity(keys.size[2]),
+      page_size(keys.size[2]),
+      capacity(page_size * (pages ? pages.size[1] : 1)),
       window(call.scalars[1] > 0 ? Index(call.scalars[1]) : capacity),
       key_bytes(head_dim * (keys.dtype == Dtype::f32 ? 4 : 2)),
       scale(float(call.scalars[0])),
@@ -56,7 +58,8 @@ static void run(const Call& call, Team& team, bool answer, bool commit) {
   const auto each_token = [&](auto&& body) {
     team.each(op.batch * op.tokens, 32, [&](Index index) {
       const Index row = index / op.tokens, token = index % op.tokens;
-      for (Index head = 0; token < op.count(row) && head < op.kv_heads; ++head) body(row, token, head);
+      if (token >= op.count(row)) return;
+      for (Index head = 0; head < op.kv_heads; ++head) body(row, token, head);
     });
   };
   const auto narrow = [&](const float* from, char* to) {
@@ -78,9 +81,10 @@ static void run(const Call& call, Team& team, bool answer, bool commit) {
   if (!commit) return;
 
   each_token([&](Index row, Index token, Index head) {
-    if (token < op.count(row) - op.capacity) return;  // a later token takes this slot
-    const Index from = op.staged_at(row, head, token);
-    const Index to = op.cached_at(row, head, (op.length(row) + token) % op.capacity);
+    if (token < op.count(row) - op.capacity) return;  // a later token takes this place
+    const Index place = (op.length(row) + token) % op.capacity, page = op.entry(row, place / op.page_size);
+    if (!op.exists(page)) return;
+    const Index from = op.staged_at(row, head, token), to = op.cached_at(page, head, place % op.page_size);
     std::memcpy(op.keys.data + to, op.new_keys + from, op.key_bytes);
     std::memcpy(op.values.data + to, op.new_values + from, op.key_bytes);
   });

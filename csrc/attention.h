@@ -7,11 +7,19 @@
 
 namespace fastdecode {
 
+// Keys that lie one after another in memory, and their values.
+struct Run {
+  Index position, count;
+  const char *keys, *values;
+};
+
+constexpr Index kSmallestPage = 16;  // of a row that has several
+
 struct Attention {
   Attention(const Call& call, Team& team);
 
-  const Tensor &out, &q, &k, &v, &keys, &values, &lengths, &counts, &rotation, &key_bias;
-  const Index batch, tokens, kv_heads, group, head_dim, capacity, window, key_bytes;
+  const Tensor &out, &q, &k, &v, &keys, &values, &lengths, &counts, &rotation, &key_bias, &pages;
+  const Index batch, tokens, kv_heads, group, head_dim, page_size, capacity, window, key_bytes;
   const float scale, cap;
   const Norm q_norm, k_norm;
   // (batch, kv_heads, tokens, head_dim) in the cache's dtype. New tokens wait here until every query has been
@@ -19,12 +27,15 @@ struct Attention {
   char *const new_keys, *const new_values;
 
   Index length(Index row) const { return most(0, *lengths.at<int32_t>(row)); }
-  Index count(Index row) const { return real_tokens(counts, row, tokens); }
+  Index entry(Index row, Index column) const { return pages ? *pages.at<int32_t>(row, column) : row; }
+  bool exists(Index page) const { return 0 <= page && page < keys.size[0]; }
+  // A skipped row has no real tokens.
+  Index count(Index row) const { return exists(entry(row, 0)) ? real_tokens(counts, row, tokens) : 0; }
   Index staged_at(Index row, Index head, Index token) const {
     return ((row * kv_heads + head) * tokens + token) * key_bytes;
   }
-  Index cached_at(Index row, Index head, Index slot) const {
-    return ((row * kv_heads + head) * capacity + slot) * key_bytes;
+  Index cached_at(Index page, Index head, Index offset) const {
+    return ((page * kv_heads + head) * page_size + offset) * key_bytes;
   }
 
   float bias(Index head, Index member, Index position) const {
@@ -37,21 +48,16 @@ struct Attention {
     return prepare(q.at<float>(row, token, head, member), q_norm, row, token, scale, to);
   }
 
-  // Calls body(position, count, keys, values) on runs of at most `limit` adjacent keys, from `first` to `end`.
-  template <class Body>
-  void each_run(Index row, Index head, Index first, Index end, Index limit, Body&& body) const {
+  // The longest run that starts at `position` and stops at `end` or before.
+  Run run_at(Index row, Index head, Index position, Index end) const {
     const Index cached = length(row);
-    for (Index position = first, run; position < end; position += run) {
-      run = least(limit, end - position);
-      if (position < cached) {
-        const Index slot = position % capacity, at = cached_at(row, head, slot);
-        run = least(run, least(cached - position, capacity - slot));
-        body(position, run, keys.data + at, values.data + at);
-      } else {
-        const Index at = staged_at(row, head, position - cached);
-        body(position, run, new_keys + at, new_values + at);
-      }
+    if (position >= cached) {
+      const Index at = staged_at(row, head, position - cached);
+      return {position, end - position, new_keys + at, new_values + at};
     }
+    const Index place = position % capacity, offset = place % page_size;
+    const Index at = cached_at(clamp(entry(row, place / page_size), 0, keys.size[0] - 1), head, offset);
+    return {position, least(least(end, cached) - position, page_size - offset), keys.data + at, values.data + at};
   }
 };
 

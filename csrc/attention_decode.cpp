@@ -6,7 +6,9 @@
 namespace fastdecode {
 namespace {
 
-constexpr Index kRun = 512;  // keys scored at a time
+constexpr Index kScored = 512;  // keys scored at a time
+// The most runs that those can lie in: whole pages, a part of one at either end, and the new tokens.
+constexpr Index kMostRuns = kScored / kSmallestPage + 3;
 constexpr int kHeadsAtOnce = kRegisters > 16 ? 4 : 3, kVecsAtOnce = 4;
 constexpr Index kPrefetchBytes = 2048;
 
@@ -19,7 +21,7 @@ void mix(const T* values, Index keys, Index head_dim, Index channels, const floa
     for (Index line = 0; line < Vecs * kLanes * Index(sizeof(T)); line += 64) prefetch(values, kPrefetchBytes + line);
     Vec shares[Heads];
     UNROLL for (int h = 0; h < Heads; ++h)
-      shares[h] = splat(weights[h * kRun + key]);
+      shares[h] = splat(weights[h * kScored + key]);
     UNROLL for (int v = 0; v < Vecs; ++v) {
       const Vec value = Whole ? load(values + v * kLanes) : load(values + v * kLanes, channels - v * kLanes);
       UNROLL for (int h = 0; h < Heads; ++h)
@@ -44,13 +46,18 @@ void mix_all(const Attention& op, const char* values, Index keys, const float* w
           with_constant<kVecsAtOnce>(ceil_div(channels, kLanes), [&](auto vecs) {
             constexpr int kHeads = decltype(heads)::value, kVecs = decltype(vecs)::value;
             const auto run = channels % kLanes ? mix<T, kHeads, kVecs, false> : mix<T, kHeads, kVecs, true>;
-            run(reinterpret_cast<const T*>(values) + i, keys, op.head_dim, channels, weights + head * kRun,
+            run(reinterpret_cast<const T*>(values) + i, keys, op.head_dim, channels, weights + head * kScored,
                 mixed + head * stride + i, stride);
           });
         });
       }
     }
   });
+}
+
+// The hardware can't guess where the next run starts.
+void prefetch_start(const char* data, Index bytes) {
+  for (Index line = 0; line < least(kPrefetchBytes, bytes); line += 64) prefetch(data, line);
 }
 
 // A softmax in progress: Σ e^(score - peak) in `total`, and the values summed with those weights beside it.
@@ -83,11 +90,11 @@ void attend_few(const Attention& op, Team& team) {
   Running* all_running = team.shared<Running>(heads * splits * op.group);
   float* rotated = team.local<float>(op.head_dim);
   float* queries = team.local<float>(op.group * dots.stride());
-  float* scores = team.local<float>(op.group * kRun);
+  float* scores = team.local<float>(op.group * kScored);
 
   team.run(heads * splits, [&](Index task) {
-    const Index place = task / splits / op.kv_heads, head = task / splits % op.kv_heads, split = task % splits;
-    const Index row = place / op.tokens, token = place % op.tokens;
+    const Index query = task / splits / op.kv_heads, head = task / splits % op.kv_heads, split = task % splits;
+    const Index row = query / op.tokens, token = query % op.tokens;
     if (token >= op.count(row)) return;
     float* mixed = all_mixed + task * op.group * stride;
     Running* running = all_running + task * op.group;
@@ -98,17 +105,29 @@ void attend_few(const Attention& op, Team& team) {
     }
     const Index end = op.length(row) + token + 1, seen = least(end, op.window), first = end - seen;
     const Index from = first + seen * split / splits, to = first + seen * (split + 1) / splits;
-    op.each_run(row, head, from, to, kRun, [&](Index position, Index count, const char* keys, const char* values) {
-      dots.multiply(keys, count, queries, scores, kRun);
-      for (Index bytes = 0; bytes < least(kPrefetchBytes, count * op.key_bytes); bytes += 64) prefetch(values, bytes);
+    for (Index position = from; position < to; position += kScored) {
+      const Index count = least(kScored, to - position);
+      Run runs[kMostRuns];
+      Index found = 0;
+      for (Index done = 0; done < count; done += runs[found++].count) {
+        runs[found] = op.run_at(row, head, position + done, position + count);
+      }
+      for (Index i = 0; i < found; ++i) {
+        if (i + 1 < found) prefetch_start(runs[i + 1].keys, runs[i + 1].count * op.key_bytes);
+        dots.multiply(runs[i].keys, runs[i].count, queries, scores + (runs[i].position - position), kScored);
+      }
+      prefetch_start(runs[0].values, runs[0].count * op.key_bytes);
       for (Index member = 0; member < op.group; ++member) {
-        float* own = scores + member * kRun;
+        float* own = scores + member * kScored;
         for (Index key = 0; op.cap && key < count; key += kLanes) store(own + key, soft_cap(load(own + key), op.cap));
         for (Index key = 0; op.key_bias && key < count; ++key) own[key] += op.bias(head, member, position + key);
         soften(own, count, running[member], mixed + member * stride, stride);
       }
-      mix_all(op, values, count, scores, mixed, stride);
-    });
+      for (Index i = 0; i < found; ++i) {
+        if (i + 1 < found) prefetch_start(runs[i + 1].values, runs[i + 1].count * op.key_bytes);
+        mix_all(op, runs[i].values, runs[i].count, scores + (runs[i].position - position), mixed, stride);
+      }
+    }
   });
 
   team.each(heads * op.group, 64, [&](Index index) {

@@ -6,7 +6,7 @@
 namespace fastdecode {
 namespace {
 
-constexpr Index kRun = 96;  // keys scored at a time: even, and a multiple of kTileRows
+constexpr Index kScored = 96;  // keys scored at a time: even, and a multiple of kTileRows
 
 class QueryPanel {
  public:
@@ -14,9 +14,10 @@ class QueryPanel {
       : op_(op),
         pairs_(kHasPairs && op.keys.dtype == Dtype::bf16 && op.head_dim % 2 == 0),
         queries_(team.local<Line>(op.head_dim)),
-        scores_(team.local<Line>(kRun)),
+        scores_(team.local<Line>(kScored)),
         mixed_(team.local<Line>(round_up(op.head_dim, kTileRows))),
-        scratch_(team.local<float>(kRun * op.head_dim)) {}
+        scratch_(team.local<float>(kScored * op.head_dim)),
+        gathered_(op.capacity > op.page_size ? team.local<char>(2 * kScored * op.key_bytes) : nullptr) {}
 
   // Queries are numbered token by token: query i is head i % group of token i / group.
   void attend(Index row, Index head, Index first) {
@@ -29,20 +30,20 @@ class QueryPanel {
     if (!count_) return;
     begin();
     const Index earliest = op_.length(row) + token(0), latest = op_.length(row) + token(count_ - 1);
-    op_.each_run(
-        row, head, most(0, earliest - op_.window + 1), latest + 1, kRun,
-        [&](Index position, Index count, const char* keys, const char* values) {
-          const Matrix matrix = as_words(op_.keys.dtype, keys, count, op_.head_dim, op_.head_dim, pairs_, scratch_);
-          multiply_panel(matrix, queries_, pairs_ ? op_.head_dim / 2 : op_.head_dim, vecs_, pairs_, false, scores_);
-          for (Index i = 0; op_.cap && i < count * vecs_; ++i) {
-            Vec& score = scores_[i / vecs_].vecs[i % vecs_];
-            score = soft_cap(score, op_.cap);
-          }
-          if (op_.key_bias) add_bias(position, count);
-          if (position + count - 1 > earliest || position <= latest - op_.window) hide(position, count);
-          soften(count);
-          mix(values, count);
-        });
+    for (Index position = most(0, earliest - op_.window + 1); position <= latest;) {
+      const Run run = adjacent_keys(position, least(position + kScored, latest + 1));
+      const Matrix matrix = as_words(op_.keys.dtype, run.keys, run.count, op_.head_dim, op_.head_dim, pairs_, scratch_);
+      multiply_panel(matrix, queries_, pairs_ ? op_.head_dim / 2 : op_.head_dim, vecs_, pairs_, false, scores_);
+      for (Index i = 0; op_.cap && i < run.count * vecs_; ++i) {
+        Vec& score = scores_[i / vecs_].vecs[i % vecs_];
+        score = soft_cap(score, op_.cap);
+      }
+      if (op_.key_bias) add_bias(position, run.count);
+      if (position + run.count - 1 > earliest || position <= latest - op_.window) hide(position, run.count);
+      soften(run.count);
+      mix(run.values, run.count);
+      position += run.count;
+    }
     finish();
   }
 
@@ -50,6 +51,19 @@ class QueryPanel {
   Index token(Index i) const { return (first_ + i) / op_.group; }
   Index member(Index i) const { return (first_ + i) % op_.group; }
   float* result(Index i) const { return op_.out.at<float>(row_, token(i), head_, member(i)); }
+
+  // Keys from `first` on, up to `end`. Small pages are copied together: that costs less than a short product for each.
+  Run adjacent_keys(Index first, Index end) {
+    Run run = op_.run_at(row_, head_, first, end);
+    if (!gathered_ || run.count == end - first) return run;
+    char *keys = gathered_, *values = gathered_ + kScored * op_.key_bytes;
+    for (Index position = first; position < end; position += run.count) {
+      run = op_.run_at(row_, head_, position, end);
+      std::memcpy(keys + (position - first) * op_.key_bytes, run.keys, run.count * op_.key_bytes);
+      std::memcpy(values + (position - first) * op_.key_bytes, run.values, run.count * op_.key_bytes);
+    }
+    return {first, end - first, keys, values};
+  }
 
   void begin() {
     for (Index vec = 0; vec < vecs_; ++vec) {
@@ -145,6 +159,7 @@ class QueryPanel {
   const bool pairs_;
   Line *const queries_, *const scores_, *const mixed_;
   float* const scratch_;
+  char* const gathered_;  // null if a row has one page
   Index row_ = 0, head_ = 0, first_ = 0, count_ = 0, vecs_ = 0;
   Ints tokens_[kPanelVecs];
   Vec peak_[kPanelVecs], total_[kPanelVecs];

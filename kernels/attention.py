@@ -186,8 +186,11 @@ def attention(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     offset: float = 0.0,
+    pages: Tensor | None = None,
 ) -> Tensor:
     """See `fastdecode.ops.attention.attention`. At most two launches for one token a row, and three for more."""
+    if pages is not None:
+        raise NotImplementedError("Triton's attention takes no page table")
     window = min(window or keys.shape[2], keys.shape[2])
     extras = (commit, float(cap) or None, q_norm, k_norm, (float(eps), float(offset)))
     call = _Call(q, k, v, keys, values, lengths, counts, rotation, key_bias, float(scale), window, *extras)
@@ -206,8 +209,11 @@ def append(
     k_norm: Tensor | None,
     eps: float,
     offset: float,
+    pages: Tensor | None = None,
 ) -> None:
     """See `fastdecode.ops.attention.append`. One launch."""
+    if pages is not None:
+        raise NotImplementedError("Triton's append takes no page table")
     extras = (True, None, None, k_norm, (float(eps), float(offset)))
     call = _Call(k[:, :, :, None], k, v, keys, values, lengths, counts, rotation, None, 1.0, 0, *extras)
     with torch.cuda.device_of(k):

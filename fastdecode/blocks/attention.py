@@ -48,17 +48,38 @@ class Attention(Mixer):
         q, k, v = joined.view(*rows, -1, self.head_dim).split(sizes, 2)
         return q.view(*rows, self.kv_heads, group, -1), k, v
 
-    def _cache(self, state: LayerState, now: Pass) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-        assert now.lengths is not None
-        rotation = now.rotations[self.rotation] if now.rotations and self.rotation is not None else None
-        return state["keys"], state["values"], now.lengths, now.counts, rotation
+    def _pages(self, now: Pass) -> Tensor | None:
+        """A layer with a window keeps one ring for each slot, so a row's slot is its only page."""
+        if not self.window:
+            return now.pages
+        return None if now.slots is None else now.slots[:, None]
+
+    def _rotation(self, now: Pass) -> Tensor | None:
+        return now.rotations[self.rotation] if now.rotations and self.rotation is not None else None
 
     def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+        assert now.lengths is not None
         rows, (q, k, v) = projected.shape[:2], self._split(projected)
         mixed = attention(
-            *(q[..., : self.head_dim], k, v, *self._cache(state, now)),
-            *(now.key_bias, self.scale, self.window or 0, now.backend, now.commits, self.cap),
-            *(self.q_norm.weight, self.k_norm.weight, self.k_norm.eps, self.k_norm.offset),
+            q=q[..., : self.head_dim],
+            k=k,
+            v=v,
+            keys=state["keys"],
+            values=state["values"],
+            lengths=now.lengths,
+            pages=self._pages(now),
+            counts=now.counts,
+            rotation=self._rotation(now),
+            key_bias=now.key_bias,
+            scale=self.scale,
+            window=self.window or 0,
+            commit=now.commits,
+            cap=self.cap,
+            q_norm=self.q_norm.weight,
+            k_norm=self.k_norm.weight,
+            eps=self.k_norm.eps,
+            offset=self.k_norm.offset,
+            backend=now.backend,
         )
         if not self.gated:
             return mixed.view(*rows, -1)
@@ -66,5 +87,19 @@ class Attention(Mixer):
         return gate(mixed.view(logits.shape), logits, None, now.backend)
 
     def commit(self, projected: Tensor, state: LayerState, now: Pass) -> None:
-        (_, k, v), norm = self._split(projected), self.k_norm
-        append(k, v, *self._cache(state, now), norm.weight, norm.eps, norm.offset, now.backend)
+        assert now.lengths is not None
+        _, k, v = self._split(projected)
+        append(
+            k=k,
+            v=v,
+            keys=state["keys"],
+            values=state["values"],
+            lengths=now.lengths,
+            pages=self._pages(now),
+            counts=now.counts,
+            rotation=self._rotation(now),
+            k_norm=self.k_norm.weight,
+            eps=self.k_norm.eps,
+            offset=self.k_norm.offset,
+            backend=now.backend,
+        )

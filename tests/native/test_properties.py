@@ -6,11 +6,12 @@ import random
 import pytest
 import torch
 
-from fastdecode.ops import attention, conv, delta, experts, linear, norm, pointwise, route, ssm
+from fastdecode.ops import attention, attention_reference, conv, delta, experts, linear, norm, pointwise, route, ssm
 from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
 from fastdecode.ops.pick import SEEN, STOP, pick
 from fastdecode.ops.rope import rope
+from tests.ops import test_attention_pages
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
 from tests.ops.test_packing import PACKED, weight_of
 
@@ -96,28 +97,35 @@ def test_attention(draws):
     for draw in draws:
         batch, tokens, dtype = draw.randint(1, 3), draw.choice([1, draw.size(120)]), draw.choice(DTYPES)
         kv_heads, group, head_dim, capacity = draw.randint(1, 3), draw.size(9), draw.size(130), draw.size(1200)
+        page_size = draw.choice([capacity, 2 ** draw.randint(4, 8)])
+        capacity = math.ceil(capacity / page_size) * page_size
         lengths = draw.integers(batch, -1, 2 * capacity)
-        caches = [draw.dense(batch, kv_heads, capacity, head_dim, dtype=dtype) for _ in range(2)]
-        for cache in caches:
+        caches = {name: draw.dense(batch, kv_heads, capacity, head_dim, dtype=dtype) for name in ("keys", "values")}
+        for cache in caches.values():
             for row, length in enumerate(lengths.tolist()):
                 cache[row, :, max(length, 0) :] = torch.nan
         angles = torch.randn(batch, tokens, draw.randint(1, max(1, head_dim // 2)))
-        arguments = [
-            draw.strided(batch, tokens, kv_heads, group, head_dim),
-            *(draw.strided(batch, tokens, kv_heads, head_dim) for _ in range(2)),
-            *caches,
-            lengths,
-            draw.counts(batch, tokens),
-            draw.maybe(torch.stack([angles.cos(), angles.sin()], dim=2)) if head_dim > 1 else None,
-            draw.maybe(draw.dense(kv_heads * group, draw.size(300))),
-            head_dim**-0.5,
-            draw.choice([0, draw.randint(1, capacity + 2)]),
-        ]
-        wide = exact(arguments)
-        expected = attention.reference(*wide)
-        assert_near(attention.attention(*arguments, "native"), expected, dtype)
-        for cache, expected_cache in zip(caches, wide[3:5], strict=True):
-            assert_near(cache, expected_cache, dtype)
+        arguments = dict(
+            q=draw.strided(batch, tokens, kv_heads, group, head_dim),
+            k=draw.strided(batch, tokens, kv_heads, head_dim),
+            v=draw.strided(batch, tokens, kv_heads, head_dim),
+            **caches,
+            lengths=lengths,
+            counts=draw.counts(batch, tokens),
+            rotation=draw.maybe(torch.stack([angles.cos(), angles.sin()], dim=2)) if head_dim > 1 else None,
+            key_bias=draw.maybe(draw.dense(kv_heads * group, draw.size(300))),
+            scale=head_dim**-0.5,
+            window=draw.choice([0, draw.randint(1, capacity + 2)]),
+        )
+        wanted = {name: exact(value) for name, value in arguments.items()}
+        expected = attention_reference.attention(**wanted)
+        if page_size < capacity or draw.random() < 0.5:
+            table = test_attention_pages.shuffled_table(arguments, page_size)
+            arguments = test_attention_pages.in_pages(arguments, table, page_size)
+            wanted |= {name: test_attention_pages.scatter(wanted[name], table, page_size) for name in caches}
+        assert_near(attention.attention(**arguments, backend="native"), expected, dtype)
+        for name in caches:
+            assert_near(arguments[name], wanted[name], dtype)
 
 
 def test_conv(draws):

@@ -3,9 +3,11 @@ import torch
 import torch.nn.functional as F
 
 from fastdecode import ops
-from fastdecode.ops.attention import append, attention, reference
+from fastdecode.ops.attention import append, attention
+from fastdecode.ops.attention_reference import attention as reference
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
 
+CACHES = ("keys", "values")
 CASES = {
     "first-token": dict(tokens=1, lengths=[0], capacity=70),
     "split": dict(tokens=1, lengths=[150], capacity=300, kv_heads=2, group=3, half=12),
@@ -49,18 +51,27 @@ def make(
     angles = backend.random(batch, tokens, half, scale=3)
     rotation = torch.stack([angles.cos(), angles.sin()], 2) if half else None
     key_bias = backend.random(kv_heads * group, positions) if positions else None
-    rows = (backend.integers(lengths), backend.integers(counts))
-    return [q, k, v, keys, values, *rows, rotation, key_bias, head_dim**-0.5, window]
+    arguments = dict(q=q, k=k, v=v, keys=keys, values=values, rotation=rotation, key_bias=key_bias, window=window)
+    return arguments | dict(lengths=backend.integers(lengths), counts=backend.integers(counts), scale=head_dim**-0.5)
+
+
+def in_float64(arguments):
+    """A copy for the reference. The caches keep their dtype, because new keys are rounded to it."""
+    caches = {name: arguments[name].to("cpu", copy=True) for name in CACHES}
+    return {name: exact(value) for name, value in arguments.items()} | caches
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
 
 
 def check(backend, arguments, precision):
-    wanted = exact(arguments)
-    wanted[3:5] = [cache.to("cpu", copy=True) for cache in arguments[3:5]]  # new keys are rounded to their dtype
-    result = attention(*arguments, backend.name)
-    assert result.dtype == arguments[0].dtype and result.is_contiguous()
-    assert_near(result, reference(*wanted), precision)
-    assert_near(arguments[3], wanted[3], arguments[3].dtype)
-    torch.testing.assert_close(arguments[4].cpu(), wanted[4], rtol=0, atol=0, equal_nan=True)
+    wanted = in_float64(arguments)
+    result = attention(**arguments, backend=backend.name)
+    assert result.dtype == arguments["q"].dtype and result.is_contiguous()
+    assert_near(result, reference(**wanted), precision)
+    assert_near(arguments["keys"], wanted["keys"], arguments["keys"].dtype)
+    assert_same(arguments["values"], wanted["values"])
     return result
 
 
@@ -75,15 +86,14 @@ def test_matches_float64(backend, case, dtype):
 @pytest.mark.parametrize(("activations", "cache"), [(FLOAT32, BFLOAT16), (BFLOAT16, FLOAT32)], ids=str)
 def test_mixed_dtypes(backend, case, activations, cache):
     arguments = make(backend, activations, **CASES[case])
-    arguments[3:5] = [tensor.to(cache) for tensor in arguments[3:5]]
-    check(backend, arguments, BFLOAT16)
+    check(backend, arguments | {name: arguments[name].to(cache) for name in CACHES}, BFLOAT16)
 
 
 @pytest.mark.parametrize("case", ["split", "chunk-past-the-window"])
 @pytest.mark.parametrize("offset", [-120.0, 120.0])
 def test_scores_beyond_the_range_of_exp(backend, case, offset):
     arguments = make(backend, FLOAT32, **{**CASES[case], "positions": 200})
-    arguments[8] += offset
+    arguments["key_bias"] += offset
     check(backend, arguments, FLOAT32)
 
 
@@ -115,11 +125,11 @@ def test_a_text_in_pieces_matches_torch(backend, capacity, window):
 
 def test_reference_adds_the_key_bias_by_position():
     q, k, v, key_bias = (torch.randn(s, dtype=torch.float64) for s in [(1, 8, 4, 6), *[(1, 8, 2, 6)] * 2, (4, 8)])
-    caches = [torch.zeros(1, 2, 3, 6, dtype=torch.float64) for _ in range(2)]
+    caches = {name: torch.zeros(1, 2, 3, 6, dtype=torch.float64) for name in CACHES}
     pieces = []
     for start in (0, 4):
-        new = (tensor[:, start : start + 4] for tensor in (q.unflatten(2, (2, 2)), k, v))
-        pieces.append(reference(*new, *caches, torch.tensor([start]), None, None, key_bias, 6**-0.5, 0))
+        new = {name: whole[:, start : start + 4] for name, whole in dict(q=q.unflatten(2, (2, 2)), k=k, v=v).items()}
+        pieces.append(reference(**new, **caches, lengths=torch.tensor([start]), key_bias=key_bias, scale=6**-0.5))
     torch.testing.assert_close(torch.cat(pieces, 1).flatten(2, 3), naive(q, k, v, torch.zeros(1, 8, 3), 3, key_bias))
 
 
@@ -141,14 +151,25 @@ def test_bad_arguments(change, error, message):
         ops.cached_attention(**{**arguments, "lengths": torch.zeros(1, dtype=torch.int32), **change})
 
 
+def with_norms_and_a_cap(backend, arguments):
+    q_norm, k_norm = (backend.random(arguments["q"].shape[4], scale=0.3) for _ in range(2))
+    return arguments | dict(q_norm=q_norm, k_norm=k_norm, eps=0.1, offset=1.0, cap=1.5)
+
+
+def verify_then_append(backend, arguments):
+    before = in_float64(arguments)
+    result = attention(**arguments, commit=False, backend=backend.name)
+    for name in CACHES:
+        assert_same(arguments[name], before[name])
+    unused = {"q", "q_norm", "key_bias", "scale", "window", "cap"}
+    append(**{name: arguments[name] for name in arguments.keys() - unused}, backend=backend.name)
+    return result
+
+
 @pytest.mark.parametrize("case", ["past-the-ring", "ragged-chunk", "draft-past-the-ring"])
-def test_a_trial_with_norms_and_a_cap_and_then_its_append(backend, case):
-    arguments = make(backend, FLOAT32, **CASES[case])
-    weights = [backend.random(arguments[0].shape[4], scale=0.3) for _ in range(2)]
-    wanted, before = exact(arguments), exact(arguments[3:5])
-    result = attention(*arguments, backend.name, False, 1.5, *weights, 0.1, 1.0)
-    assert_near(result, reference(*wanted, True, 1.5, *exact(weights), 0.1, 1.0), FLOAT32)
-    torch.testing.assert_close(exact(arguments[3:5]), before, rtol=0, atol=0, equal_nan=True)
-    append(*arguments[1:8], weights[1], 0.1, 1.0, backend.name)
-    for index in (3, 4):
-        assert_near(arguments[index], wanted[index], FLOAT32)
+def test_verify_with_norms_and_a_cap_and_then_append(backend, case):
+    arguments = with_norms_and_a_cap(backend, make(backend, FLOAT32, **CASES[case]))
+    wanted = in_float64(arguments)
+    assert_near(verify_then_append(backend, arguments), reference(**wanted), FLOAT32)
+    for name in CACHES:
+        assert_near(arguments[name], wanted[name], FLOAT32)
