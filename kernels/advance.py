@@ -1,4 +1,4 @@
-"""Moves each row's length past the tokens that a step has taken in."""
+"""Adds the tokens of a step to each row's length."""
 
 import torch
 import triton
@@ -22,4 +22,6 @@ def advance_rows(lengths: tl.tensor, counts: tl.tensor, rows: tl.tensor, BLOCK: 
 def advance(lengths: Tensor, counts: Tensor) -> None:
     """See `fastdecode.ops.advance.advance`. One launch."""
     with torch.cuda.device_of(lengths):
-        launch(advance_rows, (blocks(len(lengths), _BLOCK),))(lengths, counts, len(lengths), _BLOCK, num_warps=4)
+        launch(advance_rows, (blocks(len(lengths), _BLOCK),))(
+            lengths=lengths, counts=counts, rows=len(lengths), BLOCK=_BLOCK, num_warps=4
+        )

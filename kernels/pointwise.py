@@ -16,7 +16,7 @@ _BLOCK = 1024
 
 @triton.jit
 def _soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """cap·tanh(x / cap). Near zero, where 1 - e^-2u would cancel, it is the series."""
+    """cap·tanh(x / cap). Near zero, where 1 - e^-2u would cancel, a Taylor series is used."""
     u = x / cap
     square = u * u
     small = tl.exp(-2.0 * tl.abs(u))
@@ -51,7 +51,7 @@ def scale_into(out: Tensor, x: Tensor, factor: float | None, cap: float) -> Tens
     unit = math.gcd(x.shape[-1], 16) if x.dim() else 1  # allows wide loads, whatever the number of tokens
     with torch.cuda.device_of(x):
         launch(scale_elements, (blocks(x.numel(), _BLOCK),))(
-            *(out, x, x.numel() // unit, factor, cap or None, unit, _BLOCK), num_warps=4
+            out=out, x=x, units=x.numel() // unit, factor=factor, cap=cap or None, UNIT=unit, BLOCK=_BLOCK, num_warps=4
         )
     return out
 
@@ -100,8 +100,18 @@ def gate_into(out: Tensor, x: Tensor, by: Tensor, residual: Tensor | None) -> Te
     block = padded(width, most=_BLOCK)
     with torch.cuda.device_of(x):
         launch(gate_rows, (batch * tokens, blocks(width, block)))(
-            *(out, x, by, residual, strides(x, 3), strides(by, 3), strides(residual, 2), tokens),
-            *(width, x.shape[3], by.shape[3] == 1, block),
+            out=out,
+            x=x,
+            by=by,
+            residual=residual,
+            x_strides=strides(x, 3),
+            by_strides=strides(by, 3),
+            residual_strides=strides(residual, 2),
+            tokens=tokens,
+            WIDTH=width,
+            SIZE=x.shape[3],
+            ONE_GATE=by.shape[3] == 1,
+            BLOCK=block,
             num_warps=4,
         )
     return out
@@ -141,7 +151,13 @@ def join_into(out: Tensor, pieces: Sequence[Tensor]) -> Tensor:
     block = padded(widest, most=_BLOCK // 2)
     with torch.cuda.device_of(out):
         launch(join_rows, (batch * tokens, blocks(widest, block)))(
-            *(out, tuple(pieces), tuple(strides(piece, 3) for piece in pieces), shapes, tokens, width, block),
+            out=out,
+            pieces=tuple(pieces),
+            piece_strides=tuple(strides(piece, 3) for piece in pieces),
+            shapes=shapes,
+            tokens=tokens,
+            WIDTH=width,
+            BLOCK=block,
             num_warps=4,
         )
     return out

@@ -17,7 +17,7 @@ _QUARTER_TURN = tl.constexpr(1.5707963267948966)
 def _cosine_and_sine(angle: tl.tensor) -> tl.tuple:
     """Within 1e-7 for any angle under 1e8, by taking out whole quarter turns in fp64 and summing the series.
 
-    The hardware's sine loses its digits after a few turns, and libdevice's needs a stack for angles over 105,615.
+    The hardware's sine is inaccurate beyond a few turns, and libdevice's needs a stack for angles over 105,615.
     """
     quarters = angle.to(tl.float64) * tl.full((), 4 * _TURNS_PER_RADIAN, tl.float64)
     whole = tl.floor(quarters + 0.5)
@@ -67,6 +67,15 @@ def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float) -> Ten
     size = batch * tokens * half
     with torch.cuda.device_of(lengths):
         launch(rope_angles, (blocks(size, _BLOCK),))(
-            *(out, lengths, frequencies, frequencies.stride(0), tokens, half, size, scale, _BLOCK), num_warps=4
+            out=out,
+            lengths=lengths,
+            frequencies=frequencies,
+            stride=frequencies.stride(0),
+            tokens=tokens,
+            half=half,
+            size=size,
+            scale=scale,
+            BLOCK=_BLOCK,
+            num_warps=4,
         )
     return out

@@ -1,4 +1,4 @@
-"""The depthwise causal convolution that recurrent mixers share, and the mixer that is little else."""
+"""The depthwise causal convolution that recurrent mixers share, and LFM2's mixer, which is a gated convolution."""
 
 from dataclasses import dataclass
 

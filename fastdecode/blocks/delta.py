@@ -15,7 +15,7 @@ from fastdecode.ops.pointwise import join
 @dataclass(frozen=True)
 class DeltaNet(Mixer):
     norm: Norm
-    into: tuple[Projection, ...]  # their results, joined, are all of q, k, v, z, b and a in turn
+    into: tuple[Projection, ...]  # their results, concatenated, are q, k, v, z, b and a, in that order
     conv: Conv
     A_log: Tensor
     dt_bias: Tensor
@@ -25,7 +25,8 @@ class DeltaNet(Mixer):
     key_heads: int
     key_dim: int
     value_dim: int
-    interleaved: bool = False  # instead, each key head's q, k, v and z lie together, and then each one's b and a
+    # If true, the results come by key head instead: each head's q, k, v and z, and then each head's b and a.
+    interleaved: bool = False
 
     def states(self) -> dict[str, Spec]:
         return {"conv": self.conv.spec(), "ssm": Recurrent((self.heads, self.key_dim, self.value_dim))}
@@ -33,16 +34,16 @@ class DeltaNet(Mixer):
     def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
         projected = project(x, self.into, now, norm=self.norm)
         if self.interleaved:
-            projected = self._in_turn(projected, now)
+            projected = self._deinterleave(projected, now)
         y = self.mix_or_try(projected, state, now)
         z = projected[:, :, -2 * self.heads - y.shape[2] : -2 * self.heads]
         return project(self.gated_norm(y, now, gate=z), [self.out], now, residual=residual)
 
-    def _in_turn(self, projected: Tensor, now: Pass) -> Tensor:
+    def _deinterleave(self, projected: Tensor, now: Pass) -> Tensor:
         by_head, values = (*projected.shape[:2], self.key_heads, -1), self.heads // self.key_heads * self.value_dim
         wide, narrow = projected[:, :, : -2 * self.heads], projected[:, :, -2 * self.heads :]
         pieces = wide.view(by_head).split([self.key_dim, self.key_dim, values, values], 3)
-        return join([*pieces, *narrow.view(by_head).chunk(2, dim=3)], now.backend)
+        return join([*pieces, *narrow.view(by_head).chunk(2, dim=3)], backend=now.backend)
 
     def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
         rows, keys, values = projected.shape[:2], self.key_heads * self.key_dim, self.heads * self.value_dim

@@ -1,4 +1,4 @@
-"""A transformer layer beside the residual stream: its result reaches only the input of the mixer after it."""
+"""A transformer layer whose result is added to the next mixer's input, and not to the residual stream."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from fastdecode.ops.pointwise import join
 
 @dataclass(frozen=True)
 class Detour(Block):
-    attention: Attention  # reads the stream and the token's embedding, side by side
+    attention: Attention  # its input is the residual stream concatenated with the token's embedding
     mlp: Mlp
     out: Projection
     mixer: Mixer
@@ -23,6 +23,6 @@ class Detour(Block):
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
         assert now.embedded is not None
-        both = join([x[:, :, None], now.embedded[:, :, None]], now.backend)
+        both = join([x[:, :, None], now.embedded[:, :, None]], backend=now.backend)
         y = self.mlp(self.attention(both, None, state, now), None, state, now)
         return self.mixer(project(y, [self.out], now, residual=x), residual, state, now)

@@ -1,4 +1,4 @@
-"""Moves each row's length past the tokens that a step has taken in."""
+"""Adds the tokens of a step to each row's length."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ from fastdecode.ops.checks import INT32, Check
 from fastdecode.ops.registry import register, triton_kernels
 
 
-@register(fake=lambda *_: None, mutates=("lengths",))
+@register(fake=lambda lengths, counts, backend: None, mutates=("lengths",))
 def advance(lengths: Tensor, counts: Tensor, backend: str) -> None:
     """lengths += counts, both (batch,)."""
     check = Check("advance", lengths, backend)
@@ -16,6 +16,6 @@ def advance(lengths: Tensor, counts: Tensor, backend: str) -> None:
     if backend == "native":
         native.call("advance", lengths, [counts])
     elif backend == "triton":
-        triton_kernels("advance").advance(lengths, counts)
+        triton_kernels("advance").advance(lengths=lengths, counts=counts)
     else:
         lengths.add_(counts)

@@ -1,4 +1,4 @@
-"""Chooses the next token and notices the end of a row, all on the device."""
+"""Chooses each row's next token and detects a stop token, all on the device."""
 
 import torch
 from torch import Tensor
@@ -56,7 +56,10 @@ def reference(
     active.copy_((found & (mark[:, 0] & STOP == 0)).int().where(running, active))
 
 
-@register(fake=lambda *_: None, mutates=("tokens", "active", "marks"))
+@register(
+    fake=lambda tokens, logits, active, lengths, min_lengths, marks, settings, uniform, backend: None,
+    mutates=("tokens", "active", "marks"),
+)
 def pick(
     tokens: Tensor,
     logits: Tensor,
@@ -91,4 +94,13 @@ def pick(
         native.call("pick", tokens, [logits, active, lengths, min_lengths, marks, settings, uniform])
         return
     run = triton_kernels("pick").pick if backend == "triton" else reference
-    run(tokens, logits, active, lengths, min_lengths, marks, settings, uniform)
+    run(
+        tokens=tokens,
+        logits=logits,
+        active=active,
+        lengths=lengths,
+        min_lengths=min_lengths,
+        marks=marks,
+        settings=settings,
+        uniform=uniform,
+    )

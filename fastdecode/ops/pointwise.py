@@ -1,4 +1,4 @@
-"""The little arithmetic between larger ops that none of them has folded in."""
+"""Elementwise ops that are not fused into a larger one: scaling, conversion, gating and joining."""
 
 from collections.abc import Sequence
 
@@ -12,22 +12,22 @@ from fastdecode.ops.registry import like_first, register, triton_kernels
 
 @register(fake=like_first)
 def scaled(x: Tensor, factor: float, cap: float, backend: str) -> Tensor:
-    """The op behind `scale`. An op may not return its argument."""
+    """`scale` as a registered op. It always makes a new tensor, since torch forbids an op to return its argument."""
     check = Check("scale", x, backend)
     check.tensor("x", x, ("batch", "T", "width"), check.activations, "contiguous")
     if backend == "native":
-        return native.call("scale", native.empty(x.shape), [x], [factor, cap])
+        return native.call("scale", native.empty(x.shape), [x], scalars=[factor, cap])
     if backend == "triton":
-        return triton_kernels("pointwise").scale_into(x.new_empty(x.shape), x, factor, cap)
+        return triton_kernels("pointwise").scale_into(out=x.new_empty(x.shape), x=x, factor=factor, cap=cap)
     return ((wide(x) * (factor / cap)).tanh() * cap if cap else wide(x) * factor).to(x.dtype)
 
 
 def scale(x: Tensor, factor: float, cap: float, backend: str) -> Tensor:
     """y = x·factor, and then cap·tanh(y / cap) unless `cap` is 0. x: (batch, T, width)."""
-    return x if factor == 1 and not cap else scaled(x, factor, cap, backend)
+    return x if factor == 1 and not cap else scaled(x, factor=factor, cap=cap, backend=backend)
 
 
-@register(fake=lambda *_: None, mutates=("into",))
+@register(fake=lambda into, x, backend: None, mutates=("into",))
 def copy(into: Tensor, x: Tensor, backend: str) -> None:
     """Write x to `into`, rounded to its dtype. They have one shape, of any rank, and both are contiguous."""
     check = Check("copy", x, backend)
@@ -36,20 +36,20 @@ def copy(into: Tensor, x: Tensor, backend: str) -> None:
     if backend == "native":
         native.call("copy", into.view(-1), [x.view(-1)])
     elif backend == "triton":
-        triton_kernels("pointwise").scale_into(into, x, None, 0.0)
+        triton_kernels("pointwise").scale_into(out=into, x=x, factor=None, cap=0.0)
     else:
         into.copy_(x)
 
 
 @register(fake=lambda x, dtype, backend: x.new_empty(x.shape, dtype=dtype))
 def converted(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
-    """The op behind `cast`."""
+    """`cast` as a registered op, which always makes a new tensor."""
     Check("cast", x, backend).that(dtype in FLOATS, f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
-    if backend == "native":  # a tape must own the result, and hands out only fp32
+    if backend == "native":  # the result must be a tape's buffer, and those are fp32, so one is viewed as `dtype`
         result = native.empty((x.numel(),)).view(dtype)[: x.numel()].view(x.shape)
     else:
         result = x.new_empty(x.shape, dtype=dtype)
-    copy(result, x, backend)
+    copy(into=result, x=x, backend=backend)
     return result
 
 
@@ -77,7 +77,8 @@ def gate(x: Tensor, by: Tensor, residual: Tensor | None, backend: str) -> Tensor
     if backend == "native":
         return native.call("gate", native.empty((batch, tokens, parts * size)), [x, by, residual])
     if backend == "triton":
-        return triton_kernels("pointwise").gate_into(_empty_gated(x, by, residual, backend), x, by, residual)
+        out = _empty_gated(x, by, residual, backend)
+        return triton_kernels("pointwise").gate_into(out=out, x=x, by=by, residual=residual)
     y = (wide(x) * wide(by).sigmoid()).flatten(2)
     return (y.to(x.dtype) if residual is None else (y + residual).to(residual.dtype)).contiguous()
 
@@ -88,7 +89,7 @@ def _joined_shape(pieces: Sequence[Tensor]) -> tuple[int, ...]:
 
 @register(fake=lambda pieces, backend: pieces[0].new_empty(_joined_shape(pieces)))
 def join(pieces: Sequence[Tensor], backend: str) -> Tensor:
-    """Each piece is (batch, T, parts, size), with its own last two sizes. The result has a token's all in one row."""
+    """Flatten each piece (batch, T, parts, size) to (batch, T, parts·size), and concatenate them on the last axis."""
     if not pieces:
         raise ValueError("join: expected at least one piece")
     first = pieces[0]
@@ -99,5 +100,5 @@ def join(pieces: Sequence[Tensor], backend: str) -> Tensor:
     if backend == "native":
         return native.call("join", native.empty(_joined_shape(pieces)), pieces)
     if backend == "triton":
-        return triton_kernels("pointwise").join_into(first.new_empty(_joined_shape(pieces)), pieces)
+        return triton_kernels("pointwise").join_into(out=first.new_empty(_joined_shape(pieces)), pieces=pieces)
     return torch.cat([piece.flatten(2) for piece in pieces], dim=2).contiguous()

@@ -31,6 +31,6 @@ def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, backen
     check.that(tokens > 0, f"the number of tokens must be positive, got {tokens}")
     if backend == "native":
         result = native.empty((len(lengths), tokens, 2, frequencies.shape[1]))
-        return native.call("rope", result, [lengths, frequencies], [scale])
+        return native.call("rope", result, [lengths, frequencies], scalars=[scale])
     run = triton_kernels("rope").rope if backend == "triton" else reference
-    return run(lengths, frequencies, tokens, scale)
+    return run(lengths=lengths, frequencies=frequencies, tokens=tokens, scale=scale)

@@ -25,10 +25,15 @@ def picked(backend, logits, settings, uniform=None, marks=None, active=None, len
     tokens, running = torch.full((rows, 1), -7, device=backend.device), backend.integers(active)
     marked = marks.to(backend.device, copy=True)
     pick(
-        *(tokens, given, running, backend.integers(lengths or [5] * rows), backend.integers([5] * rows), marked),
-        torch.tensor(settings, dtype=torch.float32, device=backend.device),
-        None if uniform is None else torch.as_tensor(uniform, dtype=torch.float32, device=backend.device),
-        backend.name,
+        tokens=tokens,
+        logits=given,
+        active=running,
+        lengths=backend.integers(lengths or [5] * rows),
+        min_lengths=backend.integers([5] * rows),
+        marks=marked,
+        settings=torch.tensor(settings, dtype=torch.float32, device=backend.device),
+        uniform=None if uniform is None else torch.as_tensor(uniform, dtype=torch.float32, device=backend.device),
+        backend=backend.name,
     )
     tokens = tokens[:, 0].tolist()
     for row, token in enumerate(tokens):
