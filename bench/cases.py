@@ -19,7 +19,8 @@ from fastdecode.ops.linear import linear
 from fastdecode.ops.norm import norm
 from fastdecode.ops.route import route
 from fastdecode.ops.ssm import ssm
-from fastdecode.quantization.fit import pack
+from fastdecode.quantization import affine
+from fastdecode.quantization.plain import plain
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,9 @@ class Maker:
     def size(self, real: int) -> int:
         return max(1, real // self.shrink)
 
+    def slots(self, rows: int) -> Tensor:
+        return torch.randperm(rows, device=self.device).int()
+
     def peer(self, module: str, function: str, *arguments: Any, **options: Any) -> Callable[[], object] | None:
         if self.device.type != "cuda" or importlib.util.find_spec(module.partition(".")[0]) is None:
             return None
@@ -62,12 +66,11 @@ class Maker:
 
 def linear_case(make: Maker, rows: int = 1, packing: str = "plain") -> Case:
     width = make.size(4096)
-    weights, tables = [make.weight(make.size(14336), width) for _ in range(2)], []
-    if packing != "plain":
-        weights, tables = map(list, zip(*(pack(weight, packing) for weight in weights), strict=True))
-    first = (make.random(rows, 1, width), weights, [], make.weight(width) + 1, None, 1e-5, 1, False, "silu", True, None)
-    moved = sum(tensor.nbytes for tensor in weights + tables)
-    return Case(lambda backend: linear(*first, make.dtype, backend, tables, packing), moved)
+    store = plain if packing == "plain" else affine.BY_NAME[packing].quantize
+    weights = [store(make.weight(make.size(14336), width)) for _ in range(2)]
+    x, norm_weight = make.random(rows, 1, width), make.weight(width) + 1
+    call = partial(linear, x=x, weights=weights, norm_weight=norm_weight, eps=1e-5, activation="silu", gated=True)
+    return Case(lambda backend: call(dtype=make.dtype, backend=backend), sum(weight.nbytes for weight in weights))
 
 
 def attention_case(make: Maker, tokens: int = 1) -> Case:
@@ -92,43 +95,67 @@ def ssm_case(make: Maker, batch: int = 1, tokens: int = 1) -> Case:
     else:
         theirs = (x, dt[..., 0], A.flatten(), B, C, 128)
         where = ("mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")
-    call = partial(ssm, x, state, dt, A, B, C, *[None] * 5, False, True, 0.0, math.inf)
-    return Case(call, 2 * (state.nbytes + x.nbytes), [state], make.peer(*where, *theirs, dt_softplus=True))
+    call = partial(
+        ssm,
+        x=x,
+        state=state,
+        dt=dt,
+        A=A,
+        B=B,
+        C=C,
+        D=None,
+        z=None,
+        dt_bias=None,
+        counts=None,
+        slots=make.slots(len(x)),
+        a_is_log=False,
+        softplus=True,
+        dt_min=0.0,
+        dt_max=math.inf,
+    )
+    peer = make.peer(*where, *theirs, dt_softplus=True)
+    return Case(lambda backend: call(backend=backend), 2 * (state.nbytes + x.nbytes), [state], peer)
 
 
 def conv_case(make: Maker) -> Case:
     channels = make.size(10240)
     state, weight = make.random(1, 4, channels, dtype=torch.float32), make.weight(channels, 4)
-    call = partial(conv, make.random(1, 1, channels), state, weight, None, None, True)
-    return Case(call, 2 * state.nbytes + weight.nbytes, [state])
+    x = make.random(1, 1, channels)
+    call = partial(conv, x=x, state=state, weight=weight, bias=None, counts=None, slots=make.slots(1), silu=True)
+    return Case(lambda backend: call(backend=backend), 2 * state.nbytes + weight.nbytes, [state])
 
 
 def norm_case(make: Maker) -> Case:
     x, gate = (make.random(1, make.size(64), make.size(8192)) for _ in range(2))
-    return Case(partial(norm, x, gate, make.weight(x.shape[2]), None, 1e-5, 8, False), 3 * x.nbytes)
+    call = partial(norm, x=x, gate=gate, weight=make.weight(x.shape[2]), eps=1e-5, groups=8)
+    return Case(lambda backend: call(backend=backend), 3 * x.nbytes)
 
 
 def delta_case(make: Maker) -> Case:
     heads = make.size(32)
     state = make.random(1, heads, 128, 128, dtype=torch.float32)
-    v, *inputs = (make.random(1, 1, heads, size) for size in (128, 128, 128, 1, 1))
-    return Case(
-        partial(delta, v, state, *inputs, make.weight(heads), make.weight(heads), None), 2 * state.nbytes, [state]
+    v, q, k, a, b = (make.random(1, 1, heads, size) for size in (128, 128, 128, 1, 1))
+    A_log, dt_bias = make.weight(heads), make.weight(heads)
+    call = partial(
+        delta, v=v, state=state, q=q, k=k, a=a, b=b, A_log=A_log, dt_bias=dt_bias, counts=None, slots=make.slots(1)
     )
+    return Case(lambda backend: call(backend=backend), 2 * state.nbytes, [state])
 
 
 def route_case(make: Maker) -> Case:
     logits = make.random(1, 1, 128, dtype=torch.float32)
-    return Case(lambda backend: route(logits, None, 6, False, 1, 1, True, 2.5, backend)[1], logits.nbytes)
+    call = partial(route, logits=logits, bias=None, choices=6, softmax=False, groups=1, kept_groups=1, normalise=True)
+    return Case(lambda backend: call(scale=2.5, backend=backend)[1], logits.nbytes)
 
 
 def experts_case(make: Maker, tokens: int = 1) -> Case:
     width, inner, count = make.size(2688), make.size(1856), 16
     up, down = make.weight(count * inner, width), make.weight(count * width, inner)
     ids = torch.rand(1, tokens, count, device=make.device).topk(6).indices.int()
-    first = (make.random(1, tokens, width), ids, make.random(*ids.shape, dtype=torch.float32), up, down, count)
+    x, shares = make.random(1, tokens, width), make.random(*ids.shape, dtype=torch.float32)
+    call = partial(experts, x=x, ids=ids, shares=shares, up=plain(up), down=plain(down), count=count)
     moved = (up.nbytes + down.nbytes) * len(ids.unique()) // count
-    return Case(lambda backend: experts(*first, "relu2", False, None, backend, []), moved)
+    return Case(lambda backend: call(activation="relu2", gated=False, backend=backend), moved)
 
 
 CASES: dict[str, Callable[[Maker], Case]] = {

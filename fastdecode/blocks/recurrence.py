@@ -10,7 +10,7 @@ from fastdecode.blocks.projection import Norm
 from fastdecode.cache.layout import Recurrent, Spec
 from fastdecode.native.tape import in_python
 from fastdecode.ops.checks import valid_tokens
-from fastdecode.ops.slots import in_range, read_slots, write_slots
+from fastdecode.ops.slots import read_slots, tokens_to_run, write_slots
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,8 @@ class Recurrence(Mixer):
 
     def _scan(self, x: Tensor, state: LayerState, now: Pass) -> Tensor:
         current = {name: read_slots(state[name], now.slots) for name, _ in self.shapes}
-        valid, results = valid_tokens(now.counts, x), []
-        if now.slots is not None and current:
-            valid = valid & in_range(now.slots, state[next(iter(current))])[:, None]
+        valid = self._tokens_to_run(x, state, now)
+        results = []
         for token in range(x.shape[1]):
             copies = {name: tensor.clone() for name, tensor in current.items()}  # `step` may work in place
             y, new = self.module.step(x[:, token].to(now.model_dtype, copy=True), copies)  # type: ignore[operator]
@@ -45,6 +44,12 @@ class Recurrence(Mixer):
             for name, tensor in current.items():
                 write_slots(state[name], now.slots, tensor, changed=valid[:, 0])
         return torch.stack(results, dim=1).where(valid[:, :, None], 0)
+
+    def _tokens_to_run(self, x: Tensor, state: LayerState, now: Pass) -> Tensor:
+        if self.shapes:  # every state has the same number of slots
+            return tokens_to_run(x, state=state[self.shapes[0][0]], counts=now.counts, slots=now.slots)
+        valid = valid_tokens(now.counts, x)
+        return valid if now.slots is None else valid & (now.slots >= 0)[:, None]
 
     def _check(self, returned: LayerState, like: LayerState) -> None:
         actual, expected = ({name: tuple(tensor.shape) for name, tensor in each.items()} for each in (returned, like))

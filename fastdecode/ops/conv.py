@@ -133,6 +133,7 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
     *,
+    pad_slot_id: int = -1,
     backend: str = "auto",
 ) -> Tensor:
     """Advance a causal convolution, with the arguments of causal-conv1d's function of this name.
@@ -142,21 +143,21 @@ def causal_conv1d_update(
     cache_seqlens: (batch,), the tokens that each row has seen; the caller advances it. It makes `conv_state` a ring,
         in which token p lives at p % kept.
     conv_state_indices: (batch,), each row's own slot in `conv_state`, which may then have any number of them. A slot
-        out of range skips the row and gives zeros.
+        that is out of range or equals `pad_slot_id` skips the row and gives zeros.
     """
     check = Check("causal_conv1d_update", x)
     steps = x[:, :, None] if x.dim() == 2 else x
     check.tensor("x", steps, ("batch", "channels", "T"), layout="any")
     batch, channels, tokens = steps.shape
-    slots = conv_state_indices
-    check.tensor("conv_state", conv_state, (batch if slots is None else "slots", channels, "kept"), layout="any")
+    slot_count = batch if conv_state_indices is None else "slots"
+    check.tensor("conv_state", conv_state, (slot_count, channels, "kept"), layout="any")
     check.tensor("weight", weight, (channels, "taps"), layout="any")
     kept, needed = conv_state.shape[2], weight.shape[1] - 1
     check.that(kept >= needed, f"for this weight, conv_state must keep at least {needed} inputs, got {kept}")
     check.tensor("cache_seqlens", cache_seqlens, (batch,), INDICES, "any")
-    check.slots("conv_state_indices", slots, batch, len(conv_state))
-
-    slots = as_slots(slots, conv_state)
+    slots = as_slots(
+        check, "conv_state_indices", conv_state_indices, batch=batch, state=conv_state, pad_slot_id=pad_slot_id
+    )
 
     def run(state: Tensor, slots: Tensor | None) -> Tensor:
         return _channels_first(

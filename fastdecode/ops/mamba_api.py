@@ -13,7 +13,7 @@ from fastdecode.ops.ssm import ssm
 
 
 def _collapse(tensor: MaybeTensor, dims: int) -> MaybeTensor:
-    """Shrink expansions among the last `dims` dimensions to size 1, which is how the kernels tell Mamba2's case."""
+    """Give size 1 to any of the last `dims` axes whose stride is 0. The kernels recognise Mamba2 by those sizes."""
     if tensor is None:
         return tensor
     for dim in range(-dims, 0):
@@ -41,6 +41,7 @@ def selective_state_update(
     dt_softplus: bool = False,
     state_batch_indices: Tensor | None = None,
     *,
+    pad_slot_id: int = -1,
     backend: str = "auto",
 ) -> Tensor:
     """Advance `state` in place by one token, and return the output.
@@ -48,7 +49,8 @@ def selective_state_update(
     state: (batch, heads, head_dim, size). x, dt, z and the result: (batch, heads, head_dim).
     A: (heads, head_dim, size). B, C: (batch, groups, size). D, dt_bias: (heads, head_dim).
     The heads and groups axes may be left out, as Mamba1 does.
-    state_batch_indices: (batch,), each row's own slot in `state`. A slot out of range skips the row and gives zeros.
+    state_batch_indices: (batch,), each row's own slot in `state`, which may then have any number of them. A slot that
+        is out of range or equals `pad_slot_id` skips the row and gives zeros.
     """
     check = Check("selective_state_update", state)
     backend = choose_backend(backend, state.device)
@@ -57,8 +59,8 @@ def selective_state_update(
     A, D, dt_bias = _with_axis(A, 2, 0), _with_axis(D, 1, 0), _with_axis(dt_bias, 1, 0)
     B, C = _with_axis(B, 2, 1), _with_axis(C, 2, 1)
     check.tensor("state", state, ("batch", "heads", "head_dim", "size"), layout="any")
-    rows, heads, head_dim, size = state.shape
-    check.tensor("x", x, (rows if state_batch_indices is None else "batch", heads, head_dim), layout="any")
+    slot_count, heads, head_dim, size = state.shape
+    check.tensor("x", x, (slot_count if state_batch_indices is None else "batch", heads, head_dim), layout="any")
     check.tensor("dt", dt, x.shape, layout="any")
     check.tensor("z", z, x.shape, layout="any")
     check.tensor("A", A, (heads, head_dim, size), layout="any")
@@ -66,8 +68,9 @@ def selective_state_update(
     check.tensor("C", C, B.shape, layout="any")
     check.tensor("D", D, (heads, head_dim), layout="any")
     check.tensor("dt_bias", dt_bias, (heads, head_dim), layout="any")
-    check.slots("state_batch_indices", state_batch_indices, len(x), rows)
-    slots = as_slots(state_batch_indices, state)
+    slots = as_slots(
+        check, "state_batch_indices", state_batch_indices, batch=len(x), state=state, pad_slot_id=pad_slot_id
+    )
 
     def token(tensor: Tensor) -> Tensor:
         return as_activation(tensor[:, None], backend)

@@ -1,13 +1,13 @@
 """Reads and writes rows' states by slot, in torch.
 
 Row i's state is state[slots[i]], or state[i] if `slots` is None. A slot out of range skips the row. Nothing here waits
-for the device or has a shape that depends on data, so all of it can be compiled, and captured in a CUDA graph.
+for a GPU or has a shape that depends on data, so all of it can be compiled, and captured in a CUDA graph.
 """
 
 import torch
 from torch import Tensor
 
-from fastdecode.ops.checks import packed, valid_tokens
+from fastdecode.ops.checks import INDICES, Check, valid_tokens
 
 
 def in_range(slots: Tensor, state: Tensor) -> Tensor:
@@ -45,11 +45,22 @@ def write_slots(state: Tensor, slots: Tensor | None, values: Tensor, changed: Te
     state[targets] = values[rows].to(state.dtype).where(written.any(), state[0])
 
 
-def as_slots(indices: Tensor | None, state: Tensor) -> Tensor | None:
-    """A user's indices as the ops want slots: contiguous int32. One that is out of range stays so."""
-    if indices is not None and indices.dtype != torch.int32:
-        indices = indices.clamp(-1, state.shape[0]).int()
-    return packed(indices)
+def as_slots(
+    check: Check, name: str, indices: Tensor | None, *, batch: int, state: Tensor, pad_slot_id: int
+) -> Tensor | None:
+    """Check the indices that a user passed as `name`, and make them contiguous int32 slots.
+
+    `pad_slot_id` becomes -1, and an index that is out of range stays out of range.
+    """
+    if indices is None:
+        return None
+    check.tensor(name, indices, (batch,), INDICES, "any")
+    if 0 <= pad_slot_id < len(state):
+        indices = indices.where(indices != pad_slot_id, -1)
+    check.slots(name, indices, batch, len(state))
+    if indices.dtype != torch.int32:
+        indices = indices.clamp(-1, len(state)).int()
+    return indices.contiguous()
 
 
 def slots_of_copy(slots: Tensor | None, state: Tensor) -> Tensor | None:

@@ -25,9 +25,9 @@ def plant(monkeypatch, op, is_faulty):
     """Make the last result of a kernel NaN for some arguments. Returns a list that counts the faulty calls."""
     right, calls = getattr(triton_kernels(op), op), []
 
-    def wrong(x, *rest):
-        result = right(x, *rest)
-        if is_faulty(x, *rest):
+    def wrong(*arguments, **keywords):
+        x, result = arguments[0] if arguments else keywords["x"], right(*arguments, **keywords)
+        if is_faulty(x):
             calls.append(x.shape)
             result.view(-1)[-1] = torch.nan
         return result
@@ -60,7 +60,7 @@ def test_a_strict_model_refuses_a_wrong_kernel_every_time(monkeypatch):
 
 def test_a_kernel_that_leaves_a_wrong_state_is_caught(monkeypatch):
     right = triton_kernels("conv").conv
-    monkeypatch.setattr(triton_kernels("conv"), "conv", lambda x, state, *rest: right(x, state.clone(), *rest))
+    monkeypatch.setattr(triton_kernels("conv"), "conv", lambda state, **rest: right(state=state.clone(), **rest))
     with pytest.raises(RuntimeError, match="conv on"):
         generate(checked_pair()[0], prompts(3), 1)
 

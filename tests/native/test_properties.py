@@ -44,6 +44,11 @@ class Draw(random.Random):
     def counts(self, batch, tokens):
         return self.maybe(self.integers(batch, -1, tokens + 2))
 
+    def placement(self, batch):
+        """Perhaps shuffled slots, of which some are out of range, and the number of slots in the state."""
+        slots = self.maybe(torch.tensor(self.sample(range(-1, batch + 2), batch), dtype=torch.int32))
+        return slots, batch + (slots is not None)
+
 
 @pytest.fixture
 def draws(monkeypatch):
@@ -132,22 +137,24 @@ def test_conv(draws):
     for draw in draws:
         batch, tokens, channels, taps = draw.randint(1, 3), draw.size(20), draw.size(1100), draw.choice([1, 2, 4, 4, 5])
         kept, dtype = max(1, taps + draw.randint(-1, 2)), draw.choice(DTYPES)
+        slots, slot_count = draw.placement(batch)
         layouts = [
-            draw.strided(batch, kept, channels, dtype=dtype),
-            draw.strided(batch, channels, kept, dtype=dtype).mT,
+            draw.strided(slot_count, kept, channels, dtype=dtype),
+            draw.strided(slot_count, channels, kept, dtype=dtype).mT,
         ]
-        state = draw.choice(layouts)
-        parameters = (draw.dense(channels, taps, dtype=dtype), draw.maybe(draw.dense(channels, dtype=dtype)))
-        arguments = [
-            draw.strided(batch, tokens, channels),
-            state,
-            *parameters,
-            draw.counts(batch, tokens),
-            draw.random() < 0.7,
-        ]
+        arguments = dict(
+            x=draw.strided(batch, tokens, channels),
+            state=draw.choice(layouts),
+            weight=draw.dense(channels, taps, dtype=dtype),
+            bias=draw.maybe(draw.dense(channels, dtype=dtype)),
+            counts=draw.counts(batch, tokens),
+            slots=slots,
+            silu=draw.random() < 0.7,
+            commit=draw.random() < 0.8,
+        )
         wide = exact(arguments)
-        assert_near(conv.conv(*arguments, "native"), conv.reference(*wide), FLOAT32)
-        assert_near(state, wide[1], dtype)
+        assert_near(conv.conv(**arguments, backend="native"), conv.reference(**wide), FLOAT32)
+        assert_near(arguments["state"], wide["state"], dtype)
 
 
 def test_ssm(draws):
@@ -159,29 +166,29 @@ def test_ssm(draws):
         def axis(length, draw=draw, general=general):
             return draw.choice([1, length]) if general else 1
 
-        slots = draw.maybe(torch.tensor(draw.sample(range(-1, batch + 2), batch), dtype=torch.int32))
-        state = draw.dense(batch + (slots is not None), heads, head_dim, size, dtype=draw.choice([FLOAT32, dtype]))
-        arguments = [
-            draw.strided(batch, tokens, heads, head_dim),
-            state,
-            draw.strided(batch, tokens, axis(head_dim), heads).mT,
-            draw.strided(heads, axis(size), axis(head_dim), dtype=dtype).mT,
-            *(draw.strided(batch, tokens, groups, size) for _ in range(2)),
-            draw.maybe(draw.strided(heads, draw.choice([1, head_dim]), dtype=dtype)),
-            draw.maybe(draw.strided(batch, tokens, heads, head_dim)),
-            draw.maybe(draw.strided(heads, axis(head_dim), dtype=dtype)),
-            *(
-                draw.counts(batch, tokens),
-                slots,
-                True,
-                draw.random() < 0.7,
-                draw.choice([0.0, 0.3]),
-                draw.choice([1.0, math.inf]),
-            ),
-        ]
+        slots, slot_count = draw.placement(batch)
+        state = draw.dense(slot_count, heads, head_dim, size, dtype=draw.choice([FLOAT32, dtype]))
+        arguments = dict(
+            x=draw.strided(batch, tokens, heads, head_dim),
+            state=state,
+            dt=draw.strided(batch, tokens, axis(head_dim), heads).mT,
+            A=draw.strided(heads, axis(size), axis(head_dim), dtype=dtype).mT,
+            B=draw.strided(batch, tokens, groups, size),
+            C=draw.strided(batch, tokens, groups, size),
+            D=draw.maybe(draw.strided(heads, draw.choice([1, head_dim]), dtype=dtype)),
+            z=draw.maybe(draw.strided(batch, tokens, heads, head_dim)),
+            dt_bias=draw.maybe(draw.strided(heads, axis(head_dim), dtype=dtype)),
+            counts=draw.counts(batch, tokens),
+            slots=slots,
+            a_is_log=True,
+            softplus=draw.random() < 0.7,
+            dt_min=draw.choice([0.0, 0.3]),
+            dt_max=draw.choice([1.0, math.inf]),
+            commit=draw.random() < 0.8,
+        )
         wide = exact(arguments)
-        assert_near(ssm.ssm(*arguments, "native"), ssm.reference(*wide), FLOAT32)
-        assert_near(state, wide[1], state.dtype)
+        assert_near(ssm.ssm(**arguments, backend="native"), ssm.reference(**wide), FLOAT32)
+        assert_near(state, wide["state"], state.dtype)
 
 
 def test_pick(draws):
@@ -236,7 +243,8 @@ def test_every_half_precision_value_widens_and_rounds_as_torch_does(dtype):
     ties = (widened + widened.roll(1, 2)) / 2
     x = torch.cat([widened, ties, ties * (1 + 2**-20), widened * (1 + 2**-11), widened * 1e3], dim=2)
     state = torch.zeros(x.shape, dtype=dtype)
-    conv.conv(x, state, torch.ones(x.shape[2], 1), None, None, False, "native")
+    weight = torch.ones(x.shape[2], 1)
+    conv.conv(x=x, state=state, weight=weight, bias=None, counts=None, slots=None, silu=False, backend="native")
     torch.testing.assert_close(state, x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -286,14 +294,23 @@ def test_delta(draws):
     for draw in draws:
         rows, key_heads, group = (draw.randint(1, 3), draw.size(9)), draw.randint(1, 2), draw.randint(1, 3)
         heads, key_dim, value_dim, commit = key_heads * group, draw.size(130), draw.size(130), draw.random() < 0.7
-        arguments = [
-            *(draw.strided(*rows, heads, value_dim), draw.dense(rows[0], heads, key_dim, value_dim)),
-            *(draw.strided(*rows, key_heads, size) for size in (key_dim, key_dim, group, group)),
-            *(draw.dense(heads, dtype=draw.choice(DTYPES)), draw.dense(heads), draw.counts(*rows)),
-        ]
+        slots, slot_count = draw.placement(rows[0])
+        arguments = dict(
+            v=draw.strided(*rows, heads, value_dim),
+            state=draw.dense(slot_count, heads, key_dim, value_dim),
+            q=draw.strided(*rows, key_heads, key_dim),
+            k=draw.strided(*rows, key_heads, key_dim),
+            a=draw.strided(*rows, key_heads, group),
+            b=draw.strided(*rows, key_heads, group),
+            A_log=draw.dense(heads, dtype=draw.choice(DTYPES)),
+            dt_bias=draw.dense(heads),
+            counts=draw.counts(*rows),
+            slots=slots,
+            commit=commit,
+        )
         wide = exact(arguments)
-        assert_near(delta.delta(*arguments, "native", commit), delta.reference(*wide, commit), FLOAT32)
-        assert_near(arguments[1], wide[1], FLOAT32)
+        assert_near(delta.delta(**arguments, backend="native"), delta.reference(**wide), FLOAT32)
+        assert_near(arguments["state"], wide["state"], FLOAT32)
 
 
 def test_pointwise(draws):

@@ -44,6 +44,8 @@ class Backend:
 
 def exact(value):
     """A copy of an op's arguments on the CPU, with the floats in float64."""
+    if isinstance(value, dict):
+        return {name: exact(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [exact(item) for item in value]
     if isinstance(value, torch.Tensor):

@@ -36,12 +36,12 @@ def cases():
     """For each op, good values for every argument but `backend`. Arguments that change the code path get two cases."""
     r, u = torch.randn, torch.rand
     step = dict(state=r(2, 4, 3, 5), x=r(2, 4, 3), dt=u(2, 4, 3), A=-u(4, 3, 5), B=r(2, 2, 5), C=r(2, 2, 5))
-    step |= dict(D=r(4, 3), z=r(2, 4, 3), dt_bias=u(4, 3), dt_softplus=True, state_batch_indices=None)
+    step |= dict(D=r(4, 3), z=r(2, 4, 3), dt_bias=u(4, 3), dt_softplus=True, state_batch_indices=None, pad_slot_id=-1)
     scan = dict(x=r(2, 3, 4, 6), dt=u(2, 3, 4), A=-u(4), B=r(2, 3, 2, 5), C=r(2, 3, 2, 5), chunk_size=8, D=r(4))
     scan |= dict(z=r(2, 3, 4, 6), dt_bias=u(4), initial_states=r(2, 4, 6, 5), seq_idx=None, cu_seqlens=None)
     scan |= dict(dt_softplus=True, dt_limit=(0.1, 2.0), return_final_states=True, return_varlen_states=False)
     conv = dict(x=r(2, 6, 3), weight=r(6, 4), bias=r(6), activation="silu")
-    update = conv | dict(conv_state=r(2, 6, 5), cache_seqlens=None, conv_state_indices=None)
+    update = conv | dict(conv_state=r(2, 6, 5), cache_seqlens=None, conv_state_indices=None, pad_slot_id=-1)
     ring = dict(conv_state=r(3, 6, 5), cache_seqlens=integers(7, 1), conv_state_indices=integers(2, 0))
     states = dict(initial_states=r(2, 6, 3), return_final_states=True, final_states_out=r(2, 6, 3))
     attend = dict(q=r(2, 3, 4, 8), k=r(2, 3, 2, 8), v=r(2, 3, 2, 8), key_cache=r(2, 2, 7, 8), value_cache=r(2, 2, 7, 8))

@@ -16,7 +16,7 @@ CASES = {  # tokens, channels, taps, kept, counts
 }
 
 
-def check(backend, dtype, tokens, channels, taps, kept, counts):
+def make(backend, dtype, tokens, channels, taps, kept, counts):
     batch = len(counts) if counts else 2
     x = backend.sliced(batch, tokens, channels, dtype=backend.activations(dtype))
     poison_padding(counts, x)
@@ -24,13 +24,20 @@ def check(backend, dtype, tokens, channels, taps, kept, counts):
         state, bias = backend.random(batch, kept, channels), backend.random(channels, dtype=dtype)
     else:
         state, bias = backend.random(batch, channels, kept, dtype=dtype).transpose(1, 2), None
-    arguments = (x, state, backend.random(channels, taps, dtype=dtype), bias, backend.integers(counts), bool(counts))
-    wanted = exact(arguments)
-    result = conv(*arguments, backend.name)
+    weight = backend.random(channels, taps, dtype=dtype)
+    return dict(
+        x=x, state=state, weight=weight, bias=bias, counts=backend.integers(counts), slots=None, silu=bool(counts)
+    )
+
+
+def check(backend, dtype, tokens, channels, taps, kept, counts):
+    arguments = make(backend, dtype, tokens, channels, taps, kept, counts)
+    x, state, wanted = arguments["x"], arguments["state"], exact(arguments)
+    result = conv(**arguments, backend=backend.name)
     assert result.dtype == x.dtype and result.is_contiguous()
-    assert_near(result, reference(*wanted), x.dtype)
+    assert_near(result, reference(**wanted), x.dtype)
     assert_padding_is_zero(result, counts)
-    assert torch.equal(state.cpu(), wanted[1].to(state.dtype))
+    assert torch.equal(state.cpu(), wanted["state"].to(state.dtype))
 
 
 @each_dtype
@@ -47,7 +54,7 @@ def naive(history, weight, bias):
 def test_reference_matches_torch_on_each_unpadded_row():
     x, state, weight, bias = (torch.randn(s, dtype=torch.float64) for s in [(2, 6, 5), (2, 4, 5), (5, 3), 5])
     history = torch.cat([state, x], 1)
-    result = reference(x, state, weight, bias, torch.tensor([6, 2]), True)
+    result = reference(x=x, state=state, weight=weight, bias=bias, counts=torch.tensor([6, 2]), slots=None, silu=True)
     for row, count in enumerate([6, 2]):
         torch.testing.assert_close(result[row, :count].T, naive(history[row, 2 : 4 + count].T, weight, bias))
         assert torch.equal(state[row], history[row, count : count + 4])
@@ -85,8 +92,9 @@ def test_bad_arguments(change, message):
 def test_gates_on_either_side(backend, commit):
     x, before, after = (backend.sliced(2, 5, 21) for _ in range(3))
     state, weight, counts = backend.random(2, 3, 21), backend.random(21, 3), backend.integers([5, 1])
-    wanted = exact([x * before, state, weight, None, counts])
-    expected_state = wanted[1] if commit else exact(state)
-    result = conv(x, state, weight, None, counts, False, backend.name, commit, before, after)
-    assert_near(result, reference(*wanted, False) * exact(after), FLOAT32)
+    arguments = dict(x=x, state=state, weight=weight, bias=None, counts=counts, slots=None, silu=False)
+    wanted = exact(arguments | {"x": x * before})
+    expected_state = wanted["state"] if commit else exact(state)
+    result = conv(**arguments, backend=backend.name, commit=commit, before=before, after=after)
+    assert_near(result, reference(**wanted) * exact(after), FLOAT32)
     assert_near(state, expected_state, FLOAT32)

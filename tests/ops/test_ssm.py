@@ -43,33 +43,33 @@ def make(
     state = backend.random(5 if slots else batch, heads, head_dim, size)
     A = backend.random(heads, channels, 1 if per_head else size, dtype=dtype) - 1
     D, dt_bias = backend.random(heads, channels, dtype=dtype), backend.random(heads, channels, dtype=dtype) - 2
-    optional = (D, z, dt_bias) if extras else (None, None, None)
-    return [
-        x,
-        state,
-        dt,
-        A,
-        B,
-        C,
-        *optional,
-        backend.integers(counts),
-        backend.integers(slots),
-        True,
-        extras,
-        0.02,
-        0.6,
-    ]
+    return dict(
+        x=x,
+        state=state,
+        dt=dt,
+        A=A,
+        B=B,
+        C=C,
+        D=D if extras else None,
+        z=z if extras else None,
+        dt_bias=dt_bias if extras else None,
+        counts=backend.integers(counts),
+        slots=backend.integers(slots),
+        a_is_log=True,
+        softplus=extras,
+        dt_min=0.02,
+        dt_max=0.6,
+    )
 
 
 def check(backend, arguments):
-    wanted = exact(arguments)
-    x, state = arguments[:2]
-    result = ssm(*arguments, backend.name)
+    x, state, wanted = arguments["x"], arguments["state"], exact(arguments)
+    result = ssm(**arguments, backend=backend.name)
     assert result.dtype == x.dtype and result.is_contiguous()
-    assert_near(result, reference(*wanted), x.dtype)
+    assert_near(result, reference(**wanted), x.dtype)
     # The scan of fp16 inputs multiplies in TF32 on a GPU. Every other path keeps an fp32 state exact to fp32.
     in_tf32 = x.dtype == FLOAT16 and x.is_cuda and x.shape[1] > 1
-    assert_near(state, wanted[1], FLOAT16 if in_tf32 else state.dtype)
+    assert_near(state, wanted["state"], FLOAT16 if in_tf32 else state.dtype)
     return result
 
 
@@ -77,29 +77,29 @@ def check(backend, arguments):
 @pytest.mark.parametrize("case", CASES)
 def test_matches_float64(backend, case, dtype):
     arguments = make(backend, dtype, **CASES[case])
-    before = arguments[1].clone()
+    before = arguments["state"].clone()
     counts = CASES[case].get("counts")
     assert_padding_is_zero(check(backend, arguments), counts)
     idle = [row for row, count in enumerate(counts or []) if count <= 0]
-    assert torch.equal(arguments[1][idle], before[idle])
+    assert torch.equal(arguments["state"][idle], before[idle])
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_a_half_precision_state(backend, tokens):
     arguments = make(backend, BFLOAT16, tokens, 6, 10, counts=[tokens])
-    arguments[1] = arguments[1].bfloat16()
+    arguments["state"] = arguments["state"].bfloat16()
     wanted = exact(arguments)
-    assert_near(ssm(*arguments, backend.name), reference(*wanted), BFLOAT16)
-    assert_near(arguments[1], wanted[1], BFLOAT16)
+    assert_near(ssm(**arguments, backend=backend.name), reference(**wanted), BFLOAT16)
+    assert_near(arguments["state"], wanted["state"], BFLOAT16)
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("dt", [-14.0, 100.0])
 def test_extreme_step_sizes(backend, tokens, dt):
     arguments = make(backend, FLOAT32, tokens, 4, 8, counts=[tokens])
-    arguments[1].zero_()
-    arguments[2].fill_(dt)
-    check(backend, [*arguments[:-2], 0.0, math.inf])
+    arguments["state"].zero_()
+    arguments["dt"].fill_(dt)
+    check(backend, arguments | {"dt_min": 0.0, "dt_max": math.inf})
 
 
 def naive(x, state, dt, A, B, C, D, z, dt_bias):
