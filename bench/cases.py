@@ -73,15 +73,22 @@ def linear_case(make: Maker, rows: int = 1, packing: str = "plain") -> Case:
     return Case(lambda backend: call(dtype=make.dtype, backend=backend), sum(weight.nbytes for weight in weights))
 
 
-def attention_case(make: Maker, tokens: int = 1) -> Case:
+def attention_case(make: Maker, tokens: int = 1, page_size: int | None = None) -> Case:
     window, heads, tokens = make.size(4096), make.size(8), make.size(tokens)
     q, k, v = (make.random(1, tokens, *shape) for shape in ((heads, 4, 128), (heads, 128), (heads, 128)))
     caches = [make.random(1, heads, window, 128, dtype=torch.bfloat16) for _ in range(2)]
     lengths = torch.tensor([3 * window + 5], dtype=torch.int32, device=make.device)
     theirs = (cache.transpose(1, 2).contiguous() for cache in caches)
     peer = make.peer("flash_attn", "flash_attn_with_kvcache", q.flatten(2, 3), *theirs, causal=True)
-    arguments = dict(q=q, k=k, v=v, keys=caches[0], values=caches[1], lengths=lengths, scale=128**-0.5, window=window)
-    return Case(lambda backend: attention(**arguments, backend=backend), 2 * caches[0].nbytes, caches, peer)
+    pages = None
+    if page_size:
+        count = math.ceil(window / page_size)
+        caches = [make.random(count, heads, page_size, 128, dtype=torch.bfloat16) for _ in range(2)]
+        pages = torch.randperm(count, dtype=torch.int32, device=make.device)[None]
+    call = partial(attention, q=q, k=k, v=v, keys=caches[0], values=caches[1], lengths=lengths, pages=pages)
+    return Case(
+        lambda backend: call(scale=128**-0.5, window=window, backend=backend), 2 * caches[0].nbytes, caches, peer
+    )
 
 
 def ssm_case(make: Maker, batch: int = 1, tokens: int = 1) -> Case:
@@ -166,7 +173,10 @@ CASES: dict[str, Callable[[Maker], Case]] = {
     "linear, int4": partial(linear_case, packing="int4"),
     "linear, int4, batch 64": partial(linear_case, rows=64, packing="int4"),
     "attention": attention_case,
+    "attention, pages of 16": partial(attention_case, page_size=16),
+    "attention, pages of 256": partial(attention_case, page_size=256),
     "attention, prompt": partial(attention_case, tokens=512),
+    "attention, prompt, pages of 16": partial(attention_case, tokens=512, page_size=16),
     "ssm": ssm_case,
     "ssm, batch 64": partial(ssm_case, batch=64),
     "ssm, prompt": partial(ssm_case, tokens=256),

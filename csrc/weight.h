@@ -1,11 +1,11 @@
-// A weight matrix as it lies in memory: plain, or in one of the packings of fastdecode/ops/packing.py.
+// A weight matrix as it lies in memory: plain, or packed. The files in fastdecode/quantization/ describe its tensors.
 #pragma once
 
 #include "simd.h"
 
 namespace fastdecode {
 
-// In the order of PACKINGS in fastdecode/ops/packing.py.
+// In the order of PACKINGS in fastdecode/quantization/weight.py.
 enum class Packing { plain, int8, int4, table4, nested4 };
 
 constexpr Index kPackedColumns = 64;  // a packed row holds a multiple of this many codes

@@ -1,7 +1,5 @@
 """The embedding lookup, in any packing."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +7,8 @@ from torch import Tensor
 
 from fastdecode.kernels.common import blocks, load_wide, padded
 from fastdecode.kernels.launch import launch
-from fastdecode.kernels.packing import SMALLEST_TILE, describe, load_tile
+from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, tables_of
+from fastdecode.quantization.weight import Weight
 
 
 @triton.jit(
@@ -37,18 +36,37 @@ def embed_rows(
     if PACKING == "plain":
         values = load_wide(weight + rows * WIDTH + columns, columns < WIDTH)
     else:
-        values = load_tile(weight, tables, 0, rows, rows >= 0, start, WIDTH, PACKING, COLUMNS)
+        values = load_tile(
+            weight,
+            tables,
+            part=0,
+            rows=rows,
+            owned=rows >= 0,
+            start=start,
+            WIDTH=WIDTH,
+            PACKING=PACKING,
+            COLUMNS=COLUMNS,
+        )
     tl.store(out + place * WIDTH + columns, values, columns < WIDTH)
 
 
-def embed(ids: Tensor, weight: Tensor, packing: str, tables: Sequence[Tensor], width: int) -> Tensor:
+def embed(*, ids: Tensor, weight: Weight) -> Tensor:
     """See `fastdecode.ops.embed.embed`. One launch."""
-    out = ids.new_empty((*ids.shape, width), dtype=torch.float32)
-    columns = padded(width, SMALLEST_TILE, 1024)
+    out = ids.new_empty((*ids.shape, weight.inputs), dtype=torch.float32)
+    columns = padded(weight.inputs, least=SMALLEST_TILE, most=1024)
     with torch.cuda.device_of(ids):
-        launch(embed_rows, (ids.numel(), blocks(width, columns)))(
-            *(out, ids, weight, describe([weight], width, packing, tables), *ids.stride(), ids.shape[1], len(weight)),
-            *(width, packing, columns),
-            num_warps=4 if packing == "plain" else 2,
+        launch(embed_rows, (ids.numel(), blocks(weight.inputs, columns)))(
+            out=out,
+            ids=ids,
+            weight=weight.matrix,
+            tables=tables_of([weight]),
+            row_stride=ids.stride(0),
+            token_stride=ids.stride(1),
+            tokens=ids.shape[1],
+            vocabulary=weight.outputs,
+            WIDTH=weight.inputs,
+            PACKING=weight.format.packing,
+            COLUMNS=columns,
+            num_warps=2 if weight.packed else 4,
         )
     return out

@@ -1,7 +1,5 @@
 """The chosen experts' feed-forward layers. Which weights a program reads is decided on the device."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +9,7 @@ from fastdecode.kernels.common import blocks, load_wide
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear import FUSED_ROWS, each_by_its_expert
 from fastdecode.kernels.matmul import matmul
-from fastdecode.kernels.packing import describe
+from fastdecode.quantization.weight import Weight
 
 _BLOCK = 512
 _SORT_BLOCK = 1024
@@ -78,38 +76,37 @@ def experts_sort(
 def segments_of(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The places of the contiguous `ids` in the order of their experts, and where each expert's places end."""
     places, ends = ids.new_empty(ids.numel(), dtype=torch.int64), ids.new_empty(count, dtype=torch.int32)
-    launch(experts_sort, (count,))(places, ends, ids, ids.numel(), count, _SORT_BLOCK)
+    launch(experts_sort, (count,))(
+        places=places, ends=ends, ids=ids, pairs=ids.numel(), EXPERTS=count, BLOCK=_SORT_BLOCK
+    )
     return places, ends
 
 
 def experts(
+    *,
     x: Tensor,
     ids: Tensor,
     shares: Tensor,
-    up: Tensor,
-    down: Tensor,
+    up: Weight,
+    down: Weight,
     count: int,
     activation: str,
     gated: bool,
-    residual: Tensor | None,
-    tables: Sequence[Tensor] = (),
-    packing: str = "plain",
+    residual: Tensor | None = None,
 ) -> Tensor:
     """See `fastdecode.ops.experts.experts`. Three launches, and one to sort if tokens are likely to share experts."""
     tokens, width, pairs = x.shape[:2].numel(), x.shape[2], ids.numel()
-    inner, half = len(up) // count // (1 + gated), len(tables) // 2
-    up_tables, down_tables = tables[:half], tables[half:]
-    rows, hidden = x.view(tokens, width), x.new_empty((pairs, inner))
+    rows, hidden = x.view(tokens, width), x.new_empty((pairs, down.inputs))
     results, out = x.new_empty((pairs, width), dtype=torch.float32), x.new_empty(x.shape, dtype=torch.float32)
     with torch.cuda.device_of(x):
         if tokens == 1 or pairs <= min(4 * FUSED_ROWS, count):
-            each_by_its_expert(hidden, rows, ids, up, count, packing, up_tables, activation, gated)
-            each_by_its_expert(results, hidden, ids, down, count, packing, down_tables, "none", False)
+            each_by_its_expert(out=hidden, x=rows, ids=ids, stack=up, experts=count, activation=activation, gated=gated)
+            each_by_its_expert(out=results, x=hidden, ids=ids, stack=down, experts=count)
         else:
             segments = segments_of(ids, count)
-            matmul(hidden, rows, up, packing, describe([up], width, packing, up_tables), segments, activation, gated)
-            matmul(results, hidden, down, packing, describe([down], inner, packing, down_tables), segments)
+            matmul(out=hidden, x=rows, weight=up, segments=segments, activation=activation, gated=gated)
+            matmul(out=results, x=hidden, weight=down, segments=segments)
         launch(experts_sum, (tokens * blocks(width, _BLOCK),))(
-            out, results, shares, residual, width, ids.shape[2], _BLOCK
+            out=out, results=results, shares=shares, residual=residual, WIDTH=width, CHOICES=ids.shape[2], BLOCK=_BLOCK
         )
     return out

@@ -14,8 +14,9 @@ from fastdecode.kernels.linear_epilogue import linear_epilogue, output_sizes
 from fastdecode.kernels.linear_fused import linear_fused
 from fastdecode.kernels.matmul import matmul
 from fastdecode.kernels.norm import norm
-from fastdecode.kernels.packing import SMALLEST_TILE, describe
+from fastdecode.kernels.packing import SMALLEST_TILE, tables_of
 from fastdecode.kernels.pointwise import join_into
+from fastdecode.quantization.weight import Weight
 
 FUSED_ROWS = 16
 _EPILOGUE_BLOCK = 1024
@@ -33,9 +34,7 @@ class Tiling(NamedTuple):
 class _Layer(NamedTuple):
     """Everything about a call but x."""
 
-    weights: tuple[Tensor, ...]
-    packing: str
-    tables: tuple[Tensor, ...]
+    weights: tuple[Weight, ...]
     activation: str
     gated: bool
     dtype: torch.dtype
@@ -53,22 +52,47 @@ class _Layer(NamedTuple):
     offset: float = 0.0
 
     @property
+    def packed(self) -> bool:
+        return self.weights[0].packed
+
+    @property
+    def packing(self) -> str:
+        return self.weights[0].format.packing
+
+    @property
     def halves(self) -> bool:
+        """Whether one weight holds both the gate and what it multiplies."""
         return self.gated and len(self.weights) == 1
 
-    def tail(self) -> tuple[tuple[object, ...], int]:
-        """The arguments of `linear_epilogue.finish` from `biases` to `residual`, and its BIAS_PARTS."""
+    def epilogue(self) -> dict[str, object]:
+        """The arguments that both kernels hand on to `linear_epilogue.finish`."""
         present = {part: bias for part, bias in enumerate(self.biases) if bias is not None}
         if self.halves and present:
             present = dict(enumerate(present[0].chunk(2, dim=-1)))
-        steps = tuple(0 if bias.dim() == 1 else _row_stride(bias) for bias in present.values())
-        parts = sum(part << 2 * index for index, part in enumerate(present))
-        scales = self.scales * (1 + self.halves)
-        return (tuple(present.values()) or None, steps or None, scales or None, self.gains, self.residual), parts
+        return {
+            "biases": tuple(present.values()) or None,
+            "bias_strides": tuple(0 if bias.dim() == 1 else _row_stride(bias) for bias in present.values()) or None,
+            "scales": self.scales * (1 + self.halves) or None,
+            "gains": self.gains,
+            "residual": self.residual,
+            "BIAS_PARTS": sum(part << 2 * index for index, part in enumerate(present)),
+            "ACTIVATION": self.activation,
+            "GATED": self.gated,
+        }
 
-    def normalise(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        settings = (self.eps, self.groups, self.center, self.factor, self.offset)
-        return norm(x, None, self.norm_weight, self.norm_bias, *settings, dtype=dtype)
+    def normalise(self, x: Tensor) -> Tensor:
+        """The norm as a launch of its own, rounded to the operands' dtype."""
+        return norm(
+            x=x,
+            eps=self.eps,
+            weight=self.norm_weight,
+            bias=self.norm_bias,
+            groups=self.groups,
+            center=self.center,
+            factor=self.factor,
+            offset=self.offset,
+            dtype=self.operand,
+        )
 
 
 def _row_stride(x: Tensor) -> int:
@@ -76,7 +100,7 @@ def _row_stride(x: Tensor) -> int:
 
 
 @functools.cache
-def _packed_tilings(outputs: int, group_width: int, streams: int, rows: int, processors: int) -> tuple[Tiling, ...]:
+def _packed_tilings(*, outputs: int, group_width: int, streams: int, rows: int, processors: int) -> tuple[Tiling, ...]:
     """A thread's 16-byte load unpacks to as many as 32 values, so it has fewer in flight than with plain weights."""
     if rows > 1:
         return tuple(Tiling(32, padded(group_width, SMALLEST_TILE, 128), 4, stages) for stages in (3, 5))
@@ -86,7 +110,7 @@ def _packed_tilings(outputs: int, group_width: int, streams: int, rows: int, pro
 
 
 @functools.cache
-def _vector_tilings(outputs: int, group_width: int, streams: int, item: int, processors: int) -> tuple[Tiling, ...]:
+def _vector_tilings(*, outputs: int, group_width: int, streams: int, item: int, processors: int) -> tuple[Tiling, ...]:
     """For one row. A program has 16 KB of weights in flight, which is eight 16-byte loads in each of 128 threads."""
     lanes = 32 * 16 // item  # the columns that one warp loads at once
     widest = padded(group_width, least=lanes)
@@ -104,7 +128,7 @@ def _vector_tilings(outputs: int, group_width: int, streams: int, item: int, pro
 
 @functools.cache
 def _matrix_tilings(
-    outputs: int, group_width: int, streams: int, item: int, x_item: int, processors: int
+    *, outputs: int, group_width: int, streams: int, item: int, x_item: int, processors: int
 ) -> tuple[Tiling, ...]:
     """For 2 to 16 rows. Up to 16 KB of weights a stage keeps the stages within any card's shared memory.
 
@@ -128,22 +152,31 @@ def _matrix_tilings(
 
 
 def _fused(
-    out: Tensor, x: Tensor, layer: _Layer, tiling: Tiling, ids: Tensor | None = None, experts: int = 1
+    *, out: Tensor, x: Tensor, layer: _Layer, tiling: Tiling, ids: Tensor | None = None, experts: int = 1
 ) -> Tensor:
     rows, width = x.shape[0] * x.shape[1] if ids is None else 1, x.shape[2]
     sizes = tuple(size // experts for size in output_sizes(layer.weights, layer.gated))
     weights = layer.weights * (1 + layer.halves)
-    tables = describe(weights, width, layer.packing, layer.tables * (1 + layer.halves))
     may_overflow = rows > 1 and layer.operand == torch.float16
     before = layer.center or layer.norm_bias is not None or may_overflow
     # 80 registers let six programs share a multiprocessor. Moments, groups, masks and wider tiles need more.
     narrow = width % tiling.inputs == 0 and tiling.inputs * x.element_size() <= 512 * tiling.warps
     light = narrow and not before and layer.groups == 1
-    tail, bias_parts = layer.tail()
     pairs = 1 if ids is None else ids.numel()
     launch(linear_fused, (sum(blocks(size, tiling.outputs) for size in sizes), pairs))(
-        *(out, x, weights, tables, layer.norm_weight, layer.norm_bias, *tail, ids, _row_stride(x)),
-        *(sizes, sum(sizes), rows, layer.groups * blocks(width // layer.groups, tiling.inputs), layer.eps),
+        out=out,
+        x=x,
+        weights=tuple(weight.matrix for weight in weights),
+        tables=tables_of(weights),
+        norm_weight=layer.norm_weight,
+        norm_bias=layer.norm_bias,
+        ids=ids,
+        x_stride=_row_stride(x),
+        sizes=sizes,
+        width=sum(sizes),
+        rows=rows,
+        steps=layer.groups * blocks(width // layer.groups, tiling.inputs),
+        eps=layer.eps,
         GROUPS=layer.groups,
         GROUP_WIDTH=width // layer.groups,
         NORM="none" if layer.norm_weight is None else "before" if before else "after",
@@ -155,16 +188,14 @@ def _fused(
         SECOND_ROW=sizes[0] if layer.halves else 0,
         EXPERTS=experts,
         COPIES=1 if ids is None else pairs // x.shape[1],
-        BIAS_PARTS=bias_parts,
-        ACTIVATION=layer.activation,
-        GATED=layer.gated,
         WHOLE_BLOCKS=all(size % tiling.outputs == 0 for size in sizes),
         BLOCK_ROWS=1 if rows == 1 else FUSED_ROWS,
         BLOCK_OUT=tiling.outputs,
         BLOCK_IN=tiling.inputs,
         STAGES=tiling.stages,
         num_warps=tiling.warps,
-        **register_budget(255 if rows > 1 or tables else 80 if light else 128),
+        **layer.epilogue(),
+        **register_budget(255 if rows > 1 or layer.packed else 80 if light else 128),
     )
     return out
 
@@ -178,19 +209,17 @@ def multiply(x: Tensor, weight: Tensor, dtype: torch.dtype, out: Tensor | None =
     return torch.mm(x.float(), weight.float().T)  # torch has no `out_dtype` on a CPU
 
 
-def _product(flat: Tensor, layer: _Layer, index: int, dtype: torch.dtype) -> Tensor:
-    weight, count = layer.weights[index], len(layer.tables) // len(layer.weights)
-    if not count:
-        return multiply(flat, weight, dtype)
-    tables = describe([weight], flat.shape[1], layer.packing, layer.tables[index * count : (index + 1) * count])
-    return matmul(flat.new_empty((len(flat), len(weight)), dtype=dtype), flat, weight, layer.packing, tables)
+def _product(x: Tensor, *, weight: Weight, dtype: torch.dtype) -> Tensor:
+    if not weight.packed:
+        return multiply(x, weight=weight.matrix, dtype=dtype)
+    return matmul(out=x.new_empty((len(x), weight.outputs), dtype=dtype), x=x, weight=weight)
 
 
 def _unfused(x: Tensor, layer: _Layer) -> Tensor:
     if layer.norm_weight is not None:
-        x = layer.normalise(x, layer.operand)
+        x = layer.normalise(x)
     elif x.dtype != layer.operand:
-        x = join_into(x.new_empty(x.shape, dtype=layer.operand), [x[:, :, None]])  # converts rows of any stride
+        x = join_into(out=x.new_empty(x.shape, dtype=layer.operand), pieces=[x[:, :, None]])  # takes any strides
     flat = x.view(-1, x.shape[2])
     rows = flat.shape[0]
     sizes = output_sizes(layer.weights, layer.gated)
@@ -199,17 +228,22 @@ def _unfused(x: Tensor, layer: _Layer) -> Tensor:
     extras = layer.gated or layer.biases or layer.scales or layer.gains is not None or layer.residual is not None
     bare = layer.activation == "none" and not extras
     if bare and layer.dtype == product and len(sizes) == 1:
-        return _product(flat, layer, 0, product).view(shape)
+        return _product(flat, weight=layer.weights[0], dtype=product).view(shape)
     out = x.new_empty(shape, dtype=layer.dtype)
-    if bare and layer.dtype == layer.operand and not layer.tables:
+    if bare and layer.dtype == layer.operand and not layer.packed:
         for weight, columns in zip(layer.weights, out.view(rows, -1).split(list(sizes), dim=1), strict=True):
-            multiply(flat, weight, layer.operand, columns)
+            multiply(flat, weight=weight.matrix, dtype=layer.operand, out=columns)
         return out
-    products = tuple(_product(flat, layer, index, product) for index in range(len(layer.weights)))
-    tail, bias_parts = layer.tail()
+    products = tuple(_product(flat, weight=weight, dtype=product) for weight in layer.weights)
     launch(linear_epilogue, (rows * sum(blocks(size, _EPILOGUE_BLOCK) for size in sizes),))(
-        *(out, products[0].chunk(2, dim=1) if layer.halves else products, *tail, sizes, sum(sizes), rows),
-        *(bias_parts, layer.activation, layer.gated, layer.halves, _EPILOGUE_BLOCK),
+        out=out,
+        products=products[0].chunk(2, dim=1) if layer.halves else products,
+        sizes=sizes,
+        width=sum(sizes),
+        rows=rows,
+        HALVES=layer.halves,
+        BLOCK=_EPILOGUE_BLOCK,
+        **layer.epilogue(),
     )
     return out
 
@@ -218,16 +252,21 @@ def _run(x: Tensor, layer: _Layer, tiling: Tiling | None) -> Tensor:
     if tiling is None:
         return _unfused(x, layer)
     out = x.new_empty((*x.shape[:2], sum(output_sizes(layer.weights, layer.gated))), dtype=layer.dtype)
-    return _fused(out, x, layer, tiling)
+    return _fused(out=out, x=x, layer=layer, tiling=tiling)
 
 
-def _tilings(layer: _Layer, outputs: int, x: Tensor, rows: int) -> tuple[Tiling, ...]:
-    shape, processors = (outputs, x.shape[-1] // layer.groups, 1 + layer.gated), common.processors(x.device)
-    if layer.tables:
-        return _packed_tilings(*shape, rows, processors)
+def _tilings(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tiling, ...]:
+    sizes = {
+        "outputs": outputs,
+        "group_width": x.shape[-1] // layer.groups,
+        "streams": 1 + layer.gated,
+        "processors": common.processors(x.device),
+    }
+    if layer.packed:
+        return _packed_tilings(**sizes, rows=rows)
     if rows == 1:
-        return _vector_tilings(*shape, layer.operand.itemsize, processors)
-    return _matrix_tilings(*shape, layer.operand.itemsize, x.element_size(), processors)
+        return _vector_tilings(**sizes, item=layer.operand.itemsize)
+    return _matrix_tilings(**sizes, item=layer.operand.itemsize, x_item=x.element_size())
 
 
 def _choose(x: Tensor, layer: _Layer) -> Tiling | None:
@@ -243,55 +282,65 @@ def _choose(x: Tensor, layer: _Layer) -> Tiling | None:
     extras = tuple(extra is not None for extra in (layer.norm_weight, layer.norm_bias, layer.residual))
     form = (layer.packing, layer.groups, layer.center, layer.activation, layer.gated, bool(layer.biases), extras)
     key = ("linear", padded(rows), width, sizes, x.dtype, layer.operand, layer.dtype, form)
-    return tuning.choose(key, (*_tilings(layer, sum(sizes), x, rows), None), x.device, trial)
+    return tuning.choose(key, (*_tilings(layer, outputs=sum(sizes), x=x, rows=rows), None), x.device, trial)
 
 
 def each_by_its_expert(
-    out: Tensor,
-    x: Tensor,
-    ids: Tensor,
-    stack: Tensor,
-    experts: int,
-    packing: str,
-    tables: Sequence[Tensor],
-    activation: str,
-    gated: bool,
+    *, out: Tensor, x: Tensor, ids: Tensor, stack: Weight, experts: int, activation: str = "none", gated: bool = False
 ) -> None:
     """Fill row i of `out` with the ids[i]-th matrix of the stack times x[i // copies]. Both are 2-D. One launch."""
-    layer = _Layer((stack,), packing, tuple(tables), activation, gated, out.dtype, x.dtype if tables else stack.dtype)
-    _fused(out, x[None], layer, _tilings(layer, out.numel(), x, 1)[0], ids, experts)
+    operand = x.dtype if stack.packed else stack.matrix.dtype
+    layer = _Layer(weights=(stack,), activation=activation, gated=gated, dtype=out.dtype, operand=operand)
+    tiling = _tilings(layer, outputs=out.numel(), x=x, rows=1)[0]
+    _fused(out=out, x=x[None], layer=layer, tiling=tiling, ids=ids, experts=experts)
 
 
 def linear(
+    *,
     x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-    groups: int,
-    center: bool,
-    activation: str,
-    gated: bool,
-    residual: Tensor | None,
+    weights: Sequence[Weight],
     dtype: torch.dtype,
-    tables: Sequence[Tensor] = (),
-    packing: str = "plain",
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 0.0,
+    groups: int = 1,
+    center: bool = False,
     factor: float = 1.0,
     offset: float = 0.0,
+    biases: Sequence[Tensor | None] = (),
     scales: Sequence[float] | None = None,
+    activation: str = "none",
+    gated: bool = False,
     gains: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """See `fastdecode.ops.linear.linear`. One launch up to 16 rows, unless tuning found the unfused way faster."""
-    operand = weights[0].dtype
-    if tables:  # a packed weight has no dtype of its own, so the model's is taken from whatever shows it
+    operand = weights[0].matrix.dtype
+    if weights[0].packed:  # codes don't tell the model's dtype, so it is taken to be the narrowest one in the call
         operand = min((x.dtype, dtype, (x if norm_weight is None else norm_weight).dtype), key=lambda d: d.itemsize)
-    tail = (tuple(biases), tuple(map(float, scales or ())), gains, residual)
-    layer = bare = _Layer(tuple(weights), packing, tuple(tables), activation, gated, dtype, operand, *tail)
+    layer = without_norm = _Layer(
+        weights=tuple(weights),
+        activation=activation,
+        gated=gated,
+        dtype=dtype,
+        operand=operand,
+        biases=tuple(biases),
+        scales=tuple(map(float, scales or ())),
+        gains=gains,
+        residual=residual,
+    )
     if norm_weight is not None:
-        layer = bare._replace(norm_weight=norm_weight, norm_bias=norm_bias, eps=eps, groups=groups, center=center)
-        layer = layer._replace(factor=factor, offset=offset)
+        layer = without_norm._replace(
+            norm_weight=norm_weight,
+            norm_bias=norm_bias,
+            eps=eps,
+            groups=groups,
+            center=center,
+            factor=factor,
+            offset=offset,
+        )
     with torch.cuda.device_of(x):
-        if tables and layer.groups > 1 and x.shape[2] // groups % SMALLEST_TILE:  # a tile would split a group of codes
-            x, layer = layer.normalise(x, operand), bare
+        # A tile starts at each group of the norm, and must not start within a group of codes.
+        if layer.packed and layer.groups > 1 and x.shape[2] // groups % SMALLEST_TILE:
+            x, layer = layer.normalise(x), without_norm
         return _run(x, layer, _choose(x, layer))

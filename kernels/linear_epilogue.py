@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fastdecode.kernels.common import as_mask, load_wide, pick, silu
+from fastdecode.quantization.weight import Weight
 
 
-def output_sizes(weights: Sequence[Tensor], gated: bool) -> tuple[int, ...]:
+def output_sizes(weights: Sequence[Weight], gated: bool) -> tuple[int, ...]:
     """The widths of the parts that are concatenated into the result."""
-    sizes = tuple(weight.shape[0] for weight in weights)
+    sizes = tuple(weight.outputs for weight in weights)
     return (sum(sizes) // 2,) if gated else sizes
 
 
@@ -129,21 +129,21 @@ def linear_epilogue(
     if GATED:
         multiplier = load_wide(products[1] + start + columns, inside)
     y = finish(
-        y,
-        multiplier,
-        biases,
-        bias_strides,
-        scales,
-        gains,
-        residual,
-        part,
-        row,
-        columns,
-        offset,
-        width,
-        inside,
-        BIAS_PARTS,
-        ACTIVATION,
-        GATED,
+        y=y,
+        multiplier=multiplier,
+        biases=biases,
+        bias_strides=bias_strides,
+        scales=scales,
+        gains=gains,
+        residual=residual,
+        part=part,
+        row=row,
+        columns=columns,
+        offset=offset,
+        width=width,
+        inside=inside,
+        BIAS_PARTS=BIAS_PARTS,
+        ACTIVATION=ACTIVATION,
+        GATED=GATED,
     )
     tl.store(out + row * width + offset + columns, y, inside)

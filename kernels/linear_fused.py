@@ -108,7 +108,9 @@ def linear_fused(
     earlier_multiplier = zeros
     squares = tl.zeros((BLOCK_ROWS, BLOCK_IN // 8), tl.float32)
     if NORM == "before":
-        mean, scale = moments(x, None, present, eps, GROUP_WIDTH, CENTER, MOMENTS_BLOCK)
+        mean, scale = moments(
+            x, gate=None, present=present, eps=eps, WIDTH=GROUP_WIDTH, CENTER=CENTER, BLOCK=MOMENTS_BLOCK
+        )
 
     # One loop over the tiles of all groups, so that its pipeline of loads is filled only once. Its bound is
     # an argument because the assembler spills registers when it unrolls a loop of known length.
@@ -121,7 +123,15 @@ def linear_fused(
         if NORM == "before":
             if GROUPS > 1:  # noqa: SIM102 (decided when compiling, unlike the inner test)
                 if (step > 0) & (step % TILES == 0):
-                    mean, scale = moments(x + first, None, present, eps, GROUP_WIDTH, CENTER, MOMENTS_BLOCK)
+                    mean, scale = moments(
+                        x + first,
+                        gate=None,
+                        present=present,
+                        eps=eps,
+                        WIDTH=GROUP_WIDTH,
+                        CENTER=CENTER,
+                        BLOCK=MOMENTS_BLOCK,
+                    )
             inputs = (inputs.to(tl.float32) - mean) * scale * norm_scales(norm_weight + columns, inside, FACTOR, OFFSET)
             if norm_bias is not None:
                 inputs += load_wide(norm_bias + columns, inside)
@@ -134,14 +144,34 @@ def linear_fused(
         if PACKING == "plain":
             tile = tl.load(weight + own * WIDTH + columns, owned & inside, 0.0, eviction_policy=EVICTION)
         else:
-            tile = load_tile(weight, tables, part, own, owned, start, WIDTH, PACKING, BLOCK_IN)
+            tile = load_tile(
+                weight,
+                tables,
+                part=part,
+                rows=own,
+                owned=owned,
+                start=start,
+                WIDTH=WIDTH,
+                PACKING=PACKING,
+                COLUMNS=BLOCK_IN,
+            )
         y = _accumulate(y, inputs, tile, OPERAND)
         if GATED:
             if PACKING == "plain":
                 pointers = weights[1] + (own + SECOND_ROW) * WIDTH + columns
                 tile = tl.load(pointers, owned & inside, 0.0, eviction_policy=EVICTION)
             else:
-                tile = load_tile(weights[1], tables, part + 1, own + SECOND_ROW, owned, start, WIDTH, PACKING, BLOCK_IN)
+                tile = load_tile(
+                    weights[1],
+                    tables,
+                    part=part + 1,
+                    rows=own + SECOND_ROW,
+                    owned=owned,
+                    start=start,
+                    WIDTH=WIDTH,
+                    PACKING=PACKING,
+                    COLUMNS=BLOCK_IN,
+                )
             multiplier = _accumulate(multiplier, inputs, tile, OPERAND)
         if NORM == "after" and GROUPS > 1:  # noqa: SIM102
             if step % TILES == TILES - 1:
@@ -164,21 +194,21 @@ def linear_fused(
         multiplier *= scale
     kept = present & (outputs[None, :] < size)
     y = finish(
-        y,
-        multiplier,
-        biases,
-        bias_strides,
-        scales,
-        gains,
-        residual,
-        part,
-        row,
-        outputs[None, :],
-        offset,
-        width,
-        kept,
-        BIAS_PARTS,
-        ACTIVATION,
-        GATED,
+        y=y,
+        multiplier=multiplier,
+        biases=biases,
+        bias_strides=bias_strides,
+        scales=scales,
+        gains=gains,
+        residual=residual,
+        part=part,
+        row=row,
+        columns=outputs[None, :],
+        offset=offset,
+        width=width,
+        inside=kept,
+        BIAS_PARTS=BIAS_PARTS,
+        ACTIVATION=ACTIVATION,
+        GATED=GATED,
     )
     tl.store(out + row * width + offset + outputs[None, :], y, kept)

@@ -8,7 +8,8 @@ from torch import Tensor
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import activate
-from fastdecode.kernels.packing import SMALLEST_TILE, load_tile
+from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, tables_of
+from fastdecode.quantization.weight import Weight
 
 
 @triton.jit
@@ -26,7 +27,18 @@ def _tile(
         columns = start + tl.arange(0, COLUMNS)[None, :]
         tile = tl.load(weights + rows * WIDTH + columns, owned & ((columns < WIDTH) | (WIDTH % COLUMNS == 0)), 0.0)
     else:
-        tile = load_tile(weights, tables, tl.full((), 0, tl.int32), rows, owned, start, WIDTH, PACKING, COLUMNS)
+        part = tl.full((), 0, tl.int32)
+        tile = load_tile(
+            weights,
+            tables,
+            part=part,
+            rows=rows,
+            owned=owned,
+            start=start,
+            WIDTH=WIDTH,
+            PACKING=PACKING,
+            COLUMNS=COLUMNS,
+        )
     return tl.trans(tile)
 
 
@@ -78,13 +90,25 @@ def matmul_tiles(
         y = tl.zeros((BLOCK_TOKENS, BLOCK_OUT), tl.float32)
         multiplier = y
         for step in range(steps):
-            columns = step * BLOCK_IN + tl.arange(0, BLOCK_IN)[None, :]
+            start = step * BLOCK_IN
+            columns = start + tl.arange(0, BLOCK_IN)[None, :]
             inside = (columns < WIDTH) | (WIDTH % BLOCK_IN == 0)
             inputs = tl.load(x + place // COPIES * x_stride + columns, present & inside, 0.0)
-            tile = _tile(weights, tables, rows, owned, step * BLOCK_IN, WIDTH, PACKING, BLOCK_IN)
+            tile = _tile(
+                weights, tables, rows=rows, owned=owned, start=start, WIDTH=WIDTH, PACKING=PACKING, COLUMNS=BLOCK_IN
+            )
             y = tl.dot(inputs, tile.to(inputs.dtype), y, input_precision="ieee")
             if GATED:
-                tile = _tile(weights, tables, rows + SIZE, owned, step * BLOCK_IN, WIDTH, PACKING, BLOCK_IN)
+                tile = _tile(
+                    weights,
+                    tables,
+                    rows=rows + SIZE,
+                    owned=owned,
+                    start=start,
+                    WIDTH=WIDTH,
+                    PACKING=PACKING,
+                    COLUMNS=BLOCK_IN,
+                )
                 multiplier = tl.dot(inputs, tile.to(inputs.dtype), multiplier, input_precision="ieee")
         y = activate(y, ACTIVATION)
         if GATED:
@@ -93,11 +117,10 @@ def matmul_tiles(
 
 
 def matmul(
+    *,
     out: Tensor,
     x: Tensor,
-    weight: Tensor,
-    packing: str,
-    tables: tuple | None,
+    weight: Weight,
     segments: tuple[Tensor, Tensor] | None = None,
     activation: str = "none",
     gated: bool = False,
@@ -110,11 +133,27 @@ def matmul(
     elif ends is not None:
         block_tokens, block_out = padded(2 * tokens // len(ends), SMALLEST_DOT, 64), 64
     else:  # codes that are looked up in a table need an address each, which leaves fewer registers for sums
-        block_tokens, block_out = 64 if packing in ("table4", "nested4") else 128, 64
+        block_tokens, block_out = 64 if weight.format.looks_up_codes else 128, 64
     count = blocks(tokens, block_tokens) if ends is None else len(ends)
     launch(matmul_tiles, (count * blocks(size, block_out),))(
-        *(out, x, weight, tables, places, ends, x.stride(0), tokens, blocks(width, SMALLEST_TILE)),
-        *(size, width, tokens // len(x), packing, activation, gated, block_tokens, block_out, SMALLEST_TILE),
+        out=out,
+        x=x,
+        weights=weight.matrix,
+        tables=tables_of([weight]),
+        places=places,
+        ends=ends,
+        x_stride=x.stride(0),
+        tokens=tokens,
+        steps=blocks(width, SMALLEST_TILE),
+        SIZE=size,
+        WIDTH=width,
+        COPIES=tokens // len(x),
+        PACKING=weight.format.packing,
+        ACTIVATION=activation,
+        GATED=gated,
+        BLOCK_TOKENS=block_tokens,
+        BLOCK_OUT=block_out,
+        BLOCK_IN=SMALLEST_TILE,
         num_stages=3,
         **register_budget(255),
     )

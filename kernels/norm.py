@@ -85,9 +85,9 @@ def norm_rows(
         gate += row * gate_strides[0] + token * gate_strides[1] + first
     whole = tl.full((1, 1), True, tl.int1)
     if GATE_LAST:
-        mean, scale = moments(x, None, whole, eps, WIDTH, CENTER, BLOCK)
+        mean, scale = moments(x, gate=None, present=whole, eps=eps, WIDTH=WIDTH, CENTER=CENTER, BLOCK=BLOCK)
     else:
-        mean, scale = moments(x, gate, whole, eps, WIDTH, CENTER, BLOCK)
+        mean, scale = moments(x, gate=gate, present=whole, eps=eps, WIDTH=WIDTH, CENTER=CENTER, BLOCK=BLOCK)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         inside = columns < WIDTH
@@ -107,15 +107,16 @@ def norm_rows(
 
 
 def norm(
+    *,
     x: Tensor,
-    gate: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
     eps: float,
-    groups: int,
-    center: bool,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    center: bool = False,
     factor: float = 1.0,
     offset: float = 0.0,
+    gate: Tensor | None = None,
     gate_last: bool = False,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
@@ -127,8 +128,24 @@ def norm(
     shared = weight is not None and len(weight) < width
     with torch.cuda.device_of(x):
         launch(norm_rows, (batch * tokens * groups,))(
-            *(out, x, gate, weight, bias, residual, strides(x, 2), strides(gate, 2), tokens, eps),
-            *(groups, width // groups, center, factor, offset, shared, gate_last and gate is not None, block),
+            out=out,
+            x=x,
+            gate=gate,
+            weight=weight,
+            bias=bias,
+            residual=residual,
+            x_strides=strides(x, 2),
+            gate_strides=strides(gate, 2),
+            tokens=tokens,
+            eps=eps,
+            GROUPS=groups,
+            WIDTH=width // groups,
+            CENTER=center,
+            FACTOR=factor,
+            OFFSET=offset,
+            SHARED_WEIGHT=shared,
+            GATE_LAST=gate_last and gate is not None,
+            BLOCK=block,
             num_warps=padded(block // 256, most=8),
         )
     return out

@@ -1,31 +1,25 @@
-"""Reads a tile of a weight in any of the packings of `fastdecode.ops.packing`."""
+"""Reads a tile of a weight in any of the packings of `fastdecode.quantization.weight.PACKINGS`."""
 
 from collections.abc import Sequence
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fastdecode.kernels.common import pick
+from fastdecode.quantization.weight import PACKED_COLUMNS, Weight
 
-SMALLEST_TILE = 64  # columns of a packed weight
+SMALLEST_TILE = PACKED_COLUMNS
 
 
-def describe(weights: Sequence[Tensor], width: int, packing: str, tables: Sequence[Tensor]) -> tuple | None:
-    """The `tables` of `load_tile`: each kind of table for all weights, then log2 of each weight's block size."""
-    if not tables:
-        return None
-    count = len(tables) // len(weights)
-    kinds = tuple(tuple(tables[kind::count]) for kind in range(count))
-    if packing in ("int8", "int4"):
-        return kinds
-    blocks = (len(weight) * width // len(scales) for weight, scales in zip(weights, kinds[0], strict=True))
-    return (*kinds, tuple(block.bit_length() - 1 for block in blocks))
+def tables_of(weights: Sequence[Weight]) -> tuple | None:
+    """The `tables` of `load_tile`: tables[i][j] is the i-th table of weight j. The format's scalars come last."""
+    each = [(*weight.tables, *weight.format.triton_scalars()) for weight in weights]
+    return tuple(zip(*each, strict=True)) or None
 
 
 @triton.jit
 def _as_float(codes: tl.tensor) -> tl.tensor:
-    """By way of 2²³ + code, since the conversion instruction runs at an eighth of the rate."""
+    """Converts by building the bits of 2²³ + code, since the conversion instruction runs at an eighth of the rate."""
     return (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
 
 
@@ -33,6 +27,7 @@ def _as_float(codes: tl.tensor) -> tl.tensor:
 def _block_scales(
     tables: tl.tuple, part: tl.tensor, elements: tl.tensor, mask: tl.tensor, NESTED: tl.constexpr
 ) -> tl.tensor:
+    """The scales of the blocks that hold `elements`, as `fastdecode.quantization.table` describes them."""
     blocks = elements >> pick(tables[len(tables) - 1], part)
     scales = tl.load(pick(tables[0], part) + blocks, mask, 0)
     if NESTED:
@@ -62,7 +57,7 @@ def load_tile(
     BYTES: tl.constexpr = 64 if PACKING == "int8" else 16
     GROUPS: tl.constexpr = (WIDTH + 63) // 64 * 64 // GROUP
     group = start // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :, None]
-    # Even if COLUMNS divides the width: tiles start afresh with each group of a norm, so the last can overhang.
+    # Tiles start afresh with each group of a norm, so the last can overhang even if COLUMNS divides the width.
     mask = owned[:, :, None] & (group < GROUPS)
     index = rows[:, :, None] * GROUPS + group
     codes = tl.load(weight + index * BYTES + tl.arange(0, BYTES)[None, None, :], mask, 0)
@@ -73,5 +68,5 @@ def load_tile(
         values = _as_float(codes) * tl.load(pairs, mask, 0.0).to(tl.float32) + tl.load(pairs + 1, mask, 0.0)
     else:
         values = tl.load(pick(tables[1], part) + tl.interleave(codes >> 4, codes & 15).to(tl.int32))
-        values *= _block_scales(tables, part, index * GROUP, mask, PACKING == "nested4")
+        values *= _block_scales(tables, part=part, elements=index * GROUP, mask=mask, NESTED=PACKING == "nested4")
     return tl.reshape(values, (rows.shape[0], COLUMNS))

@@ -60,21 +60,22 @@ def route_tokens(
             totals = tl.where(group == _first_best(totals, group), float("-inf"), totals)
         ranks = tl.where(totals == float("-inf"), ranks, _LOWEST)
 
-    slot = tl.arange(0, BLOCK_CHOICES)
+    place = tl.arange(0, BLOCK_CHOICES)
     chosen = tl.zeros((BLOCK_CHOICES,), tl.int32)
     kept = tl.zeros((BLOCK_CHOICES,), tl.float32)
     for choice in range(CHOICES):
         winner = _first_best(tl.where(exists, ranks, float("-inf")), expert)
-        chosen = tl.where(slot == choice, winner, chosen)
-        kept = tl.where(slot == choice, tl.sum(tl.where(expert == winner, scores, 0.0)), kept)
+        chosen = tl.where(place == choice, winner, chosen)
+        kept = tl.where(place == choice, tl.sum(tl.where(expert == winner, scores, 0.0)), kept)
         ranks = tl.where(expert == winner, float("-inf"), ranks)
     if NORMALISE:
         kept /= tl.sum(kept) + 1e-20
-    tl.store(ids + token * CHOICES + slot, chosen, slot < CHOICES)
-    tl.store(shares + token * CHOICES + slot, kept * scale + nan_or_zero, slot < CHOICES)
+    tl.store(ids + token * CHOICES + place, chosen, place < CHOICES)
+    tl.store(shares + token * CHOICES + place, kept * scale + nan_or_zero, place < CHOICES)
 
 
 def route(
+    *,
     logits: Tensor,
     bias: Tensor | None,
     choices: int,
@@ -89,8 +90,20 @@ def route(
     ids, shares = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
     with torch.cuda.device_of(logits):
         launch(route_tokens, (shape[0] * shape[1],))(
-            *(ids, shares, logits, bias, float(scale), choices, softmax, normalise, groups, kept_groups, size),
-            *(padded(groups), padded(size), padded(choices)),
+            ids=ids,
+            shares=shares,
+            logits=logits,
+            bias=bias,
+            scale=float(scale),
+            CHOICES=choices,
+            SOFTMAX=softmax,
+            NORMALISE=normalise,
+            GROUPS=groups,
+            KEPT_GROUPS=kept_groups,
+            SIZE=size,
+            BLOCK_GROUPS=padded(groups),
+            BLOCK_SIZE=padded(size),
+            BLOCK_CHOICES=padded(choices),
             num_warps=padded(logits.shape[2] // 512, most=4),
         )
     return ids, shares

@@ -162,7 +162,7 @@ class _Called(torch.nn.Linear):
 
 def _with_foreign_head(decoder: Decoder) -> Decoder:
     module = _Called(decoder.width, decoder.head.outputs, False, "meta")
-    module.weight = torch.nn.Parameter(decoder.head.weight, requires_grad=False)  # type: ignore[union-attr]
+    module.weight = torch.nn.Parameter(decoder.head.weight.matrix, requires_grad=False)  # type: ignore[union-attr]
     return replace(decoder, head=Foreign(module, decoder.head.outputs))
 
 

@@ -11,7 +11,8 @@ from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Router
 from fastdecode.blocks.projection import Plain
 from fastdecode.measure.shapes import SHAPES, skeleton
-from fastdecode.ops.packing import GROUP_COLUMNS, NESTED_BLOCKS, padded_width
+from fastdecode.quantization import affine
+from fastdecode.quantization.formats import FORMATS
 
 OWN = ("smollm2-135m", "hybrid-250m", "mistral-135m", "hybrid-moe-500m")
 PUBLISHED = [shape for shape in SHAPES if shape not in OWN]
@@ -45,20 +46,22 @@ def toy(shape: str) -> dict[str, Any]:
     return settings | {name: size for name, size in _TOY_WHERE_PRESENT.items() if settings.get(name)}
 
 
-def _packed(plain: Plain, packing: str) -> Plain:
-    rows, width = len(plain.weight), padded_width(plain.weight.shape[1])
-    if packing in GROUP_COLUMNS:
-        tables = [torch.empty(rows, width // GROUP_COLUMNS[packing], 2, dtype=torch.float16)]
-    else:
-        blocks, nested = rows * width // 64, packing == "nested4"
-        tables = [torch.empty(blocks, dtype=torch.uint8 if nested else torch.float32), torch.empty(16)]
-        tables += [torch.empty(-(-blocks // NESTED_BLOCKS)), torch.empty(256), torch.empty(1)] * nested
-    codes = torch.empty(rows, width // (1 if packing == "int8" else 2), dtype=torch.uint8)
-    return dataclasses.replace(plain, weight=codes, packing=packing, tables=tuple(tables))
+def _packed(decoder: Decoder, name: str) -> Decoder:
+    """Routers stay plain, and so do weights whose shape the format can't hold."""
+    chosen = FORMATS[name]
+
+    def pack(part: Plain | Router) -> Plain | Router:
+        if isinstance(part, Router) or chosen.why_unfit(part.weight.shape):
+            return part
+        return dataclasses.replace(part, weight=chosen.empty(part.weight.shape))
+
+    packed: Decoder = mapped(decoder, (Plain, Router), pack)
+    # Only our own quantiser packs the embedding and the head.
+    return packed if name in affine.BY_NAME else dataclasses.replace(decoder, layers=packed.layers)
 
 
 def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str, packing: str = "plain") -> Decoder:
-    """A decoder whose weights are never written, so a CPU lends it no pages. Under a fake mode they are fake."""
+    """A decoder whose weights are never written, so they take up no memory. Under a fake mode they are fake."""
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         model = skeleton(settings, dtype).to_empty(device="cpu")
         model.tie_weights()
@@ -66,10 +69,7 @@ def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str,
             buffer.fill_(2.0 if name.endswith("embed_scale") else 0.0)
         decoder = families.read(model)
         if packing != "plain":
-            packed = mapped(
-                decoder, (Plain, Router), lambda part: _packed(part, packing) if isinstance(part, Plain) else part
-            )
-            decoder = packed if packing in GROUP_COLUMNS else dataclasses.replace(decoder, layers=packed.layers)
+            decoder = _packed(decoder, packing)
 
     def allocate(like: Tensor) -> Tensor:
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)

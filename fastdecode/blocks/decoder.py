@@ -75,7 +75,7 @@ class Decoder:
             return table.module(ids.clamp(0, table.outputs - 1)).float().contiguous()
 
         if isinstance(table, Plain):
-            rows = embed(ids, table.weight, now.backend, table.packing, table.tables, self.width)
+            rows = embed(ids=ids, weight=table.weight, backend=now.backend)
         else:
             rows = in_python(look_up, [ids], (*ids.shape, self.width))
         return scale(rows, table.scale, 0.0, now.backend)

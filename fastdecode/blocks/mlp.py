@@ -19,4 +19,4 @@ class Mlp(Block):
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
         inner = project(x, self.up, now, norm=self.norm, activation=self.activation, gated=self.gated)
-        return add_back(inner, self.down, self.last_norm, residual, now)
+        return add_back(inner, out=self.down, norm=self.last_norm, residual=residual, now=now)

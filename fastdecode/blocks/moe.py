@@ -1,4 +1,4 @@
-"""A mixture of experts. The choice is made, and stays, on the device."""
+"""A mixture of experts. They are chosen on the device, and the host never reads the choice."""
 
 from dataclasses import dataclass
 
@@ -27,9 +27,17 @@ class Router:
     kept_groups: int = 1
 
     def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Tensor]:
-        logits = project(x, [self.logits], now, dtype=torch.float32)
-        form = (self.softmax, self.groups, self.kept_groups, self.normalise, self.scale)
-        return route(logits, self.bias, self.choices, *form, now.backend)
+        return route(
+            logits=project(x, [self.logits], now, dtype=torch.float32),
+            bias=self.bias,
+            choices=self.choices,
+            softmax=self.softmax,
+            groups=self.groups,
+            kept_groups=self.kept_groups,
+            normalise=self.normalise,
+            scale=self.scale,
+            backend=now.backend,
+        )
 
 
 @dataclass(frozen=True)
@@ -50,14 +58,26 @@ class Moe(Block):
             residual = self.shared(x, residual, state, now)
         if self.shared is not None and self.shared_gate is not None:
             logit = project(normed, [self.shared_gate], now)
-            residual = gate(self.shared(x, None, state, now)[:, :, None], logit[:, :, None], residual, now.backend)
+            shared = self.shared(x, None, state, now)
+            residual = gate(x=shared[:, :, None], by=logit[:, :, None], residual=residual, backend=now.backend)
         ids, shares = self.router(normed, now)
+        if self.latent is None:
+            inputs = cast(normed, dtype=now.dtype, backend=now.backend)
+        else:
+            inputs = project(normed, self.latent[:1], now)
         y = experts(
-            cast(normed, now.dtype, now.backend) if self.latent is None else project(normed, self.latent[:1], now),
-            *(ids, shares, self.up.weight, self.down.weight, self.router.logits.outputs, self.activation, self.gated),
-            residual if self.latent is None else None,
-            *(now.backend, [*self.up.tables, *self.down.tables], self.up.packing, now.coarse),
+            x=inputs,
+            ids=ids,
+            shares=shares,
+            up=self.up.weight,
+            down=self.down.weight,
+            count=self.router.logits.outputs,
+            activation=self.activation,
+            gated=self.gated,
+            residual=residual if self.latent is None else None,
+            coarse=now.coarse,
+            backend=now.backend,
         )
         if self.latent is None:
             return y
-        return project(cast(y, now.dtype, now.backend), self.latent[1:], now, residual=residual)
+        return project(cast(y, dtype=now.dtype, backend=now.backend), self.latent[1:], now, residual=residual)

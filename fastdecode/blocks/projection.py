@@ -10,6 +10,7 @@ from fastdecode.blocks.base import Pass
 from fastdecode.native.tape import in_python
 from fastdecode.ops.linear import MAX_WEIGHTS, finish, linear
 from fastdecode.ops.norm import norm as norm_op
+from fastdecode.quantization.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -24,33 +25,43 @@ class Norm:
 
     def __call__(self, x: Tensor, now: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
         """norm(x)·silu(gate) + residual."""
-        settings = (self.weight, self.bias, self.eps, self.groups, self.center)
-        return norm_op(x, gate, *settings, now.backend, self.factor, self.offset, True, residual)
+        return norm_op(
+            x=x,
+            eps=self.eps,
+            weight=self.weight,
+            bias=self.bias,
+            groups=self.groups,
+            center=self.center,
+            factor=self.factor,
+            offset=self.offset,
+            gate=gate,
+            gate_last=True,
+            residual=residual,
+            backend=now.backend,
+        )
 
 
 @dataclass(frozen=True)
 class Adapter:
     """Adds scale·up @ down @ x to a projection."""
 
-    down: Tensor
-    up: Tensor
+    down: Weight
+    up: Weight
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Plain:
-    """A weight that our kernels read where it lies, as `ops.packing` describes it."""
+    """A linear layer whose weight, in any format, our kernels read in place."""
 
-    weight: Tensor
+    weight: Weight
     bias: Tensor | None = None
-    packing: str = "plain"
-    tables: tuple[Tensor, ...] = ()
     adapters: tuple[Adapter, ...] = ()
     scale: float = 1.0  # of the result
 
     @property
     def outputs(self) -> int:
-        return self.weight.shape[0]
+        return self.weight.outputs
 
 
 @dataclass(frozen=True)
@@ -68,11 +79,11 @@ Projection = Plain | Foreign
 
 def _fusable(projections: Sequence[Projection]) -> list[Plain] | None:
     plain = [part for part in projections if isinstance(part, Plain)]
-    alike = all(part.weight.dtype == plain[0].weight.dtype and part.packing == plain[0].packing for part in plain)
+    alike = all(part.weight.is_like(plain[0].weight) for part in plain)
     return plain if alike and len(plain) == len(projections) else None
 
 
-def _biases(x: Tensor, projections: Sequence[Projection], norm: Norm | None, now: Pass) -> list[Tensor | None]:
+def _biases(x: Tensor, projections: Sequence[Projection], now: Pass, *, norm: Norm | None) -> list[Tensor | None]:
     """Each projection's bias, with the results of its adapters added, token by token."""
     biases = [part.bias if isinstance(part, Plain) else None for part in projections]
     owned = [(index, adapter) for index, part in enumerate(projections) for adapter in part.adapters]
@@ -81,7 +92,7 @@ def _biases(x: Tensor, projections: Sequence[Projection], norm: Norm | None, now
         downs = [Plain(adapter.down, scale=adapter.scale) for _, adapter in group]
         narrow = project(x, downs, now, norm=norm, dtype=torch.float32).split([part.outputs for part in downs], 2)
         for (index, adapter), low in zip(group, narrow, strict=True):
-            biases[index] = project(low, [Plain(adapter.up, biases[index])], now, dtype=torch.float32)
+            biases[index] = project(low, [Plain(adapter.up, bias=biases[index])], now, dtype=torch.float32)
     return biases
 
 
@@ -97,39 +108,45 @@ def project(
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`ops.linear`, in one launch where the projections are plain weights."""
+    """`ops.linear`, in one launch if the kernels can read all the weights together."""
     result = dtype or (now.dtype if residual is None else residual.dtype)
     plain = _fusable(projections)
     if norm is not None and (plain is None or norm.weight is None):
         x, norm = norm(x, now), None
-    biases = _biases(x, projections, norm, now)
+    biases = _biases(x, projections, now, norm=norm)
     if plain is not None:
-        before = norm or Norm(None, 0.0)
+        before = norm or Norm(weight=None, eps=0.0)
         return linear(
-            x,
-            [part.weight for part in plain],
-            biases if any(bias is not None for bias in biases) else [],
-            *(before.weight, before.bias, before.eps, before.groups, before.center),
-            *(activation, gated, residual, result, now.backend),
-            [table for part in plain for table in part.tables],
-            *(plain[0].packing, before.factor, before.offset),
-            [part.scale for part in plain] if any(part.scale != 1 for part in plain) else None,
-            gains,
-            now.coarse,
+            x=x,
+            weights=[part.weight for part in plain],
+            dtype=result,
+            norm_weight=before.weight,
+            norm_bias=before.bias,
+            eps=before.eps,
+            groups=before.groups,
+            center=before.center,
+            factor=before.factor,
+            offset=before.offset,
+            biases=biases if any(bias is not None for bias in biases) else [],
+            scales=[part.scale for part in plain] if any(part.scale != 1 for part in plain) else None,
+            activation=activation,
+            gated=gated,
+            gains=gains,
+            residual=residual,
+            coarse=now.coarse,
+            backend=now.backend,
         )
 
     def one(x: Tensor, part: Projection, bias: Tensor | None) -> Tensor:
         if isinstance(part, Plain):
-            return project(
-                x, [Plain(part.weight, bias, part.packing, part.tables, scale=part.scale)], now, dtype=result
-            )
-        y = part.module(x.to(now.model_dtype, copy=True)).to(result, copy=True)  # a hook may keep both
+            return project(x, [Plain(part.weight, bias=bias, scale=part.scale)], now, dtype=result)
+        y = part.module(x.to(now.model_dtype, copy=True)).to(result, copy=True)  # copies: a hook may keep either
         y = y if bias is None else y + bias
         return y if part.scale == 1 else y * part.scale
 
     def one_by_one(x: Tensor) -> Tensor:
         parts = [one(x, part, bias) for part, bias in zip(projections, biases, strict=True)]
-        return finish(parts, activation, gated, residual, gains).to(result).contiguous()
+        return finish(parts, activation=activation, gated=gated, gains=gains, residual=residual).to(result).contiguous()
 
     outputs = sum([part.outputs for part in projections]) // (1 + gated)
     return in_python(one_by_one, [x], (*x.shape[:2], outputs))

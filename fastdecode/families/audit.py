@@ -20,6 +20,7 @@ from fastdecode.families.parts.weights import readable
 from fastdecode.families.registries import read_registries
 from fastdecode.ops.checks import FLOATS
 from fastdecode.quantization.tensor import PackedTensor
+from fastdecode.quantization.weight import Weight
 
 _OF_THE_TOP = ("forward", *ATTRIBUTES)  # how the top module is called is for `check_entry` to judge
 _OF_A_RECURRENCE = (*FORWARD, "step")
@@ -126,7 +127,8 @@ def audit(model: Any, decoder: Decoder, own: bool) -> None:
         raise Obstacle("config.is_causal is False")
 
     weights = decoder.weights()
-    if odd := next((weight.dtype for weight in weights if weight.dtype not in (*FLOATS, torch.uint8)), None):
+    packed = {id(each) for part in decoder.parts() if isinstance(part, Weight) and part.packed for each in part.tensors}
+    if odd := next((each.dtype for each in weights if each.dtype not in FLOATS and id(each) not in packed), None):
         raise Obstacle(f"some weights are {odd}, and the kernels take float32, bfloat16 and float16")
     if not all(map(_is_backed, weights)):
         raise Obstacle("the storage of a weight was freed or shrunk")

@@ -34,8 +34,11 @@ def _layer(layer: Any) -> Layer:
 def read(model: Any) -> Decoder:
     body = model.model
     return parts.decoder(
-        *(body.embed_tokens, map(_layer, body.layers), body.final_layernorm, model.lm_head),
-        parts.rotary(body.rotary_emb),
+        embed=body.embed_tokens,
+        layers=map(_layer, body.layers),
+        last_norm=body.final_layernorm,
+        head=model.lm_head,
+        positions=parts.rotary(body.rotary_emb),
         embedding_scale=body.embedding_multiplier,
         logit_scale=body.lm_head_multiplier,
     )

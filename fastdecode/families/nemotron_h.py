@@ -24,7 +24,9 @@ def _moe(before: Any, module: Any) -> Block:
     if isinstance(module.experts, nn.ModuleList):
         raise Unsupported("fastdecode does not support experts that are separate modules, only stacked weights")
     moe = parts.moe(
-        *(before, router, module.experts),
+        before=before,
+        router=router,
+        experts=module.experts,
         choices=router.top_k,
         softmax=False,
         normalise=router.norm_topk_prob,

@@ -13,10 +13,10 @@ from fastdecode.families import parts
 
 def _adapted(base: Projection, pair: Any) -> Projection:
     down, up = map(parts.projection, pair)
-    if not all(isinstance(part, Plain) and part.packing == "plain" and not part.adapters for part in (down, up)):
+    if not all(isinstance(part, Plain) and not part.weight.packed and not part.adapters for part in (down, up)):
         raise Obstacle("one of Zamba2's own adapters is quantised, hooked or wrapped")
     assert isinstance(down, Plain) and isinstance(up, Plain)
-    return replace(base, adapters=(*base.adapters, Adapter(down.weight, up.weight)))
+    return replace(base, adapters=(*base.adapters, Adapter(down=down.weight, up=up.weight)))
 
 
 def _lists(shared: Any) -> list[Any]:

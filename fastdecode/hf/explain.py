@@ -12,8 +12,6 @@ from fastdecode.errors import Obstacle
 from fastdecode.hf.runtime import Runtime
 from fastdecode.native import library
 
-_PACKINGS = {"table4": "bitsandbytes 4-bit", "nested4": "bitsandbytes 4-bit with nested scales"}
-
 
 @dataclass(frozen=True)
 class Step:
@@ -63,7 +61,7 @@ def _missing() -> list[str]:
 
 def _projections(decoder: Decoder) -> list[tuple[str, str]]:
     plain = [part for part in decoder.parts() if isinstance(part, Plain)]
-    read = Counter(_PACKINGS.get(part.packing, part.packing) for part in plain if part.packing != "plain")
+    read = Counter(part.weight.format.title for part in plain if part.weight.packed)
     read.update("adapter" for part in plain for _ in part.adapters)
     called = Counter(map(_name, decoder.foreign_modules()))
     kinds = (("in our kernels", read), ("called as modules", called))

@@ -51,11 +51,11 @@ def _plan(decoder: Decoder, packing: str) -> dict[int, str]:
         raise ValueError(
             f"fastdecode: can't quantise a model with a {name} that is hooked, wrapped or already quantised"
         )
-    plan = {part.weight.data_ptr(): packing for part in parts if isinstance(part, Plain)}
-    if any(isinstance(part, Plain) and part.packing != "plain" for part in parts):
+    plan = {part.weight.matrix.data_ptr(): packing for part in parts if isinstance(part, Plain)}
+    if any(isinstance(part, Plain) and part.weight.packed for part in parts):
         raise ValueError("fastdecode: this model is already quantised. Load it again to quantise it another way.")
-    plan |= {part.weight.data_ptr(): "int8" for part in finer if isinstance(part, Plain)}
-    kept = {part.weight.data_ptr() for part in spared if isinstance(part, Plain)}
+    plan |= {part.weight.matrix.data_ptr(): "int8" for part in finer if isinstance(part, Plain)}
+    kept = {part.weight.matrix.data_ptr() for part in spared if isinstance(part, Plain)}
     return {address: kind for address, kind in plan.items() if address not in kept}
 
 

@@ -57,7 +57,7 @@ def weight_bytes(decoder: Decoder, tokens: int) -> float:
             share = 1 - (1 - part.router.choices / part.router.logits.outputs) ** tokens
             shares += [(part.up, share), (part.down, share)]
     for projection, share in shares:
-        for tensor in (projection.weight, *projection.tables) if isinstance(projection, Plain) else ():
+        for tensor in projection.weight.tensors if isinstance(projection, Plain) else ():
             sizes[tensor.data_ptr()] = share * tensor.nbytes
     return sum(sizes.values())
 

@@ -73,11 +73,11 @@ def _run_native(
     return native.call(name, out, tensors, [scale, window, cap, commit, eps, 1, False, 1.0, offset])
 
 
-def _no_result(k: Tensor, *_: object, **__: object) -> None:
+def _no_result() -> None:
     return None
 
 
-def _like_queries(q: Tensor, *_: object, **__: object) -> Tensor:
+def _like_queries(q: Tensor) -> Tensor:
     return q.new_empty(q.shape)
 
 

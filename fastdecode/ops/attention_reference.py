@@ -27,7 +27,7 @@ def _exists(page: Tensor, keys: Tensor) -> Tensor:
 
 def _prepare(x: Tensor, *, rotation: Tensor | None, weight: Tensor | None, eps: float, offset: float) -> Tensor:
     """Normalise each head if there is a weight for that, and rotate it."""
-    x = wide(x) if weight is None else norm_op.reference(wide(x), None, weight, None, eps, 1, False, offset=offset)
+    x = wide(x) if weight is None else norm_op.reference(x=wide(x), weight=weight, eps=eps, offset=offset)
     if rotation is None:
         return x
     half = rotation.shape[-1]

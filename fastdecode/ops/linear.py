@@ -9,10 +9,12 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops import norm as norm_op
-from fastdecode.ops.checks import FLOATS, Check, as_activation, packed, wide
-from fastdecode.ops.packing import PACKINGS, check_packing, check_weight, tables_of, unpack
+from fastdecode.ops.checks import Check, as_activation, packed, wide
 from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, register, triton_kernels
+from fastdecode.ops.weights import check_weight
+from fastdecode.quantization.plain import plain
+from fastdecode.quantization.weight import Weight
 
 # The order is that of `Activation` in csrc/functions.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -27,48 +29,53 @@ MAX_WEIGHTS = 4
 _WIDENED_AT_ONCE = 1 << 22  # elements of a weight that the reference widens at a time
 
 
-def _project(x: Tensor, weight: Tensor, packing: str, tables: Sequence[Tensor]) -> Tensor:
-    if weight.dtype == x.dtype:
-        return F.linear(x, weight)
-    width = x.shape[-1]
-    step = max(1, _WIDENED_AT_ONCE // width)
-    parts = (unpack(weight, packing, tables, width, slice(at, at + step)) for at in range(0, len(weight), step))
+def _project(x: Tensor, weight: Weight) -> Tensor:
+    if not weight.packed and weight.matrix.dtype == x.dtype:
+        return F.linear(x, weight.matrix)
+    step = max(1, _WIDENED_AT_ONCE // weight.inputs)
+    parts = (weight.dequantize(slice(at, at + step)) for at in range(0, weight.outputs, step))
     return torch.cat([F.linear(x, part.to(x.dtype)) for part in parts], dim=-1)
 
 
 def reference(
+    *,
     x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-    groups: int,
-    center: bool,
-    activation: str,
-    gated: bool,
-    residual: Tensor | None,
+    weights: Sequence[Weight],
     dtype: torch.dtype,
-    tables: Sequence[Tensor] = (),
-    packing: str = "plain",
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 0.0,
+    groups: int = 1,
+    center: bool = False,
     factor: float = 1.0,
     offset: float = 0.0,
+    biases: Sequence[Tensor | None] = (),
     scales: Sequence[float] | None = None,
+    activation: str = "none",
+    gated: bool = False,
     gains: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     x = wide(x)
     if norm_weight is not None:
-        x = norm_op.reference(x, None, norm_weight, norm_bias, eps, groups, center, factor, offset)
-    parts = [_project(x, weight, packing, tables_of(tables, packing, index)) for index, weight in enumerate(weights)]
+        x = norm_op.reference(
+            x=x, weight=norm_weight, bias=norm_bias, eps=eps, groups=groups, center=center, factor=factor, offset=offset
+        )
+    parts = [_project(x, weight) for weight in weights]
     if biases:
         parts = [part if bias is None else part + bias for part, bias in zip(parts, biases, strict=True)]
     if scales:
         parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
-    return finish(parts, activation, gated, residual, gains).to(dtype)
+    return finish(parts, activation=activation, gated=gated, gains=gains, residual=residual).to(dtype)
 
 
 def finish(
-    parts: Sequence[Tensor], activation: str, gated: bool, residual: Tensor | None, gains: Tensor | None = None
+    parts: Sequence[Tensor],
+    *,
+    activation: str,
+    gated: bool,
+    gains: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """What follows the projections, in plain torch."""
     act, y = ACTIVATIONS[activation], parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=-1)
@@ -81,42 +88,40 @@ def finish(
     return y if residual is None else y + residual
 
 
-def _result_shape(x: Tensor, weights: Sequence[Tensor], gated: bool) -> tuple[int, ...]:
-    return (*x.shape[:2], sum(weight.shape[0] for weight in weights) // (1 + gated))
+def _result_shape(x: Tensor, *, weights: Sequence[Weight], gated: bool) -> tuple[int, ...]:
+    return (*x.shape[:2], sum(weight.outputs for weight in weights) // (1 + gated))
 
 
-def _fake(x: Tensor, weights: Sequence[Tensor], *rest: Any) -> Tensor:
-    gated, _, dtype = rest[7:10]
-    return x.new_empty(_result_shape(x, weights, gated), dtype=dtype)
+def _fake(x: Tensor, weights: Sequence[Weight], gated: bool, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(_result_shape(x, weights=weights, gated=gated), dtype=dtype)
 
 
 @register(fake=_fake)
 def linear(
+    *,
     x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    eps: float,
-    groups: int,
-    center: bool,
-    activation: str,
-    gated: bool,
-    residual: Tensor | None,
+    weights: Sequence[Weight],
     dtype: torch.dtype,
-    backend: str,
-    tables: Sequence[Tensor],
-    packing: str = "plain",
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 0.0,
+    groups: int = 1,
+    center: bool = False,
     factor: float = 1.0,
     offset: float = 0.0,
+    biases: Sequence[Tensor | None] = (),
     scales: Sequence[float] | None = None,
+    activation: str = "none",
+    gated: bool = False,
     gains: Tensor | None = None,
+    residual: Tensor | None = None,
     coarse: bool = False,
+    backend: str,
 ) -> Tensor:
     """act(y)·gains + residual, where y joins the parts (norm(x) @ weights[i].T + biases[i])·scales[i].
 
     If `gated`, the first half of y is activated, and multiplied by the second.
-    x: (batch, T, in). weights: one to four of (out_i, in), read in place, as `packing` and `tables` describe them.
+    x: (batch, T, in). weights: one to four of (out_i, in), of one packing and dtype, read in place.
     biases: none, or one for each weight: None, (out_i,), or (batch, T, out_i), which is how an adapter comes in.
     The norm is `ops.norm`'s, and is skipped without `norm_weight`. gains: (out,). residual and the result:
     (batch, T, out), the result in `dtype`. Sums are fp32; a kernel may first round the normalised x to the weights'
@@ -132,36 +137,52 @@ def linear(
     check.that(activation in ACTIVATIONS, f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
     check.that(dtype in check.activations, f"the result must be one of {check.activations}, got {dtype}")
     check.that(norm_bias is None or norm_weight is not None, "a norm's bias needs its weight")
-    check_packing(check, packing, tables, count)
     for index, weight in enumerate(weights):
-        shape = (weights[0].shape[0] if gated and index else "out", width)
-        dtypes = (weights[0].dtype,) if index else FLOATS
-        check_weight(check, f"weights[{index}]", weight, shape, packing, tables_of(tables, packing, index), dtypes)
+        outputs = weights[0].outputs if gated and index else None
+        check_weight(check, name=f"weights[{index}]", weight=weight, outputs=outputs, inputs=width, like=weights[0])
         if biases and (bias := biases[index]) is not None:
             each = (batch, tokens) if bias.dim() == 3 else ()
-            check.tensor(f"biases[{index}]", bias, (*each, len(weight)), layout="contiguous")
-    halves = gated and count == 1 and len(weights[0]) % 2 == 0
+            check.tensor(f"biases[{index}]", bias, (*each, weight.outputs), layout="contiguous")
+    halves = gated and count == 1 and weights[0].outputs % 2 == 0
     check.that(
         not gated or count == 2 or halves, f"a gated projection needs 2 weights, or 1 with an even size, got {count}"
     )
-    norm_op.check_norm(check, width, norm_weight, norm_bias, groups)
-    result_shape = _result_shape(x, weights, gated)
+    norm_op.check_norm(check, width=width, weight=norm_weight, bias=norm_bias, groups=groups)
+    result_shape = _result_shape(x, weights=weights, gated=gated)
     check.tensor("gains", gains, result_shape[2:])
     check.tensor("residual", residual, result_shape, check.activations, "contiguous")
     if backend != "native":
         run = triton_kernels("linear").linear if backend == "triton" else reference
-        first = (x, weights, biases, norm_weight, norm_bias, eps, groups, center, activation, gated, residual, dtype)
-        return run(*first, tables, packing, factor, offset, scales, gains)
+        return run(
+            x=x,
+            weights=weights,
+            dtype=dtype,
+            norm_weight=norm_weight,
+            norm_bias=norm_bias,
+            eps=eps,
+            groups=groups,
+            center=center,
+            factor=factor,
+            offset=offset,
+            biases=biases,
+            scales=scales,
+            activation=activation,
+            gated=gated,
+            gains=gains,
+            residual=residual,
+        )
 
+    # csrc/linear.cpp reads both lists in this order. It takes the halves of a single gated weight as two weights.
     tensors = [x.view(-1, width), norm_weight, norm_bias, residual, gains]
-    rows = [None if bias is None else bias.view(-1, bias.shape[-1]) for bias in biases] or [None] * count
+    flat_biases = [None if bias is None else bias.view(-1, bias.shape[-1]) for bias in biases] or [None] * count
     if halves:
-        rows = [None, None] if rows[0] is None else list(rows[0].chunk(2, dim=1))
-    for index, bias in enumerate(rows):
-        tensors += [bias, weights[index % count], *tables_of(tables, packing, index % count)]
-    form = [list(ACTIVATIONS).index(activation), gated + halves, list(PACKINGS).index(packing), coarse]
-    scalars = [eps, groups, center, factor, offset, *form, *list(scales or [1.0] * count) * (1 + halves)]
-    return native.call("linear", native.empty(result_shape), tensors, scalars)
+        flat_biases = [None, None] if flat_biases[0] is None else list(flat_biases[0].chunk(2, dim=1))
+    for index, bias in enumerate(flat_biases):
+        tensors += [bias, *weights[index % count].tensors]
+    scalars = [eps, groups, center, factor, offset]
+    scalars += [list(ACTIVATIONS).index(activation), 2 if halves else gated, weights[0].format.packing_number, coarse]
+    scalars += list(scales or [1.0] * count) * (1 + halves)
+    return native.call("linear", native.empty(result_shape), tensors, scalars=scalars)
 
 
 @public()
@@ -195,8 +216,20 @@ def fused_linear(
     def listed(tensors: Any) -> list[Any]:  # `public` has made a list of a single tensor
         return [packed(tensor) for tensor in tensors or []]
 
+    matrices = listed(weights)
+    for index, matrix in enumerate(matrices):
+        check.tensor(f"weights[{index}]", matrix, ("out", x.shape[-1]))
     flat = rows(x)
-    added = None if residual is None else rows(residual)
-    norm = (packed(norm_weight), None, eps, 1, False)
-    y = linear(flat, listed(weights), listed(biases), *norm, activation, gated, added, flat.dtype, backend, [])
+    y = linear(
+        x=flat,
+        weights=[plain(matrix) for matrix in matrices],
+        dtype=flat.dtype,
+        norm_weight=packed(norm_weight),
+        eps=eps,
+        biases=listed(biases),
+        activation=activation,
+        gated=gated,
+        residual=None if residual is None else rows(residual),
+        backend=backend,
+    )
     return y.view(*x.shape[:-1], -1).to(x.dtype)

@@ -11,15 +11,16 @@ from fastdecode.ops.registry import choose_backend, register, triton_kernels
 
 
 def reference(
+    *,
     x: Tensor,
-    gate: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
     eps: float,
-    groups: int,
-    center: bool,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    center: bool = False,
     factor: float = 1.0,
     offset: float = 0.0,
+    gate: Tensor | None = None,
     gate_last: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
@@ -37,32 +38,32 @@ def reference(
 
 
 def check_norm(
-    check: Check, width: int, weight: Tensor | None, bias: Tensor | None, groups: int, shared: bool = False
+    check: Check, *, width: int, weight: Tensor | None, bias: Tensor | None, groups: int, shared: bool = False
 ) -> None:
     check.that(groups > 0 and width % groups == 0, f"the number of groups must divide the width {width}, got {groups}")
     check.tensor("the norm's weight", weight, ((width, width // groups) if shared and groups > 1 else width,))
     check.tensor("the norm's bias", bias, (width,))
 
 
-def _fake(x: Tensor, *rest: object) -> Tensor:
-    residual = rest[10] if len(rest) > 10 else None
-    return x.new_empty(x.shape, dtype=residual.dtype if isinstance(residual, Tensor) else x.dtype)
+def _fake(x: Tensor, residual: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape, dtype=x.dtype if residual is None else residual.dtype)
 
 
 @register(fake=_fake)
 def norm(
+    *,
     x: Tensor,
-    gate: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
     eps: float,
-    groups: int,
-    center: bool,
-    backend: str,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    center: bool = False,
     factor: float = 1.0,
     offset: float = 0.0,
+    gate: Tensor | None = None,
     gate_last: bool = False,
     residual: Tensor | None = None,
+    backend: str,
 ) -> Tensor:
     """Normalise x·silu(gate) within each of `groups` equal slices, then scale and shift. `center` makes it LayerNorm.
 
@@ -74,12 +75,24 @@ def norm(
     check.tensor("x", x, ("batch", "T", "width"), check.activations)
     check.tensor("gate", gate, x.shape, check.activations)
     check.tensor("residual", residual, x.shape, check.activations, "contiguous")
-    check_norm(check, x.shape[2], weight, bias, groups, shared=True)
+    check_norm(check, width=x.shape[2], weight=weight, bias=bias, groups=groups, shared=True)
     if backend == "native":
         scalars = [eps, groups, center, factor, offset, gate_last]
-        return native.call("norm", native.empty(x.shape), [x, gate, weight, bias, residual], scalars)
+        return native.call("norm", native.empty(x.shape), [x, gate, weight, bias, residual], scalars=scalars)
     run = triton_kernels("norm").norm if backend == "triton" else reference
-    return run(x, gate, weight, bias, eps, groups, center, factor, offset, gate_last, residual)
+    return run(
+        x=x,
+        eps=eps,
+        weight=weight,
+        bias=bias,
+        groups=groups,
+        center=center,
+        factor=factor,
+        offset=offset,
+        gate=gate,
+        gate_last=gate_last,
+        residual=residual,
+    )
 
 
 @public()
@@ -107,4 +120,5 @@ def gated_rms_norm(
     check.tensor("weight", weight, (width,), layout="any")
     rows = as_activation(x.reshape(1, -1, width), backend)
     gate = None if z is None else as_activation(z.reshape(1, -1, width), backend)
-    return norm(rows, gate, packed(weight), None, eps, width // size, False, backend).view(x.shape).to(x.dtype)
+    y = norm(x=rows, eps=eps, weight=packed(weight), groups=width // size, gate=gate, backend=backend)
+    return y.view(x.shape).to(x.dtype)

@@ -15,6 +15,7 @@ import torch
 
 from fastdecode.native import library
 from fastdecode.ops.checks import none_check
+from fastdecode.ops.schema import Schema
 
 BACKENDS = ("auto", "triton", "native", "reference")
 
@@ -50,32 +51,52 @@ def observing(observer: Observer) -> Iterator[None]:
 def register(*, fake: Callable[..., object], mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
     """Make a function the op `fastdecode::<name>`, opaque to torch.compile. `fake` allocates its result.
 
+    `fake` gets, by name, those of the op's arguments that it has parameters for.
     `triton_op` would not do: it copies mutated state, widens floats to fp64, and can't be compiled on a CPU.
     """
 
     def decorate(function: Function) -> Function:
-        refuse_none = none_check(function)
+        schema = Schema(function)
+        refuse_none = none_check(schema.prototype)
+        allocate = _by_name(fake, schema)
 
-        def call(*arguments: object, **keywords: object) -> object:
+        def run(*arguments: object, **keywords: object) -> object:
             refuse_none(arguments)
             _calls.count += 1
-            if _calls.observer is None:
-                return function(*arguments, **keywords)
-            named = inspect.signature(function).bind(*arguments, **keywords).arguments
-            return _calls.observer(function, named, mutates)
+            named = schema.from_dispatcher(arguments, keywords)
+            return function(**named) if _calls.observer is None else _calls.observer(function, named, mutates)
 
         name = function.__name__
-        _namespace.define(name + torch.library.infer_schema(function, mutates_args=mutates))
-        _namespace.impl(name, call, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fastdecode::{name}", fake, lib=_namespace)
-        return cast(Function, getattr(torch.ops.fastdecode, name).default)
+        _namespace.define(name + torch.library.infer_schema(schema.prototype, mutates_args=mutates))
+        _namespace.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fastdecode::{name}", allocate, lib=_namespace)
+        op = getattr(torch.ops.fastdecode, name).default
+
+        @functools.wraps(function)
+        def call(**named: object) -> object:
+            return op(**schema.to_dispatcher(named))
+
+        return cast(Function, call if schema.keyword_only else op)
 
     return decorate
 
 
-def like_first(x: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-    """A contiguous result with the shape and dtype of an op's first argument."""
-    return x.new_empty(x.shape)
+def _by_name(fake: Callable[..., object], schema: Schema) -> Callable[..., object]:
+    """`fake` as the dispatcher calls it."""
+    wanted = [name for name in inspect.signature(fake).parameters if name in schema.parameters]
+
+    def allocate(*arguments: Any, **keywords: object) -> object:
+        if fake is like_first:
+            return like_first(arguments[0])
+        named = schema.from_dispatcher(arguments, keywords)
+        return fake(**{name: named[name] for name in wanted})
+
+    return allocate
+
+
+def like_first(first: torch.Tensor) -> torch.Tensor:
+    """A fake for any op: a contiguous result with the shape and dtype of its first argument, whatever its name."""
+    return first.new_empty(first.shape)
 
 
 @functools.cache

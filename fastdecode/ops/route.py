@@ -15,6 +15,7 @@ def _best(ranks: Tensor, count: int) -> Tensor:
 
 
 def reference(
+    *,
     logits: Tensor,
     bias: Tensor | None,
     choices: int,
@@ -40,13 +41,14 @@ def reference(
     return ids.int().contiguous(), (shares * scale).contiguous()
 
 
-def _fake(logits: Tensor, bias: Tensor | None, choices: int, *_: object) -> tuple[Tensor, Tensor]:
+def _fake(logits: Tensor, choices: int) -> tuple[Tensor, Tensor]:
     shape = (*logits.shape[:2], choices)
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
 
 
 @register(fake=_fake)
 def route(
+    *,
     logits: Tensor,
     bias: Tensor | None,
     choices: int,
@@ -77,7 +79,16 @@ def route(
     if backend == "native":
         shape = (*logits.shape[:2], choices)
         ids, shares = native.empty(shape).view(torch.int32), native.empty(shape)
-        native.call("route", ids, [shares, logits, bias], [softmax, groups, kept_groups, normalise, scale])
+        native.call("route", ids, [shares, logits, bias], scalars=[softmax, groups, kept_groups, normalise, scale])
         return ids, shares
     run = triton_kernels("route").route if backend == "triton" else reference
-    return run(logits, bias, choices, softmax, groups, kept_groups, normalise, scale)
+    return run(
+        logits=logits,
+        bias=bias,
+        choices=choices,
+        softmax=softmax,
+        groups=groups,
+        kept_groups=kept_groups,
+        normalise=normalise,
+        scale=scale,
+    )

@@ -1,1 +1,1 @@
-"""Our own int8 and int4 weights. Private."""
+"""The formats of weights, one to a file. Private. The ops import this package, so it imports none of them."""

@@ -1,5 +1,6 @@
 """A quantised weight that passes for a float tensor, so that the model's own modules, and PEFT's, need no change."""
 
+import math
 import warnings
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fastdecode.ops.packing import unpack
-from fastdecode.quantization.fit import pack
+from fastdecode.quantization import affine
+from fastdecode.quantization.weight import Rows, Weight
 
 aten = torch.ops.aten
 
@@ -18,7 +19,7 @@ def rebuild(
     codes: Tensor, scales: Tensor, packing: str, shape: tuple[int, ...], dtype: torch.dtype, parameter: bool
 ) -> Any:
     """Pickles of quantised models name this function: keep its name, its module and its arguments."""
-    tensor = PackedTensor(codes, scales, packing, shape, dtype)
+    tensor = PackedTensor(codes=codes, scales=scales, packing=packing, shape=shape, dtype=dtype)
     return torch.nn.Parameter(tensor, requires_grad=False) if parameter else tensor
 
 
@@ -36,11 +37,14 @@ class _Linear(torch.autograd.Function):
 
 
 class PackedTensor(Tensor):
-    """Reading it unpacks it, and writing to it as a whole packs it again. A view of it is a copy."""
+    """A matrix, or a stack of matrices, in a format of affine.py.
+
+    Reading it unpacks it, and writing to it as a whole packs it again. A view of it is a copy.
+    """
 
     codes: Tensor  # of all its rows, if it is a stack of matrices
     scales: Tensor
-    packing: str
+    packing: str  # "int8" or "int4"
 
     def __new__(cls, codes: Tensor, scales: Tensor, packing: str, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
@@ -49,10 +53,16 @@ class PackedTensor(Tensor):
 
     @staticmethod
     def of(weight: Tensor, packing: str) -> "PackedTensor":
-        return PackedTensor(*pack(weight.detach().flatten(0, -2), packing), packing, weight.shape, weight.dtype)
+        packed = affine.BY_NAME[packing].quantize(weight.detach().flatten(0, -2))
+        return PackedTensor(**packed.named_tensors(), packing=packing, shape=weight.shape, dtype=weight.dtype)
 
-    def rows(self, rows: Tensor | slice) -> Tensor:
-        return unpack(self.codes, self.packing, [self.scales], self.shape[-1], rows).to(self.dtype)
+    def as_weight(self) -> Weight:
+        """Its own memory, with a stack as one tall matrix."""
+        shape = (math.prod(self.shape[:-1]), self.shape[-1])
+        return affine.BY_NAME[self.packing].weight(shape, codes=self.codes, scales=self.scales)
+
+    def rows(self, rows: Rows) -> Tensor:
+        return self.as_weight().dequantize(rows).to(self.dtype)
 
     def values(self) -> Tensor:
         return self.rows(slice(None)).reshape(self.shape)
@@ -76,7 +86,9 @@ class PackedTensor(Tensor):
         return self
 
     def _with(self, codes: Tensor, scales: Tensor, dtype: torch.dtype | None = None) -> "PackedTensor":
-        return PackedTensor(codes, scales, self.packing, self.shape, dtype or self.dtype)
+        return PackedTensor(
+            codes=codes, scales=scales, packing=self.packing, shape=self.shape, dtype=dtype or self.dtype
+        )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedTensor({self.packing}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -86,15 +98,16 @@ class PackedTensor(Tensor):
         return rebuild, (self.codes, self.scales, self.packing, tuple(self.shape), self.dtype, parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _, (codes, scales, *rest) = self.__reduce_ex__(2)
-        return rebuild(codes.clone(), scales.clone(), *rest)
+        twin = self._with(self.codes.clone(), self.scales.clone())
+        return torch.nn.Parameter(twin, requires_grad=False) if isinstance(self, torch.nn.Parameter) else twin
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
         return ["codes", "scales"], (self.packing, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], rest: Any, shape: Any, stride: Any) -> "PackedTensor":
-        return PackedTensor(inner["codes"], inner["scales"], rest[0], shape, rest[1])
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> "PackedTensor":
+        packing, dtype = context
+        return PackedTensor(codes=inner["codes"], scales=inner["scales"], packing=packing, shape=shape, dtype=dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -149,7 +162,7 @@ torch.serialization.add_safe_globals([rebuild])
 
 
 def _index(index: Any) -> Any:
-    """An index that picks one matrix as it is, and any other as a list."""
+    """`index` if it may pick one matrix of a stack, and otherwise an empty list, which picks none."""
     return index if type(index) is int or (isinstance(index, Tensor) and index.dtype == torch.int64) else []
 
 

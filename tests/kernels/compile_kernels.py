@@ -10,7 +10,13 @@ import triton.language as tl
 from bench.rehearsal import launches
 from bench.rehearsal.compiler import LIBRARY, compiling, faults
 from bench.rehearsal.models import shallow, unwritten_decoder
+from fastdecode.kernels.attention import attention
+from fastdecode.kernels.conv import conv
+from fastdecode.kernels.delta import delta
 from fastdecode.kernels.linear import linear
+from fastdecode.kernels.ssm import ssm
+from fastdecode.quantization.formats import FORMATS
+from fastdecode.quantization.plain import plain
 
 HYBRID = "Nemotron-3-Nano-30B-A3B"
 # Normalised projections of 8 rows that spill, on Triton 3.8 or 3.9, if their tile of x is 256 columns wide.
@@ -52,6 +58,77 @@ def every_kernel():
         launch(shape, batch, tokens)
 
 
+def recurrences_by_slot(tokens, commit):
+    """The recurrent kernels at published sizes, for two rows among five slots."""
+
+    def activations(*shape):
+        return torch.empty(2, tokens, *shape, dtype=torch.bfloat16)
+
+    def weights(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    counts, slots = (torch.empty(2, dtype=torch.int32) for _ in range(2))
+    rows = dict(counts=counts, slots=slots, commit=commit)
+    conv(
+        x=activations(6144),
+        state=torch.empty(5, 4, 6144),
+        weight=weights(6144, 4),
+        bias=weights(6144),
+        silu=True,
+        **rows,
+    )
+    delta(
+        v=activations(32, 128),
+        state=torch.empty(5, 32, 128, 128),
+        q=activations(16, 128),
+        k=activations(16, 128),
+        a=activations(16, 2),
+        b=activations(16, 2),
+        A_log=weights(32),
+        dt_bias=weights(32),
+        **rows,
+    )
+    for size, groups, channels, rates in [(128, 8, 1, 1), (16, 1, 64, 16)]:  # Mamba2, and the first Mamba
+        ssm(
+            x=activations(64, 64),
+            state=torch.empty(5, 64, 64, size),
+            dt=activations(64, channels),
+            A=weights(64, channels, rates),
+            B=activations(groups, size),
+            C=activations(groups, size),
+            D=weights(64, channels),
+            z=activations(64, 64),
+            dt_bias=weights(64, channels),
+            a_is_log=True,
+            softplus=True,
+            dt_min=0.0,
+            dt_max=torch.inf,
+            **rows,
+        )
+
+
+def paged_attention(tokens, page_size, columns, pool_size=64, head_dim=128):
+    with torch.device("meta"):
+        q = torch.empty(2, tokens, 8, 4, head_dim, dtype=torch.bfloat16)
+        new, cache = q.new_empty(2, tokens, 8, head_dim), q.new_empty(pool_size, 8, page_size, head_dim)
+        rows, pages = torch.empty(2, dtype=torch.int32), torch.empty(2, columns, dtype=torch.int32)
+        rotation = torch.empty(2, tokens, 2, head_dim // 2)
+    arguments = dict(q=q, k=new, v=new, keys=cache, values=cache, lengths=rows, counts=rows, rotation=rotation)
+    attention(**arguments, pages=pages, scale=0.1)
+
+
+def every_page_table():
+    """One page a row, several pages a tile and several tiles a page, and then the same with other sizes of table."""
+    findings = {}
+    for name, spare in {"pages": 0, "other_pages": 3}.items():
+        with compiling("sm_90") as found:
+            for tokens in (1, 300):
+                for page_size, columns in [(4096 + spare, 1), (16, 256 + spare), (256, 16 + spare)]:
+                    paged_attention(tokens, page_size, columns, pool_size=64 + spare)
+        findings[name] = {launch.ptx for launch in found}
+    return describe(found) | {"recompiled": len(findings["other_pages"] - findings["pages"])}
+
+
 def describe(found):
     ours = [launch for launch in found if launch.kernel != LIBRARY]
     return {
@@ -77,18 +154,24 @@ def main():
         launch("smollm2-135m", 2, 1, dtype=torch.float32)
     findings["fp32"] = describe(found)
 
+    with compiling("sm_90") as found:
+        for tokens, commit in [(1, True), (4, False), (300, True)]:
+            recurrences_by_slot(tokens, commit)
+    findings["by_slot"] = describe(found)
+
+    findings["pages"] = every_page_table()
+
     crowded = []
     for target, width, sizes in CROWDED:
         x, weights = torch.empty(8, 1, width), [torch.empty(size, width, dtype=torch.bfloat16) for size in sizes]
         with compiling(target) as found:
-            linear(x, weights, [], weights[0][0], None, 1e-5, 1, False, "none", False, None, torch.bfloat16)
+            linear(x=x, weights=list(map(plain, weights)), dtype=torch.bfloat16, norm_weight=weights[0][0], eps=1e-5)
         crowded += found
     findings["crowded"] = describe(crowded)
 
     with compiling("sm_120") as found:  # spills on Triton 3.8 with tiles of 128 tokens
-        x, codes = torch.empty(1, 300, 4096, dtype=torch.bfloat16), torch.empty(1024, 2048, dtype=torch.uint8)
-        tables = [torch.empty(1 << 16, dtype=torch.uint8), *map(torch.empty, (16, 256, 256, 1))]
-        linear(x, [codes], [], None, None, 0.0, 1, False, "none", False, None, x.dtype, tables, "nested4")
+        x = torch.empty(1, 300, 4096, dtype=torch.bfloat16)
+        linear(x=x, weights=[FORMATS["nested4"].empty((1024, 4096))], dtype=x.dtype)
     findings["looked_up"] = describe(found)
 
     for name, sizes in {"one_size": [(300, 4096)], "many_sizes": [(300, 4096), (290, 4099), (512, 1 << 20)]}.items():
@@ -101,7 +184,7 @@ def main():
 
     with compiling("sm_120") as found:
         x = torch.empty(1, 1, 255, dtype=torch.bfloat16)
-        linear(x, [x[0].new_empty(8, 255)] * 3, [], None, None, 0.0, 1, False, "none", False, None, x.dtype)
+        linear(x=x, weights=[plain(x.new_empty(8, 255))] * 3, dtype=x.dtype)
         buffer = torch.empty(16)
         misshapen[(1,)](buffer)
         hoarding[(1, 70000)](buffer, buffer, num_warps=1, maxnreg=32)

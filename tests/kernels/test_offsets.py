@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from fastdecode.kernels import attention, common, conv, linear_fused, norm, ssm
-from tests.ops import test_attention, test_conv, test_norm, test_ssm
+from fastdecode.kernels import attention, conv, linear, norm, ssm
+from fastdecode.quantization.plain import plain
+from tests.ops import test_attention, test_attention_pages, test_conv, test_norm, test_ssm
 from tests.ops.backends import BFLOAT16, assert_near, exact
 
 FAR = 2**30 + 64  # fits 32 bits, and twice it doesn't
@@ -40,48 +41,69 @@ def spread(huge, tensor, axis):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_norm_reaches_far(triton_backend, huge, axis):
     x, gate = (spread(huge, triton_backend.random(3, 3, 8), axis) for _ in range(2))
-    arguments = (x, gate, triton_backend.random(8), None, 1e-5, 1, False)
-    assert_near(norm.norm(*arguments), test_norm.reference(*exact(arguments)), BFLOAT16)
+    arguments = dict(x=x, gate=gate, weight=triton_backend.random(8), eps=1e-5)
+    assert_near(norm.norm(**arguments), test_norm.reference(**exact(arguments)), BFLOAT16)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_conv_reaches_far(triton_backend, huge, axis):
     x, state = (spread(huge, triton_backend.random(3, 3, 8), axis) for _ in range(2))
-    arguments = (x, state, triton_backend.random(8, 4), None, None, True)
+    weight, slots = triton_backend.random(8, 4), triton_backend.integers([2, 0, 1])
+    arguments = dict(x=x, state=state, weight=weight, bias=None, counts=None, slots=slots, silu=True)
     wanted = exact(arguments)
-    assert_near(conv.conv(*arguments), test_conv.reference(*wanted), BFLOAT16)
-    assert torch.equal(exact(state), wanted[1])
+    assert_near(conv.conv(**arguments), test_conv.reference(**wanted), BFLOAT16)
+    assert torch.equal(exact(state), wanted["state"])
 
 
 @pytest.mark.parametrize(("tokens", "axis"), [(1, 0), (3, 1)])
 def test_ssm_reaches_far(triton_backend, huge, tokens, axis):
     arguments = test_ssm.make(triton_backend, BFLOAT16, tokens, head_dim=4, size=8, slots=[0, 1, 2])
-    for index in (0, 2, 4, 5, 7):
-        arguments[index] = spread(huge, arguments[index], axis)
-    arguments[1] = arguments[1].bfloat16()
+    for name in ("x", "dt", "B", "C", "z"):
+        arguments[name] = spread(huge, arguments[name], axis)
+    arguments["state"] = arguments["state"].bfloat16()
     wanted = exact(arguments)
     first = 2**31 // 64
     state = huge(first + 5, 2, 4, 8)
-    state[first:] = arguments[1]
-    arguments[1], arguments[10] = state, arguments[10] + first
-    assert_near(ssm.ssm(*arguments), test_ssm.reference(*wanted), BFLOAT16)
-    assert_near(state[first:], wanted[1], BFLOAT16)
+    state[first:] = arguments["state"]
+    arguments |= {"state": state, "slots": arguments["slots"] + first}
+    assert_near(ssm.ssm(**arguments), test_ssm.reference(**wanted), BFLOAT16)
+    assert_near(state[first:], wanted["state"], BFLOAT16)
 
 
 @pytest.mark.parametrize(("tokens", "axis"), [(1, 0), (3, 1)])
 def test_attention_reaches_far(triton_backend, huge, tokens, axis):
     arguments = test_attention.make(triton_backend, BFLOAT16, tokens, [5, 5, 5], capacity=8, half=12, window=6)
-    arguments[:3] = [spread(huge, tensor, axis) for tensor in arguments[:3]]
-    wanted = exact(arguments)
+    arguments |= {name: spread(huge, arguments[name], axis) for name in ("q", "k", "v")}
+    wanted = test_attention.in_float64(arguments)
     capacity = FAR // 24
-    for index in (3, 4):
+    for name in test_attention.CACHES:
         cache = huge(3, 1, capacity, 24)
-        cache[:, :, -8:] = arguments[index]
-        arguments[index] = cache
-    arguments[5] += capacity - 8
-    assert_near(attention.attention(*arguments), test_attention.reference(*wanted), BFLOAT16)
-    for index in (3, 4):
-        assert_near(arguments[index][:, :, -8:], wanted[index], BFLOAT16)
+        cache[:, :, -8:] = arguments[name]
+        arguments[name] = cache
+    arguments["lengths"] += capacity - 8
+    assert_near(attention.attention(**arguments), test_attention.reference(**wanted), BFLOAT16)
+    for name in test_attention.CACHES:
+        assert_near(arguments[name][:, :, -8:], wanted[name], BFLOAT16)
+
+
+@pytest.mark.parametrize("page_size", [16, 32], ids=["two-pages-a-row", "one-page-a-row"])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_attention_reaches_far_pages(triton_backend, huge, tokens, page_size):
+    """With heads of one channel, even the offset that counts keys is past 2³¹."""
+    case = dict(tokens=tokens, lengths=[20, 15], capacity=32, kv_heads=2, head_dim=1)
+    arguments = test_attention_pages.in_pages(
+        *test_attention_pages.make_case(triton_backend, BFLOAT16, page_size, **case)
+    )
+    wanted = test_attention.in_float64(arguments)
+    first = 2**31 // (2 * page_size)
+    for name in test_attention.CACHES:
+        pool = huge(first + len(arguments[name]), 2, page_size, 1)
+        pool[first:] = arguments[name]
+        arguments[name] = pool
+    arguments["pages"] += first
+    assert_near(attention.attention(**arguments), test_attention.reference(**wanted), BFLOAT16)
+    for name in test_attention.CACHES:
+        assert_near(arguments[name][first:], wanted[name], BFLOAT16)
 
 
 @pytest.mark.parametrize("rows", [1, 2])
@@ -94,29 +116,11 @@ def test_the_last_rows_of_a_large_weight(triton_backend, huge, rows):
     width, size = 64, 2**31 // 64 + 16
     weight, out, x = huge(size, width), huge(rows, size), triton_backend.random(rows, width, dtype=BFLOAT16)
     weight[-16:] = triton_backend.random(16, width)
+    layer = linear._Layer(weights=(plain(weight),), activation="none", gated=False, dtype=BFLOAT16, operand=BFLOAT16)
+    tiling = linear.Tiling(outputs=16, inputs=width, warps=4, stages=1)
     with pytest.MonkeyPatch.context() as patch:
         last = (size // 16 - 1, 0, 0)
         patch.setattr(interpreter.InterpreterBuilder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", last))
-        linear_fused.linear_fused[(1,)](
-            *(out, x, (weight,), *[None] * 9, width),
-            *(
-                (size,),
-                size,
-                rows,
-                1,
-                0.0,
-                1,
-                width,
-                "none",
-                False,
-                1.0,
-                0.0,
-                "plain",
-                common.DTYPES[BFLOAT16],
-                0,
-                1,
-                1,
-            ),
-            *(0, "none", False, True, rows, 16, width, 1),
-        )
+        patch.setattr(linear, "launch", lambda kernel, grid: kernel[(1,)])
+        linear._fused(out=out, x=x[None], layer=layer, tiling=tiling)
     assert_near(out[:, -16:], exact(x) @ exact(weight[-16:]).T, BFLOAT16)

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench.rehearsal.compiler import LIBRARY, counting
 from fastdecode.kernels.experts import experts, segments_of
 from fastdecode.kernels.linear import linear
+from fastdecode.quantization.plain import plain
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near
 
 
@@ -24,7 +25,7 @@ class LooseOps(TorchDispatchMode):
 
 
 def project(x, weight):
-    return linear(x, [weight], [], None, None, 0.0, 1, False, "none", False, None, FLOAT32)
+    return linear(x=x, weights=[plain(weight)], dtype=FLOAT32)
 
 
 @pytest.mark.parametrize(("pairs", "count"), [(1, 1), (7, 12), (1024, 3), (2500, 9)])
@@ -56,6 +57,8 @@ def test_experts_leave_nothing_to_torch():
     x, ids, stack = torch.empty(64, 1, 32), torch.empty(64, 1, 2, dtype=torch.int32), torch.empty(4 * 32, 32)
     shares = torch.empty(ids.shape)
     with counting() as launches, LooseOps() as loose:
-        experts(x, ids, shares, stack, stack, 4, "silu", False, None)
+        experts(
+            x=x, ids=ids, shares=shares, up=plain(stack), down=plain(stack), count=4, activation="silu", gated=False
+        )
     assert loose.names == []
     assert [launch.kernel for launch in launches] == ["experts_sort", "matmul_tiles", "matmul_tiles", "experts_sum"]

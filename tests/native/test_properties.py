@@ -11,9 +11,10 @@ from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
 from fastdecode.ops.pick import SEEN, STOP, pick
 from fastdecode.ops.rope import rope
+from fastdecode.quantization.plain import plain
 from tests.ops import test_attention_pages
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
-from tests.ops.test_packing import PACKED, weight_of
+from tests.ops.weights import PACKED, weight_of
 
 pytestmark = pytest.mark.usefixtures("every_build")
 CASES = 40
@@ -67,35 +68,38 @@ def test_linear(draws):
         batch, tokens, width = draw.randint(1, 2), draw.size(300), groups * (2 + draw.size(700))
         sizes = [draw.size(130)] * 2 if gated else [draw.size(130) for _ in range(draw.randint(1, 3))]
         norm_weight = draw.maybe(draw.dense(width, dtype=draw.choice(DTYPES)))
-        arguments = [
-            draw.dense(batch, tokens, width),
-            [draw.dense(size, width, dtype=dtype, scale=width**-0.5) for size in sizes],
-            draw.maybe([draw.dense(size, dtype=dtype) for size in sizes]) or [],
-            norm_weight,
-            None if norm_weight is None else draw.maybe(draw.dense(width, dtype=dtype)),
-            *(0.01, groups, draw.random() < 0.5, draw.choice(list(linear.ACTIVATIONS)), gated),
-            draw.maybe(draw.dense(batch, tokens, sizes[0] if gated else sum(sizes))),
-        ]
-        expected = linear.reference(*exact(arguments), torch.float64)
-        assert_near(
-            linear.linear(*arguments, FLOAT32, "native", []), expected, BFLOAT16 if dtype == BFLOAT16 else FLOAT32
+        arguments = dict(
+            x=draw.dense(batch, tokens, width),
+            weights=[plain(draw.dense(size, width, dtype=dtype, scale=width**-0.5)) for size in sizes],
+            biases=draw.maybe([draw.dense(size, dtype=dtype) for size in sizes]) or [],
+            norm_weight=norm_weight,
+            norm_bias=None if norm_weight is None else draw.maybe(draw.dense(width, dtype=dtype)),
+            eps=0.01,
+            groups=groups,
+            center=draw.random() < 0.5,
+            activation=draw.choice(list(linear.ACTIVATIONS)),
+            gated=gated,
+            residual=draw.maybe(draw.dense(batch, tokens, sizes[0] if gated else sum(sizes))),
         )
+        expected = linear.reference(**exact(arguments), dtype=torch.float64)
+        result = linear.linear(**arguments, dtype=FLOAT32, backend="native")
+        assert_near(result, expected, BFLOAT16 if dtype == BFLOAT16 else FLOAT32)
 
 
 def test_norm(draws):
     for draw in draws:
         groups, dtype = draw.randint(1, 4), draw.choice(DTYPES)
         shape = (draw.randint(1, 3), draw.size(20), groups * draw.size(200))
-        parameters = (draw.dense(shape[2], dtype=dtype), draw.maybe(draw.dense(shape[2], dtype=dtype)))
-        arguments = [
-            draw.strided(*shape),
-            draw.maybe(draw.strided(*shape)),
-            *parameters,
-            0.01,
-            groups,
-            draw.random() < 0.5,
-        ]
-        assert_near(norm.norm(*arguments, "native"), norm.reference(*exact(arguments)), FLOAT32)
+        arguments = dict(
+            weight=draw.dense(shape[2], dtype=dtype),
+            bias=draw.maybe(draw.dense(shape[2], dtype=dtype)),
+            x=draw.strided(*shape),
+            gate=draw.maybe(draw.strided(*shape)),
+            eps=0.01,
+            groups=groups,
+            center=draw.random() < 0.5,
+        )
+        assert_near(norm.norm(**arguments, backend="native"), norm.reference(**exact(arguments)), FLOAT32)
 
 
 def test_attention(draws):
@@ -217,7 +221,7 @@ def test_embed_rope_and_advance(draws):
         batch, tokens = draw.randint(1, 3), draw.size(40)
         table = draw.dense(9, draw.size(100), dtype=draw.choice(DTYPES))
         ids = torch.randint(-2, 12, (tokens, batch)).T
-        assert embed(ids, table, "native").equal(embed(ids, table, "reference"))
+        assert embed(ids=ids, weight=plain(table), backend="native").equal(table[ids.clamp(0, 8)].float())
         lengths, frequencies = draw.integers(batch, 0, 10**5), torch.rand(batch, draw.size(64))
         assert_near(*(rope(lengths, frequencies, tokens, 1.2, backend) for backend in ("native", "reference")), FLOAT32)
         counts = draw.integers(batch, 0, tokens)
@@ -237,7 +241,7 @@ def test_copy(draws):
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16])
 def test_every_half_precision_value_widens_and_rounds_as_torch_does(dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    widened = embed(torch.zeros(1, 1, dtype=torch.int64), values[None], "native")
+    widened = embed(ids=torch.zeros(1, 1, dtype=torch.int64), weight=plain(values[None]), backend="native")
     torch.testing.assert_close(widened[0, 0], values.float(), rtol=0, atol=0, equal_nan=True)
 
     ties = (widened + widened.roll(1, 2)) / 2
@@ -256,13 +260,12 @@ def test_packed_linear(draws):
             (draw.randint(1, 2), draw.size(40)),
             [2 * draw.size(70) for _ in range(1 if gated else draw.randint(1, 4))],
         )
-        weights, tables = zip(*(weight_of(packing, size, width) for size in sizes), strict=True)
-        tables = [table for each in tables for table in each]
+        weights = [weight_of(packing, size, width) for size in sizes]
         biases = [draw.choice([None, draw.dense(size), draw.dense(*rows, size)]) for size in sizes]
-        arguments = [draw.dense(*rows, width), list(weights), biases, None, None, 0.0, 1, False, "silu", gated, None]
-        expected = linear.reference(*exact(arguments), torch.float64, tables, packing)
-        assert_near(linear.linear(*arguments, FLOAT32, "native", tables, packing), expected, FLOAT32)
-        coarse = linear.linear(*arguments, FLOAT32, "native", tables, packing, coarse=True)
+        arguments = dict(x=draw.dense(*rows, width), weights=weights, biases=biases, activation="silu", gated=gated)
+        expected = linear.reference(**exact(arguments), dtype=torch.float64)
+        assert_near(linear.linear(**arguments, dtype=FLOAT32, backend="native"), expected, FLOAT32)
+        coarse = linear.linear(**arguments, dtype=FLOAT32, coarse=True, backend="native")
         assert_near(coarse, expected, BFLOAT16 if packing == "int4" else FLOAT32)
 
 
@@ -270,24 +273,34 @@ def test_route_and_experts(draws):
     for draw in draws:
         groups, size, packing = draw.randint(1, 3), 1 + draw.size(20), draw.choice(["plain", "int8", "int4"])
         count, kept, tokens, gated = groups * size, draw.randint(1, groups), draw.size(70), draw.random() < 0.5
-        settings = (draw.randint(1, min(4, kept * size)), draw.random() < 0.5, groups, kept, draw.random() < 0.5, 1.5)
-        routing = [draw.dense(1, tokens, count), draw.maybe(draw.dense(count, scale=0.1))]
-        (ids, shares), expected = (
-            route.route(*routing, *settings, "native"),
-            route.reference(*exact(routing), *settings),
+        routing = dict(
+            choices=draw.randint(1, min(4, kept * size)),
+            softmax=draw.random() < 0.5,
+            groups=groups,
+            kept_groups=kept,
+            normalise=draw.random() < 0.5,
+            scale=1.5,
+            logits=draw.dense(1, tokens, count),
+            bias=draw.maybe(draw.dense(count, scale=0.1)),
         )
+        (ids, shares), expected = route.route(**routing, backend="native"), route.reference(**exact(routing))
         assert ids.equal(expected[0])
         assert_near(shares, expected[1], FLOAT32)
         width, inner = draw.size(100), draw.size(70)
-        up, up_tables = weight_of(packing, count * inner * (1 + gated), width)
-        down, down_tables = weight_of(packing, count * width, inner)
-        x, tables = draw.dense(1, tokens, width), up_tables + down_tables
-        arguments = [x, ids, shares, up, down, count, "silu", gated, draw.dense(1, tokens, width)]
-        expected = experts.reference(*exact(arguments), tables, packing)
-        assert_near(experts.experts(*arguments, "native", tables, packing), expected, FLOAT32)
-        routing[0][0, draw.randrange(tokens), draw.randrange(count)] = torch.nan
-        spoiled = route.route(*routing, *settings, "native")[1]
-        assert_near(spoiled, route.reference(*exact(routing), *settings)[1], FLOAT32)
+        arguments = dict(
+            up=weight_of(packing, count * inner * (1 + gated), width),
+            down=weight_of(packing, count * width, inner),
+            x=draw.dense(1, tokens, width),
+            ids=ids,
+            shares=shares,
+            count=count,
+            activation="silu",
+            gated=gated,
+            residual=draw.dense(1, tokens, width),
+        )
+        assert_near(experts.experts(**arguments, backend="native"), experts.reference(**exact(arguments)), FLOAT32)
+        routing["logits"][0, draw.randrange(tokens), draw.randrange(count)] = torch.nan
+        assert_near(route.route(**routing, backend="native")[1], route.reference(**exact(routing))[1], FLOAT32)
 
 
 def test_delta(draws):

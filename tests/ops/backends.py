@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from fastdecode.quantization.weight import Weight
+
 FLOAT32, BFLOAT16, FLOAT16 = DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "bf16", "fp16"])
 
@@ -44,6 +46,8 @@ class Backend:
 
 def exact(value):
     """A copy of an op's arguments on the CPU, with the floats in float64."""
+    if isinstance(value, Weight):  # a packed one is exact in its own dtypes
+        return value.map(torch.Tensor.cpu if value.packed else exact)
     if isinstance(value, dict):
         return {name: exact(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -68,8 +72,3 @@ def assert_near(actual, expected, dtype):
 def assert_padding_is_zero(result, counts):
     for row, count in enumerate(counts or []):
         assert not result[row, max(count, 0) :].any()
-
-
-def exact_weights(tables):
-    """The tables of packed weights on the CPU. They are exact in their own dtypes."""
-    return [table.cpu() for table in tables]

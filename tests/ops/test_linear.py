@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from fastdecode import ops
 from fastdecode.ops.linear import ACTIVATIONS, linear, reference
+from fastdecode.quantization.plain import plain
 from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, assert_near, each_dtype, exact
 
 FORMS = {
@@ -35,22 +36,26 @@ def make(
     x = backend.random(*rows, width, dtype=kind)
     if groups:  # each group has its own scale and mean, so that one group's moments can't serve for another
         x = (x + 0.5) * torch.arange(1, groups + 1).repeat_interleave(width // groups).to(x)
-    return [
-        x,
-        [backend.random(size, width, dtype=dtype, scale=width**-0.5) for size in sizes],
-        [backend.random(size, dtype=dtype) for size in sizes if bias],
-        backend.random(width, dtype=dtype) if groups else None,
-        backend.random(width, dtype=dtype) if center else None,
-        *(1e-2, groups or 1, center, activation, gated),
-        backend.random(*rows, sizes[0] if gated else sum(sizes), dtype=kind) if residual else None,
-        kind,
-    ]
+    return dict(
+        x=x,
+        weights=[plain(backend.random(size, width, dtype=dtype, scale=width**-0.5)) for size in sizes],
+        biases=[backend.random(size, dtype=dtype) for size in sizes if bias],
+        norm_weight=backend.random(width, dtype=dtype) if groups else None,
+        norm_bias=backend.random(width, dtype=dtype) if center else None,
+        eps=1e-2,
+        groups=groups or 1,
+        center=center,
+        activation=activation,
+        gated=gated,
+        residual=backend.random(*rows, sizes[0] if gated else sum(sizes), dtype=kind) if residual else None,
+        dtype=kind,
+    )
 
 
 def check(backend, arguments, precision):
-    result = linear(*arguments, backend.name, [])
-    assert result.dtype == arguments[-1] and result.is_contiguous()
-    assert_near(result, reference(*exact(arguments[:-1]), torch.float64), precision)
+    result = linear(**arguments, backend=backend.name)
+    assert result.dtype == arguments["dtype"] and result.is_contiguous()
+    assert_near(result, reference(**exact(arguments) | {"dtype": torch.float64}), precision)
     return result
 
 
@@ -71,29 +76,29 @@ def test_many_outputs(backend, rows):
 def test_activations_over_a_wide_range(backend, activation):
     x = torch.tensor([[[-200, -12, -3, -0.5, 0, 1e-3, 0.7, 2, 9, 200.0]]], device=backend.device)
     identity = torch.eye(10, device=backend.device)
-    result = linear(x, [identity], [], None, None, 0.0, 1, False, activation, False, None, FLOAT32, backend.name, [])
+    result = linear(x=x, weights=[plain(identity)], dtype=FLOAT32, activation=activation, backend=backend.name)
     torch.testing.assert_close(exact(result), ACTIVATIONS[activation](exact(x)), rtol=1e-5, atol=2e-6)
 
 
 @pytest.mark.parametrize("rows", [(1, 1), (4, 1), (20, 1)], ids=str)
 def test_fp32_logits_are_not_rounded_to_the_weights_dtype(backend, rows):
     arguments = make(backend, rows, BFLOAT16, 96, [23])
-    arguments[0] = arguments[0].bfloat16().to(arguments[0].dtype)
-    check(backend, [*arguments[:-1], FLOAT32], FLOAT32)
+    arguments["x"] = arguments["x"].bfloat16().to(arguments["x"].dtype)
+    check(backend, arguments | {"dtype": FLOAT32}, FLOAT32)
 
 
 @pytest.mark.parametrize("rows", [(1, 1), (4, 1), (20, 1)], ids=str)
 @pytest.mark.parametrize(("activations", "weights"), [(FLOAT32, BFLOAT16), (BFLOAT16, FLOAT32)], ids=str)
 def test_mixed_dtypes(backend, rows, activations, weights):
     arguments = make(backend, rows, weights, **FORMS["grouped"])
-    arguments[0] = arguments[0].to(backend.activations(activations))
-    check(backend, [*arguments[:-1], arguments[0].dtype], BFLOAT16)
+    arguments["x"] = arguments["x"].to(backend.activations(activations))
+    check(backend, arguments | {"dtype": arguments["x"].dtype}, BFLOAT16)
 
 
 @pytest.mark.parametrize("rows", [(1, 1), (2, 1), (17, 1)], ids=str)
 def test_fp16_inputs_near_their_limit_are_normalised_without_overflow(backend, rows):
     arguments = make(backend, rows, FLOAT16, 64, [8], groups=1)
-    arguments[0] = arguments[0].sign() * 60000
+    arguments["x"] = arguments["x"].sign() * 60000
     check(backend, arguments, FLOAT16)
 
 
@@ -102,10 +107,12 @@ def test_reference_matches_torch():
     x, gate, up, gate_bias, up_bias, scale, shift, residual = (torch.randn(s, dtype=torch.float64) for s in shapes)
     normed = F.layer_norm(x, [10], scale, shift, 0.1)
     first, second = F.linear(normed, gate, gate_bias), F.linear(normed, up, up_bias)
-    layer = (x, [gate, up], [gate_bias, up_bias], scale, shift, 0.1, 1, True)
-    torch.testing.assert_close(reference(*layer, "silu", True, residual, x.dtype), F.silu(first) * second + residual)
+    layer = dict(x=x, weights=[plain(gate), plain(up)], biases=[gate_bias, up_bias], dtype=x.dtype)
+    layer |= dict(norm_weight=scale, norm_bias=shift, eps=0.1, center=True)
+    gated = reference(**layer, activation="silu", gated=True, residual=residual)
+    torch.testing.assert_close(gated, F.silu(first) * second + residual)
     squared = torch.cat([first, second], -1).clamp(min=0) ** 2
-    torch.testing.assert_close(reference(*layer, "relu2", False, None, x.dtype), squared)
+    torch.testing.assert_close(reference(**layer, activation="relu2"), squared)
 
 
 def test_fused_linear(backend):

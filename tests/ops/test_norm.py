@@ -11,10 +11,11 @@ def check(backend, dtype, rows, width, groups, gated, center):
     x = backend.sliced(*rows, width, dtype=backend.activations(dtype))
     gate = backend.sliced(*rows, width, dtype=x.dtype) if gated else None
     bias = backend.random(width, dtype=dtype) if center else None
-    arguments = (x, gate, backend.random(width, dtype=dtype), bias, 1e-2, groups, center)
-    result = norm(*arguments, backend.name)
+    weight = backend.random(width, dtype=dtype)
+    arguments = dict(x=x, gate=gate, weight=weight, bias=bias, eps=1e-2, groups=groups, center=center)
+    result = norm(**arguments, backend=backend.name)
     assert result.dtype == x.dtype and result.is_contiguous()
-    assert_near(result, reference(*exact(arguments)), x.dtype)
+    assert_near(result, reference(**exact(arguments)), x.dtype)
 
 
 @each_dtype
@@ -27,16 +28,19 @@ def test_matches_float64(backend, dtype, width, groups, gated, center):
 
 
 def test_a_large_mean_does_not_cancel_the_variance(backend):
-    arguments = (backend.random(1, 2, 200) + 50, None, backend.random(200, dtype=BFLOAT16), None, 1e-5, 1, True)
-    assert_near(norm(*arguments, backend.name), reference(*exact(arguments)), FLOAT32)
+    arguments = dict(
+        x=backend.random(1, 2, 200) + 50, weight=backend.random(200, dtype=BFLOAT16), eps=1e-5, center=True
+    )
+    assert_near(norm(**arguments, backend=backend.name), reference(**exact(arguments)), FLOAT32)
 
 
 def test_reference_matches_torch():
     x, gate, weight, bias = (torch.randn(shape, dtype=torch.float64) for shape in [(2, 3, 12)] * 2 + [12] * 2)
-    torch.testing.assert_close(reference(x, None, weight, bias, 0.1, 1, True), F.layer_norm(x, [12], weight, bias, 0.1))
-    torch.testing.assert_close(reference(x, None, weight, None, 0.1, 1, False), F.rms_norm(x, [12], weight, 0.1))
+    common = dict(x=x, weight=weight, eps=0.1)
+    torch.testing.assert_close(reference(**common, bias=bias, center=True), F.layer_norm(x, [12], weight, bias, 0.1))
+    torch.testing.assert_close(reference(**common), F.rms_norm(x, [12], weight, 0.1))
     grouped = F.group_norm((x * F.silu(gate)).view(6, 12), 3, weight, bias, 0.1).view(2, 3, 12)
-    torch.testing.assert_close(reference(x, gate, weight, bias, 0.1, 3, True), grouped)
+    torch.testing.assert_close(reference(**common, gate=gate, bias=bias, groups=3, center=True), grouped)
 
 
 def test_gated_rms_norm(backend):
@@ -63,7 +67,8 @@ def test_bad_arguments(change, error, message):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_shared_weight_a_last_gate_and_a_residual(backend, weighted):
     x, gate, residual, weight = *(backend.random(2, 2, 3 * 21) for _ in range(3)), backend.random(21)
-    result = norm(x, gate, weight if weighted else None, None, 0.1, 3, False, backend.name, 0.5, 1.0, True, residual)
+    scaling = dict(weight=weight if weighted else None, eps=0.1, groups=3, factor=0.5, offset=1.0)
+    result = norm(x=x, gate=gate, gate_last=True, residual=residual, **scaling, backend=backend.name)
     scale = 0.5 * exact(weight) + 1 if weighted else 1.5
     expected = (F.rms_norm(exact(x).view(2, 2, 3, 21), [21], eps=0.1) * scale).flatten(2) * F.silu(exact(gate))
     assert_near(result, expected + exact(residual), FLOAT32)

@@ -1,37 +1,18 @@
-"""The linear op's packed weights and further arguments."""
+"""Weights in every format, through the linear op and the embedding."""
+
+import dataclasses
 
 import pytest
 import torch
 
 from fastdecode.ops.embed import embed
 from fastdecode.ops.linear import linear, reference
-from fastdecode.ops.packing import GROUP_COLUMNS, padded_width, unpack
-from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, exact, exact_weights
-
-PACKED = ["int8", "int4", "table4", "nested4"]
-
-
-def weight_of(packing, rows, width, dtype=FLOAT32, device="cpu"):
-    """A random weight and its tables, with values of about width^-0.5."""
-    size = width**-0.5
-    if packing == "plain":
-        return (torch.randn(rows, width) * size).to(device, dtype), []
-    codes = torch.randint(256, (rows, padded_width(width) // (1 if packing == "int8" else 2)), dtype=torch.uint8)
-    if packing in GROUP_COLUMNS:
-        spread = (0.5 + torch.rand(rows, padded_width(width) // GROUP_COLUMNS[packing])) * size
-        tables = [torch.stack([2 * spread / (255 if packing == "int8" else 15), -spread], dim=-1).half()]
-    elif packing == "table4":
-        tables = [torch.rand(rows * width // 64) * size, torch.randn(16)]
-    else:
-        blocks = rows * width // 64
-        tables = [
-            torch.randint(256, (blocks,), dtype=torch.uint8),
-            torch.randn(16),
-            torch.rand(-(-blocks // 256)) * size,
-        ]
-        tables += [torch.randn(256), torch.tensor([size])]
-    return codes.to(device), [table.to(device) for table in tables]
-
+from fastdecode.quantization import affine
+from fastdecode.quantization.formats import FORMATS
+from fastdecode.quantization.plain import plain
+from fastdecode.quantization.weight import Weight
+from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, assert_near, exact
+from tests.ops.weights import PACKED, weight_of
 
 FORMS = {  # width, sizes, groups, gated
     "joined": (192, [9, 1, 5, 18], 1, False),
@@ -51,49 +32,96 @@ FORMS = {  # width, sizes, groups, gated
 )
 def test_matches_float64(backend, packing, form, rows, dtype):
     width, sizes, groups, gated = FORMS[form]
-    width -= 4 * (packing in GROUP_COLUMNS and form != "gated-grouped")
+    width -= 4 * (packing in affine.BY_NAME and form != "gated-grouped")
     kind, outputs = backend.activations(dtype), sum(sizes) // (1 + gated)
-    weights, tables = zip(*(weight_of(packing, size, width, dtype, backend.device) for size in sizes), strict=True)
+    weights = [weight_of(packing, size, width, dtype, backend.device) for size in sizes]
     biases = [backend.random(*rows, sizes[0]), backend.random(sizes[1 % len(sizes)], dtype=dtype), None, None]
-    arguments = [
-        *(backend.sliced(*rows, width, dtype=kind), list(weights), biases[: len(sizes)]),
-        *(backend.random(width, dtype=dtype) if groups else None, None, 1e-2, groups or 1, False, "silu", gated),
-        backend.random(*rows, outputs, dtype=kind),
-    ]
-    tables = [table for each in tables for table in each]
-    extras = [packing, 0.7, 1.1, [0.5, 2.0, 1.0, -1.0][: len(sizes)], backend.random(outputs, dtype=dtype)]
-    expected = reference(*exact(arguments), torch.float64, exact_weights(tables), *exact(extras))
-    assert_near(linear(*arguments, kind, backend.name, tables, *extras), expected, dtype)
+    arguments = dict(
+        x=backend.sliced(*rows, width, dtype=kind),
+        weights=weights,
+        norm_weight=backend.random(width, dtype=dtype) if groups else None,
+        eps=1e-2,
+        groups=groups or 1,
+        factor=0.7,
+        offset=1.1,
+        biases=biases[: len(sizes)],
+        scales=[0.5, 2.0, 1.0, -1.0][: len(sizes)],
+        activation="silu",
+        gated=gated,
+        residual=backend.random(*rows, outputs, dtype=kind),
+        gains=backend.random(outputs, dtype=dtype),
+    )
+    expected = reference(**exact(arguments), dtype=torch.float64)
+    assert_near(linear(**arguments, dtype=kind, backend=backend.name), expected, dtype)
+
+
+def test_formats_that_share_a_packing_share_a_call(backend):
+    weights = [weight_of(name, 8, 192, device=backend.device) for name in ("table4/32", "table4", "table4/512")]
+    x = backend.random(1, 2, 192)
+    expected = exact(x) @ exact(torch.cat([weight.dequantize() for weight in weights])).T
+    assert_near(linear(x=x, weights=weights, dtype=FLOAT32, backend=backend.name), expected, FLOAT32)
 
 
 def test_the_layouts_are_the_documented_ones():
     codes = torch.zeros(1, 32, dtype=torch.uint8)
     codes[0, 0], codes[0, 16] = 0x21, 0x03
-    pairs = torch.tensor([[[2, 1], [10, 0]]]).half()
-    assert unpack(codes, "int4", [pairs], 33, slice(None))[0, [0, 1, 2, 32]].tolist() == [3, 5, 1, 30]
-    tables = [torch.tensor([2.0]), torch.arange(16.0)]
-    assert unpack(codes, "table4", tables, 64, slice(None))[0, [0, 1, 32, 33]].tolist() == [4, 2, 0, 6]
-
-
-@pytest.mark.parametrize("packing", PACKED)
-def test_an_embedding(backend, packing):
-    weight, tables = weight_of(packing, 9, 128, device=backend.device)
-    ids = torch.tensor([[8, 0], [3, 11]], device=backend.device)
-    expected = unpack(weight, packing, tables, 128, slice(None))[ids.clamp(max=8)]
-    assert_near(embed(ids, weight, backend.name, packing, tables, 128), expected, FLOAT32)
+    ours = affine.INT4.weight((1, 33), codes=codes, scales=torch.tensor([[[2, 1], [10, 0]]]).half())
+    assert ours.dequantize()[0, [0, 1, 2, 32]].tolist() == [3, 5, 1, 30]
+    assert ours.nbytes == 32 + 8
+    theirs = FORMATS["table4"].weight((1, 64), levels=torch.arange(16.0), scales=torch.tensor([2.0]), codes=codes)
+    assert theirs.dequantize()[0, [0, 1, 32, 33]].tolist() == [4, 2, 0, 6]
 
 
 @pytest.mark.parametrize(
-    ("packing", "spoil", "message"),
+    ("packing", "width", "dtype"),
     [
-        ("int4", lambda tables: [], "expected 1 tables, got 0"),
-        ("int8", lambda tables: [tables[0][1:]], r"scales of weights\[0\] must have shape \(3, 2, 2\)"),
-        ("table4", lambda tables: [tables[0][1:], tables[1]], r"blocks of weights\[0\] must be a power of two"),
-        ("nested4", lambda tables: [*tables[:3], tables[3][1:], tables[4]], r"table 3 .* shape \(256\)"),
+        *(("plain", width, dtype) for width, dtype in [(1, FLOAT32), (1031, BFLOAT16), (4096, FLOAT16)]),
+        *((packing, 2688, FLOAT32) for packing in PACKED),
+        *((packing, 70, FLOAT32) for packing in affine.BY_NAME),
+    ],
+    ids=str,
+)
+def test_embed(backend, packing, width, dtype):
+    weight = weight_of(packing, 9, width, dtype, backend.device)
+    ids = torch.tensor([[8, 2**40], [0, 3], [-1, 9]], device=backend.device).T
+    result = embed(ids=ids, weight=weight, backend=backend.name)
+    assert result.dtype == FLOAT32
+    assert_near(result, exact(weight.dequantize()[ids.clamp(0, 8)]), FLOAT32)
+
+
+def project(*weights):
+    return linear(x=torch.ones(1, 1, weights[0].inputs), weights=weights, dtype=FLOAT32, backend="reference")
+
+
+@pytest.mark.parametrize("name", ["plain", *PACKED])
+def test_each_tensor_of_a_weight_is_checked_and_named(name):
+    weight = weight_of(name, 3, 128)
+    for part, tensor in weight.named_tensors().items():
+        called = rf"the {part} of weights\[0\]" if weight.packed else r"weights\[0\]"
+        for spoiled, fault in [(tensor[1:], "must have shape"), (tensor.long(), "must be torch")]:
+            with pytest.raises((TypeError, ValueError), match=f"linear: {called} {fault}"):
+                project(weight.format.weight(weight.shape, **weight.named_tensors() | {part: spoiled}))
+
+
+UNLISTED = dataclasses.replace(affine.INT8, name="int9")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: affine.INT4.weight((3, 64), codes=torch.ones(3, 32)), r"int4 needs the tensors \['codes', 'scales'\]"),
+        (lambda: Weight(affine.INT4, (3, 64), (torch.ones(3, 32), None)), "needs the tensors .* 'NoneType'"),
+        (lambda: project(FORMATS["table4"].empty((2, 96))), "can't be in table4: its width must be a multiple of 64"),
+        (lambda: project(FORMATS["table4/256"].empty((3, 64))), "whole blocks of 256, got 192"),
+        (lambda: project(weight_of("int8", 3, 64), weight_of("int4", 3, 64)), r"weights\[1\] must be int8, got int4"),
+        (lambda: project(weight_of("int8", 3, 64), weight_of("int8", 3, 60)), r"shape \(out, 64\), got \(3, 60\)"),
+        (lambda: project(UNLISTED.empty((3, 64))), "'int9' is not listed"),
+        (
+            lambda: embed(ids=torch.ones(1, 1).long(), weight=plain(torch.ones(0, 4)), backend="reference"),
+            r"embed: weight must have shape \(out, in\), got \(0, 4\)",
+        ),
     ],
 )
-def test_bad_tables(packing, spoil, message):
-    weight, tables = weight_of(packing, 3, 128)
-    first = (torch.ones(1, 1, 128), [weight], [], None, None, 0.0, 1, False, "none", False, None, FLOAT32)
-    with pytest.raises(ValueError, match=message):
-        linear(*first, "reference", spoil(tables), packing)
+def test_a_bad_weight_is_refused(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

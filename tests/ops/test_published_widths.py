@@ -6,12 +6,10 @@ Outputs and heads are few, since more of them only repeat a program.
 import itertools
 
 import pytest
-import torch
 
-from fastdecode.ops.linear import linear, reference
 from tests.ops import published, test_attention, test_conv, test_delta, test_experts, test_linear, test_norm, test_ssm
-from tests.ops.backends import BFLOAT16, FLOAT32, INTERPRETED, assert_near, exact, exact_weights
-from tests.ops.test_packing import PACKED, weight_of
+from tests.ops.backends import BFLOAT16, FLOAT32, INTERPRETED
+from tests.ops.weights import PACKED, weight_of
 
 pytestmark = pytest.mark.parametrize(
     "backend",
@@ -39,10 +37,8 @@ def test_linear_widths(backend, monkeypatch, rows, packing, width, groups, cente
     monkeypatch.setattr("fastdecode.kernels.common.processors", lambda device: 1)
     outputs = 24 if rows == 1 and packing == "plain" else 4  # on one processor, enough for a large layer's tile width
     arguments = test_linear.make(backend, (rows, 1), dtype, width, [outputs], groups, center)
-    weight, tables = weight_of(packing, outputs, width, dtype, backend.device)
-    arguments[1] = [weight]
-    expected = reference(*exact(arguments[:-1]), torch.float64, exact_weights(tables), packing)
-    assert_near(linear(*arguments, backend.name, tables, packing), expected, dtype)
+    arguments["weights"] = [weight_of(packing, outputs, width, dtype, backend.device)]
+    test_linear.check(backend, arguments, dtype)
 
 
 @pytest.mark.parametrize(("width", "groups", "center"), published.NORMED)
@@ -78,7 +74,8 @@ def test_conv_channels(backend, tokens, channels, taps):
 
 @pytest.mark.parametrize(("count", "choices"), published.EXPERTS)
 def test_route(backend, count, choices):
-    test_experts.check_route(backend, count, choices, False, 1, 1, True, 2.5)
+    settings = dict(choices=choices, softmax=False, groups=1, kept_groups=1, normalise=True, scale=2.5)
+    test_experts.check_route(backend, count, settings)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 17])

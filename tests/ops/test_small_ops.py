@@ -4,35 +4,14 @@ import torch
 from fastdecode.native import library
 from fastdecode.native.tape import Tape
 from fastdecode.ops.advance import advance
-from fastdecode.ops.embed import embed, look_up
-from fastdecode.ops.packing import unpack
 from fastdecode.ops.pick import pick
 from fastdecode.ops.pointwise import cast, converted, copy, gate, join, scale, scaled
 from fastdecode.ops.rope import rope
-from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, each_dtype, exact, exact_weights
-from tests.ops.test_packing import PACKED, weight_of
+from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, each_dtype, exact
 
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize(
-    ("packing", "width", "dtype"),
-    [
-        *(("plain", width, dtype) for width, dtype in [(1, FLOAT32), (1031, BFLOAT16), (4096, FLOAT16)]),
-        *((packing, 2688, FLOAT32) for packing in PACKED),
-        *((packing, 70, FLOAT32) for packing in ("int8", "int4")),
-    ],
-    ids=str,
-)
-def test_embed(backend, packing, width, dtype):
-    weight, tables = weight_of(packing, 9, width, dtype, backend.device)
-    ids = torch.tensor([[8, 2**40], [0, 3], [-1, 9]], device=backend.device).T
-    expected = unpack(weight.cpu(), packing, exact_weights(tables), width, ids.clamp(0, 8).cpu())
-    result = embed(ids, weight, backend.name, packing, tables, width)
-    assert result.dtype == FLOAT32
-    assert_near(result, exact(expected), FLOAT32)
 
 
 @pytest.mark.parametrize(("half", "tokens", "shared"), [(64, 1, False), (1, 1, True), (21, 7, False), (40, 3, True)])
@@ -122,7 +101,6 @@ def _calls():
     x, ones = torch.randn(2, 3, 4, 5), torch.ones(2, dtype=torch.int32)
     marks, settings = torch.zeros(2, 9, dtype=torch.uint8), torch.ones(2, 5)
     return [
-        (look_up, torch.ones(2, 3).long(), torch.randn(9, 8).half(), "plain", [], 8),
         (rope, ones, torch.rand(2, 4), 3, 1.0),
         (scaled, x[0], 2.0, 3.0),
         (gate, x.half(), x.half(), x.flatten(2)),
@@ -151,7 +129,6 @@ def test_the_compiler_is_told_what_an_op_changes_and_returns(index):
         (lambda x: join([x[None], x[None].half()], "reference"), "join: each piece must be torch.float32"),
         (lambda x: rope(x[:, 0, 0].int(), x[:, 0], 0, 1.0, "reference"), "rope: the number of tokens"),
         (lambda x: advance(x[0, 0].int(), x[0, 0].long(), "reference"), "advance: counts must be torch.int32"),
-        (lambda x: embed(x[0].long(), x[0].byte(), "reference", "int8", [x]), "embed: the weight's width"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

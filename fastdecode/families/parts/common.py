@@ -59,7 +59,13 @@ def activation(module: Any) -> str:
 
 
 def mlp(before: Any, ups: Sequence[Any], down: Any, act: Any, *, gated: bool) -> Mlp:
-    return Mlp(norm(before), tuple(map(projection, ups)), projection(down), activation(act), gated)
+    return Mlp(
+        norm=norm(before),
+        up=tuple(map(projection, ups)),
+        down=projection(down),
+        activation=activation(act),
+        gated=gated,
+    )
 
 
 def gated_mlp(before: Any, module: Any) -> Mlp:
@@ -72,8 +78,16 @@ def attention(before: Any, module: Any, window: int | None = None, *, gated: boo
         raise Unsupported("fastdecode does not support use_bidirectional_attention, or any attention that isn't causal")
     q, k, v = map(projection, (module.q_proj, module.k_proj, module.v_proj))
     out, width = projection(module.out_proj if hasattr(module, "out_proj") else module.o_proj), module.head_dim
-    heads = (q.outputs // width // (1 + gated), k.outputs // width)
-    block = Attention(norm(before), (q, k, v), out, *heads, width, getattr(module, "scaling", width**-0.5), window)
+    block = Attention(
+        norm=norm(before),
+        qkv=(q, k, v),
+        out=out,
+        heads=q.outputs // width // (1 + gated),
+        kv_heads=k.outputs // width,
+        head_dim=width,
+        scale=getattr(module, "scaling", width**-0.5),
+        window=window,
+    )
     for q_name, k_name in (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm")):
         if hasattr(module, q_name):
             q_norm, k_norm = norm(getattr(module, q_name)), norm(getattr(module, k_name))
@@ -121,10 +135,13 @@ def decoder(
     if table.dtype not in FLOATS:
         raise Obstacle(f"the embedding is {table.dtype}, and the kernels take float32, bfloat16 and float16")
     return Decoder(
-        scaled(embedding(embed), embedding_scale),
-        tuple(layer if isinstance(layer, Layer) else Layer(tuple(layer)) for layer in layers),
-        norm(last_norm),
-        scaled(projection(head), logit_scale),
-        *(table.shape[1], table.dtype, table.device, positions),
+        embedding=scaled(embedding(embed), embedding_scale),
+        layers=tuple(layer if isinstance(layer, Layer) else Layer(tuple(layer)) for layer in layers),
+        norm=norm(last_norm),
+        head=scaled(projection(head), logit_scale),
+        width=table.shape[1],
+        dtype=table.dtype,
+        device=table.device,
+        positions=positions,
         **options,
     )

@@ -14,7 +14,14 @@ def moe(before: Any, router: Any, experts: Any, **routing: Any) -> Moe:
         raise Obstacle("an adapter wraps the experts' stacked weights")
     gated = hasattr(experts, "gate_up_proj")
     up, down = matrix(experts.gate_up_proj if gated else experts.up_proj), matrix(experts.down_proj)
-    if (up.packing, up.weight.dtype) != (down.packing, down.weight.dtype):
+    if not up.weight.is_like(down.weight):
         raise Obstacle("the two weights of the experts differ in dtype or in quantisation")
     logits = projection(router) if hasattr(router, "out_features") else matrix(router.weight)
-    return Moe(norm(before), Router(logits, **routing), up, down, activation(experts.act_fn), gated)
+    return Moe(
+        norm=norm(before),
+        router=Router(logits, **routing),
+        up=up,
+        down=down,
+        activation=activation(experts.act_fn),
+        gated=gated,
+    )

@@ -11,7 +11,8 @@ from fastdecode.errors import Obstacle
 from fastdecode.families.hooks import is_intercepted
 from fastdecode.families.origin import defining_class
 from fastdecode.ops.checks import FLOATS
-from fastdecode.ops.packing import NESTED_BLOCKS, PACKED_COLUMNS
+from fastdecode.quantization.plain import plain
+from fastdecode.quantization.table import from_bitsandbytes
 from fastdecode.quantization.tensor import PackedTensor
 
 Kind = TypeVar("Kind", bound=Projection)
@@ -41,10 +42,10 @@ def scaled(projection: Kind, factor: float) -> Kind:
 def matrix(weight: Any, bias: Any = None) -> Plain:
     """A weight, or a stack of them as one tall matrix."""
     if isinstance(weight, PackedTensor):
-        return Plain(tensor(weight.codes), optional(bias), weight.packing, (tensor(weight.scales),))
+        return Plain(weight.as_weight().map(tensor), bias=optional(bias))
     if weight.dtype not in FLOATS:
         raise Obstacle(f"some weights are {weight.dtype}, and the kernels take float32, bfloat16 and float16")
-    return Plain(tensor(weight).flatten(0, -2), optional(bias))
+    return Plain(plain(tensor(weight).flatten(0, -2)), bias=optional(bias))
 
 
 def _is_readable(module: Any) -> bool:
@@ -61,23 +62,8 @@ def _dense(module: Any) -> Plain | None:
 
 
 def _four_bits(module: Any) -> Plain | None:
-    """bitsandbytes' nf4 or fp4, if each row holds whole groups and it hasn't rearranged them for its CPU kernel."""
-    state = getattr(module.weight, "quant_state", None)
-    if state is None or getattr(state, "packing_format_for_cpu", False):
-        return None
-    rows, width = state.shape
-    if width % PACKED_COLUMNS or rows * width % state.blocksize or state.absmax.device != module.weight.device:
-        return None
-    tables = [state.absmax, state.code]
-    if state.nested:
-        if state.state2.blocksize != NESTED_BLOCKS or not isinstance(state.offset, Tensor):
-            return None
-        tables += [state.state2.absmax, state.state2.code, state.offset.view(1)]
-    if any(table.dtype != torch.float32 or table.device != module.weight.device for table in tables[state.nested :]):
-        return None
-    codes = module.weight.data.as_subclass(Tensor).flatten().view(torch.uint8).view(rows, width // 2)
-    packing = "nested4" if state.nested else "table4"
-    return Plain(tensor(codes), optional(module.bias), packing, tuple(map(tensor, tables)))
+    weight = from_bitsandbytes(module.weight)
+    return None if weight is None else Plain(weight.map(tensor), bias=optional(module.bias))
 
 
 def _lora(module: Any) -> Plain | None:
@@ -92,8 +78,10 @@ def _lora(module: Any) -> Plain | None:
     called = [*sum(pairs, ()), *(module.lora_dropout[name] for name in names)]
     if not simple or any(name in module.lora_variant for name in names) or any(map(is_intercepted, called)):
         return None
-    scales = (float(module.scaling[name]) for name in names)
-    adapters = (Adapter(tensor(a.weight), tensor(b.weight), scale) for (a, b), scale in zip(pairs, scales, strict=True))
+    adapters = (
+        Adapter(down=plain(tensor(down.weight)), up=plain(tensor(up.weight)), scale=float(module.scaling[name]))
+        for name, (down, up) in zip(names, pairs, strict=True)
+    )
     return replace(base, adapters=(*base.adapters, *adapters))
 
 
@@ -113,8 +101,8 @@ def readable(module: Any) -> Plain | None:
 
 def projection(module: Any) -> Projection:
     """A linear layer, or whatever stands in for one."""
-    if plain := readable(module):
-        return plain
+    if read := readable(module):
+        return read
     sized = [part.out_features for part in module.modules() if hasattr(part, "out_features")]
     if not hasattr(module, "out_features") and len(set(sized)) != 1:
         raise Obstacle(f"a projection was replaced by a {type(module).__name__}, which has no out_features")

@@ -1,0 +1,91 @@
+"""Our own format, as int8 and int4. A value is code·scale + offset, with one scale and offset for a group of columns.
+
+codes   uint8 (outputs, padded·bits / 8), where `padded` is the inputs rounded up to a multiple of 64. In int4 a byte
+        holds two codes, the first in the low bits.
+scales  fp16 (outputs, groups, 2): each group's scale and its offset.
+
+Pickles of quantised models hold these tensors, so their layout must stay as it is.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdecode.quantization.weight import PACKED_COLUMNS, Format, Rows, Shape, TensorSpec, Weight, take_rows
+
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}  # what stays in a CPU's cache, and what keeps a GPU busy
+
+
+def _padded(inputs: int) -> int:
+    return -(-inputs // PACKED_COLUMNS) * PACKED_COLUMNS
+
+
+@dataclass(frozen=True)
+class Affine(Format):
+    bits: int
+    group_columns: int
+    refits: int  # rounds of least squares in `quantize`
+
+    @property
+    def largest_code(self) -> int:
+        return (1 << self.bits) - 1
+
+    def specs(self, shape: Shape) -> dict[str, TensorSpec]:
+        outputs, inputs = shape
+        return {
+            "codes": TensorSpec((outputs, _padded(inputs) * self.bits // 8), (torch.uint8,)),
+            "scales": TensorSpec((outputs, _padded(inputs) // self.group_columns, 2), (torch.float16,)),
+        }
+
+    def dequantize(self, weight: Weight, rows: Rows) -> Tensor:
+        codes = take_rows(weight["codes"], rows)
+        if self.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+        pairs = take_rows(weight["scales"].flatten(1), rows).unflatten(-1, (-1, 2))
+        scales, offsets = pairs.float().split(1, dim=-1)
+        values = codes.unflatten(-1, (-1, self.group_columns)) * scales + offsets
+        return values.flatten(-2)[..., : weight.inputs]
+
+    def quantize(self, values: Tensor) -> Weight:
+        """Choose the codes, scales and offsets for an (outputs, inputs) matrix, from its values alone."""
+        outputs, inputs = values.shape
+        weight = self.empty((outputs, inputs), values.device)
+        if values.is_meta:
+            return weight
+        padded = _padded(inputs)
+        step = max(1, _ELEMENTS_AT_ONCE.get(values.device.type, _ELEMENTS_AT_ONCE["cpu"]) // padded)
+        for first in range(0, outputs, step):
+            rows = slice(first, first + step)
+            filled = F.pad(values[rows].float(), (0, padded - inputs), mode="replicate")
+            codes, pairs = self._fit(filled.unflatten(1, (-1, self.group_columns)))
+            codes = codes.flatten(1)
+            weight["codes"][rows] = codes if self.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+            weight["scales"][rows] = pairs
+        return weight
+
+    def _nearest_codes(self, groups: Tensor, *, scale: Tensor, offset: Tensor) -> Tensor:
+        return ((groups - offset) / scale.where(scale != 0, 1)).round_().clamp_(0, self.largest_code)
+
+    def _fit(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """Start from each group's range, then alternate rounding with least squares. Each round lowers the error."""
+        offset, mean = groups.amin(-1, keepdim=True), groups.mean(-1, keepdim=True)
+        scale = (groups.amax(-1, keepdim=True) - offset) / self.largest_code
+        for _ in range(self.refits):
+            codes = self._nearest_codes(groups, scale=scale, offset=offset)
+            middle = codes.mean(-1, keepdim=True)
+            codes -= middle
+            spread = codes.square().sum(-1, keepdim=True)
+            scale = ((codes * groups).sum(-1, keepdim=True) / spread).where(spread > 0, scale)
+            offset = mean - scale * middle
+        pairs = torch.cat([scale, offset], dim=-1).half()
+        scale, offset = pairs.float().split(1, dim=-1)
+        return self._nearest_codes(groups, scale=scale, offset=offset).to(torch.uint8), pairs
+
+
+# With 256 levels, refitting gains nothing.
+INT8 = Affine(name="int8", title="int8", packing="int8", bits=8, group_columns=64, refits=0)
+INT4 = Affine(name="int4", title="int4", packing="int4", bits=4, group_columns=32, refits=6)
+FORMATS = (INT8, INT4)
+BY_NAME = {each.name: each for each in FORMATS}
