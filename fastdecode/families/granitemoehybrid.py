@@ -25,8 +25,11 @@ def _layer(layer: Any) -> tuple[Block, Block]:
 def read(model: Any) -> Decoder:
     body = model.model
     return parts.decoder(
-        *(body.embed_tokens, map(_layer, body.layers), body.norm, model.lm_head),
-        None if body.rotary_emb is None else parts.rotary(body.rotary_emb),
+        embed=body.embed_tokens,
+        layers=map(_layer, body.layers),
+        last_norm=body.norm,
+        head=model.lm_head,
+        positions=None if body.rotary_emb is None else parts.rotary(body.rotary_emb),
         input_scale=float(body.embedding_multiplier),
         logit_scale=1 / model.config.logits_scaling,
     )
