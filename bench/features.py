@@ -1,4 +1,4 @@
-"""What families, adapters, drafts and shared prefixes gain or cost on this CPU, each beside its baseline.
+"""What families, adapters, drafts, shared prefixes and uneven rows gain or cost on this CPU, each beside its baseline.
 
 The two sides of a comparison take turns, and each one's best counts. "drafts" and "prefixes" download SmolLM2.
 """
@@ -14,7 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastdecode
-from fastdecode.engine.session import Session
+from fastdecode.engine.row import Row as TextRow
+from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.measure import present
 from fastdecode.measure.bandwidth import read_bandwidth, step_bytes
@@ -98,17 +99,15 @@ def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> torch.Tensor:
 
 def _verifying(rounds: int) -> Row:
     model = fastdecode.patch(random_model("hybrid-250m", torch.bfloat16, CPU), strict=True)
-    engine, prompt = runtime_of(model).engine(model), random_prompt(model, 1, 32)
-    session = Session(engine.layout, 1, engine.pool)
-    session.reserve(1024)
-    session.feed(engine, prompt, prompt >= 0)
-    verifier = engine.verifier(session.state, 4, False)
+    runner, prompt = runtime_of(model).runner(model), random_prompt(model, 1, 32)
+    store, row = runner.pool.take(1, 1024), TextRow(0, prompt[0].tolist())
+    Scheduler(runner, store, [row]).feed()
 
     def verify() -> float:
         began = time.perf_counter()
         for _ in range(8):
-            verifier.run([[5, 6, 7, 8]], [0])
-            session.keep(verifier, [4])
+            row.tokens[row.fed :], row.budget = [5, 6, 7, 8], 1
+            Scheduler(runner, store, [row], longest_step=4).step()
         return (time.perf_counter() - began) / 8
 
     best = fastest(rounds, {"plain": partial(step_seconds, model, prompt, 16), "verify": verify})
@@ -165,7 +164,41 @@ def prefixes(rounds: int) -> Iterator[Row]:
     yield {"case": "SmolLM2: first token of turn 10 over turn 1", "ratio": tenth / first, "base ms": 1e3 * first}
 
 
-PARTS = {"families": families, "lora": lora, "drafts": drafts, "prefixes": prefixes}
+def _whole_seconds(model: Any, batches: list[torch.Tensor], **settings: Any) -> float:
+    began = time.perf_counter()
+    for ids in batches:
+        model.generate(ids, attention_mask=(ids != 0).long(), pad_token_id=0, eos_token_id=2, **settings)
+    return time.perf_counter() - began
+
+
+def _straggler_seconds(model: Any, batch: int) -> float:
+    """A decode step's, once all rows but the first have ended."""
+    moments = []
+
+    def all_but_the_first(ids: torch.Tensor, scores: Any) -> torch.Tensor:
+        moments.append(time.perf_counter())
+        return torch.arange(len(ids)) > 0
+
+    settings = {"max_new_tokens": 48, "min_new_tokens": 48, "stopping_criteria": [all_but_the_first]}
+    _whole_seconds(model, [random_prompt(model, batch, 2).clamp(min=1)], **settings)
+    return (moments[-1] - moments[0]) / (len(moments) - 1)
+
+
+def rows(rounds: int) -> Iterator[Row]:
+    for shape in ("smollm2-135m", "hybrid-250m"):
+        model = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
+        prompts = [random_prompt(model, 1, 500).clamp(min=1), *random_prompt(model, 15, 10).clamp(min=1)[:, None]]
+        batch = torch.cat([torch.nn.functional.pad(each, (500 - each.shape[1], 0)) for each in prompts])
+        prefill = partial(_whole_seconds, model, max_new_tokens=1)
+        best = fastest(rounds, {"together": partial(prefill, [batch]), "apart": partial(prefill, prompts)})
+        case = f"{shape}: prompts of 500 and 15 × 10 tokens, as a batch over one by one"
+        yield {"case": case, "ratio": best["together"] / best["apart"], "base ms": 1e3 * best["apart"]}
+        best = fastest(rounds, {str(size): partial(_straggler_seconds, model, size) for size in (64, 1)})
+        case = f"{shape}: a step for 1 live row of 64 over a batch of 1"
+        yield {"case": case, "ratio": best["64"] / best["1"], "base ms": 1e3 * best["1"]}
+
+
+PARTS = {"families": families, "lora": lora, "drafts": drafts, "prefixes": prefixes, "rows": rows}
 
 
 def main() -> None:

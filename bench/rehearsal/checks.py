@@ -68,7 +68,7 @@ def inductor(setting: Setting) -> Iterator[Row]:
     yield _lowered({"shape": DEEPEST, "step": "opaque"}, lowering.lower(SHAPES[DEEPEST]))
     for shape in setting.shapes:
         cases = [("greedy", packing) for packing in ("plain", *PACKED.get(shape, ()))]
-        for part, packing in cases + [(part, "plain") for part in ("sampled", "trial", "commit") if shape in DRAFTED]:
+        for part, packing in cases + [(part, "plain") for part in ("sampled", "verify", "commit") if shape in DRAFTED]:
             row = {"shape": shape, "step": f"traced, {part}", "packing": packing}
             yield _lowered(row, lowering.lower(shallow(shape), part, packing))
 

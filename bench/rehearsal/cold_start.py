@@ -10,12 +10,12 @@ from unittest import mock
 import torch
 
 from bench.rehearsal import compiler
-from bench.rehearsal.launches import CAPACITY, launch_all
+from bench.rehearsal.launches import launch_all
 from bench.rehearsal.models import unwritten_decoder
+from bench.rehearsal.steps import Rig
 from fastdecode import families
-from fastdecode.cache.state import State
 from fastdecode.engine.compiled import Programs
-from fastdecode.engine.step import step
+from fastdecode.engine.runner import decode
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, skeleton
 
@@ -53,8 +53,7 @@ def _captures() -> Iterator[Row]:
     """The time in torch.compile: a capture's first call, less a later one. The launches are counted, and not run."""
     decoder, programs = unwritten_decoder(SHAPES[SHAPE], torch.bfloat16, "cpu"), Programs()
     for name, target in (("first capture", 3.0), ("second capture", 0.2), ("third capture", 0.2)):
-        buffers = State(decoder.layout(), 1, CAPACITY).buffers
-        function = partial(step, decoder, buffers, decoder.on("triton"), False)
+        function = Rig(decoder, "triton").bound(decode)
         with compiler.counting():
             began = time.perf_counter()
             capture = programs.opaque(function, decoder.device)

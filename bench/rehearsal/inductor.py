@@ -9,7 +9,6 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -23,14 +22,14 @@ from torch.utils._triton import has_triton
 
 from bench.rehearsal.compiler import Driver, counting
 from bench.rehearsal.models import unwritten_decoder
+from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Foreign
-from fastdecode.cache.state import State
-from fastdecode.engine import compiled, verify
-from fastdecode.engine.step import plain_modes, step
+from fastdecode.engine import compiled
+from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.runner import commit, decode, verify
 
 SKIPPED = "skipped: needs a CUDA build"
-CAPACITY = 1024
 _WITHOUT_A_DRIVER = {"shape_padding": False, "joint_graph_constant_folding": False, "force_disable_caches": True}
 _H100 = types.SimpleNamespace(
     name="NVIDIA H100",
@@ -86,7 +85,7 @@ def _imaginary_card() -> Iterator[None]:
         for owner, name, answer in answers:
             stack.enter_context(mock.patch.object(owner, name, lambda *_, answer=answer, **__: answer))
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", Driver("sm_90")))
-        stack.enter_context(mock.patch("fastdecode.cache.state.free_bytes", lambda device: None))
+        stack.enter_context(mock.patch("fastdecode.cache.store.free_bytes", lambda device: None))
         stack.enter_context(torch._inductor.config.patch(**_WITHOUT_A_DRIVER))
         has_triton.cache_clear()
         yield
@@ -169,36 +168,33 @@ def _with_foreign_head(decoder: Decoder) -> Decoder:
 def lower(settings: dict[str, Any], part: str = "opaque", packing: str = "plain") -> Lowered:
     """Send one of the engine's own programs through torch.compile, as far as the generated code.
 
-    part: "opaque", or the traced "greedy", "sampled", "trial" or "commit" of a model whose head is a foreign module.
+    part: "opaque", or the traced "greedy", "sampled", "verify" or "commit" of a model whose head is a foreign module.
     """
     with _imaginary_card():
         with FakeTensorMode():
             decoder = unwritten_decoder(settings, torch.bfloat16, "cuda:0", packing)
             decoder = _with_foreign_head(decoder) if part != "opaque" and packing == "plain" else decoder
-            buffers, now = State(decoder.layout(), 1, CAPACITY).buffers, decoder.on("triton")
-            drafts = verify.DraftBuffers.of(1, 4, decoder.head.outputs, decoder.device)
-            for shape, dtype in _trial_results(settings) if part in ("trial", "commit") else ():
-                drafts.results.append(torch.empty(shape, dtype=dtype, device=decoder.device))
-            function = {
-                "trial": partial(verify.trial, decoder, buffers, drafts, now, False),
-                "commit": partial(verify.commit, decoder, buffers, drafts, now),
-            }.get(part, partial(step, decoder, buffers, now, part == "sampled"))
+            rig = Rig(decoder, "triton", width=4 if part in ("verify", "commit") else 1)
+            for shape, dtype in _pending(settings) if part in ("verify", "commit") else ():
+                rig.batch.pending.append(torch.empty(shape, dtype=dtype, device=decoder.device))
+            function = rig.bound({"verify": verify, "commit": commit}.get(part, decode), sampled=part == "sampled")
             programs = compiled.Programs()
             if part == "opaque":
                 run = programs.opaque(function, decoder.device).run_here
             else:
-                compiled.mark_static([*decoder.weights(), *buffers.tensors(), *drafts.tensors()])
+                compiled.mark_static(
+                    [*decoder.weights(), *(tensor for _, tensor in rig.store.each()), *rig.batch.tensors()]
+                )
                 run = programs.traced(function, None, decoder.device).run_here
         with plain_modes(torch.device("cpu")):
             return _intercept(run)
 
 
-def _trial_results(settings: dict[str, Any]) -> list[tuple[torch.Size, torch.dtype]]:
+def _pending(settings: dict[str, Any]) -> list[tuple[torch.Size, torch.dtype]]:
     with unset_fake_temporarily(), counting():
-        decoder = unwritten_decoder(settings, torch.bfloat16, "cpu")
-        drafts = verify.DraftBuffers.of(1, 4, decoder.head.outputs, decoder.device)
-        verify.trial(decoder, State(decoder.layout(), 1, CAPACITY).buffers, drafts, decoder.on("triton"), False)
-        return [(like.shape, like.dtype) for like in drafts.results]
+        rig = Rig(unwritten_decoder(settings, torch.bfloat16, "cpu"), "triton", width=4)
+        rig.bound(verify)()
+        return [(like.shape, like.dtype) for like in rig.batch.pending]
 
 
 def faults(lowered: Lowered) -> list[str]:

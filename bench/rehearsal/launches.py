@@ -6,39 +6,38 @@ import torch
 
 from bench.rehearsal.compiler import LIBRARY, counting
 from bench.rehearsal.graphs import TorchOps
+from bench.rehearsal.steps import Rig
 from fastdecode.blocks.attention import Attention
-from fastdecode.blocks.base import Block, Pass
+from fastdecode.blocks.base import Block
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.moe import Moe
-from fastdecode.cache.state import State
-from fastdecode.engine import verify
-from fastdecode.engine.step import pick_next, plain_modes, step
+from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.runner import commit, decode, verify
 
-CAPACITY = 4096
 # A Llama layer is the first two.
 # A norm or a gate after a block, a shared expert, and a batch's sort by expert add theirs.
 LIMITS = {"Attention": 4, "Mlp": 2, "Mamba2": 4, "Mamba": 8, "DeltaNet": 5, "ShortConv": 3, "Moe": 7}
 
 
-def launch_all(decoder: Decoder, batch: int, tokens: int, as_trial: bool = False) -> None:
+def launch_all(decoder: Decoder, batch: int, tokens: int, verifies: bool = False) -> None:
     """One pass from the embedding to both kinds of pick. Call it inside `counting` or `compiling`."""
-    _pass(decoder, batch, tokens, as_trial)()
+    _pass(decoder, batch, tokens, verifies)()
 
 
-def _pass(decoder: Decoder, batch: int, tokens: int, as_trial: bool) -> Callable[[], None]:
-    buffers, now = State(decoder.layout(), batch, CAPACITY).buffers, decoder.on("triton")
-    drafts = verify.DraftBuffers.of(batch, tokens, decoder.head.outputs if as_trial else 1, decoder.device)
+def _pass(decoder: Decoder, batch: int, tokens: int, verifies: bool) -> Callable[[], None]:
+    rig = Rig(decoder, "triton", batch, tokens if verifies else 1)
+    ids = torch.zeros(batch, tokens, dtype=torch.int64, device=decoder.device)
 
     def run() -> None:
-        if as_trial:
-            verify.trial(decoder, buffers, drafts, now, True)
-            return verify.commit(decoder, buffers, drafts, now)
+        if verifies:
+            rig.bound(verify, sampled=True)()
+            return rig.bound(commit)()
         if tokens == 1:
-            step(decoder, buffers, now, False)
+            rig.bound(decode)()
         else:
-            hidden = decoder.run(decoder.embed(drafts.tokens, now), buffers, buffers.active, now)
-            pick_next(decoder.logits(hidden[:, -1:].contiguous(), now)[:, 0], buffers, now, False)
-        pick_next(buffers.logits, buffers, now, True)
+            hidden = decoder.run(decoder.embed(ids, rig.context), rig.store.layers, rig.context)
+            rig.batch.pick(decoder.logits(hidden[:, -1:].contiguous(), rig.context), "triton", sampled=False)
+        rig.batch.pick(rig.batch.logits, "triton", sampled=True)
 
     return plain_modes(decoder.device)(run)
 
@@ -60,13 +59,12 @@ def _limit(block: Block, batch: int) -> int:
 
 def count(decoder: Decoder, batch: int) -> tuple[dict[str, int], list[str]]:
     """The launches of each kind of block in a decode step, and the faults."""
-    buffers, x = State(decoder.layout(), batch, CAPACITY).buffers, torch.empty(batch, 1, decoder.width)
-    now = Pass("triton", decoder.dtype, decoder.dtype, buffers.lengths, buffers.active)
+    rig, x = Rig(decoder, "triton", batch), torch.empty(batch, 1, decoder.width)
     counts, faults = {}, set()
-    for layer, state in zip(decoder.layers, buffers.layers, strict=True):
+    for layer, state in zip(decoder.layers, rig.store.layers, strict=True):
         for block in layer.blocks:
             with plain_modes(decoder.device), counting() as launches:
-                block(x, x, state, now)
+                block(x, x, state, rig.context)
             name = type(block).__name__
             counts[name] = len(launches)
             if len(launches) > (limit := _limit(block, batch)):

@@ -1,6 +1,7 @@
 """Records one step's ops and replays them on the same buffers, which freezes what a CUDA graph would freeze."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,11 +9,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.cache.state import State
-from fastdecode.engine import verify
-from fastdecode.engine.prefill import set_positions
-from fastdecode.engine.step import plain_modes, step
+from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.row import Row, Sampling
+from fastdecode.engine.runner import commit, decode, verify
 
 STEPS = 12  # past the window of a toy shape
 BATCH = 2
@@ -39,44 +40,43 @@ class Recording(TorchDispatchMode):
                         old.copy_(new)
 
 
-def plain_step(decoder: Decoder, state: State) -> Step:
+def _loaded(decoder: Decoder, width: int) -> Rig:
+    rig = Rig(decoder, "reference", BATCH, width, capacity=4 * STEPS)
+    sampling = Sampling(1.0, 20, 0.9, 0.01, 1.2)
+    rows = [Row(slot, [0], sampling=replace(sampling, seed=slot)) for slot in reversed(range(BATCH))]
+    rig.batch.load(decoder, rig.store, rows, [[0] * width] * BATCH)
+    rig.batch.draw(fed=1)
+    return rig
+
+
+def plain_step(rig: Rig) -> Step:
     def run() -> Tensor:
-        step(decoder, state.buffers, decoder.on("reference"), True)
-        return state.buffers.logits
+        rig.bound(decode, sampled=True)()
+        return rig.batch.logits
 
     return run
 
 
-def verifying_step(decoder: Decoder, state: State) -> Step:
-    """A trial of four tokens that keeps three, and goes on from its picks."""
-    drafts, now = (
-        verify.DraftBuffers.of(state.batch, 4, state.layout.vocabulary, decoder.device),
-        decoder.on("reference"),
-    )
-    drafts.settings.fill_(1)
-    verify.trial(decoder, state.buffers, drafts, now, False)
+def verifying_step(rig: Rig) -> Step:
+    """It verifies four tokens, commits three, and goes on from its picks."""
+    batch = rig.batch
+    rig.bound(verify)()
 
     def run() -> Tensor:
-        drafts.counts.fill_(4)
-        drafts.active.fill_(1)
-        verify.trial(decoder, state.buffers, drafts, now, False)
-        drafts.counts.fill_(3)
-        verify.commit(decoder, state.buffers, drafts, now)
-        drafts.tokens.copy_(drafts.picks.view(state.batch, 4))
-        return drafts.results[0]
+        batch.counts.fill_(batch.width)
+        batch.active.fill_(1)
+        rig.bound(verify)()
+        batch.counts.fill_(batch.width - 1)
+        rig.bound(commit)()
+        batch.tokens.copy_(batch.picks.view(batch.tokens.shape))
+        return batch.logits
 
     return run
 
 
-def faults(decoder: Decoder, make_step: Callable[[Decoder, State], Step] = plain_step) -> list[str]:
-    states = [State(decoder.layout(), BATCH, 4 * STEPS) for _ in range(2)]
+def faults(decoder: Decoder, make_step: Callable[[Rig], Step] = plain_step) -> list[str]:
     with plain_modes(decoder.device):
-        for state in states:
-            set_positions(decoder, state, [4 * STEPS])
-            state.buffers.active.fill_(1)
-            state.buffers.settings.copy_(torch.tensor([1.0, 20, 0.9, 0.01, 1.2]))
-            state.buffers.uniform.copy_(torch.tensor([0.3, 0.8]))
-        eager, captured = (make_step(decoder, state) for state in states)
+        eager, captured = (make_step(_loaded(decoder, 4 if make_step is verifying_step else 1)) for _ in range(2))
         with Recording() as recording:
             logits = captured()
         found = {f"calls {op} on the host" for op, *_ in recording.calls if op.overloadpacket.__name__ in _HOST}

@@ -11,7 +11,7 @@ import fastdecode
 from bench.stages.records import Row
 from bench.stages.setting import Setting
 from fastdecode import families
-from fastdecode.cache.state import free_bytes
+from fastdecode.cache.store import free_bytes
 from fastdecode.measure.timing import random_prompt, time_once
 
 SHAPES = ("Llama-3.1-8B", "Nemotron-H-8B")

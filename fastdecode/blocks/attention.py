@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdecode.blocks.base import LayerState, Mixer, Pass
+from fastdecode.blocks.base import Mixer, Pass, State
 from fastdecode.blocks.projection import Norm, Projection, add_back, project
 from fastdecode.cache.layout import KV, Spec
 from fastdecode.ops.attention import append, attention
@@ -35,9 +35,9 @@ class Attention(Mixer):
         spec = KV(self.kv_heads, self.head_dim, self.window)
         return {"keys": spec, "values": spec}
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
-        mixed = self.mix_or_try(project(x, self.qkv, now, norm=self.norm), state, now)
-        return add_back(mixed, self.out, self.last_norm, residual, now)
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
+        mixed = self.mix_and_keep_inputs(project(x, self.qkv, context, norm=self.norm), state, context)
+        return add_back(mixed, self.out, self.last_norm, residual, context)
 
     def _split(self, joined: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows, group = joined.shape[:2], self.heads // self.kv_heads
@@ -48,17 +48,17 @@ class Attention(Mixer):
         q, k, v = joined.view(*rows, -1, self.head_dim).split(sizes, 2)
         return q.view(*rows, self.kv_heads, group, -1), k, v
 
-    def _pages(self, now: Pass) -> Tensor | None:
+    def _pages(self, context: Pass) -> Tensor | None:
         """A layer with a window keeps one ring for each slot, so a row's slot is its only page."""
         if not self.window:
-            return now.pages
-        return None if now.slots is None else now.slots[:, None]
+            return context.pages
+        return None if context.slots is None else context.slots[:, None]
 
-    def _rotation(self, now: Pass) -> Tensor | None:
-        return now.rotations[self.rotation] if now.rotations and self.rotation is not None else None
+    def _rotation(self, context: Pass) -> Tensor | None:
+        return context.rotations[self.rotation] if context.rotations and self.rotation is not None else None
 
-    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
-        assert now.lengths is not None
+    def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
+        assert context.lengths is not None
         rows, (q, k, v) = projected.shape[:2], self._split(projected)
         mixed = attention(
             q=q[..., : self.head_dim],
@@ -66,40 +66,40 @@ class Attention(Mixer):
             v=v,
             keys=state["keys"],
             values=state["values"],
-            lengths=now.lengths,
-            pages=self._pages(now),
-            counts=now.counts,
-            rotation=self._rotation(now),
-            key_bias=now.key_bias,
+            lengths=context.lengths,
+            pages=self._pages(context),
+            counts=context.counts,
+            rotation=self._rotation(context),
+            key_bias=context.key_bias,
             scale=self.scale,
             window=self.window or 0,
-            commit=now.commits,
+            commit=context.commits,
             cap=self.cap,
             q_norm=self.q_norm.weight,
             k_norm=self.k_norm.weight,
             eps=self.k_norm.eps,
             offset=self.k_norm.offset,
-            backend=now.backend,
+            backend=context.backend,
         )
         if not self.gated:
             return mixed.view(*rows, -1)
         logits = q.view(*rows, self.heads, -1)[..., self.head_dim :]
-        return gate(mixed.view(logits.shape), logits, None, now.backend)
+        return gate(mixed.view(logits.shape), logits, None, context.backend)
 
-    def commit(self, projected: Tensor, state: LayerState, now: Pass) -> None:
-        assert now.lengths is not None
+    def commit(self, projected: Tensor, state: State, context: Pass) -> None:
+        assert context.lengths is not None
         _, k, v = self._split(projected)
         append(
             k=k,
             v=v,
             keys=state["keys"],
             values=state["values"],
-            lengths=now.lengths,
-            pages=self._pages(now),
-            counts=now.counts,
-            rotation=self._rotation(now),
+            lengths=context.lengths,
+            pages=self._pages(context),
+            counts=context.counts,
+            rotation=self._rotation(context),
             k_norm=self.k_norm.weight,
             eps=self.k_norm.eps,
             offset=self.k_norm.offset,
-            backend=now.backend,
+            backend=context.backend,
         )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdecode.cache.layout import Spec
 
-LayerState = dict[str, Tensor]
+State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,11 @@ class Pass:
     rotations: tuple[Tensor, ...] = ()
     key_bias: Tensor | None = None
     embedded: Tensor | None = None  # the first layer's input
-    # With a list here the pass is a trial: it changes no state, and each mixer adds what it would need to commit.
+    # With a list here the pass verifies drafts: it changes no state, and each mixer adds what it would need to commit.
     pending: list[Tensor] | None = None
-    slots: Tensor | None = None  # (batch,) where each row's recurrent state and rings are.
+    slots: Tensor | None = None  # (batch,) where each row's recurrent state and rings are. -1 skips a row.
     pages: Tensor | None = None  # (batch, any) the page table of the layers without a window
+    frequencies: Tensor | None = None  # (batch, half) RoPE's, from which the decoder computes `rotations`
 
     @property
     def coarse(self) -> bool:
@@ -42,7 +43,7 @@ class Block:
         """The parts of this block that keep state, in the order in which they run."""
         return ()
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
         """Return residual + f(x), both (batch, T, width), and update `state` in place. Only ops and views may run."""
         raise NotImplementedError
 
@@ -56,14 +57,14 @@ class Mixer(Block):
     def states(self) -> dict[str, Spec]:
         raise NotImplementedError
 
-    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+    def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         raise NotImplementedError
 
-    def mix_or_try(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
-        if now.pending is not None:
-            now.pending.append(projected)
-        return self.mix(projected, state, now)
+    def mix_and_keep_inputs(self, projected: Tensor, state: State, context: Pass) -> Tensor:
+        if context.pending is not None:
+            context.pending.append(projected)
+        return self.mix(projected, state, context)
 
-    def commit(self, projected: Tensor, state: LayerState, now: Pass) -> None:
-        """Take the first `now.counts` tokens of a trial into the state."""
-        self.mix(projected, state, now)
+    def commit(self, projected: Tensor, state: State, context: Pass) -> None:
+        """Feed the first `context.counts` tokens that a verifying pass has run."""
+        self.mix(projected, state, context)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdecode.blocks.base import LayerState, Mixer, Pass
+from fastdecode.blocks.base import Mixer, Pass, State
 from fastdecode.blocks.projection import Norm, Projection, project
 from fastdecode.cache.layout import Recurrent, Spec
 from fastdecode.ops.conv import conv
@@ -21,18 +21,18 @@ class Conv:
         return Recurrent((taps, channels))
 
     def __call__(
-        self, x: Tensor, state: LayerState, now: Pass, before: Tensor | None = None, after: Tensor | None = None
+        self, x: Tensor, state: State, context: Pass, before: Tensor | None = None, after: Tensor | None = None
     ) -> Tensor:
         return conv(
             x=x,
             state=state["conv"],
             weight=self.weight,
             bias=self.bias,
-            counts=now.counts,
-            slots=now.slots,
+            counts=context.counts,
+            slots=context.slots,
             silu=self.silu,
-            backend=now.backend,
-            commit=now.commits,
+            backend=context.backend,
+            commit=context.commits,
             before=before,
             after=after,
         )
@@ -50,10 +50,10 @@ class ShortConv(Mixer):
     def states(self) -> dict[str, Spec]:
         return {"conv": self.conv.spec()}
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
-        mixed = self.mix_or_try(project(x, [self.into], now, norm=self.norm), state, now)
-        return project(mixed, [self.out], now, residual=residual)
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
+        mixed = self.mix_and_keep_inputs(project(x, [self.into], context, norm=self.norm), state, context)
+        return project(mixed, [self.out], context, residual=residual)
 
-    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+    def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         before, after, x = projected.chunk(3, dim=2)
-        return self.conv(x, state, now, before=before, after=after)
+        return self.conv(x, state, context, before=before, after=after)

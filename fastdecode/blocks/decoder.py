@@ -11,7 +11,7 @@ from fastdecode.blocks.base import Block, Pass
 from fastdecode.blocks.positions import Alibi, Rotary
 from fastdecode.blocks.projection import Norm, Plain, Projection, project
 from fastdecode.cache.layout import Layout, Spec
-from fastdecode.cache.state import Buffers
+from fastdecode.cache.store import Layers
 from fastdecode.errors import Unsupported
 from fastdecode.native.tape import in_python
 from fastdecode.ops.advance import advance
@@ -62,12 +62,29 @@ class Decoder:
         limit = self.positions.limit if isinstance(self.positions, Rotary) else None
         return limit is not None and tokens > limit
 
+    @property
+    def positions_switch(self) -> bool:
+        """Whether the frequencies change just once, at that limit, so that reading the text again keeps it exact."""
+        return isinstance(self.positions, Rotary) and self.positions.switches_once
+
+    def frequencies(self, lengths: Sequence[int]) -> Tensor:
+        """RoPE's (batch, half), for texts that will have these lengths."""
+        if not isinstance(self.positions, Rotary):
+            return torch.empty(len(lengths), 0, dtype=torch.float32, device=self.device)
+        return self.positions.frequencies(lengths).float().expand(len(lengths), -1)
+
+    def key_bias(self, capacity: int) -> Tensor | None:
+        """ALiBi's (heads, capacity)."""
+        if not isinstance(self.positions, Alibi):
+            return None
+        return self.positions.table(capacity, self.device).float().contiguous()
+
     def on(self, backend: str) -> Pass:
         """A CPU computes in fp32 at no cost. Triton's interpreter keeps the model's dtype, as a GPU would."""
         wide = self.device.type == "cpu" and backend != "triton"
         return Pass(backend, torch.float32 if wide else self.dtype, self.dtype)
 
-    def embed(self, ids: Tensor, now: Pass) -> Tensor:
+    def embed(self, ids: Tensor, context: Pass) -> Tensor:
         table = self.embedding
 
         def look_up(ids: Tensor) -> Tensor:
@@ -75,56 +92,47 @@ class Decoder:
             return table.module(ids.clamp(0, table.outputs - 1)).float().contiguous()
 
         if isinstance(table, Plain):
-            rows = embed(ids=ids, weight=table.weight, backend=now.backend)
+            rows = embed(ids=ids, weight=table.weight, backend=context.backend)
         else:
             rows = in_python(look_up, [ids], (*ids.shape, self.width))
-        return scale(rows, table.scale, 0.0, now.backend)
+        return scale(rows, table.scale, 0.0, context.backend)
 
-    def _begin(
-        self,
-        now: Pass,
-        buffers: Buffers,
-        counts: Tensor,
-        tokens: int,
-        first: Tensor | None,
-        pending: list[Tensor] | None,
-    ) -> Pass:
-        lengths = buffers.lengths
-        tables = [(buffers.frequencies, self.positions.scale)] if isinstance(self.positions, Rotary) else []
+    def _rotations(self, context: Pass, tokens: int) -> tuple[Tensor, ...]:
+        lengths = context.lengths
+        assert lengths is not None and context.frequencies is not None
+        tables = [(context.frequencies, self.positions.scale)] if isinstance(self.positions, Rotary) else []
         tables += [(rotary.base.expand(len(lengths), -1), rotary.scale) for rotary in self.other_positions]
-        rotations = tuple(rope(lengths, frequencies, tokens, factor, now.backend) for frequencies, factor in tables)
-        key_bias = buffers.key_bias if isinstance(self.positions, Alibi) else None
-        return Pass(now.backend, now.dtype, now.model_dtype, lengths, counts, rotations, key_bias, first, pending)
+        return tuple(rope(lengths, frequencies, tokens, factor, context.backend) for frequencies, factor in tables)
 
-    def run(
-        self, hidden: Tensor, buffers: Buffers, counts: Tensor, now: Pass, pending: list[Tensor] | None = None
-    ) -> Tensor:
-        """Take the first counts[row] tokens of `hidden` (batch, T, width) into the state, through every layer.
+    def run(self, hidden: Tensor, states: Layers, context: Pass, pending: list[Tensor] | None = None) -> Tensor:
+        """Feed the first context.counts[row] tokens of `hidden` (batch, T, width) to the state, through every layer.
 
         With `pending` the state stays as it is, and the list gains what `commit` needs.
         """
-        hidden = scale(hidden, self.input_scale, 0.0, now.backend)
-        now = self._begin(now, buffers, counts, hidden.shape[1], hidden, pending)
-        for layer, state in zip(self.layers, buffers.layers, strict=True):
+        hidden = scale(hidden, self.input_scale, 0.0, context.backend)
+        context = replace(
+            context, rotations=self._rotations(context, hidden.shape[1]), embedded=hidden, pending=pending
+        )
+        for layer, state in zip(self.layers, states, strict=True):
             given = hidden
             for index, block in enumerate(layer.blocks):
-                hidden = block(given if index < layer.parallel else hidden, hidden, state, now)
+                hidden = block(given if index < layer.parallel else hidden, hidden, state, context)
         if pending is None:
-            advance(buffers.lengths, counts, now.backend)
+            _advance(context)
         return hidden
 
-    def commit(self, pending: Sequence[Tensor], buffers: Buffers, counts: Tensor, now: Pass) -> None:
-        """Take the first counts[row] tokens of a trial into the state, without the layers' large weights."""
-        now = self._begin(now, buffers, counts, pending[0].shape[1] if pending else 1, None, None)
-        layers = zip(self.layers, buffers.layers, strict=True)
+    def commit(self, pending: Sequence[Tensor], states: Layers, context: Pass) -> None:
+        """Feed the first context.counts[row] tokens that a verifying pass has run, without the layers' large weights."""
+        context = replace(context, rotations=self._rotations(context, pending[0].shape[1] if pending else 1))
+        layers = zip(self.layers, states, strict=True)
         mixers = [(mixer, state) for layer, state in layers for block in layer.blocks for mixer in block.mixers()]
         for (mixer, state), projected in zip(mixers, pending, strict=True):
-            mixer.commit(projected, state, now)
-        advance(buffers.lengths, counts, now.backend)
+            mixer.commit(projected, state, context)
+        _advance(context)
 
-    def logits(self, hidden: Tensor, now: Pass) -> Tensor:
-        logits = project(hidden, [self.head], now, norm=self.norm, dtype=torch.float32)
-        return scale(logits, 1.0, self.logit_cap, now.backend)
+    def logits(self, hidden: Tensor, context: Pass) -> Tensor:
+        logits = project(hidden, [self.head], context, norm=self.norm, dtype=torch.float32)
+        return scale(logits, 1.0, self.logit_cap, context.backend)
 
     def parts(self) -> Iterator[object]:
         """Every block, projection and norm, and every value that they hold."""
@@ -145,6 +153,11 @@ class Decoder:
             return id(part) if isinstance(part, torch.nn.Module) else type(part) if is_dataclass(part) else part
 
         return tuple(map(describe, self.parts()))
+
+
+def _advance(context: Pass) -> None:
+    assert context.lengths is not None and context.counts is not None
+    advance(lengths=context.lengths, counts=context.counts, backend=context.backend)
 
 
 def walk(value: object) -> Iterator[object]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdecode.blocks.base import LayerState, Mixer, Pass
+from fastdecode.blocks.base import Mixer, Pass, State
 from fastdecode.blocks.conv import Conv
 from fastdecode.blocks.projection import Norm, Projection, project
 from fastdecode.cache.layout import Recurrent, Spec
@@ -31,24 +31,24 @@ class DeltaNet(Mixer):
     def states(self) -> dict[str, Spec]:
         return {"conv": self.conv.spec(), "ssm": Recurrent((self.heads, self.key_dim, self.value_dim))}
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
-        projected = project(x, self.into, now, norm=self.norm)
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
+        projected = project(x, self.into, context, norm=self.norm)
         if self.interleaved:
-            projected = self._deinterleave(projected, now)
-        y = self.mix_or_try(projected, state, now)
+            projected = self._deinterleave(projected, context)
+        y = self.mix_and_keep_inputs(projected, state, context)
         z = projected[:, :, -2 * self.heads - y.shape[2] : -2 * self.heads]
-        return project(self.gated_norm(y, now, gate=z), [self.out], now, residual=residual)
+        return project(self.gated_norm(y, context, gate=z), [self.out], context, residual=residual)
 
-    def _deinterleave(self, projected: Tensor, now: Pass) -> Tensor:
+    def _deinterleave(self, projected: Tensor, context: Pass) -> Tensor:
         by_head, values = (*projected.shape[:2], self.key_heads, -1), self.heads // self.key_heads * self.value_dim
         wide, narrow = projected[:, :, : -2 * self.heads], projected[:, :, -2 * self.heads :]
         pieces = wide.view(by_head).split([self.key_dim, self.key_dim, values, values], 3)
-        return join([*pieces, *narrow.view(by_head).chunk(2, dim=3)], backend=now.backend)
+        return join([*pieces, *narrow.view(by_head).chunk(2, dim=3)], backend=context.backend)
 
-    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+    def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         rows, keys, values = projected.shape[:2], self.key_heads * self.key_dim, self.heads * self.value_dim
         qkv, _, b, a = projected.split([2 * keys + values, values, self.heads, self.heads], 2)
-        q, k, v = self.conv(qkv, state, now).split([keys, keys, values], 2)
+        q, k, v = self.conv(qkv, state, context).split([keys, keys, values], 2)
         q, k, a, b = (part.view(*rows, self.key_heads, -1) for part in (q, k, a, b))
         y = delta(
             v=v.view(*rows, self.heads, -1),
@@ -59,9 +59,9 @@ class DeltaNet(Mixer):
             b=b,
             A_log=self.A_log,
             dt_bias=self.dt_bias,
-            counts=now.counts,
-            slots=now.slots,
-            backend=now.backend,
-            commit=now.commits,
+            counts=context.counts,
+            slots=context.slots,
+            backend=context.backend,
+            commit=context.commits,
         )
         return y.view(*rows, -1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fastdecode.blocks.attention import Attention
-from fastdecode.blocks.base import Block, LayerState, Mixer, Pass
+from fastdecode.blocks.base import Block, Mixer, Pass, State
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.projection import Projection, project
 from fastdecode.ops.pointwise import join
@@ -21,8 +21,8 @@ class Detour(Block):
     def mixers(self) -> tuple[Mixer, ...]:
         return (self.attention, self.mixer)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
-        assert now.embedded is not None
-        both = join([x[:, :, None], now.embedded[:, :, None]], backend=now.backend)
-        y = self.mlp(self.attention(both, None, state, now), None, state, now)
-        return self.mixer(project(y, [self.out], now, residual=x), residual, state, now)
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
+        assert context.embedded is not None
+        both = join([x[:, :, None], context.embedded[:, :, None]], backend=context.backend)
+        y = self.mlp(self.attention(both, None, state, context), None, state, context)
+        return self.mixer(project(y, [self.out], context, residual=x), residual, state, context)

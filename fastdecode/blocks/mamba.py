@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdecode.blocks.base import LayerState, Mixer, Pass
+from fastdecode.blocks.base import Mixer, Pass, State
 from fastdecode.blocks.conv import Conv
 from fastdecode.blocks.projection import Norm, Projection, project
 from fastdecode.cache.layout import Recurrent, Spec
@@ -29,20 +29,20 @@ class Mamba(Mixer):
     def states(self) -> dict[str, Spec]:
         return {"conv": self.conv.spec(), "ssm": Recurrent(tuple(self.A_log.shape))}
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
-        mixed = self.mix_or_try(project(x, [self.into], now, norm=self.norm), state, now)
-        return project(mixed, [self.out], now, residual=residual)
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
+        mixed = self.mix_and_keep_inputs(project(x, [self.into], context, norm=self.norm), state, context)
+        return project(mixed, [self.out], context, residual=residual)
 
-    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+    def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         channels, size = self.A_log.shape
         head_dim = math.gcd(channels, HEAD_DIM)
         by_head = (*projected.shape[:2], -1, head_dim)
         x, z = projected.chunk(2, dim=2)
-        x = self.conv(x, state, now)
-        low, B, C = project(x, [self.select], now).split([self.select.outputs - 2 * size, size, size], 2)
+        x = self.conv(x, state, context)
+        low, B, C = project(x, [self.select], context).split([self.select.outputs - 2 * size, size, size], 2)
         if self.inner_norms is not None:
-            B, C = self.inner_norms[1](B, now), self.inner_norms[2](C, now)
-        dt = project(low, [self.widen], now, norm=self.inner_norms[0] if self.inner_norms else None)
+            B, C = self.inner_norms[1](B, context), self.inner_norms[2](C, context)
+        dt = project(low, [self.widen], context, norm=self.inner_norms[0] if self.inner_norms else None)
         y = ssm(
             x=x.view(by_head),
             state=state["ssm"].view(-1, channels // head_dim, head_dim, size),
@@ -53,13 +53,13 @@ class Mamba(Mixer):
             D=self.D.view(-1, head_dim),
             z=z.view(by_head),
             dt_bias=None,
-            counts=now.counts,
-            slots=now.slots,
+            counts=context.counts,
+            slots=context.slots,
             a_is_log=True,
             softplus=True,
             dt_min=0.0,
             dt_max=math.inf,
-            backend=now.backend,
-            commit=now.commits,
+            backend=context.backend,
+            commit=context.commits,
         )
         return y.view(x.shape)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdecode.blocks.base import LayerState, Mixer, Pass
+from fastdecode.blocks.base import Mixer, Pass, State
 from fastdecode.blocks.conv import Conv
 from fastdecode.blocks.projection import Norm, Projection, project
 from fastdecode.cache.layout import Recurrent, Spec
@@ -32,18 +32,18 @@ class Mamba2(Mixer):
     def states(self) -> dict[str, Spec]:
         return {"conv": self.conv.spec(), "ssm": Recurrent((self.heads, self.head_dim, self.state_size))}
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
-        projected = project(x, [self.into], now, norm=self.norm, gains=self.gains)
-        y, norm = self.mix_or_try(projected, state, now), self.gated_norm
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
+        projected = project(x, [self.into], context, norm=self.norm, gains=self.gains)
+        y, norm = self.mix_and_keep_inputs(projected, state, context), self.gated_norm
         if self.gate_last and norm is not None:
-            y, norm = norm(y, now, gate=projected[:, :, : y.shape[2]]), None
-        return project(y, [self.out], now, norm=norm, residual=residual)
+            y, norm = norm(y, context, gate=projected[:, :, : y.shape[2]]), None
+        return project(y, [self.out], context, norm=norm, residual=residual)
 
-    def mix(self, projected: Tensor, state: LayerState, now: Pass) -> Tensor:
+    def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         inner, shared = self.heads * self.head_dim, self.groups * self.state_size
         by_head, by_group = (*projected.shape[:2], self.heads, -1), (*projected.shape[:2], self.groups, -1)
         z, xBC, dt = projected.split([inner, inner + 2 * shared, self.heads], 2)
-        x, B, C = self.conv(xBC, state, now).split([inner, shared, shared], 2)
+        x, B, C = self.conv(xBC, state, context).split([inner, shared, shared], 2)
         y = ssm(
             x=x.view(by_head),
             state=state["ssm"],
@@ -54,13 +54,13 @@ class Mamba2(Mixer):
             D=self.D,
             z=None if self.gate_last else z.view(by_head),
             dt_bias=self.dt_bias,
-            counts=now.counts,
-            slots=now.slots,
+            counts=context.counts,
+            slots=context.slots,
             a_is_log=True,
             softplus=True,
             dt_min=self.dt_limit[0],
             dt_max=self.dt_limit[1],
-            backend=now.backend,
-            commit=now.commits,
+            backend=context.backend,
+            commit=context.commits,
         )
         return y.view(x.shape)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdecode.blocks.base import Block, LayerState, Pass
+from fastdecode.blocks.base import Block, Pass, State
 from fastdecode.blocks.projection import Norm, Projection, add_back, project
 
 
@@ -17,6 +17,6 @@ class Mlp(Block):
     gated: bool
     last_norm: Norm | None = None
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
-        inner = project(x, self.up, now, norm=self.norm, activation=self.activation, gated=self.gated)
-        return add_back(inner, out=self.down, norm=self.last_norm, residual=residual, now=now)
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
+        inner = project(x, self.up, context, norm=self.norm, activation=self.activation, gated=self.gated)
+        return add_back(inner, out=self.down, norm=self.last_norm, residual=residual, context=context)

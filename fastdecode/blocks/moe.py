@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.base import Block, LayerState, Pass
+from fastdecode.blocks.base import Block, Pass, State
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.projection import Norm, Plain, Projection, project
 from fastdecode.ops.experts import experts
@@ -26,9 +26,9 @@ class Router:
     groups: int = 1
     kept_groups: int = 1
 
-    def __call__(self, x: Tensor, now: Pass) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, context: Pass) -> tuple[Tensor, Tensor]:
         return route(
-            logits=project(x, [self.logits], now, dtype=torch.float32),
+            logits=project(x, [self.logits], context, dtype=torch.float32),
             bias=self.bias,
             choices=self.choices,
             softmax=self.softmax,
@@ -36,7 +36,7 @@ class Router:
             kept_groups=self.kept_groups,
             normalise=self.normalise,
             scale=self.scale,
-            backend=now.backend,
+            backend=context.backend,
         )
 
 
@@ -52,19 +52,19 @@ class Moe(Block):
     shared_gate: Projection | None = None
     latent: tuple[Projection, Projection] | None = None  # into the narrower space of the experts, and out of it
 
-    def __call__(self, x: Tensor, residual: Tensor | None, state: LayerState, now: Pass) -> Tensor:
-        normed = self.norm(x, now)
+    def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
+        normed = self.norm(x, context)
         if self.shared is not None and self.shared_gate is None:
-            residual = self.shared(x, residual, state, now)
+            residual = self.shared(x, residual, state, context)
         if self.shared is not None and self.shared_gate is not None:
-            logit = project(normed, [self.shared_gate], now)
-            shared = self.shared(x, None, state, now)
-            residual = gate(x=shared[:, :, None], by=logit[:, :, None], residual=residual, backend=now.backend)
-        ids, shares = self.router(normed, now)
+            logit = project(normed, [self.shared_gate], context)
+            shared = self.shared(x, None, state, context)
+            residual = gate(x=shared[:, :, None], by=logit[:, :, None], residual=residual, backend=context.backend)
+        ids, shares = self.router(normed, context)
         if self.latent is None:
-            inputs = cast(normed, dtype=now.dtype, backend=now.backend)
+            inputs = cast(normed, dtype=context.dtype, backend=context.backend)
         else:
-            inputs = project(normed, self.latent[:1], now)
+            inputs = project(normed, self.latent[:1], context)
         y = experts(
             x=inputs,
             ids=ids,
@@ -75,9 +75,11 @@ class Moe(Block):
             activation=self.activation,
             gated=self.gated,
             residual=residual if self.latent is None else None,
-            coarse=now.coarse,
-            backend=now.backend,
+            coarse=context.coarse,
+            backend=context.backend,
         )
         if self.latent is None:
             return y
-        return project(cast(y, dtype=now.dtype, backend=now.backend), self.latent[1:], now, residual=residual)
+        return project(
+            cast(y, dtype=context.dtype, backend=context.backend), self.latent[1:], context, residual=residual
+        )

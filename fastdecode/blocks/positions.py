@@ -23,15 +23,6 @@ class Rotary:
         own = {length: self.stretched(length) if length > self.limit else self.base for length in set(lengths)}
         return torch.stack([own[length].to(self.base.device, torch.float32) for length in lengths])
 
-    def switches(self, before: Sequence[int], after: Sequence[int]) -> bool:
-        """Whether growing the rows from these lengths to those calls for recomputing them."""
-        limit = self.limit
-        return (
-            self.switches_once
-            and limit is not None
-            and any(0 < a <= limit < b for a, b in zip(before, after, strict=True))
-        )
-
 
 @dataclass(frozen=True)
 class Alibi:

@@ -23,7 +23,9 @@ class Norm:
     factor: float = 1.0  # the scale is weight·factor + offset
     offset: float = 0.0
 
-    def __call__(self, x: Tensor, now: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, context: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
         """norm(x)·silu(gate) + residual."""
         return norm_op(
             x=x,
@@ -37,7 +39,7 @@ class Norm:
             gate=gate,
             gate_last=True,
             residual=residual,
-            backend=now.backend,
+            backend=context.backend,
         )
 
 
@@ -83,23 +85,23 @@ def _fusable(projections: Sequence[Projection]) -> list[Plain] | None:
     return plain if alike and len(plain) == len(projections) else None
 
 
-def _biases(x: Tensor, projections: Sequence[Projection], now: Pass, *, norm: Norm | None) -> list[Tensor | None]:
+def _biases(x: Tensor, projections: Sequence[Projection], context: Pass, *, norm: Norm | None) -> list[Tensor | None]:
     """Each projection's bias, with the results of its adapters added, token by token."""
     biases = [part.bias if isinstance(part, Plain) else None for part in projections]
     owned = [(index, adapter) for index, part in enumerate(projections) for adapter in part.adapters]
     for first in range(0, len(owned), MAX_WEIGHTS):
         group = owned[first : first + MAX_WEIGHTS]
         downs = [Plain(adapter.down, scale=adapter.scale) for _, adapter in group]
-        narrow = project(x, downs, now, norm=norm, dtype=torch.float32).split([part.outputs for part in downs], 2)
+        narrow = project(x, downs, context, norm=norm, dtype=torch.float32).split([part.outputs for part in downs], 2)
         for (index, adapter), low in zip(group, narrow, strict=True):
-            biases[index] = project(low, [Plain(adapter.up, bias=biases[index])], now, dtype=torch.float32)
+            biases[index] = project(low, [Plain(adapter.up, bias=biases[index])], context, dtype=torch.float32)
     return biases
 
 
 def project(
     x: Tensor,
     projections: Sequence[Projection],
-    now: Pass,
+    context: Pass,
     *,
     norm: Norm | None = None,
     activation: str = "none",
@@ -109,11 +111,11 @@ def project(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`ops.linear`, in one launch if the kernels can read all the weights together."""
-    result = dtype or (now.dtype if residual is None else residual.dtype)
+    result = dtype or (context.dtype if residual is None else residual.dtype)
     plain = _fusable(projections)
     if norm is not None and (plain is None or norm.weight is None):
-        x, norm = norm(x, now), None
-    biases = _biases(x, projections, now, norm=norm)
+        x, norm = norm(x, context), None
+    biases = _biases(x, projections, context, norm=norm)
     if plain is not None:
         before = norm or Norm(weight=None, eps=0.0)
         return linear(
@@ -133,14 +135,14 @@ def project(
             gated=gated,
             gains=gains,
             residual=residual,
-            coarse=now.coarse,
-            backend=now.backend,
+            coarse=context.coarse,
+            backend=context.backend,
         )
 
     def one(x: Tensor, part: Projection, bias: Tensor | None) -> Tensor:
         if isinstance(part, Plain):
-            return project(x, [Plain(part.weight, bias=bias, scale=part.scale)], now, dtype=result)
-        y = part.module(x.to(now.model_dtype, copy=True)).to(result, copy=True)  # copies: a hook may keep either
+            return project(x, [Plain(part.weight, bias=bias, scale=part.scale)], context, dtype=result)
+        y = part.module(x.to(context.model_dtype, copy=True)).to(result, copy=True)  # copies: a hook may keep either
         y = y if bias is None else y + bias
         return y if part.scale == 1 else y * part.scale
 
@@ -152,8 +154,8 @@ def project(
     return in_python(one_by_one, [x], (*x.shape[:2], outputs))
 
 
-def add_back(x: Tensor, out: Projection, norm: Norm | None, residual: Tensor | None, now: Pass) -> Tensor:
+def add_back(x: Tensor, out: Projection, norm: Norm | None, residual: Tensor | None, context: Pass) -> Tensor:
     """A block's last projection, normalised if there is a `norm`, and added to the residual stream."""
     if norm is None:
-        return project(x, [out], now, residual=residual)
-    return norm(project(x, [out], now), now, residual=residual)
+        return project(x, [out], context, residual=residual)
+    return norm(project(x, [out], context), context, residual=residual)

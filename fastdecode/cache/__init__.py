@@ -1,1 +1,1 @@
-"""Static state: buffers at fixed addresses, and the pool that keeps them between calls. Private."""
+"""State memory at fixed addresses, and the pool that keeps it between calls. Private."""

@@ -11,24 +11,24 @@ SMALLEST_BUCKET = 256
 
 @dataclass(frozen=True)
 class KV:
-    """Keys or values, (batch, heads, slots, head_dim). With a window the slots are a ring of at most that many."""
+    """Keys or values, (pages, heads, page_size, head_dim). With a window a page is a ring of at most that size."""
 
     heads: int
     head_dim: int
     window: int | None
 
-    def shape(self, batch: int, capacity: int) -> tuple[int, ...]:
-        return (batch, self.heads, min(capacity, self.window or capacity), self.head_dim)
+    def shape(self, slots: int, capacity: int) -> tuple[int, ...]:
+        return (slots, self.heads, min(capacity, self.window or capacity), self.head_dim)
 
 
 @dataclass(frozen=True)
 class Recurrent:
-    """State of a fixed size, (batch, *size), that starts at zero. It is fp32: rounding it costs accuracy."""
+    """State of a fixed size, (slots, *size), that starts at zero. It is fp32: rounding it costs accuracy."""
 
     size: tuple[int, ...]
 
-    def shape(self, batch: int, capacity: int) -> tuple[int, ...]:
-        return (batch, *self.size)
+    def shape(self, slots: int, capacity: int) -> tuple[int, ...]:
+        return (slots, *self.size)
 
 
 Spec = KV | Recurrent
@@ -70,14 +70,14 @@ class Layout:
         """Whether a text of this length can be shortened by lowering its length alone."""
         return all(isinstance(spec, KV) and tokens <= (spec.window or tokens) for spec in self.specs())
 
-    def slots_for(self, tokens: int) -> int:
+    def capacity_for(self, tokens: int) -> int:
         """The capacity that a text needs. It stops growing at the widest window, if every layer has one."""
         windows = (spec.window for spec in self.specs() if isinstance(spec, KV))
         return max((min(tokens, window or tokens) for window in windows), default=1)
 
-    def nbytes(self, batch: int, capacity: int) -> int:
-        state = sum(math.prod(spec.shape(batch, capacity)) * self.dtype_of(spec).itemsize for spec in self.specs())
-        return state + 5 * batch * self.vocabulary + 4 * self.biased_heads * capacity
+    def nbytes(self, slots: int, capacity: int) -> int:
+        state = sum(math.prod(spec.shape(slots, capacity)) * self.dtype_of(spec).itemsize for spec in self.specs())
+        return state + 5 * slots * self.vocabulary + 4 * self.biased_heads * capacity
 
 
 def bucket(tokens: int) -> int:
@@ -89,5 +89,10 @@ def bucket(tokens: int) -> int:
 
 def batch_bucket(rows: int) -> int:
     """Round up to a power of two, or past 16 to 24, 32, 48, 64, 96 and so on."""
+    return step_bucket(rows) if rows > 16 else 1 << (rows - 1).bit_length()
+
+
+def step_bucket(rows: int) -> int:
+    """Round up to 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
     power = 1 << (rows - 1).bit_length()
-    return power * 3 // 4 if 16 < rows <= power * 3 // 4 else power
+    return power * 3 // 4 if rows <= power * 3 // 4 else power

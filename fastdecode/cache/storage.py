@@ -1,17 +1,17 @@
-"""A state as plain values and tensors, for pickles. What this writes must load in every later release."""
+"""A store's texts as plain values and tensors, for pickles. What this writes must load in every later release."""
 
 from typing import Any
 
 import torch
 
 from fastdecode.cache.layout import KV, Layout, Recurrent, Spec
-from fastdecode.cache.state import State
+from fastdecode.cache.store import Store
 
 
-def dump(state: State, lengths: list[int]) -> dict[str, Any]:
-    layout = state.layout
-    state.wipe_unfilled(lengths)
-    views = iter(state.filled(max(lengths)))
+def dump(store: Store, lengths: list[int]) -> dict[str, Any]:
+    layout = store.layout
+    store.wipe_unfilled(lengths)
+    views = iter(store.filled(slice(len(lengths)), max(lengths)))
 
     def entry(spec: Spec) -> dict[str, Any]:
         kind = {"kind": "kv", "window": spec.window} if isinstance(spec, KV) else {"kind": "recurrent"}
@@ -37,7 +37,8 @@ def describe(stored: dict[str, Any]) -> tuple[Layout, list[int]]:
     return Layout(layers, *sizes, stored["like"].dtype, stored["like"].device), stored["lengths"]
 
 
-def load(stored: dict[str, Any], state: State) -> None:
+def load(stored: dict[str, Any], store: Store) -> None:
     entries = (entry for layer in stored["layers"] for entry in layer.values())
-    for view, entry in zip(state.filled(max(stored["lengths"])), entries, strict=True):
+    lengths = stored["lengths"]
+    for view, entry in zip(store.filled(slice(len(lengths)), max(lengths)), entries, strict=True):
         view.copy_(entry["tensor"])

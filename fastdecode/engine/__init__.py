@@ -1,1 +1,1 @@
-"""Prefill, the captured step and the token loop. It knows nothing of transformers. Private."""
+"""Rows, their scheduler, and the passes that advance them. It knows nothing of transformers. Private."""

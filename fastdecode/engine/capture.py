@@ -11,12 +11,6 @@ from fastdecode.native.tape import Tape
 RECORDING = threading.RLock()
 
 
-def draw(uniform: torch.Tensor) -> None:
-    """Fill `uniform` with random numbers, once none of our graphs is being recorded."""
-    with RECORDING:
-        uniform.uniform_()
-
-
 class Capture:
     """Calling it runs one step. The step returns nothing, so nothing that anyone reads lives in a graph's memory."""
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastdecode.engine.step import plain_modes
+from fastdecode.engine.modes import plain_modes
 
 _latest_streams: dict[torch.device, torch.cuda.Stream] = {}
 

@@ -18,11 +18,10 @@ from fastdecode.blocks.decoder import Decoder, mapped, walk
 from fastdecode.blocks.projection import Foreign
 from fastdecode.blocks.recurrence import Recurrence
 from fastdecode.cache.layout import SMALLEST_BUCKET
-from fastdecode.cache.state import State
-from fastdecode.engine.prefill import set_positions
+from fastdecode.cache.store import Store
+from fastdecode.engine.batch import Batch
 from fastdecode.engine.report import Report
-from fastdecode.engine.step import pick_next
-from fastdecode.ops.pick import SEEN, STOP
+from fastdecode.engine.row import Row, Sampling
 from fastdecode.ops.pointwise import copy
 from fastdecode.ops.registry import Observer, observing, triton_kernels
 
@@ -41,7 +40,7 @@ class Mismatch(RuntimeError):
 
 @dataclass(frozen=True)
 class Shape:
-    """What decides which kernels a pass launches. Without tokens, it only picks."""
+    """What decides which kernels a pass launches. Without tokens, it runs the head and picks."""
 
     batch: int
     tokens: int = 0
@@ -102,40 +101,41 @@ def _one_layer_of_each_kind(decoder: Decoder) -> Decoder:
     return sample
 
 
-def _scratch_pass(decoder: Decoder, now: Pass, shape: Shape) -> Callable[[], None]:
+def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[], None]:
     """A pass on noise, with rows of all lengths and with padding. The user's random numbers stay untouched."""
     layout, batch, tokens = decoder.layout(), shape.batch, shape.tokens
     position_bytes = max(1, layout.nbytes(batch, 2) - layout.nbytes(batch, 1))
     capacity = min(shape.capacity, max(SMALLEST_BUCKET, _MOST_KV_BYTES // position_bytes))
-    state = State(layout if tokens else replace(layout, layers=()), batch, capacity)
-    buffers, generator = state.buffers, torch.Generator(layout.device).manual_seed(0)
-    for tensor in (*state.filled(capacity), buffers.logits):
-        tensor.normal_(generator=generator)
-    for layer in buffers.layers:
-        if "ssm" in layer:  # each output sums a whole row of it
-            layer["ssm"].mul_(0.1)
+    store = Store(layout if tokens else replace(layout, layers=()), batch, capacity)
+    generator = torch.Generator(layout.device).manual_seed(0)
+    for layer in store.layers:
+        for name, tensor in layer.items():  # each output sums a whole row of SSM state, so that is kept small
+            tensor.normal_(std=0.1 if name == "ssm" else 1.0, generator=generator)
     lengths = [(capacity + 37) * (batch - row) // batch for row in range(batch)]
-    set_positions(decoder, state, lengths)
-    buffers.lengths.copy_(buffers.lengths.new_tensor(lengths))
-    buffers.min_lengths.fill_(capacity)
-    buffers.marks[:, ::3], buffers.marks[:, ::7] = SEEN, STOP
-    buffers.settings.copy_(buffers.settings.new_tensor([0.8, 40, 0.9, 0.01, 1.3]))
-    buffers.uniform.uniform_(generator=generator)
-    counts = buffers.lengths.new_tensor([tokens - row % (tokens + 1) for row in range(batch)])
+    rows = [Row(batch - 1 - row, [0] * length, length, start=length) for row, length in enumerate(lengths)]
+    for row in rows:
+        seen, stops = range(0, layout.vocabulary, 3), tuple(range(0, min(700, layout.vocabulary), 7))
+        row.sampling = Sampling(0.8, 40, 0.9, 0.01, 1.3, seen[:1000], stops, row.slot % 2, seed=row.slot)
+    buffers = Batch(store, batch, 1)
+    buffers.load_for_pick(decoder, store, rows)
+    buffers.draw(fed=0)
+    buffers.logits.normal_(generator=generator)
+    counts = buffers.counts.new_tensor([tokens - row % (tokens + 1) for row in range(batch)])
+    context = replace(buffers.placed(context, decoder.key_bias(capacity)), counts=counts)
     ids = torch.randint(decoder.embedding.outputs, (batch, tokens), generator=generator, device=layout.device)
+    ends = buffers.logits.new_empty(batch, shape.logits, decoder.width).normal_(generator=generator)
 
     def run() -> None:
+        pending: list[Tensor] = []
         if tokens:
-            pending: list[Tensor] | None = [] if shape.verifies else None
-            hidden = decoder.run(decoder.embed(ids, now), buffers, counts, now, pending)
-            logits = decoder.logits(hidden[:, :1].repeat(1, shape.logits, 1), now)
-            for result in (logits, *(pending or ())):
-                copy(torch.zeros_like(result), result, now.backend)
-            if pending is not None:
-                decoder.commit(pending, buffers, counts, now)
+            decoder.run(decoder.embed(ids, context), store.layers, context, pending if shape.verifies else None)
+        for result in (decoder.logits(ends, context), *pending):
+            copy(torch.zeros_like(result), result, context.backend)
+        if shape.verifies:
+            decoder.commit(pending, store.layers, context)
         for sampled in (False, True):
             buffers.active.fill_(1)
-            pick_next(buffers.logits, buffers, now, sampled)
+            buffers.pick(buffers.logits, context.backend, sampled)
 
     return run
 
@@ -163,8 +163,8 @@ def _beside_reference(limit: float) -> Observer:
     return run
 
 
-def _check(sample: Decoder, now: Pass, shape: Shape, report: Report) -> None:
-    run = _scratch_pass(sample, now, shape)
+def _check(sample: Decoder, context: Pass, shape: Shape, report: Report) -> None:
+    run = _scratch_pass(sample, context, shape)
     with report.timing("compiling kernels"):
         triton_kernels("launch").compile_ahead(run)
     limit = 0.01 if sample.dtype == torch.float32 else 0.05  # a faulty kernel is off by about 100% somewhere
@@ -172,7 +172,7 @@ def _check(sample: Decoder, now: Pass, shape: Shape, report: Report) -> None:
         run()
 
 
-def check_kernels(decoder: Decoder, now: Pass, shape: Shape, report: Report) -> None:
+def check_kernels(decoder: Decoder, context: Pass, shape: Shape, report: Report) -> None:
     """Raise unless each kernel of a pass of this shape gives its reference's results and state.
 
     If memory is short, a large batch is checked with fewer rows, for as long as those take the same kernels.
@@ -180,6 +180,6 @@ def check_kernels(decoder: Decoder, now: Pass, shape: Shape, report: Report) -> 
     sample, shape = _one_layer_of_each_kind(decoder), shape.bounded()
     while shape.batch > _FEWEST_UNFUSED:
         with suppress(MemoryError, torch.OutOfMemoryError):
-            return _check(sample, now, shape, report)
+            return _check(sample, context, shape, report)
         shape = replace(shape, batch=max(_FEWEST_UNFUSED, shape.batch // 2))
-    _check(sample, now, shape, report)
+    _check(sample, context, shape, report)

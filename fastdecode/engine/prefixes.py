@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdecode.cache.layout import Layout
-from fastdecode.cache.state import State
+from fastdecode.cache.store import Store
 from fastdecode.digest import digest, stored
 
 MIN_TOKENS = 8  # a further pass over the weights costs about as much as reading this many
@@ -19,12 +19,12 @@ _PROBED = 256  # elements of each weight
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     tokens: np.ndarray
-    tensors: list[Tensor]  # `State.filled`, for one row
-    logits: Tensor | None  # after the last token
+    tensors: list[Tensor]  # `Store.filled`, for one slot
+    hidden: Tensor | None  # the last layer's output for the last token
 
     @property
     def nbytes(self) -> int:
-        held = self.tensors if self.logits is None else [*self.tensors, self.logits]
+        held = self.tensors if self.hidden is None else [*self.tensors, self.hidden]
         return self.tokens.nbytes + sum(tensor.nbytes for tensor in held)
 
 
@@ -33,6 +33,7 @@ class Match:
     snapshot: Snapshot | None = None
     usable: int = 0  # how many of the prompt's tokens it stands for
     shared: int = 0  # how many the prompt has in common with any earlier text
+    hidden: Tensor | None = None  # the snapshot's, if it stands for the whole prompt
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:
@@ -48,13 +49,13 @@ def _scattered(weight: Tensor) -> Tensor:
 
 
 class Prefixes:
-    def __init__(self, layout: Layout, budget: int, weights: Sequence[Tensor] = ()) -> None:
+    def __init__(self, layout: Layout, budget: int) -> None:
         self.budget = budget
         self._layout = layout
         self._snapshots: list[Snapshot] = []  # least recently used first
         self._lock = threading.Lock()
         self.epoch = 0  # a call that began before the last `clear` may hold stale state, and saves nothing
-        self.follow(weights)
+        self.follow(())
 
     def follow(self, weights: Sequence[Tensor]) -> None:
         """Start afresh, and watch `weights`. They must be the model's own: an alias may count its edits apart."""
@@ -103,7 +104,7 @@ class Prefixes:
             for snapshot in self._snapshots:
                 common, held = _common(tokens, snapshot.tokens), len(snapshot.tokens)
                 shared = max(shared, min(common, len(tokens) - 1))
-                if common == held and (held < len(tokens) or snapshot.logits is not None):
+                if common == held and (held < len(tokens) or snapshot.hidden is not None):
                     length = held
                 else:
                     length = min(common, len(tokens) - 1) if self._layout.can_forget(held) else 0
@@ -111,16 +112,15 @@ class Prefixes:
                     best, usable = snapshot, length
             if best:
                 self._snapshots.append(self._snapshots.pop(self._snapshots.index(best)))
-        return Match(best, usable, shared)
+        return Match(best, usable, shared, best.hidden if best and usable == len(tokens) else None)
 
-    def restore(self, match: Match, state: State, row: int) -> None:
-        for view, saved in zip(
-            state.filled(match.usable), match.snapshot.tensors if match.snapshot else (), strict=False
-        ):
-            view[row].copy_(saved[tuple(map(slice, view.shape[1:]))])
+    def restore(self, match: Match, store: Store, slot: int) -> None:
+        tensors = match.snapshot.tensors if match.snapshot else ()
+        for view, saved in zip(store.filled(slot, match.usable), tensors, strict=False):
+            view.copy_(saved[tuple(map(slice, view.shape))])
 
-    def save(self, epoch: int, tokens: np.ndarray, state: State, row: int, logits: Tensor | None = None) -> None:
-        new = Snapshot(tokens, [view[row] for view in state.filled(len(tokens))], logits)
+    def save(self, epoch: int, tokens: np.ndarray, store: Store, slot: int, hidden: Tensor | None) -> None:
+        new = Snapshot(tokens, store.filled(slot, len(tokens)), hidden)
         if len(tokens) < MIN_TOKENS or new.nbytes > self.budget:
             return
         covers_prefixes = self._layout.can_forget(len(tokens))
@@ -137,4 +137,4 @@ class Prefixes:
             while room < 0:
                 room += self._snapshots.pop(0).nbytes
             copies = [tensor.clone() for tensor in new.tensors]
-            self._snapshots.append(Snapshot(tokens.copy(), copies, None if logits is None else logits.clone()))
+            self._snapshots.append(Snapshot(tokens, copies, hidden))

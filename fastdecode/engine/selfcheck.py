@@ -1,71 +1,47 @@
 """Compares a captured step with the same step run eagerly, at its own addresses, and proves that a graph replays it.
 
-It borrows the first row of the live state for a few tokens, so it needs a copy of that row alone.
+It borrows the first slot of the live store for a few tokens, so it needs a copy of those alone.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fastdecode.cache.state import State
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.cache.store import Store
+from fastdecode.engine.batch import Batch
 from fastdecode.engine.capture import Capture
 from fastdecode.engine.kernelcheck import Mismatch, error_of
-from fastdecode.engine.verify import Verifier
+from fastdecode.engine.row import Row, Sampling
 
 CALLS = 3  # torch warms a graph up, records it, and only then replays it
 
 Outcome = dict[str, Tensor]
 
 
-@contextmanager
-def first_row_borrowed(state: State, tokens: int) -> Iterator[None]:
-    """In the block, only the first row is active, and picks its best token. Afterwards the state is as it was."""
-    buffers = state.padded
-    saved = [tensor.clone() for tensor in buffers.controls()]
+def outcome(decoder: Decoder, store: Store, batch: Batch, step: Sequence[Callable[[], object]]) -> Outcome:
+    """What a few calls of a step give. Each depends on the state that the call before it left."""
+    row, width, logits, picked, lengths = Row(0, sampling=Sampling(1.0, top_k=1)), batch.width, [], [], []
+    restore = store.checkpoint({row.slot: CALLS * width}, more=None)
     try:
-        with state.put_back(tokens, rows=1):
-            buffers.active.zero_()
-            buffers.marks.zero_()
-            buffers.settings.copy_(buffers.settings.new_tensor([1.0, 1, 1.0, 0.0, 1.0]))
-            buffers.uniform.fill_(0.5)
-            yield
+        for call in range(CALLS):
+            tokens = [(13 + 7919 * (call + column)) % store.layout.vocabulary for column in range(width)]
+            batch.load(decoder, store, [row], [tokens])
+            batch.draw(fed=1)
+            step[0]()
+            batch.note_step()
+            accepted = width - call % width
+            for commit in step[1:]:
+                batch.counts[0] = accepted
+                commit()
+            row.fed += accepted
+            logits.append(batch.logits[0].clone())
+            picked.append(logits[-1].gather(1, batch.picks[:width].clamp(min=0)))  # so that a near tie can't matter
+            lengths.append(batch.lengths.clone())
     finally:
-        for tensor, content in zip(buffers.controls(), saved, strict=True):
-            tensor.copy_(content)
-
-
-def _outcome(logits: Sequence[Tensor], picks: Sequence[Tensor], gained: Tensor) -> Outcome:
-    """A token is compared by its logit, so that a near tie can't matter."""
-    picked = torch.cat(list(logits)).gather(1, torch.cat(list(picks)).clamp(min=0))
-    return {"logits": torch.cat(list(logits)), "tokens": picked, "lengths": gained}
-
-
-def step_outcome(step: Callable[[], object], state: State) -> Outcome:
-    """Each call's logits depend on the state that the call before it left."""
-    buffers, logits, picks = state.padded, [], []
-    with first_row_borrowed(state, CALLS):
-        before = buffers.lengths.clone()
-        for call in range(CALLS):
-            buffers.tokens.fill_((13 + 7919 * call) % state.layout.vocabulary)
-            buffers.active[0] = 1
-            step()
-            logits.append(buffers.logits[:1].clone())
-            picks.append(buffers.tokens[:1].clone())
-        return _outcome(logits, picks, buffers.lengths - before)
-
-
-def verifier_outcome(verifier: Verifier, state: State) -> Outcome:
-    width, logits, picks = verifier.drafts.tokens.shape[1], [], []
-    with first_row_borrowed(state, CALLS * width):
-        before = state.padded.lengths.clone()
-        for call in range(CALLS):
-            ids = [(13 + 7919 * (call + place)) % state.layout.vocabulary for place in range(width)]
-            logits.append(verifier.run([ids], [0], uniform=0.5)[0].clone())
-            picks.append(verifier.drafts.picks[:width].clone())
-            verifier.keep([width - call % width])
-        return _outcome(logits, picks, state.padded.lengths - before)
+        restore()
+    return {"logits": torch.cat(logits), "tokens": torch.cat(picked), "lengths": torch.cat(lengths)}
 
 
 def compare(actual: Outcome, expected: Outcome, dtype: torch.dtype) -> None:

@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import torch
 from tqdm.auto import tqdm
 
 from fastdecode import families
-from fastdecode.engine.engine import Options
 from fastdecode.engine.kernelcheck import MOST_TOKENS, Shape
-from fastdecode.engine.loop import Rules, first_pick
-from fastdecode.engine.session import Session
-from fastdecode.engine.step import plain_modes
+from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.options import Options
+from fastdecode.engine.row import Row
+from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
 from fastdecode.hf import inputs
 from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
-from fastdecode.hf.runtime import ATTRIBUTE, Runtime, inner_model, runtime_of
+from fastdecode.hf.runtime import ATTRIBUTE, STOCK, Runtime, inner_model, runtime_of
 from fastdecode.hf.subclass import patched_class
 from fastdecode.ops.registry import BACKENDS, choose_backend
 
@@ -29,7 +28,7 @@ WARM_PROMPT = 24
 
 
 def _stock_class(model: Any) -> type | None:
-    return vars(type(model)).get("_patched")
+    return vars(type(model)).get(STOCK)
 
 
 def _set_class(model: Any, cls: Any) -> None:
@@ -111,22 +110,24 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
     for batch in sizes:
         _check_count("each batch size", batch)
     try:
-        engine = runtime.engine(inner)
+        runner = runtime.runner(inner)
     except Obstacle as obstacle:
         runtime.report.fall_back(str(obstacle))
         return model
-    for batch in tqdm(sizes, desc="fastdecode: warming up", disable=None if engine.compiles else True, leave=False):
-        session = Session(engine.layout, batch, engine.pool)
-        state = session.reserve(length)
-        engine.pool.keep(state)
-        prompt = torch.zeros(batch, min(WARM_PROMPT, length), dtype=torch.int64, device="cpu")
-        first_pick(engine, session, session.feed(engine, prompt, prompt == 0)[:, 0], Rules())
-        with plain_modes(engine.layout.device):
-            engine.tune(state)
+    for batch in tqdm(sizes, "fastdecode: warming up", disable=None if runner.capturer.compiles else True, leave=False):
+        store = runner.pool.take(batch, length)
+        rows = [Row(slot, [0] * min(WARM_PROMPT, length), budget=1) for slot in range(batch)]
+        scheduler = Scheduler(runner, store, rows)
+        while scheduler.rows:
+            scheduler.step()
+        with plain_modes(runner.layout.device):
+            runner.tune(store)
             for sampled in (False, True):
-                engine.capture(state, sampled)
+                runner.step(store, batch, 1, sampled)
             for tokens in range(min(length, MOST_TOKENS) + 1):  # a prompt's length decides which kernels read it
-                engine.checked(Shape(batch, tokens, capacity=state.capacity))
+                runner.capturer.checked(Shape(batch, tokens, capacity=store.capacity))
+        runner.pool.warmed.add(store)
+        runner.pool.give_back(store)
     return model
 
 

@@ -1,6 +1,6 @@
 """Moves state between our cache and transformers' DynamicCache and StaticCache.
 
-Theirs keep a slot for every column, padding included, and ours one for every real token.
+Theirs keep a place for every column, padding included, and ours one for every real token.
 """
 
 import re
@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers import DynamicCache, StaticCache, cache_utils
 
 from fastdecode.cache.layout import KV, Layout
-from fastdecode.engine.session import Session
 from fastdecode.errors import Obstacle
 from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.texts import Texts
 
 _LAYERS = re.compile(r"(Dummy|(LinearAttentionAnd)?(Dynamic|Static)?(Full|SlidingWindow|Linear)?(Attention)?)Layer")
 
@@ -79,16 +79,16 @@ def _copies(config: Any) -> int:
     return config.num_attention_heads // config.num_kv_heads if repeats else 1
 
 
-def read(stock: Any, session: Session, fed: Tensor, config: Any) -> None:
-    """Replace the session's texts by those in `stock`, whose real columns are `fed` (batch, columns)."""
+def read(stock: Any, texts: Texts, fed: Tensor, config: Any) -> None:
+    """Copy the state of `stock`, whose real columns are `fed` (batch, columns), to the texts' store."""
     lengths, position = fed.sum(1), fed.cumsum(1) - 1
     columns = fed.shape[1]
-    state = session.reserve(max(1, int(lengths.max())))
+    store = texts.reserve(max(1, int(lengths.max())))
     copies: list[tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor] | None]] = []
-    for index, (specs, tensors) in enumerate(zip(state.layout.layers, state.buffers.layers, strict=True)):
+    for index, (specs, tensors) in enumerate(zip(store.layout.layers, store.layers, strict=True)):
         layer = stock.layers[index] if index < len(stock.layers) else None
         for name, spec in specs.items():
-            ours, theirs = tensors[name], _stock_tensor(layer, name)
+            ours, theirs = tensors[name][: len(fed)], _stock_tensor(layer, name)
             theirs = theirs if theirs is None else theirs[:, :: _copies(config)]
             shape = ours.shape if theirs is None or not isinstance(spec, KV) else spec.shape(len(ours), theirs.shape[2])
             if theirs is None or theirs.shape[:2] != shape[:2] or theirs.shape[-1] != shape[-1]:
@@ -109,9 +109,8 @@ def read(stock: Any, session: Session, fed: Tensor, config: Any) -> None:
         if where is None:
             ours.copy_(theirs.detach())
         else:
-            row, slot, column = where
-            ours[row, :, slot] = theirs.detach()[row, :, column].to(ours)
-    session.set_lengths(lengths.tolist())
+            row, place, column = where
+            ours[row, :, place] = theirs.detach()[row, :, column].to(ours)
 
 
 def _stock_tensor(layer: Any, name: str) -> Tensor | None:
@@ -122,22 +121,23 @@ def _stock_tensor(layer: Any, name: str) -> Tensor | None:
     return held.transpose(1, 2) if held is not None and name == "conv" else held
 
 
-def write(session: Session, ledger: Ledger, stock: Any, config: Any, start: int) -> None:
+def write(texts: Texts, ledger: Ledger, stock: Any, config: Any, start: int) -> None:
     """Append the columns from `start` on to `stock`, which holds those before them."""
-    state, count = session.state, ledger.columns - start
+    store, count = texts.store, ledger.columns - start
     if not count:
         return
-    if not stock.layers and not _only_attends(state.layout):  # a bare DynamicCache() adds attention layers only
+    if not stock.layers and not _only_attends(store.layout):  # a bare DynamicCache() adds attention layers only
         vars(stock).update(vars(DynamicCache(config=config)))
-    device, dtype = state.layout.device, state.layout.dtype
+    device, dtype = store.layout.device, store.layout.dtype
     position = (ledger.fed.cumsum(1) - 1)[:, start:].to(device)
-    fed, lengths = ledger.fed[:, start:].to(device), state.buffers.lengths[:, None]
-    for index, tensors in enumerate(state.buffers.layers):
+    fed, lengths = ledger.fed[:, start:].to(device), torch.tensor(texts.lengths, device=device)[:, None]
+    for index, layer in enumerate(store.layers):
+        tensors = {name: tensor[: len(fed)] for name, tensor in layer.items()}
         if "keys" in tensors:
-            slots = tensors["keys"].shape[2]
-            held = (fed & (position >= lengths - slots))[:, None, :, None]
-            slot = (position % slots)[:, None, :, None]
-            new = (tensors[name].take_along_dim(slot, 2).where(held, 0) for name in ("keys", "values"))
+            size = tensors["keys"].shape[2]
+            held = (fed & (position >= lengths - size))[:, None, :, None]
+            place = (position % size)[:, None, :, None]
+            new = (tensors[name].take_along_dim(place, 2).where(held, 0) for name in ("keys", "values"))
             stock.update(*(tensor.repeat_interleave(_copies(config), 1) for tensor in new), index)
         if "conv" in tensors:
             conv = tensors["conv"].transpose(1, 2).to(dtype)
@@ -150,9 +150,8 @@ def write(session: Session, ledger: Ledger, stock: Any, config: Any, start: int)
 
 def empty(stock: Any) -> None:
     for layer in stock.layers:
-        if (
-            isinstance(layer, cache_utils.DynamicLayer) and layer.is_initialized
-        ):  # some versions' reset keeps the length
+        # In some versions, `reset` keeps the length.
+        if isinstance(layer, cache_utils.DynamicLayer) and layer.is_initialized:
             layer.keys, layer.values = layer.keys[:, :, :0], layer.values[:, :, :0]
         layer.reset()
 

@@ -1,24 +1,19 @@
 """Our state, as a transformers cache."""
 
-import warnings
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from fastdecode.blocks.positions import Rotary
 from fastdecode.cache import storage
 from fastdecode.cache.layout import Layout
-from fastdecode.engine import prompts
-from fastdecode.engine.engine import Engine
-from fastdecode.engine.session import Session
-from fastdecode.engine.step import plain_modes
+from fastdecode.engine.runner import Runner
 from fastdecode.hf.interrupts import uninterrupted
 from fastdecode.hf.layer_state import LayerState, Views
-from fastdecode.hf.ledger import UNKNOWN, Ledger
+from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.texts import Texts
 
 PICKLE_FORMAT = 1
 
@@ -30,27 +25,20 @@ class Cache(transformers.Cache):
     offloading = False
 
     def __init__(self) -> None:
-        self._session: Session | None = None
-        self._ledger = Ledger.empty(0)
-        self._model: weakref.ref[Any] | None = None
+        self.texts: Texts | None = None
 
     # What users and transformers call.
 
     @property
     def layers(self) -> list[LayerState]:
-        if self._session is None:
+        if self.texts is None:
             return []
-        state, longest = self._session.state, self._session.longest
-        state.shown = True
-        if not self._session.interrupted:  # in the middle of a step, the lengths are behind the keys
-            state.wipe_unfilled(self._session.lengths)
-        with torch.inference_mode(False):
-            views, layers = iter(state.filled(longest)), []
-        for specs in state.layout.layers:
+        views, layers = iter(self.texts.views()), []
+        for specs in self.texts.layout.layers:
             named = Views({name: next(views) for name in specs})
             usual = {name: named.get(name) for name in ("keys", "values", "conv", "ssm")}
             window = getattr(specs.get("keys"), "window", None)
-            layers.append(LayerState(**usual, states=named, sliding_window=window, columns=self._ledger.columns))
+            layers.append(LayerState(**usual, states=named, sliding_window=window, columns=self.get_seq_length()))
         return layers
 
     def __iter__(self) -> Iterator[tuple[Tensor | None, Tensor | None, Tensor | None]]:
@@ -59,17 +47,17 @@ class Cache(transformers.Cache):
 
     @property
     def is_linear(self) -> list[bool]:
-        layers = self._session.layout.layers if self._session else ()
+        layers = self.texts.layout.layers if self.texts else ()
         return [bool(specs) and "keys" not in specs for specs in layers]
 
     @property
     def is_croppable(self) -> bool:
-        return self._session is not None and self._session.layout.can_forget(1 << 62)
+        return self.texts is not None and self.texts.layout.can_forget(1 << 62)
 
     @property
     def lengths(self) -> list[int]:
         """How many tokens each row's state holds. Padding is not among them."""
-        return list(self._session.lengths) if self._session else []
+        return self.texts.lengths if self.texts else []
 
     @property
     def batch_size(self) -> int:
@@ -77,35 +65,34 @@ class Cache(transformers.Cache):
 
     @property
     def is_initialized(self) -> bool:
-        return self._session is not None
+        return self.texts is not None
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """How many columns, padding included, the cache has seen."""
-        return self._ledger.columns
+        return self.texts.ledger.columns if self.texts else 0
 
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return -1
 
     def __len__(self) -> int:
-        return len(self._session.layout.layers) if self._session else 0
+        return len(self.texts.layout.layers) if self.texts else 0
 
     def __repr__(self) -> str:
-        return f"fastdecode.Cache(columns={self._ledger.columns}, lengths={self.lengths})"
+        return f"fastdecode.Cache(columns={self.get_seq_length()}, lengths={self.lengths})"
 
     @uninterrupted()
     def reset(self) -> None:
-        Cache.__init__(self)
+        self.texts = None
 
     @uninterrupted()
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self._session is None:
+        if self.texts is None:
             return
-        rows = torch.arange(self.batch_size, device="cpu")[torch.as_tensor(beam_idx).cpu()]
+        rows = torch.arange(self.batch_size, device="cpu")[torch.as_tensor(beam_idx).cpu()].tolist()
         if len(rows) == self.batch_size:
-            self._session.reorder(rows)
+            self.texts.reorder(rows)
         else:
-            self._session = self._session.fork(rows)
-        self._ledger = self._ledger.rows(rows)
+            self.texts = self.texts.fork(rows)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.reorder_cache(indices)
@@ -116,14 +103,13 @@ class Cache(transformers.Cache):
     @uninterrupted()
     def crop(self, tokens_to_remove: int) -> None:
         """Forget the last -n columns, or for a positive n all but the first n."""
-        ledger, session, count = self._ledger, self._session, int(tokens_to_remove)
-        columns = min(count, ledger.columns) if count > 0 else max(0, ledger.columns + count)
-        if session is None or columns == ledger.columns:
+        texts, held, count = self.texts, self.get_seq_length(), int(tokens_to_remove)
+        columns = min(count, held) if count > 0 else max(0, held + count)
+        if texts is None or columns == held:
             return
-        if not session.layout.can_forget(session.longest):
+        if not texts.layout.can_forget(max(texts.lengths)):
             raise ValueError("fastdecode: this cache can't be cropped, since SSM state and a full window have no past")
-        session.set_lengths(ledger.fed[:, :columns].sum(1).tolist())
-        self._ledger = Ledger(ledger.ids[:, :columns], ledger.fed[:, :columns], ledger.skipped[:, :columns])
+        texts.follow(texts.ledger.first(columns))
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """`crop` needs no recording where it works at all."""
@@ -136,114 +122,65 @@ class Cache(transformers.Cache):
 
     update = get_mask_sizes = has_previous_state = get_conv_state = get_recurrent_state = _refuse_stock_code
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+    def __deepcopy__(self, memo: object = None) -> "Cache":
         twin = Cache()
-        twin._session = self._session and self._session.fork()
-        twin._ledger, twin._model = self._ledger, self._model
+        twin.texts = self.texts and self.texts.fork()
         return twin
 
-    def __copy__(self) -> "Cache":
-        return self.__deepcopy__({})
+    __copy__ = __deepcopy__
 
     def __getstate__(self) -> dict[str, Any]:
-        session = self._session
-        self._check_whole()
-        stored = storage.dump(session.state, session.lengths) if session else None
-        return {"format": PICKLE_FORMAT, "state": stored, "ledger": vars(self._ledger)}
+        if texts := self.texts:
+            texts.check_whole()
+        stored = storage.dump(texts.store, texts.lengths) if texts else None
+        return {"format": PICKLE_FORMAT, "state": stored, "ledger": vars(texts.ledger if texts else Ledger.empty(0))}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         if stored["format"] > PICKLE_FORMAT:
             raise ValueError(f"fastdecode: this cache has format {stored['format']}, which needs a newer fastdecode")
-        self.reset()
-        self._ledger = Ledger(**{name: tensor.cpu() for name, tensor in stored["ledger"].items()})
+        self.texts = None
         if stored["state"]:
             layout, lengths = storage.describe(stored["state"])
-            self._session = Session(layout, len(lengths), None)
-            storage.load(stored["state"], self._session.reserve(max(1, *lengths)))
-            self._session.set_lengths(lengths)
+            self.texts = Texts(layout, len(lengths))
+            storage.load(stored["state"], self.texts.reserve(max(1, *lengths)))
+            self.texts.follow(Ledger(**{name: tensor.cpu() for name, tensor in stored["ledger"].items()}))
 
     # What the patched model calls.
 
-    def _check_whole(self) -> None:
-        if self._session and self._session.interrupted:
-            raise ValueError("fastdecode: this cache was interrupted in the middle of a step, and can't be used again")
-
-    def _check_fits(self, model: Any, batch: int) -> None:
-        self._check_whole()
-        if not self._ledger.columns:
+    def check_fits(self, model: Any, batch: int) -> None:
+        if self.texts is None or not self.get_seq_length():
             return
-        if self._model is not None and self._model() is not model:
+        self.texts.check_whole()
+        if self.texts.model and self.texts.model() is not model:
             raise ValueError("fastdecode: this cache was filled by another model")
         if batch != self.batch_size:
             raise ValueError(f"fastdecode: the cache has batch size {self.batch_size}, but the input has {batch}")
 
-    def _bind(self, model: Any, engine: Engine, batch: int, layout: Layout | None = None) -> Session:
-        self._check_fits(model, batch)
-        fits = self._session is not None and self._session.layout.serves(engine.layout)
-        if self._session is None or not (self._ledger.columns or (fits and batch == self.batch_size)):
-            self._session, self._ledger = Session(layout or engine.layout, batch, engine.pool), Ledger.empty(batch)
+    def bind(self, model: Any, runner: Runner, batch: int, layout: Layout | None = None) -> Texts:
+        """The texts, ready for this model. An empty cache starts afresh, with `layout` or the model's."""
+        self.check_fits(model, batch)
+        fits = self.texts is not None and self.texts.layout.serves(runner.layout)
+        if self.texts is None or not (self.get_seq_length() or (fits and batch == self.batch_size)):
+            self.texts = Texts(layout or runner.layout, batch)
         elif not fits:
-            mine, theirs = self._session.layout, engine.layout
+            mine, theirs = self.texts.layout, runner.layout
             raise ValueError(
                 f"fastdecode: this cache was filled by another model, or before this one changed: it has "
                 f"{len(mine.layers)} layers in {mine.dtype} on {mine.device}, and the model has "
                 f"{len(theirs.layers)} in {theirs.dtype} on {theirs.device}"
             )
-        self._session.join(engine.pool)
-        self._model = weakref.ref(model)
-        return self._session
+        self.texts.attach(model, runner)
+        return self.texts
 
-    def _checkpoint(self, engine: Engine, rows: Sequence[int] | None = None) -> Callable[[], None]:
-        """A function that makes the cache again what it is now. With `rows`, it restores only their states."""
-        session, ledger, positions = self._session, self._ledger, engine.decoder.positions
-        if session is None or not ledger.columns:
+    def checkpoint(self, runner: Runner, longest: int) -> Callable[[], None]:
+        """A function that makes the cache again what it is now, if no text has grown past `longest` tokens."""
+        texts = self.texts
+        if texts is None or not texts.ledger.columns:
             return self.reset
-        restore_state = session.checkpoint(isinstance(positions, Rotary) and positions.switches_once, rows)
+        restore_texts = texts.checkpoint(runner, more=longest - min(texts.lengths))
 
         def restore() -> None:
-            restore_state()
-            self._session, self._ledger = session, ledger
+            restore_texts()
+            self.texts = texts
 
-        return restore if rows is None else restore_state
-
-    def _feed(
-        self,
-        engine: Engine,
-        inputs: Tensor,
-        new: Ledger,
-        *,
-        revived: Tensor | None = None,
-        keep: int = 1,
-        more: int = 0,
-    ) -> Tensor:
-        """Take in the `revived` earlier tokens and then `inputs`, which `new` describes. `more` tokens may follow."""
-        session, past, positions = self._session, self._ledger, engine.decoder.positions
-        assert session is not None
-        ledger = (past if revived is None else past.settled(revived)) + new
-        lengths = ledger.fed.sum(1).tolist()
-        session.reserve(max(lengths), more)
-        if isinstance(positions, Rotary) and positions.switches(session.lengths, lengths):
-            held = ledger.fed[:, : past.columns]
-            if (past.ids[held] != UNKNOWN).all():
-                session.restart()
-                revived = held
-            else:
-                warnings.warn(
-                    "fastdecode: the text has passed LongRoPE's original length, and can't be read again, since the "
-                    "cache doesn't know its ids. Pass the whole text as input_ids.",
-                    stacklevel=2,
-                )
-        real = new.fed
-        if revived is not None and revived.any():
-            first = int(revived.any(0).nonzero()[0])
-            earlier = past.ids[:, first:].to(engine.layout.device)
-            if inputs.dim() == 3:
-                with plain_modes(engine.layout.device):
-                    earlier = engine.decoder.embed(earlier, engine.now)
-            inputs, real = torch.cat([earlier, inputs.to(earlier)], dim=1), torch.cat([revived[:, first:], real], dim=1)
-        if not past.columns and inputs.dim() == 2 and keep == 1 and real.any(1).all():
-            logits = prompts.take_in(engine, session, inputs, real)
-        else:
-            logits = session.feed(engine, inputs, real, keep)
-        self._ledger = ledger
-        return logits
+        return restore

@@ -81,24 +81,24 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
     rows: list[tuple[str, str]] = []
     steps: list[Step] = []
     try:
-        engine = runtime.engine(model)
+        runner = runtime.runner(model)
     except (Obstacle, RuntimeError) as obstacle:
         rows.append(("backend", f"none, because {obstacle}"))
     else:
-        backend, layout = engine.now.backend, engine.layout
-        cache_bytes = sum(state.nbytes for state in engine.pool.idle)
+        backend, layout = runner.capturer.context.backend, runner.layout
+        cache_bytes = sum(store.nbytes for store in runner.pool.idle)
         detail = f" ({library.variant()}, {library.threads()} threads)" if backend == "native" else ""
         rows.append(("backend", f"{backend}{detail}, {str(layout.dtype).removeprefix('torch.')} on {layout.device}"))
-        rows += _projections(engine.decoder)
-        if engine.prefixes.budget:
-            prefix_bytes = engine.prefixes.nbytes
-            held = f"{len(engine.prefixes)} snapshots in {prefix_bytes:,} of {engine.prefixes.budget:,} bytes"
+        rows += _projections(runner.decoder)
+        if runner.prefixes.budget:
+            prefix_bytes = runner.prefixes.nbytes
+            held = f"{len(runner.prefixes)} snapshots in {prefix_bytes:,} of {runner.prefixes.budget:,} bytes"
             rows.append(("prefixes", f"{held}; {report.reused_tokens:,} tokens reused"))
-        for state, by_kind in list(engine.captures.items()):
-            for (width, sampled), captures in list(by_kind.items()):
-                method = captures[0].method if all(each.compiled for each in captures) else Eager.method
-                graph = all(each.replayed for each in captures)
-                steps.append(Step(state.bucket, state.capacity, width, sampled, method, graph))
+        for store, captured in list(runner.capturer.stores.items()):
+            for (size, width, sampled), step in list(captured.steps.items()):
+                method = step.captures[0].method if all(each.compiled for each in step.captures) else Eager.method
+                graph = all(each.replayed for each in step.captures)
+                steps.append(Step(size, store.capacity, width, sampled, method, graph))
         rows += [("step", str(step)) for step in steps]
     if report.picks:
         rows.append(("tokens picked", ", ".join(f"{where} ({count}×)" for where, count in report.picks.items())))

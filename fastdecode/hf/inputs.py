@@ -1,19 +1,25 @@
 """Checks a call's inputs before any kernel runs, and works out which tokens are new."""
 
+import inspect
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from fastdecode.engine.engine import Engine
+from fastdecode.engine.row import UNKNOWN
+from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
-from fastdecode.hf.ledger import UNKNOWN, Ledger
+from fastdecode.hf.ledger import Ledger, Turn
 from fastdecode.hf.served import CACHE_NAMES
 
 CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
+
+
+def cache_name(stock: Any) -> str:
+    """What the forward of this class calls its cache."""
+    return next((name for name in CACHE_NAMES if name in inspect.signature(stock.forward).parameters), CACHE_FIELD)
 
 
 def take_cache(kwargs: dict[str, Any]) -> Any:
@@ -49,18 +55,6 @@ def check_ids(ids: Tensor, vocabulary: int) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Turn:
-    """What one call adds to a cache."""
-
-    inputs: Tensor  # ids (batch, T) or embeddings (batch, T, width)
-    new: Ledger
-    revived: Tensor  # (batch, cached columns): skipped tokens that go in first
-
-    def longest(self, past: Ledger) -> int:
-        return int(((past.fed | self.revived).sum(1) + self.new.fed.sum(1)).max())
-
-
 def read_mask(mask: Tensor | None, batch: int, columns: int) -> Tensor:
     if mask is None:
         return torch.ones(batch, columns, dtype=torch.bool, device="cpu")
@@ -72,33 +66,33 @@ def read_mask(mask: Tensor | None, batch: int, columns: int) -> Tensor:
     return mask.cpu() != 0
 
 
-def read_turn(engine: Engine, past: Ledger, inputs: Tensor, kwargs: dict[str, Any]) -> Turn:
+def read_turn(runner: Runner, past: Ledger, inputs: Tensor, kwargs: dict[str, Any]) -> Turn:
     """`inputs` are the new columns only. Raises `Obstacle` for what stock code would treat differently."""
     check_shapes(inputs, None, 0)
     batch, columns = inputs.shape[:2]
     ids = None
     if inputs.dim() == 2:
         ids = inputs.cpu()
-        check_ids(ids, engine.decoder.embedding.outputs)
-    elif inputs.shape[2] != engine.decoder.width:
-        raise ValueError(f"fastdecode: inputs_embeds must have width {engine.decoder.width}, got {inputs.shape[2]}")
+        check_ids(ids, runner.decoder.embedding.outputs)
+    elif inputs.shape[2] != runner.decoder.width:
+        raise ValueError(f"fastdecode: inputs_embeds must have width {runner.decoder.width}, got {inputs.shape[2]}")
     mask = read_mask(kwargs.get("attention_mask"), batch, past.columns + columns)
     earlier, real = mask[:, : past.columns], mask[:, past.columns :]
     if (past.fed & ~earlier).any():
-        raise Obstacle("the attention_mask hides tokens that the cache has already taken in")
-    if engine.hooked and not real.all():
+        raise Obstacle("the attention_mask hides tokens that the cache already holds")
+    if runner.hooked and not real.all():
         raise Obstacle("a projection has a forward hook, which would see a padded batch in another layout")
     positions = kwargs.get("position_ids")
-    if positions is not None and engine.layout.frequencies:
+    if positions is not None and runner.layout.frequencies:
         shift = positions.cpu()[..., -columns:] - (mask.cumsum(1) - 1)[:, -columns:]
         if shift.dim() != 2 or shift[real].any():
             raise Obstacle("position_ids don't count the unmasked tokens from 0")
-    return Turn(inputs.long() if ids is not None else inputs, Ledger.of(ids, real), past.skipped & earlier)
+    return Turn(Ledger.of(ids, real), past.skipped & earlier, inputs if ids is None else None)
 
 
 def check_prompt(turn: Turn, past: Ledger) -> None:
     """Every row of a prompt needs a token to go on from."""
-    if empty := (~turn.new.fed.any(1) & ~turn.revived.any(1)).nonzero()[:, 0].tolist():
+    if empty := (~turn.new.fed.any(1) & ~turn.resumed.any(1)).nonzero()[:, 0].tolist():
         what = "new tokens are" if past.columns else "prompt is"
         raise ValueError(f"fastdecode: the attention_mask is all zeros for row {empty[0]}: its {what} fully masked")
     if not turn.new.fed[:, -1].all():

@@ -30,7 +30,7 @@ class Views(dict[Any, Tensor]):
 class LayerState:
     """Views of one layer's state. Editing one in place, or assigning to it, edits the cache. What it lacks is None."""
 
-    keys: Tensor | None = None  # (batch, kv_heads, slots, head_dim); a row's token p is in slot p % window
+    keys: Tensor | None = None  # (batch, kv_heads, tokens, head_dim); a row's token p is at p % window
     values: Tensor | None = None
     conv: Tensor | None = None  # (batch, taps, channels), the latest inputs, oldest first
     ssm: Tensor | None = None  # fp32, in stock's shape: for Mamba2, (batch, heads, head_dim, state_size)

@@ -1,11 +1,12 @@
 """Maps transformers' view of a batch, as padded columns, onto the state, which holds real tokens only."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-UNKNOWN = -1  # the id of a column that came as an embedding, or from a stock cache
+from fastdecode.engine.row import UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Ledger:
 
     ids: Tensor
     fed: Tensor  # the token is in the state
-    # The token came after its row had finished, as its EOS does, and so changed no state. The next turn takes it in,
+    # The token came after its row had finished, as its EOS does, and so changed no state. The next turn feeds it,
     # unless that turn's mask hides it.
     skipped: Tensor
 
@@ -37,9 +38,28 @@ class Ledger:
         pairs = ((self.ids, later.ids), (self.fed, later.fed), (self.skipped, later.skipped))
         return Ledger(*(torch.cat(pair, dim=1) for pair in pairs))
 
-    def rows(self, rows: Tensor) -> "Ledger":
-        return Ledger(self.ids[rows], self.fed[rows], self.skipped[rows])
+    def rows(self, rows: Sequence[int]) -> "Ledger":
+        return Ledger(self.ids[list(rows)], self.fed[list(rows)], self.skipped[list(rows)])
 
-    def settled(self, revived: Tensor) -> "Ledger":
-        """After the skipped tokens in `revived` have been taken in, and the others dropped."""
-        return Ledger(self.ids, self.fed | revived, torch.zeros_like(self.skipped))
+    def first(self, columns: int) -> "Ledger":
+        return Ledger(self.ids[:, :columns], self.fed[:, :columns], self.skipped[:, :columns])
+
+    def tokens(self, chosen: Tensor) -> list[list[int]]:
+        """Each row's ids in the `chosen` columns."""
+        return [ids[mask].tolist() for ids, mask in zip(self.ids.numpy(), chosen.numpy(), strict=True)]
+
+    def settled(self, resumed: Tensor) -> "Ledger":
+        """After the skipped tokens in `resumed` have been fed, and the others dropped."""
+        return Ledger(self.ids, self.fed | resumed, torch.zeros_like(self.skipped))
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What one call adds to a cache."""
+
+    new: Ledger
+    resumed: Tensor  # (batch, cached columns): the skipped tokens that are fed first
+    embeddings: Tensor | None = None  # (batch, new columns, width), if those came in place of ids
+
+    def longest(self, past: Ledger) -> int:
+        return int(((past.fed | self.resumed).sum(1) + self.new.fed.sum(1)).max())

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import StaticCache
 
 from fastdecode.digest import digest
-from fastdecode.engine.engine import Engine
+from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
 from fastdecode.hf import bridge, inputs
 from fastdecode.hf.cache import Cache
@@ -25,25 +25,23 @@ def _contents(stock: Any) -> Tensor:
 
 
 class Mirror:
-    def __init__(self, model: Any, engine: Engine, stock: Any, batch: int, mask: Tensor | None) -> None:
+    def __init__(self, model: Any, runner: Runner, stock: Any, batch: int, mask: Tensor | None) -> None:
         bridge.check_convertible(stock)
-        bridge.check_layout(engine.layout)
+        bridge.check_layout(runner.layout)
         self.stock, self._config = stock, model.config
-        layout = engine.layout.without_windows(bridge.layers_that_keep_all(stock, engine.layout))
+        layout = runner.layout.without_windows(bridge.layers_that_keep_all(stock, runner.layout))
         exact, contents = vars(stock).get(_EXACT) or (None, torch.empty(0))
-        if exact is not None and exact._session.layout == layout and contents.equal(_contents(stock).to(contents)):
-            self.cache = copy.deepcopy(exact)
-            self.cache._model = None  # a stock cache serves any copy of its model
-            self.cache._bind(model, engine, batch)
-        else:
-            self.cache = Cache()
-            session = self.cache._bind(model, engine, batch, layout)
-            if not bridge.is_empty(stock):
-                if not (columns := bridge.columns_in(stock)):
-                    raise Obstacle("the stock cache has no attention layer to tell its length")
-                fed = inputs.read_mask(None if mask is None else mask[:, :columns], batch, columns)
-                bridge.read(stock, session, fed, model.config)
-                self.cache._ledger = Ledger.of(None, fed)
+        self.cache = Cache()
+        if exact is not None and exact.texts.layout == layout and contents.equal(_contents(stock).to(contents)):
+            self.cache.texts = exact.texts.fork()
+            self.cache.texts.model = None  # a stock cache serves any copy of its model
+        self._texts = self.cache.bind(model, runner, batch, layout)
+        if not self._texts.ledger.columns and not bridge.is_empty(stock):
+            if not (columns := bridge.columns_in(stock)):
+                raise Obstacle("the stock cache has no attention layer to tell its length")
+            fed = inputs.read_mask(None if mask is None else mask[:, :columns], batch, columns)
+            bridge.read(stock, self._texts, fed, model.config)
+            self._texts.follow(Ledger.of(None, fed))
         self._written = self.cache.get_seq_length()
         self._shown: Tensor | None = None  # what the stock cache held when the user's code last had it
 
@@ -56,13 +54,14 @@ class Mirror:
                 )
 
     def _write(self) -> None:
-        cache = self.cache
-        assert cache._session is not None
-        if cache._session.restarted:
+        texts = self._texts
+        if any(row.reread for row in texts.rows):
             bridge.empty(self.stock)
-            self._written, cache._session.restarted = 0, False
-        bridge.write(cache._session, cache._ledger, self.stock, self._config, self._written)
-        self._written = cache.get_seq_length()
+            self._written = 0
+        for row in texts.rows:
+            row.reread = False
+        bridge.write(texts, texts.ledger, self.stock, self._config, self._written)
+        self._written = texts.ledger.columns
 
     def show(self) -> None:
         """Bring the stock cache up to date, before the user's code runs."""
@@ -76,18 +75,18 @@ class Mirror:
 
     def take_edits(self) -> None:
         """After the user's code has run."""
-        assert self.cache._session is not None and self._shown is not None
+        assert self._shown is not None
         contents = _contents(self.stock)
         if not contents.equal(self._shown):
             inputs.check_unmoved(self._written, self._written + int(contents[0] - self._shown[0]))
-            bridge.read(self.stock, self.cache._session, self.cache._ledger.fed, self._config)
+            bridge.read(self.stock, self._texts, self._texts.ledger.fed, self._config)
             self._shown = contents
 
-    def finish(self, engine: Engine) -> None:
-        cache, ledger = self.cache, self.cache._ledger
+    def finish(self, runner: Runner) -> None:
+        cache, ledger = self.cache, self._texts.ledger
         holes = (ledger.fed[:, :-1] & ~ledger.fed[:, 1:]).any()
         exact = copy.deepcopy(cache) if holes or ledger.skipped.any() else None
-        if ledger.skipped[:, self._written :].any():  # stock code takes in a finished row's EOS and padding too
-            cache._feed(engine, ledger.ids[:, :0], Ledger.empty(len(ledger.ids)), revived=ledger.skipped)
+        if ledger.skipped[:, self._written :].any():  # stock code feeds a finished row's EOS and padding too
+            self._texts.feed_skipped(runner, ledger.skipped)
         self._write()
         vars(self.stock)[_EXACT] = (exact, _contents(self.stock)) if exact is not None else None

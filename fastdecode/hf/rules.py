@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import generation as stock
 
-from fastdecode.engine.loop import Rules
+from fastdecode.engine.row import Sampling
 
 # In the order in which `ops.pick` applies them.
 _WARPERS = {
@@ -38,29 +38,31 @@ def are_stop_strings(criteria: Any) -> bool:
     return all(type(each) is stock.StopStringCriteria for each in criteria)
 
 
-def as_rules(processors: Any, sampled: bool, stops: tuple[int, ...], prompt: Tensor) -> Rules | None:
-    """Rules with the effect of `processors`, or None if they have to run on the host."""
+def as_samplings(processors: Any, stops: tuple[int, ...], prompt: Tensor, seeds: list[int] | None) -> list[Sampling]:
+    """Each row's settings with the effect of `processors`, or [] if those must run on the host. No seeds is greedy."""
     settings: dict[str, Any] = {}
-    allowed, min_new_tokens = list(_WARPERS) if sampled else [], 0
+    allowed, min_new_tokens = list(_WARPERS) if seeds else [], 0
+    penalised: list[list[int]] = [[]] * len(prompt)
     for each in processors:
         kind = type(each)
         if kind in (stock.MinLengthLogitsProcessor, stock.MinNewTokensLengthLogitsProcessor):
             if settings.keys() & _WARPERS.values() or tuple(sorted(set(each.eos_token_id.flatten().tolist()))) != stops:
-                return None
+                return []
             whole = kind is stock.MinLengthLogitsProcessor
             columns = each.min_length if whole else each.prompt_length_to_skip + each.min_new_tokens
             min_new_tokens = max(min_new_tokens, math.ceil(columns) - prompt.shape[1])
         elif kind is stock.RepetitionPenaltyLogitsProcessor:
             ignored = torch.as_tensor(0 if each.prompt_ignore_length is None else each.prompt_ignore_length).cpu()
             if settings or ignored.shape not in ((), (len(prompt),)) or ignored.max() > prompt.shape[1]:
-                return None
+                return []
             counted = torch.arange(prompt.shape[1], device="cpu") >= ignored.view(-1, 1)
-            settings = {"repetition_penalty": each.penalty, "penalised": prompt.cpu().where(counted, -1)}
+            settings, penalised = {"repetition_penalty": each.penalty}, prompt.cpu().where(counted, -1).tolist()
         elif kind in allowed:
             if getattr(each, "filter_value", -math.inf) != -math.inf or getattr(each, "min_tokens_to_keep", 1) != 1:
-                return None
+                return []
             settings[_WARPERS[kind]] = getattr(each, _WARPERS[kind])
             allowed = allowed[allowed.index(kind) + 1 :]
         else:
-            return None
-    return Rules(sampled, stops=stops, min_new_tokens=min_new_tokens, **settings)
+            return []
+    settings = {"temperature": 1.0 if seeds else 0.0, "stops": stops, "min_new_tokens": min_new_tokens, **settings}
+    return [Sampling(**settings, penalised=ids, seed=seeds[row] if seeds else 0) for row, ids in enumerate(penalised)]

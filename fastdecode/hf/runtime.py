@@ -1,4 +1,4 @@
-"""What `patch` attaches to one model: its options, and an engine that follows the model as it changes."""
+"""What `patch` attaches to one model: its options, and a runner that follows the model as it changes."""
 
 import threading
 from dataclasses import asdict
@@ -9,13 +9,15 @@ from torch.utils._device import DeviceContext
 
 from fastdecode import families
 from fastdecode.engine.compiled import Programs
-from fastdecode.engine.engine import Engine, Options
+from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
+from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families.hooks import has_hooks
-from fastdecode.hf.watch import Watch
+from fastdecode.families.watch import Watch
 
 ATTRIBUTE = "_fastdecode"
+STOCK = "_patched"  # the attribute of a patched class that holds the class it came from
 PICKLE_FORMAT = 1
 
 
@@ -42,31 +44,31 @@ class Runtime:
         Runtime.__init__(self, Options(**state["options"]))
 
     def release(self) -> None:
-        """Let go of the weights' memory, the idle states and their captured steps."""
-        self._engine: Engine | None = None
-        self._signature: tuple[object, ...] = ()  # of the engine's decoder, with the addresses that it captures
+        """Let go of the weights' memory, the idle stores and their captured steps."""
+        self._runner: Runner | None = None
+        self._signature: tuple[object, ...] = ()  # of the runner's decoder, with the addresses that it captures
         self._watch: Watch | None = None
 
     def clear_prefixes(self) -> None:
-        if self._engine:
-            self._engine.prefixes.clear()
+        if self._runner:
+            self._runner.prefixes.clear()
 
-    def changed(self, engine: Engine | None = None) -> bool:
-        """Whether the model may have changed since the latest call of `engine`.
+    def changed(self, runner: Runner | None = None) -> bool:
+        """Whether the model may have changed since the latest call of `runner`.
 
-        Another thread or a callback may have made that call, so whoever is using an engine passes it.
+        Another thread or a callback may have made that call, so whoever is using a runner passes it.
         """
-        watch, replaced = self._watch, engine is not None and engine is not self._engine
+        watch, replaced = self._watch, runner is not None and runner is not self._runner
         return replaced or watch is None or watch.changed() or _function_mode() is not None
 
-    def engine(self, model: Any) -> Engine:
-        """The engine for `model` as it is now. Raises `Obstacle` if there can be none."""
+    def runner(self, model: Any) -> Runner:
+        """The runner for `model` as it is now. Raises `Obstacle` if there can be none."""
         if mode := _function_mode():
             raise Obstacle(f"the TorchFunctionMode {mode} is active")
         with self._lock:
-            if self._engine and self._watch and self._watch.describes(model):
+            if self._runner and self._watch and self._watch.describes(model):
                 self._watch.note_entry(model)
-                return self._engine
+                return self._runner
             self._watch = None
             try:
                 decoder = families.read(model)
@@ -74,24 +76,28 @@ class Runtime:
                 self.release()
                 raise Obstacle(str(error)) from error
             hooked = any(has_hooks(part) for module in decoder.foreign_modules() for part in module.modules())
-            engine, signature = self._engine, decoder.signature(True)
+            runner, signature = self._runner, decoder.signature(True)
             # The old decoder's aliases follow a storage that moves, and its captured steps don't. Both must be right.
             if not (
-                engine and engine.hooked == hooked and self._signature == signature == engine.decoder.signature(True)
+                runner and runner.hooked == hooked and self._signature == signature == runner.decoder.signature(True)
             ):
-                self._engine = engine = None  # free the old states before making new ones
-                engine = Engine(decoder, self.options, self.report, self.programs, hooked)
-            watch = Watch(model, engine.decoder.weights(), ATTRIBUTE)
-            engine.prefixes.follow(watch.tensors)  # what changed may lie inside a module that we only call
+                self._runner = runner = None  # free the old stores before making new ones
+                runner = Runner(decoder, self.options, self.report, self.programs, hooked)
+            watch = Watch(model, runner.decoder.weights(), ATTRIBUTE)
+            runner.prefixes.follow(watch.tensors)  # what changed may lie inside a module that we only call
             self._signature = signature
-            self._engine, self._watch = engine, watch
-            return engine
+            self._runner, self._watch = runner, watch
+            return runner
 
 
 def inner_model(model: Any) -> Any:
     """The transformers model inside torch.compile's wrapper, and PEFT's."""
     model = getattr(model, "_modules", {}).get("_orig_mod", model)
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def stock_class(model: Any) -> Any:
+    return getattr(type(model), STOCK)
 
 
 def runtime_of(model: Any) -> Runtime:

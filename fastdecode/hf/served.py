@@ -79,6 +79,18 @@ def check_forward_arguments(kwargs: Mapping[str, Any]) -> None:
         raise Obstacle("the attention_mask is 4-D or already prepared")
 
 
+def check_preparation(model: Any) -> None:
+    owner = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    if owner is not model:  # PEFT puts its own in place for the length of a call
+        peft = getattr(owner, "active_peft_config", None)
+        if peft is None:
+            raise Obstacle("prepare_inputs_for_generation was replaced")
+        if peft.is_prompt_learning:
+            raise Obstacle(f"the PEFT adapter uses prompt learning ({peft.peft_type.value.lower()})")
+        if getattr(peft, "alora_invocation_tokens", None):
+            raise Obstacle("the PEFT adapter is an activated LoRA")
+
+
 def is_users_code(callbacks: Iterable[Any]) -> bool:
     """Whether any of these processors, criteria and streamers might look at, or change, the model or a cache."""
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from fastdecode.engine.capture import Taped
-from fastdecode.engine.session import Session
-from fastdecode.engine.step import plain_modes
+from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.row import Row
+from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.api import patch, unpatch, warmup
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.measure.bandwidth import step_bytes
@@ -52,18 +53,16 @@ def measure(model: Any, system: str, case: Case, bandwidth: float, runs: int, ba
 
 def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) -> list[dict[str, Any]]:
     """Where a decode step's time goes: by native op on a CPU, and by kernel on a GPU."""
-    engine = runtime_of(patch(model, backend=backend, strict=True)).engine(model)
-    session = Session(engine.layout, case.batch, engine.pool)
-    state = session.reserve(case.prompt + steps + 1)
-    prompt = random_prompt(model, case.batch, case.prompt)
-    session.feed(engine, prompt, torch.ones(prompt.shape, dtype=torch.bool))
+    runner = runtime_of(patch(model, backend=backend, strict=True)).runner(model)
+    store = runner.pool.take(case.batch, case.prompt + steps + 2)
+    prompts = random_prompt(model, case.batch, case.prompt).tolist()
+    scheduler = Scheduler(runner, store, [Row(slot, tokens, budget=2) for slot, tokens in enumerate(prompts)])
+    while scheduler.rows:
+        scheduler.step()
     calls: dict[str, int] = defaultdict(int)
     seconds: dict[str, float] = defaultdict(float)
     with plain_modes(model.device):
-        state.buffers.marks.zero_()
-        state.buffers.active.fill_(1)
-        replay = engine.capture(state, sampled=False)
-        replay()
+        replay = runner.step(store, case.batch, 1, sampled=False).captures[0]  # it goes on from the tokens it picked
         if isinstance(replay, Taped):
             for name, time in (entry for _ in range(steps) for entry in replay.tape.profile()):
                 calls[name] += 1

@@ -9,7 +9,7 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 import fastdecode
-from fastdecode.blocks.decoder import Decoder
+from fastdecode.engine.runner import Runner
 from tests.models import (
     STATE_KINDS,
     WINDOW,
@@ -41,15 +41,16 @@ def same(these, those):
 
 @pytest.fixture
 def tokens_run(monkeypatch):
-    """The real tokens in each uncaptured pass through the layers."""
-    counted, run = [], Decoder.run
+    """The real tokens of each row in each prefill."""
+    counted, run = [], Runner.run
 
-    def counting(self, hidden, buffers, counts, now):
-        if counts is not buffers.active:
-            counted.append(counts.tolist())
-        return run(self, hidden, buffers, counts, now)
+    def counting(self, store, plan):
+        if plan.kind == "prefill":
+            by_slot = sorted(zip((row.slot for row in plan.rows), map(len, plan.tokens), strict=True))
+            counted.append([count for _, count in by_slot])
+        return run(self, store, plan)
 
-    monkeypatch.setattr(Decoder, "run", counting)
+    monkeypatch.setattr(Runner, "run", counting)
     return counted
 
 
@@ -188,7 +189,7 @@ def test_the_cache_is_sized_by_the_request_and_mistrals_stops_at_its_window():
         model, _ = pair(name, {"max_position_embeddings": 10**9})
         for length in (20, 700):
             output = generate(model, prompts(length), 2)
-            sizes[name, length] = cache_of(output)._session.state.capacity
+            sizes[name, length] = cache_of(output).texts.store.capacity
     assert sizes == {("llama", 20): 256, ("llama", 700): 1024, ("mistral", 20): WINDOW, ("mistral", 700): WINDOW}
 
 

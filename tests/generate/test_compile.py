@@ -120,8 +120,7 @@ def test_a_step_that_torch_leaves_uncompiled_is_noticed():
 
 @pytest.mark.parametrize("ahead", [False, True])
 def test_the_first_token_does_not_wait_for_capture(ahead, traced, monkeypatch):
-    chain = fastdecode.engine.loop.chain
-    monkeypatch.setattr("fastdecode.engine.loop.chain", lambda *arguments: chain(*arguments[:-1], ahead))
+    monkeypatch.setattr("fastdecode.engine.runner.QUEUES_STEPS", ["cpu"] * ahead)
     captured = []
     streamer = mock.Mock(put=lambda tokens: captured.append(len(traced)))
     generate(pair("llama", compile=True)[0], prompts(4), 3, streamer=streamer)
@@ -234,7 +233,7 @@ def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, m
         if compiled._running:
             into[:, 1:].neg_()
 
-    monkeypatch.setattr("fastdecode.engine.verify.copy", spoilt)
+    monkeypatch.setattr("fastdecode.engine.runner.copy", spoilt)
     model, stock = pair("nemotron_h", compile=True, strict=False)
     with pytest.warns(UserWarning, match="verifying step's capture .* logits differ"):
         output = generate(model, prompts(7), assistant_model=model, output_logits=True)

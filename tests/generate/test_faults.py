@@ -8,7 +8,7 @@ from transformers import StaticCache
 
 import fastdecode
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.engine import prefill
+from fastdecode.engine import scheduler
 from tests.models import (
     STATE_KINDS,
     VOCABULARY,
@@ -124,7 +124,7 @@ def test_an_aborted_call_leaves_the_cache_as_it_was(name, hook, error):
 
 
 def test_ctrl_c_in_the_middle_of_a_prefill(monkeypatch):
-    monkeypatch.setitem(prefill.CHUNK_TOKENS, "cpu", 1)
+    monkeypatch.setitem(scheduler.CHUNK_TOKENS, "cpu", 1)
     model, stock = pair("nemotron_h")
     text, cache, run = prompts(50)["input_ids"], fastdecode.Cache(), Decoder.run
     model(text[:, :5], past_key_values=cache)

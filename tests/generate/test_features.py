@@ -212,8 +212,7 @@ def test_running_ahead_changes_neither_text_nor_state(name, monkeypatch):
     batch = prompts(8, 3)
     stops = early_stops(stock, batch)
     plain = generate(model, batch, 12, eos_token_id=stops)
-    chain = fastdecode.engine.loop.chain
-    monkeypatch.setattr("fastdecode.engine.loop.chain", lambda *arguments: chain(*arguments[:-1], True))
+    monkeypatch.setattr("fastdecode.engine.runner.QUEUES_STEPS", ["cpu"])
     ahead = generate(model, batch, 12, eos_token_id=stops)
     assert ahead.sequences.equal(plain.sequences)
     assert cache_of(ahead).lengths == cache_of(plain).lengths

@@ -27,8 +27,8 @@ def interrupted(call, lines):
         if not frame.f_code.co_filename.startswith(WATCHED):
             return None
         count += 1
-        # Python drops whatever a finaliser raises.
-        if count in lines and "__del__" not in (each.name for each in traceback.extract_stack(frame)):
+        # Python drops whatever is raised in a finaliser, or while it closes a generator.
+        if count in lines and not {"__del__", "<genexpr>"} & {each.name for each in traceback.extract_stack(frame)}:
             pressed.append(count)
             signal.raise_signal(signal.SIGINT)
         return trace

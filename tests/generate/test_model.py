@@ -31,7 +31,7 @@ def test_patch_touches_one_instance_and_copies_no_weight():
     assert fastdecode.patch(model, strict=True) is model
     assert_right(model, other)
     assert {key: value.data_ptr() for key, value in model.state_dict().items()} == addresses
-    assert {weight.data_ptr() for weight in runtime_of(model).engine(model).decoder.weights()} > set(addresses.values())
+    assert {weight.data_ptr() for weight in runtime_of(model).runner(model).decoder.weights()} > set(addresses.values())
     assert type(other) is stock_class and isinstance(model, stock_class)
     assert inspect.signature(model.forward) == inspect.signature(other.forward)
     assert "not patched" in fastdecode.explain(other)
@@ -173,16 +173,16 @@ def test_memory_between_calls_is_bounded():
     model, _ = pair("llama")
     for size in range(1, 13):
         model.generate(**prompts(*[3] * size), max_new_tokens=2)
-    engine = runtime_of(model).engine(model)
-    assert len(engine.captures) == pool.MAX_IDLE
-    assert fastdecode.explain(model).cache_bytes == sum(engine.layout.nbytes(size, 256) for size in range(9, 13))
+    runner = runtime_of(model).runner(model)
+    assert len(runner.capturer.stores) == pool.MAX_IDLE
+    assert fastdecode.explain(model).cache_bytes == sum(runner.layout.nbytes(size, 256) for size in range(9, 13))
 
 
 @pytest.mark.parametrize("how", ["unpatch", "drop", "move"])
 def test_memory_is_freed_without_the_garbage_collector(how):
     model, _ = pair("nemotron_h")
     model.generate(**BATCH, max_new_tokens=3)
-    kept = weakref.ref(runtime_of(model).engine(model).pool.idle[0].buffers.layers[0]["ssm"])
+    kept = weakref.ref(runtime_of(model).runner(model).pool.idle[0].layers[0]["ssm"])
     gc.collect()
     gc.disable()
     try:

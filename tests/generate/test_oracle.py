@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 import fastdecode
-from fastdecode.engine import prefill
+from fastdecode.engine import scheduler
 from fastdecode.hf.served import CACHE_NAMES
 from fastdecode.native import library
 from tests.models import (
@@ -36,7 +36,7 @@ INTERPRETED = ("nemotron_h", "mistral", "falcon_alibi", "qwen3_next")
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setitem(prefill.CHUNK_TOKENS, "cpu", 1)  # leaves chunks of 16 columns
+    monkeypatch.setitem(scheduler.CHUNK_TOKENS, "cpu", 1)  # leaves chunks of 16 columns
 
 
 @pytest.mark.parametrize("backend", [NATIVE, "reference"])
@@ -144,7 +144,7 @@ def test_a_thousand_cached_tokens_do_not_drift(name):
 @pytest.mark.parametrize("name", ["nemotron_h", "falcon_alibi"])
 @pytest.mark.parametrize("output_logits", [False, True])
 def test_the_cache_grows_in_the_middle_of_a_call(name, output_logits, monkeypatch):
-    monkeypatch.setattr("fastdecode.engine.session.MAX_RESERVED", 0)
+    monkeypatch.setattr("fastdecode.cache.pool.MAX_RESERVED", 0)
     model, stock = pair(name)
     batch = prompts(250, 9)
     assert_matches_oracle(generate(model, batch, 12, output_logits=output_logits), stock, batch["attention_mask"])

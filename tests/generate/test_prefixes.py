@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastdecode
-from fastdecode.engine import session
+from fastdecode.engine.runner import Runner
 from tests.models import DYNAMIC_ROPE, STATE_KINDS, assert_matches_oracle, generate, next_turn, pair, prompts
 
 ROOMY = {"prefix_cache_bytes": 1 << 24}
@@ -14,8 +14,13 @@ KINDS = [*STATE_KINDS, "qwen3_next", "gemma3_text", "falcon_alibi"]
 @pytest.fixture
 def read(monkeypatch):
     """Calls the model, checks it against the oracle, and returns the output and the number of tokens prefilled."""
-    counts, prefill = [], session.prefill
-    monkeypatch.setattr(session, "prefill", lambda *a, **k: (counts.append(int(a[4].sum())), prefill(*a, **k))[1])
+    counts, run = [], Runner.run
+
+    def counting(runner, store, plan):
+        counts.extend(map(len, plan.tokens if plan.kind == "prefill" else []))
+        return run(runner, store, plan)
+
+    monkeypatch.setattr(Runner, "run", counting)
 
     def read(model, stock, batch, copies=1, **settings):
         counts.clear()

@@ -65,13 +65,13 @@ def test_a_kernel_that_leaves_a_wrong_state_is_caught(monkeypatch):
         generate(checked_pair()[0], prompts(3), 1)
 
 
-@pytest.mark.parametrize("lost", [3, 4], ids=["keys", "values"])
+@pytest.mark.parametrize("lost", ["keys", "values"])
 def test_a_kernel_that_ignores_the_cache_is_caught_beside_huge_new_keys(lost, monkeypatch):
     right = triton_kernels("attention").attention
 
-    def forgetful(*arguments):
-        right(*arguments)
-        return right(*(torch.zeros_like(each) if at == lost else each for at, each in enumerate(arguments)))
+    def forgetful(**arguments):
+        right(**arguments)
+        return right(**arguments | {lost: torch.zeros_like(arguments[lost])})
 
     monkeypatch.setattr(triton_kernels("attention"), "attention", forgetful)
     model, _ = checked_pair(overrides={"hybrid_override_pattern": "*"})
@@ -139,7 +139,7 @@ def test_only_warmup_tunes_and_what_it_chose_is_checked(monkeypatch):
         yield mock.Mock(tuned=1)
 
     monkeypatch.setattr(triton_kernels("tuning"), "enabled", enabled)
-    monkeypatch.setattr("fastdecode.engine.engine.check_kernels", checks)
+    monkeypatch.setattr("fastdecode.engine.capturer.check_kernels", checks)
     model, _ = checked_pair(overrides={"hybrid_override_pattern": "-"})
     generate(model, prompts(3), 2)
     assert not blocks

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import fastdecode
-from fastdecode.engine import drafts
-from fastdecode.hf.speculation import Speculation
+from fastdecode.engine.drafters.lookup import Lookup
+from fastdecode.engine.row import Row
+from fastdecode.engine.runner import Runner
+from fastdecode.hf.route import Route
 from tests.generate.test_features import Collector, PreferEven, StopAfterMultipleOfFive
 from tests.models import (
     DYNAMIC_ROPE,
@@ -34,18 +36,15 @@ def foresee(monkeypatch):
 
     class Drafter:
         def __init__(self, texts, spoilt):
-            self.texts, self.spoilt, self.done, self.random = texts, spoilt, [0] * len(texts), random.Random(0)
+            self.texts, self.spoilt, self.random = texts, spoilt, random.Random(0)
 
-        def extend(self, row, tokens):
-            self.done[row] += len(tokens)
-
-        def propose(self, rooms):
-            rows = zip(self.texts, self.done, rooms, strict=True)
-            true = [text[done : done + max(0, min(room, self.random.randint(1, 7)))] for text, done, room in rows]
+        def propose(self, rows):
+            later = [self.texts[row.slot][len(row.tokens) - row.start :][: row.budget - 1] for row in rows]
+            true = [text[: self.random.randint(1, 7)] for text in later]
             return [[token ^ (self.random.random() < self.spoilt) for token in draft] for draft in true]
 
     def foresee(texts, spoilt=0.2):
-        monkeypatch.setattr(Speculation, "drafter", lambda *_: Drafter(texts.clamp(max=99).tolist(), spoilt))
+        monkeypatch.setattr(Route, "drafter", lambda *_: Drafter(texts.clamp(max=99).tolist(), spoilt))
 
     return foresee
 
@@ -103,8 +102,8 @@ def test_rows_accept_their_own_numbers_of_tokens(foresee, monkeypatch):
     model, _ = pair("nemotron_h")
     plain = generate(model, prompts(5, 6), 30).sequences[:, 6:]
     foresee(torch.stack([plain[0], plain[1] ^ 1]), spoilt=0)
-    kept, keep = [], fastdecode.engine.session.Session.keep
-    monkeypatch.setattr("fastdecode.engine.session.Session.keep", lambda *a: (kept.append(a[2]), keep(*a)))
+    kept, commit = [], Runner.commit
+    monkeypatch.setattr(Runner, "commit", lambda *a, **k: (kept.append(a[3]), commit(*a, **k)))
     generate(model, prompts(5, 6), 30, **LOOKUP)
     assert kept[0][0] > 1 and kept[0][1] == 1
 
@@ -131,11 +130,13 @@ def test_a_poor_assistant_of_another_family_is_soon_asked_less(output_logits):
 
 def test_lookup_finds_a_loop_and_leaves_noise_alone():
     noise = random.Random(0).choices(range(50), k=300)
-    drafter = drafts.Lookup([noise[:100]], 7, "cpu")
-    proposals = [(drafter.extend(0, [token]), drafter.propose([99])[0])[1] for token in noise[100:]]
+    drafter, row = Lookup(7, "cpu"), Row(0, noise[:100], start=100, budget=100)
+    proposals = [(row.tokens.append(token), drafter.propose([row])[0])[1] for token in noise[100:]]
     assert sum(map(bool, proposals)) < 10
-    drafter.extend(0, noise[10:40])
-    assert drafter.propose([99]) == [noise[40:47]] and drafter.propose([3]) == [noise[40:43]]
+    row.tokens += noise[10:40]
+    assert drafter.propose([row]) == [noise[40:47]]
+    row.budget = 4
+    assert drafter.propose([row]) == [noise[40:43]]
 
 
 def test_sampling_has_the_models_own_distribution(foresee):

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from bench.rehearsal import launches
+from bench.rehearsal import launches, steps
 from bench.rehearsal.compiler import LIBRARY, compiling, faults
 from bench.rehearsal.models import shallow, unwritten_decoder
 from fastdecode.kernels.attention import attention
@@ -177,7 +177,7 @@ def main():
     for name, sizes in {"one_size": [(300, 4096)], "many_sizes": [(300, 4096), (290, 4099), (512, 1 << 20)]}.items():
         with compiling("sm_90") as found:
             for tokens, capacity in sizes:
-                launches.CAPACITY = capacity
+                steps.CAPACITY = capacity
                 launch("Nemotron-Nano-9B-v2", 1, 1)
                 launch("Nemotron-Nano-9B-v2", 1, tokens)
         findings[name] = describe(found)

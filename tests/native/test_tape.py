@@ -5,10 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdecode
+from bench.rehearsal.steps import Rig
+from fastdecode import families
 from fastdecode.engine.capture import Taped
-from fastdecode.engine.session import Session
-from fastdecode.engine.step import step
-from fastdecode.hf.runtime import runtime_of
+from fastdecode.engine.runner import decode
 from fastdecode.native import library
 from tests.models import CONFIGS, assert_matches_oracle, generate, pair, prompts
 from tests.support import needs_native
@@ -28,10 +28,9 @@ class Spy(TorchDispatchMode):
 
 def taped_step(name, **overrides):
     model, _ = pair(name, overrides, backend="native")
-    engine = runtime_of(model).engine(model)
-    state = Session(engine.layout, 2, None).state
+    step = Rig(families.read(model), "native", size=2, capacity=16).bound(decode, sampled=True)
     with Spy() as spy:
-        return Taped(lambda: step(engine.decoder, state.buffers, engine.now, True)), spy.ops
+        return Taped(step), spy.ops
 
 
 @pytest.mark.parametrize("name", CONFIGS)

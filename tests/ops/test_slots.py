@@ -140,13 +140,13 @@ def test_a_mixer_verifies_commits_and_decodes_at_shuffled_slots(backend, name):
     pools = {key: pooled(state, slots) for key, state in in_order.items()}
 
     def run(state, backend_name, slots):
-        def now(counts, pending=None):
+        def context(counts, pending=None):
             return Pass(backend_name, FLOAT32, FLOAT32, counts=backend.integers(counts), pending=pending, slots=slots)
 
         pending = []
-        verified = mixer(draft, None, state, now([2, 2, 2], pending))
-        mixer.commit(pending[0], state, now([1, 2, 2]))
-        return torch.cat([verified, mixer(token, None, state, now([1, 1, 1]))], dim=1)
+        verified = mixer(draft, None, state, context([2, 2, 2], pending))
+        mixer.commit(pending[0], state, context([1, 2, 2]))
+        return torch.cat([verified, mixer(token, None, state, context([1, 1, 1]))], dim=1)
 
     expected = run(in_order, "reference", None)
     assert_near(run(pools, backend.name, backend.integers(slots))[[0, 2]], expected[[0, 2]], FLOAT32)
@@ -157,7 +157,7 @@ def test_a_mixer_verifies_commits_and_decodes_at_shuffled_slots(backend, name):
 @pytest.mark.parametrize(("module", "states"), [(RunningSum(), {"total": (4,), "seen": ()}), (Stateless(), {})])
 def test_a_users_mixer_gives_zeros_for_a_skipped_row(module, states):
     pools = {key: torch.ones(3, *shape) for key, shape in states.items()}
-    now = Pass("reference", FLOAT32, FLOAT32, slots=sweep.integers(-1, 2))
-    y = extend.recurrent(None, module, states)(torch.ones(2, 1, 4), None, pools, now)
+    context = Pass("reference", FLOAT32, FLOAT32, slots=sweep.integers(-1, 2))
+    y = extend.recurrent(None, module, states)(torch.ones(2, 1, 4), None, pools, context)
     assert not y[0].any() and y[1].all()
     assert all((pool[:2] == 1).all() and (pool[2] == 2).all() for pool in pools.values())

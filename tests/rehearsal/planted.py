@@ -6,26 +6,26 @@ from unittest import mock
 from bench.rehearsal import inductor
 from bench.rehearsal.models import toy
 from fastdecode.engine import compiled
-from fastdecode.engine.step import step
+from fastdecode.engine.runner import decode
 
 
-def visits_the_host(decoder, buffers, now, sampled):
-    step(decoder, buffers, now, sampled)
-    buffers.uniform.copy_((buffers.logits.cpu() + 1).cuda().softmax(-1)[:, 0])
+def visits_the_host(decoder, layers, batch, context, sampled):
+    decode(decoder, layers, batch, context, sampled)
+    batch.uniform.copy_((batch.logits[:, 0].cpu() + 1).cuda().softmax(-1)[:, 0])
 
 
-def copies_a_state(decoder, buffers, now, sampled):
-    state = buffers.layers[0]["ssm"]
+def copies_a_state(decoder, layers, batch, context, sampled):
+    state = layers[0]["ssm"]
     before = state.clone()
-    step(decoder, buffers, now, sampled)
+    decode(decoder, layers, batch, context, sampled)
     state.add_(before)
 
 
 def main():
     plants = {
-        "sound": ("greedy", inductor, "step", step),
-        "partitions": ("greedy", inductor, "step", visits_the_host),
-        "copies state": ("greedy", inductor, "step", copies_a_state),
+        "sound": ("greedy", inductor, "decode", decode),
+        "partitions": ("greedy", inductor, "decode", visits_the_host),
+        "copies state": ("greedy", inductor, "decode", copies_a_state),
         "aren't static": ("opaque", compiled, "mark_static", lambda *_: None),
     }
     findings = {}

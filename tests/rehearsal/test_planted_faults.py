@@ -20,17 +20,17 @@ from fastdecode.blocks.projection import Adapter
 from fastdecode.measure.shapes import random_model
 
 
-def counts_in_python(step, state):
+def counts_in_python(step, rig):
     positions = itertools.count()
-    return lambda: (state.buffers.lengths.fill_(next(positions)), step())[1]
+    return lambda: (rig.batch.lengths.fill_(next(positions)), step())[1]
 
 
-def reads_a_value(step, state):
-    return lambda: step() * (state.buffers.lengths[0].item() >= 0)
+def reads_a_value(step, rig):
+    return lambda: step() * (rig.batch.lengths[0].item() >= 0)
 
 
-def rebinds_a_state(step, state):
-    layer = state.buffers.layers[0]
+def rebinds_a_state(step, rig):
+    layer = rig.store.layers[0]
     return lambda: (layer.update(keys=layer["keys"] * 1), step())[1]
 
 
@@ -40,9 +40,7 @@ def rebinds_a_state(step, state):
 def test_replay_finds(plant, fault):
     decoder = families.read(random_model(toy("Mistral-7B-v0.1"), torch.float32, "cpu"))
     assert replay.faults(decoder) == []
-    assert fault in " ".join(
-        replay.faults(decoder, lambda decoder, state: plant(replay.plain_step(decoder, state), state))
-    )
+    assert fault in " ".join(replay.faults(decoder, lambda rig: plant(replay.plain_step(rig), rig)))
 
 
 @pytest.mark.parametrize("batch", [1, 16])

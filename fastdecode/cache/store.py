@@ -1,0 +1,148 @@
+"""The state memory of some rows: a slot for each, with its recurrent state and its keys and values."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from fastdecode.cache.layout import KV, Layout, Spec, bucket
+
+MAX_RESERVED = 4096  # tokens a row for which room is taken before they come
+_SHARE_FOR_LATER = 0.75  # of the free memory: the most that a store takes for such tokens
+
+Layers = tuple[dict[str, Tensor], ...]
+
+
+def free_bytes(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        return None
+    process, free = psutil.Process(), psutil.virtual_memory().available
+    cap = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(psutil, "RLIMIT_AS") else -1  # `ulimit -v`
+    return free if cap < 0 else min(free, cap - process.memory_info().vms)
+
+
+def fits(layout: Layout, slots: int, capacity: int, spare: bool = False) -> bool:
+    """With `spare`, whether it also leaves a good part of the memory free."""
+    free = free_bytes(layout.device)
+    return free is None or layout.nbytes(slots, capacity) <= (_SHARE_FOR_LATER if spare else 1) * free
+
+
+class Store:
+    """Each slot has one page of `capacity` tokens, so a row's keys are contiguous and can be shown to the user."""
+
+    table_width = 1
+
+    def __init__(self, layout: Layout, slots: int, capacity: int) -> None:
+        self.layout, self.slots = layout, slots
+        self.shown = False  # a user may hold its tensors, so it must never serve other texts
+        self.updating = False  # a pass is writing to it, or failed while it was
+        self._check_memory(capacity)
+        self.capacity = capacity
+        self.layers: Layers = tuple(
+            {name: self._allocate(spec, capacity) for name, spec in layer.items()} for layer in layout.layers
+        )
+
+    def _check_memory(self, capacity: int) -> None:
+        """A CPU would grant too much memory, and kill the process when it is first used."""
+        if not fits(self.layout, self.slots, capacity):
+            device, nbytes = self.layout.device, self.layout.nbytes(self.slots, capacity)
+            raise (MemoryError if device.type == "cpu" else torch.OutOfMemoryError)(
+                f"fastdecode: a cache for {self.slots} rows of {capacity:,} tokens needs {nbytes / 1e9:,.1f} GB of "
+                f"memory, and {device} has {(free_bytes(device) or 0) / 1e9:,.1f} GB free"
+            )
+
+    def _allocate(self, spec: Spec, capacity: int) -> Tensor:
+        new = torch.empty if isinstance(spec, KV) else torch.zeros  # a key is never read before it is written
+        with torch.inference_mode(False):
+            return new(spec.shape(self.slots, capacity), dtype=self.layout.dtype_of(spec), device=self.layout.device)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes(self.slots, self.capacity)
+
+    def each(self) -> Iterator[tuple[Spec, Tensor]]:
+        for specs, tensors in zip(self.layout.layers, self.layers, strict=True):
+            yield from ((spec, tensors[name]) for name, spec in specs.items())
+
+    def pages(self, slot: int) -> list[int]:
+        """The slot's row of the page table."""
+        return [slot]
+
+    def holds(self, tokens: int) -> bool:
+        return tokens <= self.capacity or self.layout.capacity_for(tokens) <= self.capacity
+
+    def reserve(self, needed: int, more: int = 0) -> None:
+        """Have room for `needed` tokens a row. Growing moves the keys and values, but not recurrent state."""
+        if self.holds(needed):
+            return
+        capacity = self.layout.capacity_for(bucket(max(needed + min(more, MAX_RESERVED), 3 * self.capacity // 2)))
+        if not fits(self.layout, self.slots, capacity, spare=True):
+            capacity = self.layout.capacity_for(bucket(needed))
+        self._check_memory(capacity)
+
+        def grown(spec: Spec, old: Tensor) -> Tensor:
+            if spec.shape(self.slots, capacity) == old.shape:
+                return old
+            new = self._allocate(spec, capacity)
+            new[:, :, : self.capacity] = old
+            return new
+
+        pairs = zip(self.layout.layers, self.layers, strict=True)
+        layers = tuple({name: grown(spec, old[name]) for name, spec in specs.items()} for specs, old in pairs)
+        self.layers, self.capacity = layers, capacity
+
+    def filled(self, slots: int | slice, tokens: int) -> list[Tensor]:
+        """Views of everything that texts of up to `tokens` tokens can have written to these slots."""
+        return [each[slots, :, :tokens] if isinstance(spec, KV) else each[slots] for spec, each in self.each()]
+
+    def clear(self, slots: int | slice) -> None:
+        for tensor in self.filled(slots, 0):
+            tensor.zero_()
+
+    def copy(self, source: "Store", sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
+        """Copy the first `tokens` tokens' state from slots of `source`, which may be this store."""
+        read, written = (torch.tensor(slots, device=self.layout.device) for slots in (sources, targets))
+        for mine, theirs in zip(self.filled(slice(None), tokens), source.filled(slice(None), tokens), strict=True):
+            mine[written] = theirs[read]
+
+    def checkpoint(self, lengths: dict[int, int], more: int | None) -> Callable[[], None]:
+        """A function that undoes up to `more` further tokens in these slots, whose lengths are given.
+
+        It saves only what those tokens can overwrite. With None it saves the whole texts, which may be read again.
+        """
+        slots, starts = (torch.tensor(list(each), device=self.layout.device) for each in (lengths, lengths.values()))
+        longest = max(lengths.values())
+
+        def at_risk(spec: Spec, tensor: Tensor) -> tuple[Any, ...] | None:
+            if not isinstance(spec, KV):
+                return (slots,)
+            if more is not None and not (spec.window and longest + more > spec.window):
+                return None
+            if more is None or more >= min(longest, tensor.shape[2]):
+                return (slots, slice(None), slice(min(longest, tensor.shape[2])))
+            places = (starts[:, None] + torch.arange(more, device=starts.device)) % (spec.window or 1)
+            return (slots[:, None], slice(None), places.clamp(max=tensor.shape[2] - 1))
+
+        indices = [at_risk(spec, tensor) for spec, tensor in self.each()]
+        saved = {at: tensor[index] for at, (_, tensor) in enumerate(self.each()) if (index := indices[at])}
+
+        def restore() -> None:
+            for at, (_, tensor) in enumerate(self.each()):  # these may have grown since
+                if at in saved:
+                    tensor[indices[at]] = saved[at]
+            self.updating = False
+
+        return restore
+
+    def wipe_unfilled(self, lengths: Sequence[int]) -> None:
+        """Zero what earlier texts left beside the shorter rows, before anyone looks. Row i is in slot i."""
+        longest = max(lengths)
+        for spec, tensor in () if self.updating else self.each():  # during a pass, the lengths are behind the keys
+            for slot, length in enumerate(lengths):
+                if isinstance(spec, KV) and length < longest:
+                    tensor[slot, :, length:longest] = 0

@@ -1,0 +1,180 @@
+"""A step's inputs and outputs at fixed addresses, and the copying of rows to them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdecode.blocks.base import Pass
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.cache.store import Store
+from fastdecode.engine.row import Row, Sampling
+from fastdecode.ops.pick import SEEN, SETTINGS, STOP, pick
+
+_STEPS_DRAWN = 64  # a plain step's random numbers are uploaded this many steps at a time
+
+
+def on_host(values: Sequence[object], dtype: torch.dtype = torch.int32) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu")
+
+
+def padded(tokens: Sequence[Sequence[int]], width: int) -> Tensor:
+    return on_host([[*each, *[0] * (width - len(each))] for each in tokens], torch.int64)
+
+
+def locate(decoder: Decoder, store: Store, rows: Sequence[Row], counts: Sequence[int], size: int) -> dict[str, Tensor]:
+    """The fields of a `Pass` that feeds counts[i] tokens to rows[i]. Idle rows fill it up to `size`."""
+    idle = size - len(rows)
+    return {
+        "lengths": on_host([row.fed for row in rows] + [0] * idle),
+        "counts": on_host([*counts, *[0] * idle]),
+        "slots": on_host([row.slot for row in rows] + [-1] * idle),
+        "pages": on_host([store.pages(row.slot) for row in rows] + [[-1] * store.table_width] * idle),
+        "frequencies": decoder.frequencies([len(row.tokens) for row in rows] + [0] * idle),
+    }
+
+
+def random_numbers(seeds: np.ndarray, positions: np.ndarray) -> Tensor:
+    """Uniform in [0, 1): for each seed, the number at that position of its SplitMix64 sequence."""
+    mixed = seeds.astype(np.uint64) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(odd)
+    return torch.from_numpy((mixed >> np.uint64(40)).astype(np.float32) / np.float32(1 << 24))
+
+
+class Batch:
+    """For `size` rows of `width` tokens. A width above 1 verifies drafts, and picks a successor for every token.
+
+    A plain step leaves its picks in `tokens`, ready for the next. The batch remembers what it holds, and uploads
+    nothing for as long as the rows follow it.
+    """
+
+    def __init__(self, store: Store, size: int, width: int) -> None:
+        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=store.layout.device)
+
+        self.size, self.width, self._vocabulary = size, width, store.layout.vocabulary
+        self.tokens = zeros(size, width, dtype=torch.int64)
+        self.lengths, self.counts, self.slots = zeros(size), zeros(size), zeros(size)
+        self.pages = zeros(size, store.table_width)
+        self.frequencies = zeros(size, store.layout.frequencies, dtype=torch.float32)
+        self.logits = zeros(size, width, self._vocabulary, dtype=torch.float32)
+        self.pending: list[Tensor] = []  # what a verifying step leaves for its commit
+        # The arguments of `ops.pick`.
+        picks = size * width
+        self.picks = self.tokens if width == 1 else zeros(picks, 1, dtype=torch.int64)
+        self.active, self.positions = (self.counts, self.lengths) if width == 1 else (zeros(picks), zeros(picks))
+        self.min_lengths = zeros(picks)
+        self.marks = zeros(picks, self._vocabulary, dtype=torch.uint8)
+        self.settings = zeros(picks, SETTINGS, dtype=torch.float32).add_(1)
+        self.uniform = zeros(picks, dtype=torch.float32)
+
+        self._samplings: list[Sampling] = []
+        self._held: list[tuple[int, int]] = []  # each row's slot and length
+        self._latest: list[list[int]] | None = None  # `tokens`, if the host has read them since the last step
+        self._numbers, self._drawn = self.uniform[:0], 0
+
+    def tensors(self) -> list[Tensor]:
+        return [*(value for value in vars(self).values() if isinstance(value, Tensor)), *self.pending]
+
+    def placed(self, context: Pass, key_bias: Tensor | None) -> Pass:
+        names = ("lengths", "counts", "slots", "pages", "frequencies")
+        return replace(context, key_bias=key_bias, **{name: getattr(self, name) for name in names})
+
+    def pick(self, logits: Tensor, backend: str, sampled: bool) -> None:
+        pick(
+            tokens=self.picks,
+            logits=logits.view(-1, logits.shape[-1]),
+            active=self.active,
+            lengths=self.positions,
+            min_lengths=self.min_lengths,
+            marks=self.marks,
+            settings=self.settings,
+            uniform=self.uniform if sampled else None,
+            backend=backend,
+        )
+
+    def load(self, decoder: Decoder, store: Store, rows: Sequence[Row], tokens: list[list[int]]) -> None:
+        """Get ready to feed tokens[i] to rows[i]."""
+        held, samplings = [(row.slot, row.fed) for row in rows], [row.sampling for row in rows]
+        follows = self.width == 1 and (tokens, held, samplings) == (self._latest, self._held, self._samplings)
+        if follows and not decoder.stretches(max(row.fed for row in rows) + 1):
+            return
+        self.tokens[: len(rows)] = padded(tokens, self.width)
+        for name, values in locate(decoder, store, rows, list(map(len, tokens)), self.size).items():
+            getattr(self, name).copy_(values)
+        if self.width > 1:
+            columns = torch.arange(self.width, device=self.tokens.device)
+            self.active.copy_((columns < self.counts[:, None]).flatten())
+            self.positions.copy_((self.lengths[:, None] + columns + 1).flatten())
+        self._held, self._drawn = held, len(self._numbers)
+        self._load_sampling(rows, tokens)
+
+    def load_for_pick(self, decoder: Decoder, store: Store, rows: Sequence[Row]) -> None:
+        """Get ready to pick what follows all of each row's tokens, from logits that come from elsewhere."""
+        whole = [replace(row, fed=len(row.tokens)) for row in rows]
+        self._latest = None
+        self.load(decoder, store, whole, [[0]] * len(rows))
+
+    def _load_sampling(self, rows: Sequence[Row], tokens: list[list[int]]) -> None:
+        samplings, vocabulary = [row.sampling for row in rows], self._vocabulary
+        penalised = [index for index, each in enumerate(samplings) if each.repetition_penalty != 1]
+        if samplings == self._samplings and not penalised:
+            return
+        self._samplings = []
+        settings = [
+            [each.temperature, min(each.top_k, vocabulary), each.top_p, each.min_p, each.repetition_penalty]
+            for each in samplings
+        ]
+        self.settings.view(self.size, self.width, -1)[: len(rows)] = on_host(settings, torch.float32)[:, None]
+        min_lengths = [min(row.start + row.sampling.min_new_tokens, 1 << 30) for row in rows]
+        self.min_lengths.view(self.size, self.width)[: len(rows)] = on_host(min_lengths)[:, None]
+
+        marks = self.marks.view(self.size, self.width, -1).zero_()
+        for index in penalised:
+            row = rows[index]
+            seen = on_host([*row.sampling.penalised, *row.tokens[row.start :]], torch.int64)
+            marks[index, :, seen[(seen >= 0) & (seen < vocabulary)]] = SEEN
+            for column in range(max(1, row.unfed), len(tokens[index])):
+                marks[index, column:, min(tokens[index][column], vocabulary - 1)] = SEEN
+        if stops := [(at, stop) for at, each in enumerate(samplings) for stop in each.stops if 0 <= stop < vocabulary]:
+            indices, ids = on_host(stops, torch.int64).to(marks.device).T
+            marks[indices, :, ids] |= STOP
+        self._samplings = samplings
+
+    def draw(self, fed: int) -> None:
+        """Fill `uniform` for a pick that comes after `fed` more tokens a row."""
+        if self._drawn == len(self._numbers):
+            idle = [0] * (self.size - len(self._held))
+            seeds = np.array([each.seed for each in self._samplings] + idle)[:, None]
+            positions = np.array([length + fed for _, length in self._held] + idle)[:, None] + np.arange(self.width)
+            steps = np.arange(_STEPS_DRAWN if self.width == 1 else 1)[:, None, None]
+            self._numbers = random_numbers(seeds, positions + steps).flatten(1).to(self.uniform.device)
+            self._drawn = 0
+        self.uniform.copy_(self._numbers[self._drawn])
+        self._drawn += 1
+
+    def note_step(self) -> None:
+        """A step has run, and so advanced the rows on the device."""
+        self._held, self._latest = [(slot, length + 1) for slot, length in self._held], None
+
+    def read_later(self) -> Callable[[], list[list[int]]]:
+        """Start copying the picks to the host. The result waits for that copy, and not for steps queued behind it."""
+        picks, copied = self.picks.view(self.size, self.width)[: len(self._held)], None
+        host = torch.empty(picks.shape, dtype=picks.dtype, device="cpu", pin_memory=picks.is_cuda)
+        host.copy_(picks, non_blocking=True)
+        if picks.is_cuda:
+            copied = torch.cuda.Event()
+            copied.record(torch.cuda.current_stream(picks.device))
+
+        def read() -> list[list[int]]:
+            if copied:
+                copied.synchronize()
+            tokens = host.tolist()
+            stopped = any(row[0] in each.stops for row, each in zip(tokens, self._samplings, strict=True))
+            self._latest = None if stopped else tokens  # a stop has made its row idle on the device
+            return tokens
+
+        return read

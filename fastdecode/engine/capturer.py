@@ -1,0 +1,162 @@
+"""Checks kernels before their first use, and captures each step by the first method that passes its self-check."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastdecode.blocks.base import Pass
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.moe import Router
+from fastdecode.cache.store import Layers, Store
+from fastdecode.engine import selfcheck
+from fastdecode.engine.batch import Batch
+from fastdecode.engine.capture import RECORDING, Capture, Eager, Graphed, Taped
+from fastdecode.engine.compiled import Programs, mark_static
+from fastdecode.engine.kernelcheck import Shape, check_kernels
+from fastdecode.engine.report import Report
+from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kernels, why_unavailable
+
+Method = Callable[["partial[None]"], Capture]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A plain step has one function and capture. A verifying step has a second, its commit."""
+
+    batch: Batch
+    functions: Sequence["partial[None]"]
+    captures: Sequence[Capture]
+
+
+@dataclass
+class Captured:
+    """What belongs to one store, for as long as its tensors stay where they are."""
+
+    layers: Layers
+    addresses: list[int]
+    key_bias: Tensor | None
+    batches: dict[tuple[int, int], Batch] = field(default_factory=dict)  # by size and width
+    steps: dict[tuple[int, int, bool], Step] = field(default_factory=dict)  # by those, and by whether it samples
+
+
+def _addresses(store: Store) -> list[int]:
+    return [tensor.data_ptr() for layer in store.layers for tensor in layer.values()]
+
+
+class Capturer:
+    def __init__(self, decoder: Decoder, backend: str, compiles: bool, report: Report, programs: Programs) -> None:
+        self.compiles = compiles
+        self.has_foreign_modules = bool(decoder.foreign_modules())
+        self.stores: weakref.WeakKeyDictionary[Store, Captured] = weakref.WeakKeyDictionary()
+        self._decoder, self._device, self._report, self._programs = decoder, decoder.device, report, programs
+        self._has_experts = any(isinstance(part, Router) for part in decoder.parts())
+        self._lock = threading.RLock()
+        self._failed: set[tuple[str, bool]] = set()  # a method, and whether it was for a verifying step
+        self._checked: set[tuple[object, ...]] = set()
+        self.context = decoder.on(choose_backend(backend, self._device))
+        if backend == "auto" and self.context.backend == "reference":
+            cause = why_unavailable(fastest_backend(self._device), self._device)
+            report.warn(f"using the slow reference ops, because {cause}")
+
+    def checked(self, shape: Shape) -> Pass:
+        """How to run a pass of this shape. Once any kernel has failed its check, that is on the reference ops."""
+        wanted = self.context.backend == "triton" and (self.compiles or self._device.type == "cuda")
+        if not wanted or shape.kind(self._has_experts) in self._checked:
+            return self.context
+        with self._lock:
+            try:
+                check_kernels(self._decoder, self.context, shape, self._report)
+                self._checked.add(shape.kind(self._has_experts))
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                self._report.fall_back("the Triton kernels failed their check", "the reference ops", error)
+                self.context = replace(self.context, backend="reference")
+                self.stores.clear()
+            return self.context
+
+    def _of(self, store: Store) -> Captured:
+        """Growth moves a store's tensors, and so can a user who holds them, with `share_memory_` for one."""
+        found = self.stores.get(store)
+        if not found or found.layers is not store.layers or (store.shown and found.addresses != _addresses(store)):
+            found = Captured(store.layers, _addresses(store), self._decoder.key_bias(store.capacity))
+            self.stores[store] = found
+        return found
+
+    def key_bias(self, store: Store) -> Tensor | None:
+        return self._of(store).key_bias
+
+    def batch(self, store: Store, size: int, width: int) -> Batch:
+        batches = self._of(store).batches
+        return batches.get((size, width)) or batches.setdefault((size, width), Batch(store, size, width))
+
+    def tune(self, store: Store, batch: Batch, decode: Callable[..., None]) -> None:
+        """Find the fastest launches for a plain step. Whatever was captured with others is captured again."""
+        context = self.checked(Shape(batch.size, 1, capacity=store.capacity))
+        if context.backend != "triton" or not self.compiles:
+            return
+        step = partial(decode, context=batch.placed(context, self.key_bias(store)))
+        with self._lock, RECORDING, self._report.timing("tuning"), triton_kernels("tuning").enabled() as tuning:
+            selfcheck.outcome(self._decoder, store, batch, [step])
+        if tuning.tuned:
+            self._checked.clear()
+            self._of(store).steps.clear()
+
+    def step(self, store: Store, size: int, width: int, sampled: bool, code: Sequence[Callable[..., None]]) -> Step:
+        """`code` is the step's functions, which are captured on its first use."""
+        if step := self._of(store).steps.get((size, width, sampled)):
+            return step
+        context = self.checked(
+            Shape(size, 1, 1, store.capacity) if width == 1 else Shape(size, width, width, verifies=True)
+        )
+        batch = self.batch(store, size, width)
+        context = batch.placed(context, self.key_bias(store))
+        functions = [partial(function, self._decoder, store.layers, batch, context, sampled) for function in code]
+        with self._lock, RECORDING if self.compiles else nullcontext(), self._report.timing("capturing"):
+            captures = self._as_graphs(store, batch, functions, sampled) if self.compiles else None
+            captures = captures or [Taped(each) if context.backend == "native" else Eager(each) for each in functions]
+            self._report.captures += 1
+        return self._of(store).steps.setdefault((size, width, sampled), Step(batch, functions, captures))
+
+    def _methods(self, store: Store, batch: Batch, sampled: bool) -> dict[str, Method]:
+        def traced(function: "partial[None]") -> Capture:
+            state = (tensor for _, tensor in store.each())
+            key_bias = [] if (table := self.key_bias(store)) is None else [table]
+            mark_static([*self._decoder.weights(), *state, *batch.tensors(), *key_bias])
+            sizes = (store.layout, store.slots, store.capacity, store.table_width, batch.size, batch.width)
+            shapes = (self._decoder.signature(addresses=False), repr(sizes), self.context.backend, sampled)
+            return self._programs.traced(function, shapes, self._device)
+
+        if self.has_foreign_modules:  # any other graph would freeze their Python
+            return {"torch.compile": traced}
+        plain: dict[str, Method] = {Graphed.method: Graphed} if self._device.type == "cuda" else {}
+        return {"torch.compile": lambda function: self._programs.opaque(function, self._device), **plain}
+
+    def _as_graphs(
+        self, store: Store, batch: Batch, functions: Sequence["partial[None]"], sampled: bool
+    ) -> list[Capture] | None:
+        verifies, methods = batch.width > 1, self._methods(store, batch, sampled)
+        outcome = partial(selfcheck.outcome, self._decoder, store, batch)
+        remaining = [name for name in methods if (name, verifies) not in self._failed]
+        expected = outcome(functions) if remaining else {}
+        for name, instead in zip(remaining, [*remaining[1:], "the step without it"], strict=False):
+            try:
+                captures = [methods[name](each) for each in functions]
+                if self.has_foreign_modules and self._has_experts:
+                    expected = outcome(captures)  # Inductor's rounding can choose other experts than eager's
+                selfcheck.compare(outcome(captures), expected, self._decoder.dtype)
+                selfcheck.prove(captures, self._device)
+                return captures
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                what = "the verifying step's capture" if verifies else "capture"
+                self._report.fall_back(f"{what} by {name} failed", instead, error)
+                self._failed.add((name, verifies))
+        return None

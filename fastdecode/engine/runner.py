@@ -1,0 +1,171 @@
+"""Runs the decoder on rows. The step, from embedding to next token, is a fixed list of ops on fixed buffers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdecode.blocks.base import Pass
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.cache.layout import step_bucket
+from fastdecode.cache.pool import Pool
+from fastdecode.cache.store import Layers, Store
+from fastdecode.engine.batch import Batch, locate, on_host, padded
+from fastdecode.engine.capturer import Capturer, Step
+from fastdecode.engine.compiled import Programs
+from fastdecode.engine.drafters import width_for
+from fastdecode.engine.kernelcheck import Shape
+from fastdecode.engine.options import Options
+from fastdecode.engine.prefixes import Prefixes
+from fastdecode.engine.report import Report
+from fastdecode.engine.row import Row
+from fastdecode.ops.pointwise import copy
+
+QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the one before it runs
+
+
+def decode(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Feed each row's token, fill `batch.logits`, and pick the next tokens."""
+    logits = decoder.logits(decoder.run(decoder.embed(batch.tokens, context), layers, context), context)
+    copy(batch.logits, logits, context.backend)
+    batch.pick(logits, context.backend, sampled)
+
+
+def verify(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Pick a successor for every token of the drafts, and change no state. The first call must be eager.
+
+    Recurrent state can't be cropped, and a copy of it for each token would cost more than a draft saves. So this keeps
+    each mixer's inputs, and `commit` runs the mixers again on the accepted ones, without the large weights.
+    """
+    pending: list[Tensor] = []
+    logits = decoder.logits(decoder.run(decoder.embed(batch.tokens, context), layers, context, pending), context)
+    batch.pick(logits, context.backend, sampled)
+    if not batch.pending:
+        batch.pending.extend(inputs.new_empty(inputs.shape) for inputs in pending)
+    for kept, found in zip((batch.logits, *batch.pending), (logits, *pending), strict=True):
+        copy(kept, found, context.backend)
+
+
+def commit(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Feed the first `batch.counts` tokens of the drafts that `verify` has run."""
+    decoder.commit(batch.pending, layers, context)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One pass. A "prefill" feeds chunks of prompts, the "head" gives their logits, and a "step" does both."""
+
+    kind: str
+    rows: list[Row]
+    tokens: list[list[int]] = field(default_factory=list)  # to feed to each row: its unfed tokens, then any draft
+    picks: bool = False  # the next tokens are picked on the device
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.tokens), default=0)
+
+    @property
+    def sampled(self) -> bool:
+        return self.picks and any(row.sampling.temperature > 0 for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Result:
+    values: Tensor  # (rows, columns, any): a prefill's hidden states, or logits, which the next step may overwrite
+    picks: Callable[[], list[list[int]]] | None = None  # waits for the device
+    step: Step | None = None
+
+
+class Runner:
+    """A decoder at fixed addresses, with its idle stores and captured steps. Call it under `plain_modes`.
+
+    With `hooked`, a user's hooks watch the foreign modules: those are called eagerly, on the whole batch and prompt.
+    """
+
+    def __init__(self, decoder: Decoder, options: Options, report: Report, programs: Programs, hooked: bool) -> None:
+        self.decoder, self.layout, self.report, self.hooked = decoder, decoder.layout(), report, hooked
+        wanted = self.layout.device.type == "cuda" if options.compile is None else options.compile
+        self.capturer = Capturer(decoder, options.backend, wanted and not hooked, report, programs)
+        self.pool = Pool(self.layout, options.max_length, pads_batches=self.capturer.compiles)
+        self.prefixes = Prefixes(self.layout, options.prefix_cache_bytes)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        return self.layout.device.type in QUEUES_STEPS
+
+    def run(self, store: Store, plan: Plan) -> Result:
+        if self.hooked:  # a hook may look at the cache, when it is too late to do this
+            store.wipe_unfilled([row.fed for row in plan.rows])
+        if plan.kind == "prefill":
+            return Result(self._prefill(store, plan))
+        if plan.kind == "head":
+            hidden = torch.stack([row.hidden for row in plan.rows if row.hidden is not None])
+            logits = self.decoder.logits(hidden, self.capturer.checked(Shape(len(hidden), logits=hidden.shape[1])))
+            return Result(logits, self.pick(store, plan.rows, logits[:, -1]) if plan.picks else None)
+        step = self.step(store, len(plan.rows), plan.width, plan.sampled)
+        step.batch.load(self.decoder, store, plan.rows, plan.tokens)
+        return self.run_loaded(store, plan, step)
+
+    def run_loaded(self, store: Store, plan: Plan, step: Step) -> Result:
+        """Run the step on what its batch holds, which after a plain step is the tokens that it picked."""
+        batch = step.batch
+        if plan.sampled:
+            batch.draw(fed=1)
+        store.updating = True
+        step.captures[0]()
+        store.updating = False
+        batch.note_step()
+        return Result(batch.logits[: len(plan.rows)], batch.read_later() if plan.picks else None, step)
+
+    def commit(self, store: Store, step: Step, counts: list[int], weights_may_have_moved: bool) -> None:
+        """Feed the first counts[i] tokens of row i, out of those that a verifying step has run."""
+        step.batch.counts[: len(counts)] = on_host(counts)
+        store.updating = True
+        (step.functions if weights_may_have_moved else step.captures)[1]()
+        store.updating = False
+
+    def pick(self, store: Store, rows: Sequence[Row], logits: Tensor) -> Callable[[], list[list[int]]]:
+        """Pick each row's next token from `logits` (rows, vocabulary)."""
+        batch = self.capturer.batch(store, self._size(store, len(rows)), 1)
+        batch.load_for_pick(self.decoder, store, rows)
+        batch.logits[: len(rows), 0] = logits
+        if sampled := any(row.sampling.temperature > 0 for row in rows):
+            batch.draw(fed=0)
+        batch.pick(batch.logits, self.capturer.checked(Shape(batch.size)).backend, sampled)
+        return batch.read_later()
+
+    def step(self, store: Store, rows: int, width: int, sampled: bool) -> Step:
+        """The captured step for at least this many rows and tokens."""
+        functions, width = ((decode,), 1) if width <= 1 else ((verify, commit), width_for(width))
+        return self.capturer.step(store, self._size(store, rows), width, sampled, functions)
+
+    def tune(self, store: Store) -> None:
+        batch = self.capturer.batch(store, store.slots, 1)
+        self.capturer.tune(store, batch, partial(decode, self.decoder, store.layers, batch, sampled=False))
+
+    def _size(self, store: Store, rows: int) -> int:
+        """A tape is quick to record, so it shrinks with the batch. In a graph an idle row costs less than a capture."""
+        return store.slots if self.capturer.compiles or self.hooked else min(store.slots, step_bucket(rows))
+
+    def _prefill(self, store: Store, plan: Plan) -> Tensor:
+        rows, width, device = plan.rows, plan.width, self.layout.device
+        places = locate(self.decoder, store, rows, list(map(len, plan.tokens)), len(rows))
+        moved: dict[str, Any] = {name: values.to(device) for name, values in places.items()}
+        context = self.capturer.checked(Shape(len(rows), width, capacity=store.capacity))
+        context = replace(context, key_bias=self.capturer.key_bias(store), **moved)
+        # Where in this chunk each row's given embeddings begin.
+        starts = [row.unfed - (0 if row.embeddings is None else len(row.embeddings)) for row in rows]
+        if any(start > 0 for start in starts):
+            hidden = self.decoder.embed(padded(plan.tokens, width).clamp(min=0).to(device), context)
+        else:
+            hidden = torch.zeros(len(rows), width, self.decoder.width, dtype=torch.float32, device=device)
+        for index, (row, tokens, start) in enumerate(zip(rows, plan.tokens, starts, strict=True)):
+            if row.embeddings is not None and start < len(tokens):
+                hidden[index, max(0, start) : len(tokens)] = row.embeddings[max(0, -start) : len(tokens) - start]
+        store.updating = True
+        hidden = self.decoder.run(hidden, store.layers, context)
+        store.updating = False
+        return hidden

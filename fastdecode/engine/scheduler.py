@@ -1,0 +1,194 @@
+"""The one token loop: plan a pass over the running rows, run it, and settle its results.
+
+A prompt is many unfed tokens, decoding is one, and speculation is one and a draft. A draft token is accepted only
+where it equals the token that the model picks, so a draft changes how soon the text comes and never the text.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fastdecode.cache.store import Store
+from fastdecode.engine.drafters import Drafter
+from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.row import UNKNOWN, Row
+from fastdecode.engine.runner import Plan, Result, Runner
+from fastdecode.engine.sharing import Sharing
+
+# Tokens in a prefill's chunk, over all rows: enough to reach the device's arithmetic peak. They bound the activations.
+CHUNK_TOKENS = {"cpu": 256, "cuda": 8192}
+MIN_CHUNK_COLUMNS = 16  # each chunk reads and writes its rows' whole recurrent state
+
+# Picks on the host. It gets the rows and their logits (rows, columns, vocabulary), and appends a token to each row that
+# goes on. It returns False if the rest of a draft must not be used.
+Choose = Callable[[list[Row], Tensor], bool]
+
+
+class Scheduler:
+    """Owns the running rows, and alone advances them. A row leaves when it has nothing more to feed or generate.
+
+    runs_ahead: queue the next step before reading this one's tokens. A row must then end by its own settings alone.
+    shares: read equal prompts once, and use the runner's prefix cache.
+    longest_step: up to this many unfed tokens go through a captured step, and more through a prefill.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        store: Store,
+        rows: Sequence[Row] = (),
+        *,
+        drafter: Drafter | None = None,
+        runs_ahead: bool = False,
+        shares: bool = False,
+        longest_step: int = 1,
+    ) -> None:
+        self.runner, self.store = runner, store
+        self.rows: list[Row] = []
+        self.sharing = Sharing(runner, store, enabled=shares and not runner.hooked)
+        self._drafter, self._runs_ahead, self._longest_step = drafter, runs_ahead and runner.can_run_ahead, longest_step
+        self._queued: tuple[Plan, Result] | None = None
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Row) -> None:
+        self.store.reserve(len(row.tokens), row.budget)
+        self._reread_if_stretched(row)
+        self.sharing.admit(row)
+        self.rows.append(row)
+
+    def step(self, choose: Choose | None = None) -> None:
+        """Run one pass. Without `choose`, tokens are picked on the device, by each row's own settings."""
+        with plain_modes(self.runner.layout.device):
+            if self._queued:
+                (plan, result), self._queued = self._queued, None
+            else:
+                plan = self._plan(picks=choose is None)
+                result = self.runner.run(self.store, plan)
+            if result.step and self._may_run_ahead(plan):
+                self._queued = (plan, self.runner.run_loaded(self.store, plan, result.step))
+        if plan.kind == "prefill":
+            self._settle_prefill(plan, result.values)
+        else:
+            self._settle(plan, result, choose)
+
+    def feed(self) -> Tensor:
+        """Feed the rows' tokens and pick nothing. Returns their wanted logits, which a later step may overwrite."""
+        found: list[Tensor] = []
+
+        def keep_logits(rows: list[Row], logits: Tensor) -> bool:
+            found.append(logits)
+            return True
+
+        while not found:
+            self.step(keep_logits)
+        return found[0]
+
+    def _plan(self, picks: bool) -> Plan:
+        rows = list(self.rows)
+        if any(row.has_prompt and not (row.fed and 1 < row.unfed <= self._longest_step) for row in rows):
+            for row in (row for row in rows if row.hidden is None and (row.wanted is not None or not row.unfed)):
+                shape = (1 if row.wanted is None else len(row.wanted), self.runner.decoder.width)
+                row.hidden = torch.zeros(shape, dtype=torch.float32, device=self.runner.layout.device)
+            return self._plan_prefill() if any(row.unfed for row in rows) else Plan("head", rows, picks=picks)
+        drafts = self._drafter.propose(rows) if self._drafter else [[]] * len(rows)
+        if not picks:  # the rows advance together, so the shortest draft ends the run
+            shortest = min(map(len, drafts))
+            drafts = [draft[:shortest] for draft in drafts]
+        tokens = [row.tokens[row.fed :] + draft for row, draft in zip(rows, drafts, strict=True)]
+        needed = max(row.fed + len(each) for row, each in zip(rows, tokens, strict=True))
+        if not self.store.holds(needed):
+            self.store.reserve(needed, max(row.budget for row in rows))
+        return Plan("step", rows, tokens, picks)
+
+    def _plan_prefill(self) -> Plan:
+        """As many of the longest prompts as make a chunk with little padding."""
+        if self.runner.hooked:
+            return Plan("prefill", list(self.rows), [row.tokens[row.fed :] for row in self.rows])
+        unread = {row: count for row in self.rows if (count := self.sharing.to_read(row))}
+        rows = sorted(unread, key=unread.__getitem__, reverse=True)
+        chunk, longest = CHUNK_TOKENS.get(self.runner.layout.device.type, CHUNK_TOKENS["cpu"]), unread[rows[0]]
+        for size in range(min(len(rows), max(1, chunk // min(longest, MIN_CHUNK_COLUMNS))), 0, -1):
+            width = min(longest, max(MIN_CHUNK_COLUMNS, chunk // size))
+            counts = [min(width, unread[row]) for row in rows[:size]]
+            if size * width - sum(counts) <= (chunk + 2 * sum(counts)) // 16:  # a further pass costs about chunk / 16
+                break
+        tokens = [row.tokens[row.fed : row.fed + count] for row, count in zip(rows, counts, strict=False)]
+        return Plan("prefill", rows[:size], tokens)
+
+    def _may_run_ahead(self, plan: Plan) -> bool:
+        """Whether the step after this one, whose tokens are not read yet, is sure to be the same plan."""
+        if not (self._runs_ahead and plan.picks and plan.rows == self.rows and not self._drafter):
+            return False
+        longest = max(row.fed for row in plan.rows) + 2
+        room = self.store.holds(longest) and not self.runner.decoder.stretches(longest)
+        return room and plan.width == 1 and all(row.budget > 1 and not row.ends for row in plan.rows)
+
+    def _settle_prefill(self, plan: Plan, hidden: Tensor) -> None:
+        for row, tokens, found in zip(plan.rows, plan.tokens, hidden, strict=True):
+            if row.wanted is not None and row.hidden is not None:
+                columns = row.wanted - row.fed
+                within = ((columns >= 0) & (columns < len(tokens))).nonzero()[:, 0]
+                row.hidden[within] = found[columns[within]]
+            elif tokens and len(tokens) == row.unfed:
+                row.hidden = found[len(tokens) - 1 : len(tokens)].clone()
+            row.fed += len(tokens)
+            self.sharing.note_read(row)
+
+    def _settle(self, plan: Plan, result: Result, choose: Choose | None) -> None:
+        """Accept tokens, commit those of a draft, and retire the rows that have ended."""
+        rows, verifies, whole = plan.rows, plan.width > 1, True
+        running = set(self.rows)  # a step that was queued ahead also holds the rows that have ended since
+        counts = [row.unfed if row in running else 0 for row in rows]
+        for row, count in zip(rows, counts, strict=True):
+            row.embeddings = row.wanted = row.hidden = None
+            row.fed += 0 if verifies else count
+        if result.picks:
+            for index, (row, picks) in enumerate(zip(rows, result.picks(), strict=True)):
+                if row in running:
+                    row.append(picks[max(0, counts[index] - 1)])
+                    while verifies and self._follows_draft(row, plan.tokens[index], counts[index]):
+                        row.append(picks[counts[index]])
+                        counts[index] += 1
+        elif choose and not verifies:
+            choose(rows, result.values)
+        elif choose:
+            column = 1
+            while whole := choose(rows, result.values[:, column - 1 : column]):
+                if not all(self._follows_draft(*each, column) for each in zip(rows, plan.tokens, strict=True)):
+                    break
+                column += 1
+            counts = [column] * len(rows)
+        if verifies and result.step:
+            with plain_modes(self.runner.layout.device):
+                self.runner.commit(self.store, result.step, counts, weights_may_have_moved=not whole)
+            for row, count in zip(rows, counts, strict=True):
+                row.fed += count
+            if self._drafter:
+                self.runner.report.note_drafts(sum(map(len, plan.tokens)) - len(rows), sum(counts) - len(rows))
+        self.rows = [row for row in self.rows if row.budget and row.unfed]
+        if self.runner.decoder.positions_switch:
+            for row in self.rows:
+                self._reread_if_stretched(row)
+
+    @staticmethod
+    def _follows_draft(row: Row, tokens: list[int], accepted: int) -> bool:
+        return row.budget > 0 and tokens[accepted : accepted + 1] == row.tokens[-1:]
+
+    def _reread_if_stretched(self, row: Row) -> None:
+        """LongRoPE gives a text other frequencies once it passes a length, and stock code then reads it again."""
+        decoder = self.runner.decoder
+        passes = row.fed and decoder.stretches(len(row.tokens)) and not decoder.stretches(row.fed)
+        if not (passes and decoder.positions_switch):
+            return
+        if UNKNOWN in row.tokens[: row.fed]:
+            warnings.warn(
+                "fastdecode: the text has passed LongRoPE's original length, and can't be read again, since the "
+                "cache doesn't know its ids. Pass the whole text as input_ids.",
+                stacklevel=2,
+            )
+            return
+        self.store.clear(row.slot)
+        row.fed, row.reread = 0, True

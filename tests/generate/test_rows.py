@@ -1,0 +1,99 @@
+"""Rows join, leave and end on their own, and the work follows their real tokens."""
+
+import random
+
+import pytest
+import torch
+
+import fastdecode
+from fastdecode.engine.batch import Batch
+from fastdecode.engine.row import Row, Sampling
+from fastdecode.engine.runner import Runner
+from fastdecode.engine.scheduler import Scheduler
+from fastdecode.hf.runtime import runtime_of
+from tests.models import STATE_KINDS, assert_matches_oracle, cache_of, expected_logits, generate, pair, prompts
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Each pass's kind, and how many tokens it computed, padding and idle rows included."""
+    seen, run = [], Runner.run
+
+    def noting(runner, store, plan):
+        result = run(runner, store, plan)
+        seen.append((plan.kind, (result.step.batch.size if result.step else len(plan.rows)) * plan.width))
+        return result
+
+    monkeypatch.setattr(Runner, "run", noting)
+    return seen
+
+
+@pytest.mark.parametrize("name", [*STATE_KINDS, "qwen3_next", "jamba", "lfm2", "falcon_alibi"])
+def test_rows_join_and_leave_in_any_slots(name):
+    model, stock = pair(name)
+    runner, chance = runtime_of(model).runner(model), random.Random(0)
+    scheduler, rows = Scheduler(runner, runner.pool.take(5, 64)), []
+    while len(rows) < 14 or scheduler.rows:
+        free = sorted(set(range(5)) - {row.slot for row in scheduler.rows})
+        if free and len(rows) < 14 and chance.random() < 0.4:
+            rows.append(Row(chance.choice(free), chance.choices(range(3, 90), k=chance.randint(1, 20))))
+            rows[-1].generate(Sampling(), chance.randint(1, 15))
+            scheduler.store.clear(rows[-1].slot)
+            scheduler.add(rows[-1])
+        elif scheduler.rows:
+            scheduler.step()
+    for row in rows:
+        expected = expected_logits(stock, torch.tensor([row.tokens]), torch.ones(1, row.start))
+        assert row.tokens[row.start :] == expected[0].argmax(-1).tolist()
+
+
+def test_a_ragged_prefill_computes_little_padding(passes):
+    model, stock = pair("nemotron_h")
+    batch = prompts(500, *[10] * 15, 37, 41)
+    assert_matches_oracle(generate(model, batch, 1, output_logits=True), stock, batch["attention_mask"])
+    assert sum(tokens for kind, tokens in passes if kind == "prefill") <= 1.2 * batch["attention_mask"].sum()
+
+
+def test_finished_rows_cost_nothing(passes):
+    model, _ = pair("nemotron_h")
+    batch = prompts(*[3] * 16)
+    together = generate(model, batch, 6, pad_token_id=0, eos_token_id=1, min_new_tokens=6).sequences
+    passes.clear()
+
+    def all_but_one(ids, scores):
+        return torch.arange(16) != 11
+
+    settings = {"pad_token_id": 0, "eos_token_id": 1, "min_new_tokens": 6, "stopping_criteria": [all_but_one]}
+    assert generate(model, batch, 6, **settings).sequences[11].equal(together[11])
+    assert [tokens for kind, tokens in passes if kind == "step"] == [1] * 5
+
+
+def test_an_unchanged_plan_uploads_nothing(monkeypatch):
+    loads, load = [], Batch._load_sampling
+    monkeypatch.setattr(Batch, "_load_sampling", lambda *arguments: (loads.append(1), load(*arguments)))
+    generate(pair("llama")[0], prompts(4, 7), 20, do_sample=True, repetition_penalty=1.3)
+    assert len(loads) == 1
+
+
+def test_a_row_that_stopped_on_the_device_can_be_fed_again():
+    model, stock = pair("nemotron_h")
+    batch = prompts(6)
+    text = generate(model, batch, 4).sequences
+    cache = cache_of(generate(model, batch, 9, eos_token_id=int(text[0, -1]), min_new_tokens=3))
+    logits = model(text[:, -1:], past_key_values=cache).logits
+    torch.testing.assert_close(logits[:, 0], stock(text).logits[:, -1].to(logits), rtol=0, atol=1e-3)
+    assert cache.lengths == [10]
+
+
+@pytest.mark.parametrize("other", [{"prompt_lookup_num_tokens": 4}, {"output_scores": True}, {"eos_token_id": None}])
+def test_a_seeded_row_depends_on_neither_drafts_nor_its_neighbours(other):
+    model, _ = pair("nemotron_h")
+    batch, settings = prompts(5, 9, 7), {"do_sample": True, "top_k": 3, "eos_token_id": [5, 6, 7, 8], "pad_token_id": 0}
+    torch.manual_seed(0)
+    plain = generate(model, batch, 90, **settings).sequences[:, 9:]
+    torch.manual_seed(0)
+    changed = generate(model, batch, 90, **settings | other).sequences[:, 9 : 9 + plain.shape[1]]
+    stopped = torch.isin(plain, torch.tensor(settings["eos_token_id"])).long()
+    real = stopped.cumsum(1) - stopped == 0
+    assert changed[real].equal(plain[real]) and not real.all()
+    assert fastdecode.explain(model).fallbacks == {}
