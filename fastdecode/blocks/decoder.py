@@ -122,7 +122,7 @@ class Decoder:
         return hidden
 
     def commit(self, pending: Sequence[Tensor], states: Layers, context: Pass) -> None:
-        """Feed the first context.counts[row] tokens that a verifying pass has run, without the layers' large weights."""
+        """Feed the first context.counts[row] tokens that a verifying pass has run, without the large weights."""
         context = replace(context, rotations=self._rotations(context, pending[0].shape[1] if pending else 1))
         layers = zip(self.layers, states, strict=True)
         mixers = [(mixer, state) for layer, state in layers for block in layer.blocks for mixer in block.mixers()]
