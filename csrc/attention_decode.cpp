@@ -11,14 +11,18 @@ constexpr Index kScored = 512;  // keys scored at a time
 constexpr Index kMostRuns = kScored / kSmallestPage + 3;
 constexpr int kHeadsAtOnce = kRegisters > 16 ? 4 : 3, kVecsAtOnce = 4;
 constexpr Index kPrefetchBytes = 2048;
+constexpr Index kShortRunBytes = 4096;  // Dots prefetches too far ahead to help within a run of keys this short
 
 // mixed[head] += Σ weights[head][key]·values[key], for Vecs vectors of channels, of which `channels` exist.
+// The values that are read next start `gap` bytes after these end, and the last keys prefetch from there.
 template <class T, int Heads, int Vecs, bool Whole>
-void mix(const T* values, Index keys, Index head_dim, Index channels, const float* weights, float* mixed,
+void mix(const T* values, Index keys, Index head_dim, Index channels, Index gap, const float* weights, float* mixed,
          Index stride) {
   Vec totals[Heads][Vecs] = {};
+  const Index key_bytes = head_dim * Index(sizeof(T));
   for (Index key = 0; key < keys; ++key, values += head_dim) {
-    for (Index line = 0; line < Vecs * kLanes * Index(sizeof(T)); line += 64) prefetch(values, kPrefetchBytes + line);
+    const Index ahead = kPrefetchBytes + ((keys - key) * key_bytes > kPrefetchBytes ? 0 : gap);
+    for (Index line = 0; line < Vecs * kLanes * Index(sizeof(T)); line += 64) prefetch(values, ahead + line);
     Vec shares[Heads];
     UNROLL for (int h = 0; h < Heads; ++h)
       shares[h] = splat(weights[h * kScored + key]);
@@ -36,7 +40,7 @@ void mix(const T* values, Index keys, Index head_dim, Index channels, const floa
   }
 }
 
-void mix_all(const Attention& op, const char* values, Index keys, const float* weights, float* mixed, Index stride) {
+void mix_all(const Attention& op, const Run& run, Index gap, const float* weights, float* mixed, Index stride) {
   with_type(op.keys.dtype, [&](auto type) {
     using T = decltype(type);
     for (Index head = 0; head < op.group; head += kHeadsAtOnce) {
@@ -45,9 +49,9 @@ void mix_all(const Attention& op, const char* values, Index keys, const float* w
         with_constant<kHeadsAtOnce>(op.group - head, [&](auto heads) {
           with_constant<kVecsAtOnce>(ceil_div(channels, kLanes), [&](auto vecs) {
             constexpr int kHeads = decltype(heads)::value, kVecs = decltype(vecs)::value;
-            const auto run = channels % kLanes ? mix<T, kHeads, kVecs, false> : mix<T, kHeads, kVecs, true>;
-            run(reinterpret_cast<const T*>(values) + i, keys, op.head_dim, channels, weights + head * kScored,
-                mixed + head * stride + i, stride);
+            const auto kernel = channels % kLanes ? mix<T, kHeads, kVecs, false> : mix<T, kHeads, kVecs, true>;
+            kernel(reinterpret_cast<const T*>(run.values) + i, run.count, op.head_dim, channels, gap,
+                   weights + head * kScored, mixed + head * stride + i, stride);
           });
         });
       }
@@ -56,8 +60,8 @@ void mix_all(const Attention& op, const char* values, Index keys, const float* w
 }
 
 // The hardware can't guess where the next run starts.
-void prefetch_start(const char* data, Index bytes) {
-  for (Index line = 0; line < least(kPrefetchBytes, bytes); line += 64) prefetch(data, line);
+void prefetch_start(const char* data, Index bytes, Index most_bytes) {
+  for (Index line = 0; line < least(bytes, most_bytes); line += 64) prefetch(data, line);
 }
 
 // A softmax in progress: Σ e^(score - peak) in `total`, and the values summed with those weights beside it.
@@ -113,10 +117,10 @@ void attend_few(const Attention& op, Team& team) {
         runs[found] = op.run_at(row, head, position + done, position + count);
       }
       for (Index i = 0; i < found; ++i) {
-        if (i + 1 < found) prefetch_start(runs[i + 1].keys, runs[i + 1].count * op.key_bytes);
+        if (i + 1 < found) prefetch_start(runs[i + 1].keys, runs[i + 1].count * op.key_bytes, kShortRunBytes);
         dots.multiply(runs[i].keys, runs[i].count, queries, scores + (runs[i].position - position), kScored);
       }
-      prefetch_start(runs[0].values, runs[0].count * op.key_bytes);
+      prefetch_start(runs[0].values, runs[0].count * op.key_bytes, kPrefetchBytes);
       for (Index member = 0; member < op.group; ++member) {
         float* own = scores + member * kScored;
         for (Index key = 0; op.cap && key < count; key += kLanes) store(own + key, soft_cap(load(own + key), op.cap));
@@ -124,8 +128,9 @@ void attend_few(const Attention& op, Team& team) {
         soften(own, count, running[member], mixed + member * stride, stride);
       }
       for (Index i = 0; i < found; ++i) {
-        if (i + 1 < found) prefetch_start(runs[i + 1].values, runs[i + 1].count * op.key_bytes);
-        mix_all(op, runs[i].values, runs[i].count, scores + (runs[i].position - position), mixed, stride);
+        const Index stop = reinterpret_cast<intptr_t>(runs[i].values) + runs[i].count * op.key_bytes;
+        const Index gap = i + 1 < found ? reinterpret_cast<intptr_t>(runs[i + 1].values) - stop : 0;
+        mix_all(op, runs[i], gap, scores + (runs[i].position - position), mixed, stride);
       }
     }
   });

@@ -1,5 +1,6 @@
-"""Causal attention on top of a KV cache: chooses between decode and prefill, and sizes their tiles."""
+"""Causal attention on top of a paged KV cache: chooses between decode and prefill, and sizes their tiles."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from fastdecode.kernels.launch import launch
 _MOST_SPLITS = 128
 _MERGED_AT_ONCE = 4096  # elements in a tile of the merge
 _LONGEST_TRIAL = 8192  # keys
+_LARGEST_TRIAL_PAGE = 256  # keys
 
 
 class Tiling(NamedTuple):
@@ -25,23 +27,39 @@ class Tiling(NamedTuple):
     stages: int
 
 
-class _Call(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class _Call:
     q: Tensor
     k: Tensor
     v: Tensor
     keys: Tensor
     values: Tensor
     lengths: Tensor
+    pages: Tensor | None
     counts: Tensor | None
     rotation: Tensor | None
-    key_bias: Tensor | None
-    scale: float
-    window: int
-    commit: bool
-    cap: float | None
-    q_norm: Tensor | None
     k_norm: Tensor | None
-    norm: tuple[float, float]
+    norm: tuple[float, float]  # the epsilon, and what is added to the weights
+    q_norm: Tensor | None = None
+    key_bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+    window: int = 0
+    commit: bool = True
+
+    @property
+    def capacity(self) -> int:
+        return self.keys.shape[2] * (1 if self.pages is None else self.pages.shape[1])
+
+    @property
+    def page_size(self) -> int | None:
+        """None if a row has one page. Its size is then no constant of the kernels, so a new one compiles nothing."""
+        return None if self.capacity == self.keys.shape[2] else self.keys.shape[2]
+
+    @property
+    def visible(self) -> int:
+        """The most keys that a query sees."""
+        return min(self.window or self.capacity, self.capacity)
 
     @property
     def half(self) -> int:
@@ -70,9 +88,46 @@ class _Call(NamedTuple):
         most = min(128, 8192 // self.block_dim) if self.tensor_cores else SMALLEST_DOT
         return padded(self.q.shape[3], SMALLEST_DOT, most)
 
+    def cache_arguments(self) -> dict[str, object]:
+        """What every kernel takes in order to rotate heads and to find a row's keys."""
+        return dict(
+            keys=self.keys,
+            values=self.values,
+            lengths=self.lengths,
+            pages=self.pages,
+            counts=self.counts,
+            rotation=self.rotation,
+            norm=self.norm,
+            pages_stride=strides(self.pages, 1)[0],
+            pool_size=len(self.keys),
+            capacity=self.capacity,
+            KV_HEADS=self.k.shape[2],
+            HEAD_DIM=self.k.shape[3],
+            HALF=self.half,
+            PAGE_SIZE=self.page_size,
+            BLOCK_DIM=self.block_dim,
+        )
+
+    def new_key_arguments(self) -> dict[str, object]:
+        return dict(k=self.k, v=self.v, k_norm=self.k_norm, k_strides=strides(self.k, 3), v_strides=strides(self.v, 3))
+
+    def query_arguments(self) -> dict[str, object]:
+        return dict(
+            q=self.q,
+            q_norm=self.q_norm,
+            key_bias=self.key_bias,
+            q_strides=strides(self.q, 4),
+            scale=self.scale,
+            cap=self.cap,
+            window=self.visible,
+            positions=self.positions,
+            GROUP=self.q.shape[3],
+            OPERAND=operand_dtype(self.q, self.keys),
+        )
+
 
 def _decode(call: _Call, tiling: Tiling) -> Tensor:
-    q, k, v, keys = call[:4]
+    q = call.q
     batch, _, kv_heads, group, head_dim = q.shape
     heads = batch * kv_heads * group
     out = q.new_empty(q.shape)
@@ -81,10 +136,14 @@ def _decode(call: _Call, tiling: Tiling) -> Tensor:
         parts = q.new_empty((heads, tiling.splits, head_dim), dtype=torch.float32)
         log_sums = q.new_empty((heads, tiling.splits), dtype=torch.float32)
     launch(attention_decode, (batch * kv_heads * blocks(group, call.block_heads), tiling.splits))(
-        *(parts, log_sums, *call[:9], call.q_norm, call.k_norm, call.norm, strides(q, 4), strides(k, 3), strides(v, 3)),
-        *(call.scale, call.cap, keys.shape[2], call.window, call.positions),
-        *(kv_heads, group, head_dim, call.half, call.commit),
-        *(operand_dtype(q, keys), call.block_dim, call.block_heads, tiling.keys),
+        out=parts,
+        log_sums=log_sums,
+        **call.query_arguments(),
+        **call.new_key_arguments(),
+        **call.cache_arguments(),
+        COMMIT=call.commit,
+        BLOCK_HEADS=call.block_heads,
+        BLOCK_KEYS=tiling.keys,
         num_warps=8 if call.block_heads * call.block_dim > 4096 else 4,
         num_stages=tiling.stages,
         **register_budget(255),
@@ -93,59 +152,76 @@ def _decode(call: _Call, tiling: Tiling) -> Tensor:
         block_splits = padded(tiling.splits, least=32)
         block_dim = min(call.block_dim, _MERGED_AT_ONCE // block_splits)
         launch(attention_merge, (heads, blocks(head_dim, block_dim)))(
-            out, parts, log_sums, tiling.splits, head_dim, block_splits, block_dim
+            out=out,
+            parts=parts,
+            log_sums=log_sums,
+            splits=tiling.splits,
+            HEAD_DIM=head_dim,
+            BLOCK_SPLITS=block_splits,
+            BLOCK_DIM=block_dim,
         )
     return out
 
 
-def _append(call: _Call, keys: Tensor, values: Tensor, lengths: Tensor | None) -> None:
-    batch, tokens, kv_heads, head_dim = call.k.shape
+def _write(call: _Call, destination: dict[str, object]) -> None:
+    batch, tokens, kv_heads, _ = call.k.shape
     block_tokens = max(1, 2048 // call.block_dim)
     launch(attention_append, (batch * kv_heads * blocks(tokens, block_tokens),))(
-        *(call.k, call.v, keys, values, lengths, call.counts, call.rotation, call.k_norm, call.norm),
-        *(strides(call.k, 3), strides(call.v, 3)),
-        *(tokens, keys.shape[2], kv_heads, head_dim, call.half, call.block_dim, block_tokens),
+        **call.new_key_arguments(), **destination, tokens=tokens, BLOCK_TOKENS=block_tokens
     )
 
 
 def _prefill(call: _Call) -> Tensor:
-    """The new keys go to a buffer of their own first: in the ring they would overwrite keys that are still needed."""
-    q, keys = call.q, call.keys
-    batch, tokens, kv_heads, group, head_dim = q.shape
-    out = q.new_empty(q.shape)
-    new_keys, new_values = (keys.new_empty((batch, kv_heads, tokens, head_dim)) for _ in range(2))
-    _append(call, new_keys, new_values, None)
+    """The new keys go to a buffer of their own first: in a ring they would overwrite keys that are still needed."""
+    batch, tokens, kv_heads, group, head_dim = call.q.shape
+    out = call.q.new_empty(call.q.shape)
+    new_keys, new_values = (call.keys.new_empty((batch, kv_heads, tokens, head_dim)) for _ in range(2))
+    cache = call.cache_arguments()
+    _write(call, cache | dict(keys=new_keys, values=new_values, lengths=None, capacity=tokens, PAGE_SIZE=None))
     block_queries = (128 if call.block_dim <= 128 else 32) if call.tensor_cores else SMALLEST_DOT
+    # The largest tile of queries leaves too few registers for a full tile of keys that lies in several pages.
+    crowded = call.block_dim == 128 and call.page_size is not None and call.page_size < call.block_keys
     launch(attention_prefill, (batch * kv_heads * blocks(tokens * group, block_queries),))(
-        *(out, q, new_keys, new_values, *call[3:9], call.q_norm, call.norm, strides(q, 4)),
-        *(call.scale, call.cap, tokens, keys.shape[2], call.window, call.positions),
-        *(kv_heads, group, head_dim, call.half, operand_dtype(q, keys), call.block_dim, block_queries, call.block_keys),
+        out=out,
+        new_keys=new_keys,
+        new_values=new_values,
+        **call.query_arguments(),
+        **cache,
+        tokens=tokens,
+        BLOCK_QUERIES=block_queries,
+        BLOCK_CACHED_KEYS=call.block_keys // 2 if crowded else call.block_keys,
+        BLOCK_KEYS=call.block_keys,
         num_warps=8 if call.tensor_cores else 4,
         num_stages=2,
         **register_budget(255),
     )
     if call.commit:
-        _append(call, keys, call.values, call.lengths)
+        _write(call, cache)
     return out
 
 
 def _trial(call: _Call, span: int) -> tuning.Trial[Tiling]:
-    """A full ring of `span` keys, with every row active, on noise."""
-    batch, kv_heads, _, head_dim = call.keys.shape
+    """Rows of about `span` keys of noise, all full and all active, with one page each or several as in the call."""
+    batch, _, kv_heads, head_dim = call.k.shape
+    page_size = min(call.page_size, _LARGEST_TRIAL_PAGE) if call.page_size else span
+    columns = max(2, span // page_size) if call.page_size else 1
 
     def like(tensor: Tensor) -> Tensor:
         return tuning.noise(tensor.shape, tensor.dtype, tensor.device)
 
-    keys = tuning.noise((batch, kv_heads, span, head_dim), call.keys.dtype, call.keys.device)
-    scratch = call._replace(
+    keys = tuning.noise((batch * columns, kv_heads, page_size, head_dim), call.keys.dtype, call.keys.device)
+    pages = torch.arange(len(keys), dtype=torch.int32, device=keys.device).view(batch, columns)
+    scratch = replace(
+        call,
         q=like(call.q),
         k=like(call.k),
         v=like(call.v),
         keys=keys,
         values=keys.flip(2),
-        lengths=torch.full_like(call.lengths, span),
+        lengths=torch.full_like(call.lengths, columns * page_size - 1),
+        pages=None if call.pages is None else pages,
         counts=None if call.counts is None else torch.ones_like(call.counts),
-        window=span,
+        window=0,
     )
     return tuning.Trial(lambda tiling: _decode(scratch, tiling), (call.q.dtype, keys.dtype), [keys, scratch.values])
 
@@ -157,64 +233,90 @@ def _choose(call: _Call) -> Tiling:
 
     def tiling(keys: int, programs_each: int) -> Tiling:
         """Shared memory has room for about two programs a multiprocessor, or four with tiles of half the size."""
-        splits = min(programs_each * processors // programs, _MOST_SPLITS, blocks(padded(call.window), keys))
+        splits = min(programs_each * processors // programs, _MOST_SPLITS, blocks(padded(call.visible), keys))
         return Tiling(keys, max(1, splits), 3 if call.tensor_cores and call.block_heads < 64 else 2)
 
     full, half = call.block_keys, max(SMALLEST_DOT, call.block_keys // 2)
     key_bytes = 2 * batch * kv_heads * head_dim * call.keys.element_size()
-    span = min(padded(call.window, most=_LONGEST_TRIAL), max(1, tuning.SCRATCH_BYTES // key_bytes))
-    key = ("attention", tuple(call.q.shape), span, call.q.dtype, call.keys.dtype, call.key_bias is not None)
+    span = min(padded(call.visible, most=_LONGEST_TRIAL), max(1, tuning.SCRATCH_BYTES // key_bytes))
+    dtypes = (call.q.dtype, call.keys.dtype)
+    key = ("attention", tuple(call.q.shape), span, call.page_size, dtypes, call.key_bias is not None)
     candidates = (tiling(full, 2), tiling(full, 1), tiling(full, 8), tiling(half, 4))
     return tuning.choose(key, candidates, call.q.device, lambda: _trial(call, span))
 
 
 def attention(
+    *,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     keys: Tensor,
     values: Tensor,
     lengths: Tensor,
-    counts: Tensor | None,
-    rotation: Tensor | None,
-    key_bias: Tensor | None,
     scale: float,
-    window: int,
+    pages: Tensor | None = None,
+    counts: Tensor | None = None,
+    rotation: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    window: int = 0,
     commit: bool = True,
     cap: float = 0.0,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     offset: float = 0.0,
-    pages: Tensor | None = None,
 ) -> Tensor:
     """See `fastdecode.ops.attention.attention`. At most two launches for one token a row, and three for more."""
-    if pages is not None:
-        raise NotImplementedError("Triton's attention takes no page table")
-    window = min(window or keys.shape[2], keys.shape[2])
-    extras = (commit, float(cap) or None, q_norm, k_norm, (float(eps), float(offset)))
-    call = _Call(q, k, v, keys, values, lengths, counts, rotation, key_bias, float(scale), window, *extras)
+    call = _Call(
+        q=q,
+        k=k,
+        v=v,
+        keys=keys,
+        values=values,
+        lengths=lengths,
+        pages=pages,
+        counts=counts,
+        rotation=rotation,
+        k_norm=k_norm,
+        norm=(float(eps), float(offset)),
+        q_norm=q_norm,
+        key_bias=key_bias,
+        scale=float(scale),
+        cap=float(cap) or None,
+        window=window,
+        commit=commit,
+    )
     with torch.cuda.device_of(q):
         return _decode(call, _choose(call)) if q.shape[1] == 1 else _prefill(call)
 
 
 def append(
+    *,
     k: Tensor,
     v: Tensor,
     keys: Tensor,
     values: Tensor,
     lengths: Tensor,
-    counts: Tensor | None,
-    rotation: Tensor | None,
-    k_norm: Tensor | None,
-    eps: float,
-    offset: float,
     pages: Tensor | None = None,
+    counts: Tensor | None = None,
+    rotation: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
 ) -> None:
     """See `fastdecode.ops.attention.append`. One launch."""
-    if pages is not None:
-        raise NotImplementedError("Triton's append takes no page table")
-    extras = (True, None, None, k_norm, (float(eps), float(offset)))
-    call = _Call(k[:, :, :, None], k, v, keys, values, lengths, counts, rotation, None, 1.0, 0, *extras)
+    call = _Call(
+        q=k[:, :, :, None],  # only its sizes are used
+        k=k,
+        v=v,
+        keys=keys,
+        values=values,
+        lengths=lengths,
+        pages=pages,
+        counts=counts,
+        rotation=rotation,
+        k_norm=k_norm,
+        norm=(float(eps), float(offset)),
+    )
     with torch.cuda.device_of(k):
-        _append(call, keys, values, lengths)
+        _write(call, call.cache_arguments())

@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
+from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
 from fastdecode.kernels.attention_tiles import NO_SCORE, attend, cached_length, in_base_2, load_rotated, no_keys
 from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens
 
 
-@triton.jit(do_not_specialize=["capacity", "window", "positions"])
+@triton.jit(do_not_specialize=["pages_stride", "pool_size", "capacity", "window", "positions"])
 def attention_decode(
     out: tl.tensor,
     log_sums: tl.tensor,
@@ -17,6 +18,7 @@ def attention_decode(
     keys: tl.tensor,
     values: tl.tensor,
     lengths: tl.tensor,
+    pages: tl.tensor,
     counts: tl.tensor,
     rotation: tl.tensor,
     key_bias: tl.tensor,
@@ -28,6 +30,8 @@ def attention_decode(
     v_strides: tl.tuple,
     scale: tl.tensor,
     cap: tl.tensor,
+    pages_stride: tl.tensor,
+    pool_size: tl.tensor,
     capacity: tl.tensor,
     window: tl.tensor,
     positions: tl.tensor,
@@ -35,26 +39,27 @@ def attention_decode(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     COMMIT: tl.constexpr,
     OPERAND: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """q: (batch, 1, KV_HEADS, GROUP, HEAD_DIM). keys, values: (batch, KV_HEADS, capacity, HEAD_DIM), mutated.
+    """q: (batch, 1, KV_HEADS, GROUP, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
 
     out: (batch, heads, splits, HEAD_DIM), each split's own softmax. log_sums: (batch, heads, splits), in base 2, or
     None if there is one split.
 
     A program takes the query heads of one KV head as one tile, and an equal share of the keys that the row's length
     makes visible. The last split, whose share is the shortest, also takes the new token and writes it to the cache.
-    The slot that it writes is outside every window, so no program reads it.
+    The place that it writes is outside every window, so no program reads it.
     """
     HEAD_BLOCKS: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
     head_block = tl.program_id(0) % HEAD_BLOCKS
-    ring_index = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
-    kv_head = ring_index % KV_HEADS
-    row = ring_index // KV_HEADS
+    row_and_head = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
+    kv_head = row_and_head % KV_HEADS
+    row = row_and_head // KV_HEADS
     split = tl.program_id(1)
     splits = tl.num_programs(1)
     members = (head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
@@ -63,44 +68,76 @@ def attention_decode(
     in_head = channels < HEAD_DIM
 
     length = cached_length(lengths, row)
-    active = real_tokens(counts, row, 1) > 0
+    if pages is not None:
+        pages += row * pages_stride
+    page = first_page(pages, row)
+    active = (real_tokens(counts, row, 1) > 0) & exists(page, pool_size)
     heads = q + row * q_strides[0] + kv_head * q_strides[2] + members[:, None] * q_strides[3]
-    queries = load_rotated(heads, rotation, row, present, q_norm, norm, HEAD_DIM, HALF, BLOCK_DIM)
+    queries = load_rotated(
+        heads=heads,
+        rotation=rotation,
+        token=row,
+        present=present,
+        weight=q_norm,
+        norm=norm,
+        HEAD_DIM=HEAD_DIM,
+        HALF=HALF,
+        BLOCK_DIM=BLOCK_DIM,
+    )
     queries = queries.to(OPERAND)
-    keys += ring_index * capacity * HEAD_DIM
-    values += ring_index * capacity * HEAD_DIM
+    cached = head_offset(page, kv_head, capacity, KV_HEADS, PAGE_SIZE) * HEAD_DIM
+    keys += cached
+    values += cached
     origin = length % capacity
+    new_offset, writes = locate_writes(pages, pool_size, origin, active & (head_block == 0), KV_HEADS, PAGE_SIZE)
     bias_rows = (kv_head * GROUP + tl.minimum(members, GROUP - 1)) * positions
     visible = tl.where(active, tl.minimum(length, window - 1), 0)
     share = tl.cdiv(tl.cdiv(visible, splits), BLOCK_KEYS) * BLOCK_KEYS
     begin = split * share - visible
     maximum, total, mixed = attend(
-        no_keys(BLOCK_HEADS, BLOCK_DIM),
-        queries,
-        None,
-        (keys, values, origin, capacity),
-        begin,
-        tl.minimum(begin + share, 0),
-        window,
-        scale,
-        cap,
-        key_bias,
-        (bias_rows[:, None], length, positions),
-        HEAD_DIM,
-        BLOCK_KEYS,
+        running=no_keys(BLOCK_HEADS, BLOCK_DIM),
+        queries=queries,
+        token=None,
+        keys=keys,
+        values=values,
+        table=pages,
+        pool_size=pool_size,
+        origin=origin,
+        capacity=capacity,
+        begin=begin,
+        end=tl.minimum(begin + share, 0),
+        window=window,
+        scale=scale,
+        cap=cap,
+        key_bias=key_bias,
+        bias_table=(bias_rows[:, None], length, positions),
+        KV_HEADS=KV_HEADS,
+        HEAD_DIM=HEAD_DIM,
+        PAGE_SIZE=PAGE_SIZE,
+        BLOCK_KEYS=BLOCK_KEYS,
     )
 
     if active & (split == splits - 1):
         whole = tl.full((1, 1), True, tl.int1)
         new_head = k + row * k_strides[0] + kv_head * k_strides[2]
-        new_key = load_rotated(new_head, rotation, row, whole, k_norm, norm, HEAD_DIM, HALF, BLOCK_DIM)
+        new_key = load_rotated(
+            heads=new_head,
+            rotation=rotation,
+            token=row,
+            present=whole,
+            weight=k_norm,
+            norm=norm,
+            HEAD_DIM=HEAD_DIM,
+            HALF=HALF,
+            BLOCK_DIM=BLOCK_DIM,
+        )
         new_key = new_key.to(keys.dtype.element_ty)
         new_value = load_wide(v + row * v_strides[0] + kv_head * v_strides[2] + channels, in_head)
         new_value = new_value.to(values.dtype.element_ty)
-        written = origin.to(tl.int64) * HEAD_DIM + channels
+        written = new_offset * HEAD_DIM + channels
         if COMMIT:
-            tl.store(keys + written, new_key, in_head & as_mask(head_block == 0))
-            tl.store(values + written, new_value, in_head & as_mask(head_block == 0))
+            tl.store(keys + written, new_key, in_head & as_mask(writes))
+            tl.store(values + written, new_value, in_head & as_mask(writes))
         score = in_base_2(tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1), scale, cap)
         if key_bias is not None:
             score += tl.load(key_bias + bias_rows + tl.minimum(length, positions - 1)) * LOG2_E
@@ -111,11 +148,11 @@ def attention_decode(
         total = total * shrink + new_share
         mixed = mixed * shrink[:, None] + new_share[:, None] * new_value.to(tl.float32)
 
-    places = (ring_index * GROUP + members) * splits + split
+    results = (row_and_head * GROUP + members) * splits + split
     mixed *= tl.where(total == 0, 0.0, 1.0 / total)[:, None]
-    tl.store(out + places[:, None] * HEAD_DIM + channels, mixed, present & in_head)
+    tl.store(out + results[:, None] * HEAD_DIM + channels, mixed, present & in_head)
     if log_sums is not None:
-        tl.store(log_sums + places, maximum + tl.log2(total), members < GROUP)
+        tl.store(log_sums + results, maximum + tl.log2(total), members < GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"])

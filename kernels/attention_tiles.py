@@ -1,4 +1,4 @@
-"""What decode and prefill attention share: RoPE, and the running softmax over a range of a ring's keys.
+"""What decode and prefill attention share: RoPE, and the running softmax over a range of a row's keys.
 
 Keys are indexed from the call's first new token, so cached keys have negative indices.
 """
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastdecode.kernels.attention_pages import locate_tile, look_up_tile, wrapped
 from fastdecode.kernels.common import DTYPES, LOG2_E, load_wide
 
 NO_SCORE = tl.constexpr(-3.0e38)  # the maximum before any key; finite, so that differences with it are never NaN
@@ -42,16 +43,18 @@ def load_rotated(
     tile = load_wide(heads + channels, present & (channels < HEAD_DIM))
     if weight is not None:
         inverse = tl.rsqrt(tl.sum(tile * tile, 1, keep_dims=True) / HEAD_DIM + norm[0])
-        tile *= inverse * (load_wide(weight + channels, channels < HEAD_DIM) + norm[1])
+        tile *= load_wide(weight + channels, channels < HEAD_DIM) + norm[1]
     if rotation is not None:
         turned = channels < 2 * HALF
         partner = load_wide(heads + (channels + HALF) % (2 * HALF), present & turned)
         if weight is not None:
-            partner *= inverse * (load_wide(weight + (channels + HALF) % (2 * HALF), turned) + norm[1])
+            partner *= load_wide(weight + (channels + HALF) % (2 * HALF), turned) + norm[1]
         angles = rotation + token * (2 * HALF) + channels % HALF
         cos = load_wide(angles, present & turned)
         sin = load_wide(angles + HALF, present & turned)
         tile = tl.where(turned, tile * cos + tl.where(channels < HALF, -partner, partner) * sin, tile)
+    if weight is not None:  # scaling commutes with the rotation, and needs fewer registers after it
+        tile *= inverse
     return tile
 
 
@@ -72,7 +75,12 @@ def attend(
     running: tl.tuple,
     queries: tl.tensor,
     token: tl.tensor,
-    ring: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    pool_size: tl.tensor,
+    origin: tl.tensor,
+    capacity: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     window: tl.tensor,
@@ -80,23 +88,36 @@ def attend(
     cap: tl.tensor,
     key_bias: tl.tensor,
     bias_table: tl.tuple,
+    KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
     """Fold the keys from `begin` to `end` into each query's running (maximum, sum of weights, weighted values).
 
-    ring: one head's keys and values, the slot of key 0, and the capacity. No slot outside the range is read.
+    keys, values: the cache, advanced by `head_offset`. table: the row's entries. origin: the place of key 0.
+        No key outside the range is read, and no entry that holds none of it.
     token: (rows, 1), each query's own index, or None if every query sees the whole range.
     bias_table: where each query's row of `key_bias` starts, the position of key 0, and the length of a row.
     """
     maximum, total, mixed = running
-    keys, values, origin, capacity = ring
     channels = tl.arange(0, queries.shape[1])[None, :]
-    for start in range(begin, end, BLOCK_KEYS):
+    first = begin
+    if PAGE_SIZE is not None:  # tiles are aligned with pages
+        first -= tl.where(begin < end, (origin + begin) & (min(PAGE_SIZE, BLOCK_KEYS) - 1), 0)
+        entries = look_up_tile(table, origin + first, origin + end, capacity, PAGE_SIZE, BLOCK_KEYS)
+    for start in range(first, end, BLOCK_KEYS):
         index = start + tl.arange(0, BLOCK_KEYS)
-        slot = tl.where(origin + index < 0, origin + index + capacity, origin + index)
-        offsets = slot.to(tl.int64)[:, None] * HEAD_DIM + channels
-        filled = (index[:, None] < end) & (channels < HEAD_DIM)
+        in_range = index < end
+        if PAGE_SIZE is None:
+            key_offsets = wrapped(origin + index, capacity).to(tl.int64)
+        else:
+            in_range &= index >= begin
+            key_offsets = locate_tile(entries, pool_size, origin + start, KV_HEADS, PAGE_SIZE, BLOCK_KEYS)
+            # Looked up a tile ahead. Otherwise the compiler spends stages of its pipeline on the table, not on keys.
+            entries = look_up_tile(table, origin + start + BLOCK_KEYS, origin + end, capacity, PAGE_SIZE, BLOCK_KEYS)
+        offsets = key_offsets[:, None] * HEAD_DIM + channels
+        filled = in_range[:, None] & (channels < HEAD_DIM)
         key_tile = tl.load(keys + offsets, filled, 0.0).to(queries.dtype)
         value_tile = tl.load(values + offsets, filled, 0.0).to(queries.dtype)
         scores = in_base_2(tl.dot(queries, tl.trans(key_tile), input_precision="ieee"), scale, cap)
@@ -104,9 +125,10 @@ def attend(
             bias_rows, length, positions = bias_table
             position = tl.minimum(length.to(tl.int64) + index[None, :], positions - 1)
             scores += tl.load(key_bias + bias_rows + position) * LOG2_E
-        visible = index[None, :] < end
-        if token is not None:
-            visible = visible & (index[None, :] <= token) & (index[None, :] > token - window)
+        if token is None:
+            visible = in_range[None, :]
+        else:  # keys before `begin` are outside every window
+            visible = (index[None, :] < end) & (index[None, :] <= token) & (index[None, :] > token - window)
         scores = tl.where(visible, scores, float("-inf"))
         new_maximum = tl.maximum(maximum, tl.max(scores, 1))
         shares = tl.exp2(scores - new_maximum[:, None])

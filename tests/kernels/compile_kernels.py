@@ -114,14 +114,14 @@ def paged_attention(tokens, page_size, columns, pool_size=64, head_dim=128):
         rows, pages = torch.empty(2, dtype=torch.int32), torch.empty(2, columns, dtype=torch.int32)
         rotation = torch.empty(2, tokens, 2, head_dim // 2)
     arguments = dict(q=q, k=new, v=new, keys=cache, values=cache, lengths=rows, counts=rows, rotation=rotation)
-    attention(**arguments, pages=pages, scale=0.1)
+    attention(**arguments, pages=pages, scale=0.1, q_norm=q[0, 0, 0, 0], k_norm=q[0, 0, 0, 0])
 
 
 def every_page_table():
     """One page a row, several pages a tile and several tiles a page, and then the same with other sizes of table."""
     findings = {}
     for name, spare in {"pages": 0, "other_pages": 3}.items():
-        with compiling("sm_90") as found:
+        with compiling("sm_120") as found:  # where prefill is shortest of registers
             for tokens in (1, 300):
                 for page_size, columns in [(4096 + spare, 1), (16, 256 + spare), (256, 16 + spare)]:
                     paged_attention(tokens, page_size, columns, pool_size=64 + spare)

@@ -10,7 +10,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from fastdecode.kernels import tuning, tuning_cache
-from tests.ops import test_attention, test_linear, test_ssm
+from tests.ops import test_attention, test_attention_pages, test_linear, test_ssm
 from tests.ops.backends import BFLOAT16, Backend
 
 CPU = torch.device("cpu")
@@ -223,6 +223,10 @@ def call_and_check(op, backend):
     if op == "attention":
         arguments = test_attention.make(backend, BFLOAT16, **test_attention.CASES["split"])
         return lambda: test_attention.check(backend, arguments, BFLOAT16)
+    if op == "attention-pages":
+        case = test_attention_pages.make_case(backend, BFLOAT16, 16, tokens=1, lengths=[150], capacity=256)
+        arguments = test_attention_pages.in_pages(*case)
+        return lambda: test_attention.check(backend, arguments, BFLOAT16)
     if op == "ssm":
         arguments = test_ssm.make(backend, BFLOAT16, 1, 20, 128, heads=1, counts=[1, 0])
         return lambda: test_ssm.check(backend, arguments)
@@ -231,7 +235,7 @@ def call_and_check(op, backend):
     return lambda: test_linear.check(backend, arguments, BFLOAT16)
 
 
-OPS = ["linear", "linear-batch", "attention", "ssm"]
+OPS = ["linear", "linear-batch", "attention", "attention-pages", "ssm"]
 
 
 @pytest.mark.parametrize("op", OPS)
