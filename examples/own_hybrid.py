@@ -39,7 +39,7 @@ class HybridConfig(PretrainedConfig):
 
 
 class Hybrid(PreTrainedModel, GenerationMixin):
-    """It knows nothing of caches."""
+    """Its `forward` takes no cache."""
 
     config_class = HybridConfig
 
@@ -53,23 +53,20 @@ class Hybrid(PreTrainedModel, GenerationMixin):
         self.norms = nn.ModuleList(nn.RMSNorm(WIDTH, eps=1e-5) for _ in range(5))
 
     def forward(self, input_ids: torch.Tensor, **kwargs: object) -> CausalLMOutput:
-        places = torch.arange(input_ids.shape[1], device=input_ids.device)
-        age = places[:, None] - places
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        age = positions[:, None] - positions
+        mask = (age >= 0) & (age < WINDOW)
         x = self.embedding(input_ids)
         x = x + self.mamba(self.norms[0](x))
-        x = (
-            x
-            + self.attention(self.norms[1](x), self.rotary(x, places[None]), ((age >= 0) & (age < WINDOW))[None, None])[
-                0
-            ]
-        )
+        attended, _ = self.attention(self.norms[1](x), self.rotary(x, positions[None]), mask[None, None])
+        x = x + attended
         x = x + self.mlp(self.norms[2](x))
         x = x + self.gru(self.norms[3](x))
         return CausalLMOutput(logits=self.head(self.norms[4](x)))
 
 
 def describe(model: Hybrid) -> object:
-    """All that fastdecode needs."""
+    """The model as a list of layers, each of which is a list of blocks."""
     norms, mlp = model.norms, model.mlp
     layers = [
         [extend.mamba2(norms[0], model.mamba)],

@@ -21,8 +21,8 @@ for step in range(20):
     rewards = (answers % 4 == 0).float().mean(1)  # the task: say multiples of four
 
     logits = model(texts[:, :-1], use_cache=False).logits[:, -answers.shape[1] :]  # stock forward and backward
-    log_chances = logits.log_softmax(-1).gather(2, answers[:, :, None]).sum((1, 2))
+    log_probabilities = logits.log_softmax(-1).gather(2, answers[:, :, None]).sum((1, 2))
     optimiser.zero_grad()
-    (-(rewards - rewards.mean()) * log_chances).mean().backward()
+    (-(rewards - rewards.mean()) * log_probabilities).mean().backward()
     optimiser.step()
     print(f"step {step:2}: reward {rewards.mean():.2f}")

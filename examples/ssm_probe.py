@@ -1,4 +1,4 @@
-"""Which Mamba2 layer remembers the prompt? Erase each one's state in a fork of the cache, and see what changes.
+"""Which Mamba2 layer remembers the prompt? Erase each one's state in a copy of the cache, and see what changes.
 
 python examples/ssm_probe.py [MODEL]    # without MODEL, a small NemotronH with random weights
 """
