@@ -1,4 +1,4 @@
-// fastdecode/ops/advance.py.
+// The op in fastdecode/ops/advance.py.
 #include "team.h"
 
 namespace fastdecode {

@@ -1,4 +1,4 @@
-// fastdecode/measure/bandwidth.py: reads a buffer and does next to nothing else, to find the ceiling for decoding.
+// For fastdecode/measure/bandwidth.py: sums a buffer to measure the read bandwidth, which limits decoding.
 #include "simd.h"
 #include "team.h"
 

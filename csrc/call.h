@@ -32,7 +32,7 @@ struct Tensor {
   }
 };
 
-// Calls lie one after another, each only as long as its tensors need.
+// Calls are stored back to back. The size of each depends on its number of tensors.
 struct Call {
   Index op, count;
   double scalars[13];

@@ -1,4 +1,4 @@
-// fastdecode/ops/conv.py. A task is a block of channels of one row, through all of its tokens.
+// The op in fastdecode/ops/conv.py. A task is a block of channels of one row, through all of its tokens.
 #include "functions.h"
 #include "slots.h"
 #include "team.h"
@@ -11,7 +11,7 @@ constexpr Index kBlockVecs = 512 / kLanes;
 // to[tap] = that tap of kLanes channels.
 void load_taps(const Tensor& weight, Index channel, Index count, Vec* to) {
   const Index taps = weight.size[1];
-  if (taps == 4 && count >= kLanes) {  // Mamba's width, by shuffles in place of gathers
+  if (taps == 4 && count >= kLanes) {  // Mamba's 4 taps can be loaded with shuffles instead of gathers
     Vec raw[4];
     UNROLL for (int i = 0; i < 4; ++i)
       raw[i] = load(weight, channel * 4 + i * kLanes, kLanes);

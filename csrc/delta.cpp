@@ -1,4 +1,5 @@
-// fastdecode/ops/delta.py. A task is one head of one row, through all of its tokens, so its state stays in the cache.
+// The op in fastdecode/ops/delta.py.
+// A task is one head of one row, through all of its tokens, so its state stays in the CPU's cache.
 #include "functions.h"
 #include "slots.h"
 #include "team.h"
@@ -13,7 +14,7 @@ struct Token {
   float decay, rate, overlap;  // the last is query·key
 };
 
-// Scales `from` to the length `length`.
+// Scales `from` so that its L2 norm is `length`.
 void normalise(const float* from, Index size, float length, float* to) {
   Vec squares{};
   for (Index i = 0; i < size; i += kLanes) squares += load(from + i, size - i) * load(from + i, size - i);
@@ -71,7 +72,7 @@ void delta(const Call& call, Team& team) {
           body(stored + r * columns + i, working + r * stride + i, columns - i);
       }
     };
-    // The passes go down the columns, which no hardware prefetcher follows.
+    // The state is read by columns, a pattern that hardware prefetchers don't follow.
     for (Index bytes = 0; in_place && bytes < rows * columns * 4; bytes += 64) prefetch<2>(stored, bytes);
     if (!in_place) each_vec([](float* from, float* to, Index left) { store(to, load(from, left)); });
 

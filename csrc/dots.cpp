@@ -3,8 +3,9 @@
 namespace fastdecode {
 namespace {
 
-// Rows are read a few at a time, an equal share of the matrix apart. Each is then part of one long stream, which the
-// hardware prefetches far better than it does adjacent rows. With 16 registers, four vectors leave room for three rows.
+// The matrix is cut into a few equal ranges of rows, called streams, and one row of each is read at a time. Hardware
+// prefetches such long sequential reads far better than it does several adjacent rows. With 16 registers, the sums of
+// four input vectors leave room for only three streams.
 constexpr int kStreams = 4, kStreamsOfMany = kRegisters > 16 ? 4 : 3;
 constexpr int kVectorsAtOnce = 4;
 constexpr Index kStep = 2 * kLanes;
@@ -20,8 +21,8 @@ INLINE void accumulate(const T* const (&rows)[Streams], Index column, const floa
       const T* from = rows[s] + column;
       if constexpr (Pairs) {
         weights[s] = read<Vec>(from);
-      } else if constexpr (std::is_same_v<T,
-                                          BFloat16>) {  // its even and its odd elements each widen in one instruction
+      } else if constexpr (std::is_same_v<T, BFloat16>) {
+        // The even elements convert to fp32 in one instruction, and so do the odd ones.
         weights[s] = half ? high_of_pairs(read<Vec>(from)) : low_of_pairs(read<Vec>(from));
       } else {
         weights[s] = load(from + half * kLanes);
@@ -40,7 +41,7 @@ INLINE void accumulate(const T* const (&rows)[Streams], Index column, const floa
         keep_order(total);
       }
     }
-    if (kCrowded) asm volatile("" ::: "memory");  // load the weights again, and hold no register for them
+    if (kCrowded) asm volatile("" ::: "memory");  // too few registers: make the compiler reload the weights
   }
 }
 
@@ -86,7 +87,7 @@ void multiply_as(const T* matrix, Index count, Index width, const float* x, Inde
       rows[s] = matrix + index[s] * width;
     }
     for (Index first = 0; first < vectors; first += MostVectors) {
-      // Later passes find their rows in the cache, and fetch the next ones meanwhile.
+      // After the first group of vectors these rows are in the cache, so later groups prefetch the next rows.
       const Index ahead = kPrefetchBytes + (first ? width * Index(sizeof(T)) : 0);
       with_constant<MostVectors>(vectors - first, [&](auto n) __attribute__((always_inline)) {
         constexpr int kVectors = decltype(n)::value;

@@ -1,4 +1,4 @@
-// A matrix times a few vectors, where the time is that of reading the matrix: decode's projections and its scores.
+// A matrix times a few vectors, which is bound by memory bandwidth: the projections and attention scores of decode.
 #pragma once
 
 #include "simd.h"
@@ -7,7 +7,7 @@ namespace fastdecode {
 
 class Dots {
  public:
-  // With `may_round`, the vectors are rounded to bf16 where that lets the CPU multiply pairs.
+  // With `may_round`, the vectors are rounded to bf16 if the CPU has a bf16 dot-product instruction.
   Dots(Dtype dtype, Index width, Index vectors, bool may_round)
       : dtype_(dtype), width_(width), vectors_(vectors), pairs_(kHasPairs && dtype == Dtype::bf16 && may_round) {}
 

@@ -1,4 +1,4 @@
-// fastdecode/ops/embed.py. A task is a few tokens.
+// The op in fastdecode/ops/embed.py. A task is a few tokens.
 #include "team.h"
 #include "weight.h"
 

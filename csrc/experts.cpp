@@ -1,10 +1,11 @@
-// fastdecode/ops/experts.py. A task is a range of one chosen expert's outputs, for all the tokens that chose it.
+// The op in fastdecode/ops/experts.py.
+// A task is a range of one chosen expert's outputs, for all the tokens that chose it.
 #include "projection.h"
 
 namespace fastdecode {
 namespace {
 
-// The pairs of a token and a choice, sorted by expert. A slot is an expert that some token chose.
+// The (token, chosen expert) pairs, sorted by expert. `chosen` lists the experts in use, padded with -1 to `slots`.
 struct Assignment {
   Assignment(Index pairs, Index experts, Team& team)
       : slots(least(pairs, experts)),
@@ -28,7 +29,7 @@ struct Assignment {
   int32_t *const places, *const ends, *const chosen;
 };
 
-// Runs `whole`, whose first weight is the stack of all experts, with each pair meeting its own expert.
+// Runs `whole`, whose first weight is the stack of all experts, on each pair with that pair's expert.
 void project(const Projection& whole, const Assignment& assignment, Team& team) {
   const Index splits = assignment.slots >= 8 * team.threads() ? 1 : team.threads();
   const Index share = ceil_div(whole.outputs, splits), expert_rows = whole.outputs * (whole.gated ? 2 : 1);

@@ -25,7 +25,7 @@ INLINE Vec exp(Vec x) {
 INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
 
-// cap·tanh(x / cap). Near zero, where 1 - e^-2u would cancel, it is the series.
+// cap·tanh(x / cap). Near zero, where 1 - e^-2u would cancel, it uses the Taylor series.
 INLINE Vec soft_cap(Vec x, float cap) {
   const Vec u = x * (1.0f / cap), square = u * u, small = exp(u < 0.0f ? 2.0f * u : -2.0f * u);
   const Vec far = (u < 0.0f ? small - 1.0f : 1.0f - small) / (1.0f + small) * cap;

@@ -77,7 +77,7 @@ EXPORT int fastdecode_supports(const char* variant) {
   return is("portable");
 }
 
-// Returns 1, having run nothing, if scratch memory can't be had. `seconds`, if given, receives each call's time.
+// Returns 1, having run nothing, if scratch allocation fails. `seconds`, if given, receives each call's time.
 EXPORT int fastdecode_run(const Call* calls, Index count, Index threads, double* seconds) {
   Index shared = 128, local = 0;
   const Call* sized = calls;

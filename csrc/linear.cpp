@@ -1,4 +1,4 @@
-// fastdecode/ops/linear.py.
+// The op in fastdecode/ops/linear.py.
 #include "projection.h"
 
 namespace fastdecode {

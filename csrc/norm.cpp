@@ -1,4 +1,4 @@
-// fastdecode/ops/norm.py. A task is a few rows.
+// The op in fastdecode/ops/norm.py. A task is a few rows.
 #include "norm.h"
 
 #include "functions.h"
@@ -14,7 +14,7 @@ void Norm::apply(const float* from, float* to, Index width) const {
     const float mean = center ? sum(total) / size : 0.0f;
     for (Index i = 0; i < size; i += kLanes) {
       const Vec deviation = lane_numbers() < int32_t(size - i) ? load(from + i, size - i) - mean : Vec{};
-      squares[0] = std::exchange(squares[1], squares[0] + deviation * deviation);  // two sums, taking turns
+      squares[0] = std::exchange(squares[1], squares[0] + deviation * deviation);  // alternate between two sums
     }
     const float scale = 1.0f / std::sqrt(sum(squares[0] + squares[1]) / size + eps);
     with_type(weight.dtype, [&](auto type) {

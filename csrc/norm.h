@@ -17,13 +17,13 @@ struct Norm {
         factor(float(scalars[3])),
         offset(float(scalars[4])) {}
 
-  const Tensor &weight, &bias;  // a weight as long as one group serves them all
+  const Tensor &weight, &bias;  // a weight with the size of one group is shared by all groups
   float eps;
   Index groups;
   bool center;
-  float factor, offset;  // the weight stands for weight·factor + offset
+  float factor, offset;  // the scale applied is weight·factor + offset
 
-  // `to` may be `from`.
+  // `to` may equal `from`.
   void apply(const float* from, float* to, Index width) const;
 };
 

@@ -48,7 +48,7 @@ auto zero_sum() {
     return Vec{};
 }
 
-// Each stage is done for all four rows before the next, since a small scheduler can't see past one row's long chain.
+// The rows' instructions are interleaved: one row's dependency chain can fill a CPU's out-of-order window.
 template <Packing P, bool Coarse, int Vectors, bool Whole>
 INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x, Index stride, const Table& table,
                        Vec (&totals)[Vectors * kStreams]) {
@@ -126,7 +126,7 @@ INLINE void read_pairs(const Weight& matrix, const Float16* pairs, const Index (
         to[s * floats + 2 * group] = group < groups ? matrix.block_scale(index[s], group * group_columns(P)) : 0.0f;
     }
   } else if ((matrix.rows - index[kStreams - 1]) * 2 * groups >= floats) {
-    // What a whole vector reads past a row's end belongs to a later row, and is multiplied by zero.
+    // What a vector load reads past a row's end belongs to a later row, and is multiplied by zero.
     UNROLL for (int s = 0; s < kStreams; ++s)
       prefetch(pairs + index[s] * 2 * groups, 256);
     for (Index i = 0; i < floats; i += kLanes) {
@@ -169,7 +169,7 @@ void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stri
   }
 }
 
-// Lane i of vectors[k] becomes element i·Count + k of what they held.
+// Deinterleaves: lane i of vectors[k] gets element i·Count + k of the original vectors, taken as one array.
 template <int Count>
 INLINE void deal(Vec (&vectors)[Count]) {
   UNROLL for (int round = 1; round < Count; round *= 2) {
@@ -187,7 +187,7 @@ template <Packing P, bool Coarse>
 void arrange_as(const float* from, Index width, Index columns, Index pair_floats, float* to) {
   using Code = Codes<P>;
   const auto at = [&](Index column) { return load(from + least(column, width), width - column); };
-  // A group's offset multiplies the sum of its inputs, and its scale gets a zero.
+  // These are multiplied by each group's (scale, offset), so each group gets (0, the sum of its inputs).
   float* group_sums = to + columns;
   std::memset(group_sums, 0, pair_floats * sizeof(float));
   for (Index first = 0; first < columns; first += Code::kColumns, to += Code::kColumns) {

@@ -1,9 +1,9 @@
-// `Dots` for a packed matrix.
+// `Dots` for a quantised matrix.
 //
-// A lane holds one 32-bit word of codes. The k-th codes of all words come out with a shift and a mask, and meet a copy
-// of the vector that was put in that order beforehand. For int8 and int4 that copy is in 16-bit integers, with a scale
-// for each word's few inputs, which rounds them about a hundred times less than bf16 would. `coarse` makes it 8-bit
-// for int4, which takes two thirds of the instructions and rounds about twice as much as bf16.
+// A lane holds one 32-bit word of codes. A shift and a mask extract the k-th code of every word, and those are
+// multiplied by a copy of the input vector that `arrange` has put in the same order. For int8 and int4 that copy is in
+// 16-bit integers, with one scale for the inputs of each word, so its rounding error is about a hundredth of bf16's.
+// With `coarse`, int4 uses 8-bit integers: two thirds of the instructions, and about twice the rounding error of bf16.
 #pragma once
 
 #include "weight.h"
@@ -14,7 +14,7 @@ class PackedDots {
  public:
   PackedDots(const Weight& like, Index vectors, bool coarse);
 
-  // The floats that one arranged vector takes, and those that `multiply` needs for itself.
+  // The floats that one arranged vector takes, and the floats of scratch memory that `multiply` needs.
   Index stride() const { return columns_ + pair_floats_; }
   Index scratch_floats() const { return 4 * pair_floats_; }
 

@@ -1,4 +1,5 @@
-// fastdecode/ops/pick.py. A task is one row. Top-k and top-p are thresholds found by bisection: nothing is sorted.
+// The op in fastdecode/ops/pick.py.
+// A task is one row. Top-k and top-p are thresholds found by bisection: nothing is sorted.
 #include "functions.h"
 #include "team.h"
 
@@ -24,7 +25,7 @@ class Candidates {
     store(values_ + count_, splat(-INFINITY));
   }
 
-  // Penalises the seen tokens, and rules out the stops if `too_short`. Few are marked, so most vectors are skipped.
+  // Penalises the seen tokens, and bans the stop tokens if `too_short`. Vectors with no marked token are skipped.
   void apply(const uint8_t* marks, float penalty, bool too_short) {
     const uint8_t wanted = (penalty != 1 ? kSeen : 0) | (too_short ? kStop : 0);
     if (!wanted) return;
@@ -46,7 +47,7 @@ class Candidates {
     change(first, count_);
   }
 
-  // The first of the largest, with NaN above everything, as in torch.argmax.
+  // The first index of the maximum, with NaN above everything, as in torch.argmax.
   Index best() const {
     Vec peaks = splat(-INFINITY);
     Ints invalid{};
@@ -82,12 +83,12 @@ class Candidates {
  private:
   static bool any(Ints lanes) { return largest(Vec(lanes & 0x3f800000)) != 0; }
 
-  // Floats as integers of the same order, and back.
+  // Maps a float's bits to an integer that sorts as the float does. It is its own inverse.
   static int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
   Index id(Index i) const { return thinned_ ? ids_[i] : i; }
 
-  // The total `size` of the candidates from `floor` up.
+  // The sum of size(value) over the candidates whose value is at least `floor`.
   template <class Size>
   float measure(float floor, Size size) const {
     Vec totals[2] = {};
@@ -97,7 +98,7 @@ class Candidates {
     return sum(totals[0] + totals[1] + (i < count_ ? part(i) : Vec{}));
   }
 
-  // The highest floor in [low, high] that keeps a total `size` of `wanted`. If `exact`, any that keeps just that.
+  // The highest floor in [low, high] whose `measure` is at least `wanted`. With `exact`, an exact hit ends the search.
   template <class Size>
   float threshold(float low, float high, float wanted, bool exact, Size size) const {
     const auto to_float = [](Index key) {

@@ -1,4 +1,4 @@
-// fastdecode/ops/pointwise.py. A task is a few tokens.
+// The ops in fastdecode/ops/pointwise.py. A task is a few tokens.
 #include "functions.h"
 #include "team.h"
 

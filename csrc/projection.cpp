@@ -7,7 +7,7 @@
 namespace fastdecode {
 namespace {
 
-constexpr Index kTaskBytes = 3 << 16;  // shorter streams lose time starting up, longer ones balance badly
+constexpr Index kTaskBytes = 3 << 16;  // smaller tasks lose time starting up, and larger ones balance badly
 constexpr Index kTokensAtOnce = 512;   // bounds the packed activations
 constexpr Index kBlockRows = 48;       // a multiple of kTileRows and of kLanes
 constexpr Index kBlockDepth = 512;     // words; a block of weights and a slice of a panel share the L2 cache
@@ -16,7 +16,7 @@ class Runner {
  public:
   explicit Runner(const Projection& op) : op_(op), like_(op.weights[0]), width_(like_.width) {}
 
-  // Few tokens. Each thread normalises them for itself, which is quicker than waiting for another to.
+  // Few tokens. Each thread normalises its own copy of them, which is quicker than waiting for a shared one.
   template <class Multiplier>
   void stream(const Multiplier& dots, Team& team) const {
     const Index tokens = op_.tokens, outputs = op_.outputs, most_rows = ceil_div(kTaskBytes, like_.row_bytes);
@@ -145,7 +145,7 @@ class Runner {
     }
   }
 
-  // The sums have tokens across their lanes, and the result has outputs.
+  // Transposes the sums, which have a token in each lane, to vectors with an output in each lane.
   void finish_block(const Part& part, const Packed& tokens, const Line* sums, const Line* ups) const {
     for (Index vec = 0; vec * kLanes < tokens.count; ++vec) {
       for (Index i = 0; i < part.rows; i += kLanes) {

@@ -1,4 +1,4 @@
-// Up to four projections of the same tokens, with what comes before and after them: the linear op, and one expert.
+// Up to four projections of the same tokens, fused with norm, bias, activation and residual. For linear and experts.
 #pragma once
 
 #include "functions.h"
@@ -9,7 +9,7 @@
 namespace fastdecode {
 
 constexpr Index kMostWeights = 4;
-constexpr Index kFewTokens = 12;  // up to here, the time is that of reading the weights
+constexpr Index kFewTokens = 12;  // up to this many, reading the weights takes longer than the arithmetic
 
 struct Projection {
   const float* x;
@@ -20,8 +20,10 @@ struct Projection {
   bool gated = false;
 
   // The rest is optional.
-  bool batched = false;  // several rows of text. One row and its draft are never rounded, so they agree with its steps
-  bool coarse = false;   // see `PackedDots`
+  // Whether the tokens come from several rows, which allows rounding a few tokens' inputs to bf16. A single row's are
+  // not rounded, so that verifying its draft gives the same logits as its plain steps.
+  bool batched = false;
+  bool coarse = false;  // see `PackedDots`
   const Norm* norm = nullptr;
   const Tensor* biases[kMostWeights] = {};  // (1 or tokens, rows)
   float scales[kMostWeights] = {1, 1, 1, 1};
@@ -31,8 +33,8 @@ struct Projection {
   const int32_t* places = nullptr;
   Index copies = 1;
 
-  // A task is a range of outputs for all tokens, so each weight is read from memory once. More tokens or outputs never
-  // take less scratch memory, on either side of kFewTokens.
+  // A task is a range of outputs for all tokens, so each weight is read from memory once. The scratch memory needed
+  // never shrinks as tokens or outputs grow, except across kFewTokens. experts.cpp relies on that to size its own.
   void run(Team& team) const;
 };
 

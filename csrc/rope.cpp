@@ -1,4 +1,4 @@
-// fastdecode/ops/rope.py. A task is a few tokens.
+// The op in fastdecode/ops/rope.py. A task is a few tokens.
 #include <cmath>
 
 #include "simd.h"

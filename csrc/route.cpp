@@ -1,4 +1,4 @@
-// fastdecode/ops/route.py. A task is a few tokens.
+// The op in fastdecode/ops/route.py. A task is a few tokens.
 #include "functions.h"
 #include "team.h"
 
@@ -7,7 +7,7 @@ namespace {
 
 constexpr float kLowest = -3e38f;  // above -inf, which marks what has been taken
 
-// The first of the largest, which is then marked.
+// Returns the first index of the maximum, and marks it as taken.
 Index take_best(float* ranks, Index count) {
   Index best = 0;
   for (Index i = 1; i < count; ++i) best = ranks[i] > ranks[best] ? i : best;
@@ -15,7 +15,7 @@ Index take_best(float* ranks, Index count) {
   return best;
 }
 
-// Rules out the experts of all but the `kept` groups whose two best rank highest.
+// Scores each group by its two best experts, and rules out the experts outside the `kept` best groups.
 void keep_groups(float* ranks, Index size, Index groups, Index kept, float* totals) {
   for (Index group = 0; group < groups; ++group) {
     float first = -INFINITY, second = -INFINITY;

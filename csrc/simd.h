@@ -182,7 +182,7 @@ class Table {
   float values_[16] = {};
 };
 
-// Has `value` computed by here. Left alone, the compiler reorders a long unrolled loop until its registers run out.
+// Forces `value` to be computed by this point. Otherwise the compiler reorders long unrolled loops, and spills.
 template <class Vector>
 INLINE void keep_order(Vector& value) {
 #if defined(__x86_64__)
@@ -349,7 +349,7 @@ INLINE void transpose(Vec (&square)[kLanes]) {
   }
 }
 
-// A "pair" is two bf16 numbers in one lane. Where the CPU multiplies pairs, it does so at twice fp32's rate.
+// A "pair" is two bf16 numbers in one lane. A CPU with a bf16 dot product multiplies them at twice fp32's rate.
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairs = true;
 INLINE Vec add_pair_products(Vec total, Vec a, Vec b) { return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b)); }

@@ -1,4 +1,5 @@
-// fastdecode/ops/ssm.py. A task is one head of one row, through all of its tokens, so its state stays in the cache.
+// The op in fastdecode/ops/ssm.py.
+// A task is one head of one row, through all of its tokens, so its state stays in the CPU's cache.
 #include "functions.h"
 #include "slots.h"
 #include "team.h"
@@ -69,7 +70,7 @@ class Head {
   }
 
  private:
-  // Calls body(p, n, elements that exist from there on) over `rows` padded rows.
+  // Calls body(p, n, count) for each vector of `rows` rows. Row p has `count` elements left, or 0 if it is padding.
   template <class Body>
   void each_vec(Index rows, Body&& body) const {
     for (Index p = 0; p < rows; ++p) {

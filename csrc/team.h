@@ -1,9 +1,9 @@
 // How threads share the work of an op.
 //
-// Every thread walks through every op, and an op is a few phases of independent tasks. Threads claim tasks from one
-// counter and wait for tasks, never for threads: one that the system has descheduled holds nobody up unless it holds
-// a task. A late thread may therefore pass through an op long after it has ended, so outside its tasks an op reads
-// nothing but its Call.
+// Every thread runs through every op, and an op is a few phases of independent tasks. Threads claim tasks from one
+// counter. A phase ends when its tasks are done, with no barrier across threads, so a descheduled thread delays the
+// others only while it holds a task. A late thread may therefore pass through an op long after that op has ended, so
+// outside its tasks an op must read nothing but its Call.
 #pragma once
 
 #include <atomic>

@@ -1,4 +1,4 @@
-// A weight matrix as it lies in memory: plain, or packed. The files in fastdecode/quantization/ describe its tensors.
+// A weight matrix as stored in memory: plain, or quantised. The files in fastdecode/quantization/ describe its tensors.
 #pragma once
 
 #include "simd.h"
@@ -19,7 +19,7 @@ constexpr int tensors_of(Packing packing) {
   return packing == Packing::plain ? 1 : is_affine(packing) ? 2 : packing == Packing::table4 ? 3 : 6;
 }
 
-// Calls `body` with `packing`, which isn't plain, as a compile-time constant. Nested scales change no code.
+// Calls `body` with `packing`, which isn't plain, as a compile-time constant. nested4 is passed as table4.
 template <class Body>
 INLINE void with_packing(Packing packing, Body&& body) {
   if (packing == Packing::int8) return body(std::integral_constant<Packing, Packing::int8>{});

@@ -1,6 +1,6 @@
 """Describe a model of your own, so that `fastdecode.patch` serves it. See docs/extending.md.
 
-Each function but `register` takes modules of a loaded model and returns a description, whose fields are private.
+Each function except `register` takes modules of a loaded model and returns a description, whose fields are private.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

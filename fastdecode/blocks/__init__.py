@@ -1,1 +1,1 @@
-"""The maths of each kind of layer, once, for every family and device. Private."""
+"""The maths of each kind of layer, shared by every family and device. Private."""

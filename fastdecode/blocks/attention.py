@@ -23,7 +23,7 @@ class Attention(Mixer):
     head_dim: int
     scale: float
     window: int | None = None
-    interleaved: bool = False  # instead, each KV head's queries, key and value lie together
+    interleaved: bool = False  # if true, they are grouped by KV head instead: its queries, key and value
     gated: bool = False  # each query is followed by the logits of a gate on its result
     rotation: int | None = 0  # which of the decoder's rotations it uses, if there are any
     cap: float = 0.0
@@ -49,7 +49,7 @@ class Attention(Mixer):
         return q.view(*rows, self.kv_heads, group, -1), k, v
 
     def _pages(self, context: Pass) -> Tensor | None:
-        """A layer with a window keeps one ring for each slot, so a row's slot is its only page."""
+        """A layer with a window keeps one ring buffer for each slot, so a row's slot is its only page."""
         if not self.window:
             return context.pages
         return None if context.slots is None else context.slots[:, None]

@@ -1,4 +1,4 @@
-"""What every block is given, and what it offers."""
+"""The base classes of blocks, and `Pass`, the context in which they run."""
 
 from dataclasses import dataclass
 
@@ -16,21 +16,21 @@ class Pass:
 
     backend: str
     dtype: torch.dtype  # of the activations inside a block. The residual stream between blocks is always fp32.
-    model_dtype: torch.dtype  # what stock code would hand a module
+    model_dtype: torch.dtype  # of the inputs that stock code would pass to a module
     lengths: Tensor | None = None  # (batch,) tokens that came before
     counts: Tensor | None = None  # (batch,) real tokens, which come first in their row
     rotations: tuple[Tensor, ...] = ()
     key_bias: Tensor | None = None
     embedded: Tensor | None = None  # the first layer's input
-    # With a list here the pass verifies drafts: it changes no state, and each mixer adds what it would need to commit.
+    # If this is a list, the pass verifies drafts: it changes no state, and each mixer appends its inputs for `commit`.
     pending: list[Tensor] | None = None
-    slots: Tensor | None = None  # (batch,) where each row's recurrent state and rings are. -1 skips a row.
+    slots: Tensor | None = None  # (batch,) indices into recurrent state and windowed caches. -1 skips a row.
     pages: Tensor | None = None  # (batch, any) the page table of the layers without a window
     frequencies: Tensor | None = None  # (batch, half) RoPE's, from which the decoder computes `rotations`
 
     @property
     def coarse(self) -> bool:
-        """A model in half precision has accepted activations of about 8 bits."""
+        """Whether kernels may round activations to about 8 bits, as a half-precision model does anyway."""
         return self.model_dtype != torch.float32
 
     @property
@@ -44,7 +44,10 @@ class Block:
         return ()
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
-        """Return residual + f(x), both (batch, T, width), and update `state` in place. Only ops and views may run."""
+        """Return residual + f(x), both (batch, T, width), and update `state` in place.
+
+        It may only call ops and take views, since a tape records nothing else.
+        """
         raise NotImplementedError
 
 

@@ -42,10 +42,10 @@ class Decoder:
     dtype: torch.dtype
     device: torch.device
     positions: Rotary | Alibi | None = None
-    other_positions: tuple[Rotary, ...] = ()  # for the layers that name them; their frequencies are fixed
+    other_positions: tuple[Rotary, ...] = ()  # further RoPEs, with fixed frequencies; see `Attention.rotation`
     input_scale: float = 1.0  # unlike the embedding's own scale, it applies to `inputs_embeds` too
     logit_cap: float = 0.0
-    unused: tuple[torch.nn.Module, ...] = field(default=(), compare=False)  # stock code never calls these either
+    unused: tuple[torch.nn.Module, ...] = field(default=(), compare=False)  # modules that stock code never calls
 
     def layout(self) -> Layout:
         return Layout(
@@ -58,13 +58,13 @@ class Decoder:
         )
 
     def stretches(self, tokens: int) -> bool:
-        """Whether a text of this length is past the limit from which its RoPE's frequencies depend on the length."""
+        """Whether a text this long is past the original length, where dynamic RoPE and LongRoPE change frequencies."""
         limit = self.positions.limit if isinstance(self.positions, Rotary) else None
         return limit is not None and tokens > limit
 
     @property
     def positions_switch(self) -> bool:
-        """Whether the frequencies change just once, at that limit, so that reading the text again keeps it exact."""
+        """Whether the frequencies change only once, as in LongRoPE, so that one new prefill keeps the state exact."""
         return isinstance(self.positions, Rotary) and self.positions.switches_once
 
     def frequencies(self, lengths: Sequence[int]) -> Tensor:
@@ -80,7 +80,7 @@ class Decoder:
         return self.positions.table(capacity, self.device).float().contiguous()
 
     def on(self, backend: str) -> Pass:
-        """A CPU computes in fp32 at no cost. Triton's interpreter keeps the model's dtype, as a GPU would."""
+        """A pass on this backend. Activations are fp32 on a CPU, except in Triton's interpreter."""
         wide = self.device.type == "cpu" and backend != "triton"
         return Pass(backend, torch.float32 if wide else self.dtype, self.dtype)
 
@@ -145,7 +145,7 @@ class Decoder:
         return [part for part in self.parts() if isinstance(part, torch.nn.Module)]
 
     def signature(self, addresses: bool) -> tuple[object, ...]:
-        """Equal for two decoders that compile to the same code; with `addresses`, that also read the same memory."""
+        """Equal for decoders that compile to the same code and, with `addresses`, also read the same memory."""
 
         def describe(part: object) -> object:
             if isinstance(part, Tensor):

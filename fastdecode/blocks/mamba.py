@@ -1,4 +1,4 @@
-"""The first Mamba's mixer. Its recurrence is the ssm op's general case, with a Δ and an A for every channel."""
+"""The Mamba-1 mixer. Its recurrence is the ssm op's general case, with a Δ and an A for every channel."""
 
 import math
 from dataclasses import dataclass

@@ -44,7 +44,7 @@ class Router:
 class Moe(Block):
     norm: Norm
     router: Router
-    up: Plain  # all experts' matrices, one below another
+    up: Plain  # all experts' matrices, stacked along their rows
     down: Plain
     activation: str
     gated: bool

@@ -1,4 +1,4 @@
-"""Projections, with the norm before them and what follows them."""
+"""Projections, fused with the norm before them and the activation, gating and residual after them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ class Plain:
 
 @dataclass(frozen=True)
 class Foreign:
-    """A module that has to be called, such as a hooked layer. Its `.weight` is not what it computes."""
+    """A module that has to be called, such as a hooked layer. Its result can't be derived from its `.weight`."""
 
     module: torch.nn.Module
     outputs: int

@@ -1,4 +1,4 @@
-"""Measure a model's speed and memory on this machine, beside stock transformers."""
+"""Measure a model's speed and memory on this machine, compared with stock transformers."""
 
 import argparse
 import importlib.util
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    """Fail now, and not after minutes of measuring."""
+    """Check the output options first, so that a bad one fails before minutes of measuring."""
     for path in (options.json, options.plot):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise OSError(f"can't write {path}: it is a folder, or its folder doesn't exist")

@@ -47,7 +47,7 @@ def _cast(parameters: list[Any], dtypes: list[torch.dtype], *_: Any) -> None:
 
 
 def _in_float32(model: Any, text: Tensor, steps: int) -> Tensor:
-    """Widen one layer at a time, so that a model that fills the device can still be checked."""
+    """Stock's logits in fp32. Layers are converted one at a time, so that a model that fills the device still fits."""
     parts = [model.get_output_embeddings()]
     for child in model.base_model.children():
         parts += child if isinstance(child, torch.nn.ModuleList) else [child]
@@ -89,11 +89,11 @@ def run(options: argparse.Namespace) -> int:
     error, limit, others = _error(ours, exact), FLOAT32_LIMIT, {}
     if model.dtype != torch.float32:
         stock_error = _error(_uncached_logits(model, text, steps), exact)
-        limit = max(limit, 2 * stock_error)  # the largest of a few roundings varies by this much
+        limit = max(limit, 2 * stock_error)  # a maximum over few rounding errors can vary by a factor of 2
         others["stock"] = (stock_error, f"in {str(model.dtype).removeprefix('torch.')}")
     if options.quantize:
         del model
-        gc.collect()  # the quantised model goes before the original comes, so that memory never holds both
+        gc.collect()  # free the quantised model before loading the original
         model = loading.load_unquantised(options)
         original = _in_float32(model, text, steps)
         cost = (_error(exact, original), f"from rounding the weights to {options.quantize} alone, which is no failure")

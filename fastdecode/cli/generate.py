@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     prompt = loading.encode(tokenizer, text, chat=not options.raw).to(model.device)
     given = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     sampling = {name: value for name, value in given.items() if value is not None and options.temperature != 0}
-    if model.device.type == "cuda":  # compiling is no part of the speed
+    if model.device.type == "cuda":  # keep compile time out of the measured speed
         warmup(model, max_length=prompt.shape[1] + min(options.max_new_tokens, 4096))
     if options.seed is not None:
         torch.manual_seed(options.seed)

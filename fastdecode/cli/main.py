@@ -1,4 +1,4 @@
-"""Parses the command line, and turns what can go wrong into one line."""
+"""Parses the command line, and reports errors in one line."""
 
 import argparse
 import sys

@@ -77,7 +77,7 @@ def _read_remote_nemotron(model: Any) -> Decoder:
 
 
 def read(model: Any) -> Decoder:
-    """Describe `model` as it is now. Raises `Unsupported` or `Obstacle` for whatever the description would miss."""
+    """Describe `model` as it is now. Raises `Unsupported` or `Obstacle` if that would leave anything out."""
     model_type: Any = getattr(getattr(model, "config", None), "model_type", None)
     name = type(model).__name__
     check_model_type(model_type, name)

@@ -22,7 +22,7 @@ from fastdecode.ops.checks import FLOATS
 from fastdecode.quantization.tensor import PackedTensor
 from fastdecode.quantization.weight import Weight
 
-_OF_THE_TOP = ("forward", *ATTRIBUTES)  # how the top module is called is for `check_entry` to judge
+_OF_THE_TOP = ("forward", *ATTRIBUTES)  # `check_entry` checks how the top-level module is called
 _OF_A_RECURRENCE = (*FORWARD, "step")
 # For a model with a reader of the user's own: the functions that it had when `patch` checked that reader.
 _checked: weakref.WeakKeyDictionary[nn.Module, set[tuple[str, object]]] = weakref.WeakKeyDictionary()
@@ -37,7 +37,7 @@ def _is_backed(tensor: Tensor) -> bool:
 
 
 def audit_storage(model: Any) -> None:
-    """Each weight must lie whole in this process's memory before a reader may look at it."""
+    """Raise `Obstacle` unless every weight is whole in this process's memory. Call it before reading the model."""
     if getattr(model, "_tp_size", None):
         raise Obstacle("the model uses tensor parallelism")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -59,13 +59,13 @@ def _roots(model: Any, module: nn.Module) -> tuple[str, ...]:
 
 
 def readings(model: Any) -> list[Reading]:
-    """All the code that the model's forward reaches, in the modules that we call as well."""
+    """All the code that the model's forward reaches, including that of the modules that the step calls."""
     kinds = {(type(module), _roots(model, module)) for module in model.modules()}
     return [*(read_class(cls, roots) for cls, roots in kinds), *read_registries(model)]
 
 
 def _mark(function: Any) -> object:
-    """Stands for a function without keeping it alive, since it may refer to the model."""
+    """An identifier for a function that doesn't keep it alive, since the function may refer to the model."""
     function = getattr(function, "__func__", function)
     try:
         return weakref.ref(function), getattr(function, "__code__", None)
@@ -74,7 +74,7 @@ def _mark(function: Any) -> object:
 
 
 def _strangers(model: Any, modules: dict[str, nn.Module], home: str) -> Iterator[tuple[str, list[tuple[str, Any]]]]:
-    """Each cause for which some code isn't stock, with the functions that it is about."""
+    """Find the code that isn't stock. Yields a message for each finding, and the functions involved."""
     for reading in read_registries(model):
         if reading.strangers:
             yield f"{reading.strangers[0]} is not transformers' own", list(reading.functions)
@@ -92,7 +92,7 @@ def _strangers(model: Any, modules: dict[str, nn.Module], home: str) -> Iterator
 
 
 def _audit_own_code(model: Any, modules: dict[str, nn.Module]) -> None:
-    """`patch` compares a user's model with its reader, so whatever code it has until it is patched is trusted."""
+    """Raise `Obstacle` if a user's model has other code than when `patch` compared it with its description."""
     found = [{(name, _mark(each)) for name, each in functions} for _, functions in _strangers(model, modules, "")]
     if "_patched" not in vars(type(model)) or model not in _checked:
         _checked[model] = set().union(*found)
@@ -102,7 +102,7 @@ def _audit_own_code(model: Any, modules: dict[str, nn.Module]) -> None:
 
 
 def _audit_stock_code(model: Any, modules: dict[str, nn.Module]) -> None:
-    """A family's reader knows the classes of that family's file, torch's layers and the activations."""
+    """Raise `Obstacle` unless each module is stock, and from the family's own file, torch.nn or the activations."""
     file = defining_class(model).__module__
     remote = not within(file, "transformers")
     for cause, _ in _strangers(model, modules, file if remote else ""):
@@ -115,7 +115,7 @@ def _audit_stock_code(model: Any, modules: dict[str, nn.Module]) -> None:
 
 
 def audit(model: Any, decoder: Decoder, own: bool) -> None:
-    """With `own`, the reader is a user's."""
+    """Raise `Obstacle` if `decoder` misses anything in `model`. With `own`, a user's reader made the decoder."""
     devices = {parameter.device for parameter in model.parameters()}
     if torch.device("meta") in devices:
         raise Obstacle("some weights are offloaded, or on the meta device")

@@ -1,6 +1,6 @@
 """Follows the code that a call reaches, through `self` and through globals, and tells whether it is all stock.
 
-Stock means that a function was written in a listed library, for the very name under which it is found.
+A function counts as stock if one of the libraries below defines it, under the name by which the call finds it.
 """
 
 import dis
@@ -23,20 +23,20 @@ FORWARD = ("forward", "_apply_gate", *CALL, *ATTRIBUTES)  # the registry's funct
 _LIBRARIES = ("torch", "transformers", "kernels", "peft", "bitsandbytes")
 # These stand in for transformers' own functions where they are installed, under names of their own.
 _ACCELERATORS = ("mamba_ssm", "causal_conv1d", "fla", "mambapy", "einops")
-# Only these modules' functions do a model's arithmetic. What other library functions call in turn isn't followed.
+# Only these modules' functions do a model's arithmetic. The calls of other library functions aren't followed.
 _ARITHMETIC = tuple(
     f"transformers.{name}"
     for name in ("models", "masking_utils", "modeling_rope_utils", "integrations.sdpa_attention", "integrations.moe")
 )
 _ALIASES = {"__call__": "_wrapped_call_impl", "_apply_gate": "_default_apply_gate", "logsigmoid": "log_sigmoid"}
 _ALIASES |= {"forward": "_forward_unimplemented"}
-# Methods that don't affect a token, or that only count where they are asked for by name.
+# Methods that don't affect a token, or that are followed only when the caller passes them as roots.
 _NOT_FOLLOWED = {"loss_function", "_gradient_checkpointing_func", "get_compiled_call", "forward", "__call__"}
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What a call reaches. It holds for as long as `snapshot` is unchanged."""
+    """The functions and attributes that a call can reach. It is valid for as long as `snapshot` is unchanged."""
 
     functions: tuple[tuple[str, Any], ...]  # each under the name by which it was reached
     strangers: tuple[str, ...]  # the names of those that aren't stock
@@ -68,7 +68,7 @@ def _is_code(value: Any) -> bool:
 
 
 class _Tracer:
-    """`home` names a module whose code counts as stock too, such as the file of a model loaded with remote code."""
+    """Builds a `Reading`. `home` names one more module that counts as stock, such as a remote-code model's file."""
 
     def __init__(self, cls: type, home: str) -> None:
         self._cls, self._trusted = cls, (*_LIBRARIES, home) if home else _LIBRARIES
@@ -117,7 +117,7 @@ class _Tracer:
         return any((source, function.__qualname__) == (cls.__module__, f"{cls.__qualname__}.{name}") for cls in authors)
 
     def function(self, label: str, value: Any, user: str, name: str | None) -> None:
-        """`value`, which the module `user` knows by `name`. With None, any name will do."""
+        """Record and follow `value`, which the module `user` imports as `name`. With None, its name isn't checked."""
         stack = list(layers(value))
         function, source = stack[-1], source_of(stack[-1])
         if isinstance(function, BuiltinFunctionType):
@@ -156,7 +156,7 @@ class _Tracer:
 
 @functools.lru_cache(maxsize=256)
 def _slot(*key: object) -> list[Reading | None]:
-    """Holds the latest reading for `key`, since a model has hundreds of modules of a few classes."""
+    """A cache cell for the latest reading of `key`, since a model has hundreds of modules of a few classes."""
     return [None]
 
 

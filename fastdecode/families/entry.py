@@ -1,4 +1,4 @@
-"""Checks what lies between `generate` and the model's forward, which our token loop doesn't run."""
+"""Checks the code between `generate` and the model's forward, which our token loop replaces."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ def check_entry(model: Any, calls_forward: bool) -> None:
     """
     if has_hooks(model) and not calls_forward:
         raise Obstacle("the model has a forward hook, which the token loop would bypass")
-    # accelerate's mixed precision wraps forward in autocast, which the fast path has no use for.
+    # accelerate's mixed precision wraps forward in autocast, which the fast path doesn't need.
     if has_own_forward(model, may_autocast=not calls_forward):
         raise Obstacle("the model's forward was replaced, by a hook or a patch")
     roots = (_PREPARE,) if calls_forward else ("_sample", "_prefill", *_FEEDS_THE_CACHE, *CALL)
-    # A model's own file may say how its cache is fed, and nothing else about the loop.
+    # A model's own file may override the methods that prepare inputs, but no other part of the loop.
     reading = read_class(type(model), roots, defining_class(model).__module__)
     at_home = read_class(type(model), _FEEDS_THE_CACHE).strangers
     strangers = [
@@ -32,5 +32,5 @@ def check_entry(model: Any, calls_forward: bool) -> None:
     if strangers:
         raise Obstacle(f"the model's class overrides {strangers[0].rpartition('.')[2]} ({strangers[0]} is not stock)")
     for name, _ in own_functions(model, reading):
-        if name != _PREPARE:  # PEFT swaps this one for the length of each call, so the request judges it
+        if name != _PREPARE:  # PEFT swaps this one for the length of each call, so `served.check_preparation` checks it
             raise Obstacle(f"the model's {name} was replaced")

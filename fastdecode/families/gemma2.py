@@ -20,7 +20,7 @@ def blocks(layer: Any, kind: str, config: Any, **attending: Any) -> tuple[Block,
 
 def read(model: Any) -> Decoder:
     body, config = model.model, model.config
-    capped = config._attn_implementation != "sdpa"  # which has no cap, and a patch must not change the answers
+    capped = config._attn_implementation != "sdpa"  # stock's sdpa skips the cap, and results must match stock's
     layers = (
         blocks(layer, kind, config, cap=float(capped and (layer.self_attn.attn_logit_softcapping or 0)))
         for layer, kind in zip(body.layers[: config.num_hidden_layers], config.layer_types, strict=False)

@@ -1,4 +1,4 @@
-"""Tells what was attached to one module, and can change its result, from what the libraries leave behind."""
+"""Finds hooks and replaced methods that can change a module's result, and ignores those known to be harmless."""
 
 from functools import partial
 from types import FunctionType, MethodType
@@ -23,7 +23,7 @@ def _instructions(function: Any) -> tuple[object, ...]:
 
 
 def _harmless(hook: Any) -> bool:
-    """Gradient checkpointing needs a hook like `_require_grad`, of which each library and script has a copy."""
+    """Whether the hook only records outputs, or is a copy of `_require_grad`, as gradient checkpointing adds."""
     records_outputs = source_of(hook) == "transformers.utils.output_capturing"
     return records_outputs or (type(hook) is FunctionType and _instructions(hook) == _instructions(_require_grad))
 
@@ -40,7 +40,7 @@ def _only_moves_inputs(module: Any, forward: Any) -> bool:
 
 
 def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
-    """Whether the instance's forward is more than its class's, compiled or with its inputs moved to its device.
+    """Whether the instance replaces its class's forward. Wrappers that only compile it or move inputs don't count.
 
     With `may_autocast`, accelerate's mixed precision doesn't count either.
     """
@@ -61,7 +61,7 @@ def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
 
 
 def _is_stock_attribute(module: nn.Module, name: str, value: Any) -> bool:
-    """transformers' GELUs keep their formula in `act`. Otherwise only a method of the module itself will do."""
+    """Whether an instance attribute is the module's own method, or the GELU that transformers stores in `act`."""
     if isinstance(value, MethodType) and value.__self__ is module:
         own = getattr(type(module), getattr(value, "__name__", "") if name == "act" else name, None)
         return value.__func__ is own and (name != "act" or not read_class(type(module), (value.__name__,)).strangers)

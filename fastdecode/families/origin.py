@@ -1,4 +1,4 @@
-"""Where a function really came from. `functools.wraps` copies its name and `__module__`, but not its code."""
+"""Finds where a function was defined. Its code is used, since `functools.wraps` copies names and `__module__`."""
 
 import functools
 import os

@@ -22,7 +22,7 @@ def _words(name: str) -> set[str]:
 
 
 def _entry(kind: str, space: dict[str, Any], table: str, key: str, required: bool = False) -> Reading:
-    """A stock function is named after its key, as `sdpa_mask` is after "sdpa"."""
+    """Read one entry of a registry. To be stock, its name must match its key, as `sdpa_mask` matches "sdpa"."""
     registry: Mapping[str, Any] = space[table]
     label, function = f"the {kind} function {key!r}", registry.get(key)
     parts = [registry] if isinstance(registry, dict) else [*class_parts(type(registry)), registry, vars(registry)]
@@ -49,7 +49,7 @@ def read_registries(model: Any) -> Iterator[Reading]:
         keys = {getattr(config, "_experts_implementation", None) or "eager" for config in configs}
         for key in keys | ({"grouped_mm", "batched_mm"} if "auto" in keys else set()):
             yield _entry("experts", vars(moe), "ALL_EXPERTS_FUNCTIONS", key)
-    for key in ("dynamic", "longrope"):  # any other kind's frequencies are in a buffer, whoever computed them
+    for key in ("dynamic", "longrope"):  # other kinds keep fixed frequencies in a buffer, which is read directly
         if any(vars(module).get("rope_type") == key for module in modules):
             yield _entry("RoPE", vars(modeling_rope_utils), "ROPE_INIT_FUNCTIONS", key)
     for cache in _CACHES:

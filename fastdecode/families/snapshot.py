@@ -1,4 +1,4 @@
-"""Remembers what some Python objects hold, so that a change to any of them shows in microseconds."""
+"""Remembers what some Python objects hold, so that a change to any of them is detected in microseconds."""
 
 import gc
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ def class_parts(cls: type) -> list[object]:
 
 
 class Snapshot:
-    """Of all that `containers` refer to directly, and of single keys of dicts that are too large to watch whole."""
+    """Records the objects that `containers` refer to directly, and `lookups`: single keys of large dicts."""
 
     def __init__(self, containers: Iterable[object], lookups: Iterable[Lookup] = ()) -> None:
         self.containers = tuple({id(each): each for each in containers}.values())
@@ -29,7 +29,6 @@ class Snapshot:
     def changed(self) -> bool:
         try:
             return self._read() != self._held
-        except (
-            Exception
-        ):  # lists call `==` only on items that aren't the same object, and a tensor's has no truth value
+        except Exception:
+            # Lists call `==` only on items that aren't the same object, so an error there means that one was replaced.
             return True

@@ -1,4 +1,4 @@
-"""Notices any change to a model, quickly enough to be asked once a token."""
+"""Notices any change to a model, quickly enough to run at every token."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -46,7 +46,7 @@ def _attributes(module: nn.Module, ignored: Sequence[str] = ()) -> list[Any]:
 
 
 class _Identities:
-    """Which objects some values are. Those that may refer to the model are held weakly, so that it can be freed."""
+    """Records the identity of some objects. They are held weakly where possible, so that the model can be freed."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._ids = list(map(id, values))
@@ -63,7 +63,7 @@ class _Identities:
 
 
 class Watch:
-    """Of a model's modules, code, config and weights' addresses, and of `weights`, which may be aliases of those.
+    """Watches a model's modules, code, config and weight addresses, and `weights`, which may be aliases of its own.
 
     It holds the top module weakly. `own` is the attribute of that module in which the watch itself is kept.
     """
@@ -89,7 +89,7 @@ class Watch:
         known = set(map(Tensor.data_ptr, self._stored))
         self._stored += [weight for weight in weights if weight.data_ptr() not in known]
         self._storages = [tensor.untyped_storage() for tensor in self._stored]
-        # A reader may take a number from a buffer, such as an embedding's scale, so an edit in place counts there.
+        # A reader may take a number from a buffer, such as an embedding's scale, so edits to buffers count as changes.
         self._buffers = [buffer for buffer in model.buffers() if not buffer.is_inference()]
         self._seen_memory, self._seen_layouts = self._memory(), self._layouts()
         self._top = _Identities(self._top_values(model))
@@ -110,7 +110,7 @@ class Watch:
         return [*map(own.get, _ENTRY), *(hook for name in _HOOKS for hook in own[name].values())]
 
     def note_entry(self, model: Any) -> None:
-        """Accept the top module's hooks and forward as they are."""
+        """Record the top module's current hooks and forward, as the baseline for `changed`."""
         self._entry = _Identities(self._entry_values(model))
 
     def _differs(self, model: Any) -> bool:
@@ -127,6 +127,9 @@ class Watch:
         return model is self._model() and not self._differs(model) and self._layouts() == self._seen_layouts
 
     def changed(self) -> bool:
-        """It also counts how the top module is called, but not a weight that is viewed anew at the same address."""
+        """Whether the model has changed, checked at every token.
+
+        Unlike `describes`, it covers the top module's hooks and forward, but not a weight's shape, strides or dtype.
+        """
         model = self._model()
         return model is None or self._entry.differ(self._entry_values(model)) or self._differs(model)

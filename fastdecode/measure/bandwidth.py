@@ -1,4 +1,4 @@
-"""The ceiling of decoding: the device's read bandwidth, and the bytes that one step has to move."""
+"""What limits decoding speed: the device's read bandwidth, and the bytes that one step has to move."""
 
 import functools
 import itertools

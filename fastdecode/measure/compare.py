@@ -62,7 +62,7 @@ def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) 
     calls: dict[str, int] = defaultdict(int)
     seconds: dict[str, float] = defaultdict(float)
     with plain_modes(model.device):
-        replay = runner.step(store, case.batch, 1, sampled=False).captures[0]  # it goes on from the tokens it picked
+        replay = runner.step(store, case.batch, 1, sampled=False).captures[0]  # each replay feeds its previous picks
         if isinstance(replay, Taped):
             for name, time in (entry for _ in range(steps) for entry in replay.tape.profile()):
                 calls[name] += 1

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SHAPES: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("shapes.json").read_text())
-_NOISE = 1_000_003  # values that are drawn and then repeated: a prime, so that no two rows of a weight are equal
+_NOISE = 1_000_003  # this many random values are repeated; a prime, so that no two rows of a weight are equal
 
 
 def skeleton(shape: str | dict[str, Any], dtype: torch.dtype) -> Any:

@@ -51,7 +51,7 @@ def encode(name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]
 class _Calls:
     encoded: bytes
     count: int = 1
-    # Weights and state that Python code before these calls may move: where each one's address is in `encoded`.
+    # Weights and state that Python code earlier in the tape may move, with their offsets in `encoded` and addresses.
     movable: list[Tensor] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
     addresses: list[int] = field(default_factory=list)
@@ -139,7 +139,7 @@ class Tape:
         return result
 
     def allocate(self, shape: Sequence[int]) -> Tensor:
-        """A buffer that no live tensor uses. Reusing dead ones keeps a step's activations in the CPU's cache."""
+        """A buffer that no live tensor uses. Reusing freed ones keeps a step's activations in the CPU's cache."""
         size = math.prod(shape)
         free = self._free[size]
         if not free:

@@ -36,7 +36,7 @@ _FIXED_ROPE = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 def norm(module: Any, groups: int = 1, factor: float = 1.0) -> Norm:
-    """`factor` multiplies its result."""
+    """Read a norm. `factor` multiplies its result."""
     name = defining_class(module).__name__
     if type(module) is nn.LayerNorm and factor == 1:
         return Norm(optional(module.weight), module.eps, optional(module.bias), center=True)
@@ -99,7 +99,7 @@ def attention(before: Any, module: Any, window: int | None = None, *, gated: boo
 
 
 def rotary(module: Any, layer_type: str | None = None) -> Rotary:
-    """With `layer_type`, one of the several that the module holds."""
+    """Read a rotary embedding. If the module has one for each layer type, `layer_type` says which."""
     if layer_type is not None:
         if (kind := module.rope_type[layer_type]) not in _FIXED_ROPE:
             raise Unsupported(f"fastdecode does not support rope_type {kind!r} for {layer_type} layers")

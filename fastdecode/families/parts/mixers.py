@@ -25,7 +25,7 @@ def _activated_conv(mixer: Any) -> Conv:
 
 
 def mamba2(before: Any, mixer: Any, *, normed: bool = True) -> Mamba2:
-    """Whether the gated norm works by groups differs between versions of transformers, so the module is asked."""
+    """Read a Mamba2 mixer. Its norm's groups come from the module, since they differ by version of transformers."""
     low, high = mixer.time_step_limit
     inner = mixer.num_heads * mixer.head_dim
     groups = getattr(mixer.norm, "n_groups", None) or inner // (getattr(mixer.norm, "group_size", None) or inner)
@@ -48,7 +48,7 @@ def mamba2(before: Any, mixer: Any, *, normed: bool = True) -> Mamba2:
 
 
 def mamba(before: Any, mixer: Any) -> Mamba:
-    """Stock code calls dt_proj only in a quantised model. Otherwise it reads the weight, past any adapter."""
+    """Stock code calls dt_proj only in a quantised model. Otherwise it reads the weight, bypassing any adapter."""
     dt, called = mixer.dt_proj, hasattr(mixer.config, "_is_quantized")
     normed = hasattr(mixer, "dt_layernorm")
     return Mamba(

@@ -1,4 +1,4 @@
-"""Reads a linear layer or an embedding: as memory that the kernels understand, or else as a module to call."""
+"""Reads a linear layer or an embedding: as a weight that the kernels can read, or else as a module to call."""
 
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -67,7 +67,7 @@ def _four_bits(module: Any) -> Plain | None:
 
 
 def _lora(module: Any) -> Plain | None:
-    """PEFT's LoRA as it is switched now. Its variants, such as DoRA, are left to the module."""
+    """A PEFT LoRA layer with its active adapters, or None for variants such as DoRA, which have to be called."""
     base = readable(module.base_layer)
     if base is None or module.fan_in_fan_out or (module.disable_adapters and module.merged):
         return None
@@ -86,7 +86,7 @@ def _lora(module: Any) -> Plain | None:
 
 
 def readable(module: Any) -> Plain | None:
-    """All that `module` computes, if it is a linear layer that the kernels can stand in for."""
+    """`module` as a `Plain` projection, or None if the kernels can't compute exactly what it does."""
     name = type(module).__name__
     if type(module) is nn.Linear or (name == "FalconLinear" and _is_from(module, "transformers.")):
         read = _dense
