@@ -126,6 +126,10 @@ class Watch:
         """Whether reading `model` again would give the same decoder."""
         return model is self._model() and not self._differs(model) and self._layouts() == self._seen_layouts
 
+    def edits(self) -> int:
+        """How many edits in place torch has counted. It doesn't count those through `.data`."""
+        return sum(tensor._version for tensor in self.tensors if not tensor.is_inference())
+
     def changed(self) -> bool:
         """Whether the model has changed, checked at every token.
 

@@ -105,11 +105,8 @@ class Cache(transformers.Cache):
         """Forget the last -n columns, or for a positive n all but the first n."""
         texts, held, count = self.texts, self.get_seq_length(), int(tokens_to_remove)
         columns = min(count, held) if count > 0 else max(0, held + count)
-        if texts is None or columns == held:
-            return
-        if not texts.layout.can_forget(max(texts.lengths)):
-            raise ValueError("fastdecode: this cache can't be cropped, since SSM state and a full window have no past")
-        texts.follow(texts.ledger.first(columns))
+        if texts and columns != held:
+            texts.crop(columns)
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """`crop` needs no recording where it works at all."""
@@ -132,7 +129,7 @@ class Cache(transformers.Cache):
     def __getstate__(self) -> dict[str, Any]:
         if texts := self.texts:
             texts.check_whole()
-        stored = storage.dump(texts.store, texts.lengths) if texts else None
+        stored = storage.dump(texts.store, texts.lengths) | {"rope_limit": texts.rope_limit} if texts else None
         return {"format": PICKLE_FORMAT, "state": stored, "ledger": vars(texts.ledger if texts else Ledger.empty(0))}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
@@ -142,15 +139,17 @@ class Cache(transformers.Cache):
         if stored["state"]:
             layout, lengths = storage.describe(stored["state"])
             self.texts = Texts(layout, len(lengths))
+            self.texts.rope_limit = stored["state"].get("rope_limit")
             storage.load(stored["state"], self.texts.reserve(max(1, *lengths)))
             self.texts.follow(Ledger(**{name: tensor.cpu() for name, tensor in stored["ledger"].items()}))
 
     # What the patched model calls.
 
     def check_fits(self, model: Any, batch: int) -> None:
+        if self.texts:
+            self.texts.check_whole()
         if self.texts is None or not self.get_seq_length():
             return
-        self.texts.check_whole()
         if self.texts.model and self.texts.model() is not model:
             raise ValueError("fastdecode: this cache was filled by another model")
         if batch != self.batch_size:
@@ -172,12 +171,12 @@ class Cache(transformers.Cache):
         self.texts.attach(model, runner)
         return self.texts
 
-    def checkpoint(self, runner: Runner, longest: int) -> Callable[[], None]:
-        """A function that makes the cache again what it is now, if no text has grown past `longest` tokens."""
+    def checkpoint(self, longest: int | None) -> Callable[[], None]:
+        """A function that undoes the growth of the texts to `longest` tokens, or with None any change."""
         texts = self.texts
         if texts is None or not texts.ledger.columns:
             return self.reset
-        restore_texts = texts.checkpoint(runner, more=longest - min(texts.lengths))
+        restore_texts = texts.checkpoint(None if longest is None else longest - min(texts.lengths))
 
         def restore() -> None:
             restore_texts()

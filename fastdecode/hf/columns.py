@@ -80,6 +80,8 @@ class Columns:
             running and not end and token not in self.stops
             for running, end, token in zip(self._running, ended, tokens, strict=True)
         ]
+        if self.criteria and self.has_users_code:  # stock code would feed an id that a criterion has edited
+            self.tokens[-1] = self._ids[:, -1].tolist()
         self.going_on = self.going_on if self._pad is None else self._running
         self._went_on.append(self.going_on)
         self.done = len(self.tokens) == self._budget or not any(self._running)

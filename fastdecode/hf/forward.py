@@ -54,8 +54,8 @@ def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any])
         with uninterrupted():  # one short call that runs none of the user's code, so it needs no copy to go back to
             logits = feed()
     else:
-        logits = all_or_nothing(feed, cache.checkpoint(runner, longest))
-    return logits[:, wanted] if isinstance(wanted, torch.Tensor) else logits
+        logits = all_or_nothing(feed, cache.checkpoint(None if runner.hooked else longest))
+    return logits if wanted is None else logits[:, slice(-wanted, None) if isinstance(wanted, int) else wanted]
 
 
 def _check_stock_can_go_on(layout: Layout, past: Ledger, new: Ledger) -> None:

@@ -90,7 +90,7 @@ class Generates:
                 **model_kwargs,
             )  # fmt: skip
         columns = Columns(input_ids, request.budget, logits_processor, stopping_criteria, generation_config, streamer)
-        request.serve(Generation(request, columns, chosen).run)
+        request.serve(Generation(request, columns, chosen).run, not (columns.has_users_code or request.runner.hooked))
         if streamer is not None:
             streamer.end()
         if not generation_config.return_dict_in_generate:
@@ -120,7 +120,7 @@ class Generates:
         inputs.take_cache(model_kwargs)
         model_kwargs.pop("position_ids", None)  # they were checked, and stock's would count from any right padding
         model_kwargs |= {inputs.CACHE_FIELD: request.cache, "use_cache": True}
-        output = request.serve(partial(search, synced_gpus, **model_kwargs))
+        output = request.serve(partial(search, synced_gpus, **model_kwargs), only_appends=False)
         if generation_config.return_dict_in_generate:
             output[inputs.CACHE_FIELD] = request.users_cache
         return output
@@ -148,7 +148,6 @@ class Generation:
         request, columns, texts = self._request, self._columns, self._texts
         self._prompt = texts.begin(request.turn)
         scheduler, on_host = self._schedule()
-        first = scheduler
         while not columns.done:
             scheduler.step(self._choose if on_host else None)
             if not on_host:
@@ -163,8 +162,7 @@ class Generation:
             put_back()
         self._record(len(columns) - 1)
         texts.follow(texts.ledger.first(self._prompt.columns) + columns.ledger(0, len(columns) - 1))
-        unchanged = scheduler is first and not self._model_changed and not self._watched
-        if unchanged and len(columns) > 1 and request.turn.embeddings is None:
+        if not self._users_code and len(columns) > 1 and request.turn.embeddings is None:  # it may have edited weights
             for row in self._rows:
                 scheduler.sharing.snapshot(row)
 
@@ -204,6 +202,8 @@ class Generation:
             if any(len(row.tokens) - row.start <= len(columns) for row in live):
                 return
             columns.add({row.slot: row.tokens[row.start + len(columns)] for row in live})
+            for row in live if columns.has_users_code else ():  # a criterion may have edited the ids
+                row.tokens[-1] = columns.tokens[-1][row.slot]
             scheduler.rows = [row for row in scheduler.rows if columns.going_on[row.slot]]
             self._notice_change()
 
@@ -217,7 +217,7 @@ class Generation:
         else:
             whole = logits.new_zeros(len(self._rows), logits.shape[2], device=columns.ids.device)
             whole[[row.slot for row in rows]] = logits[:, -1].to(whole)
-        before, going_on = texts.ledger.columns, columns.going_on
+        before, going_on, edits = texts.ledger.columns, columns.going_on, self._weight_edits()
         if self._watched and request.mirror:
             request.mirror.show()
         columns.add(dict(enumerate(self._pick(columns.process(whole)))))
@@ -227,7 +227,12 @@ class Generation:
         self._notice_change()
         for row in rows:
             self._give_latest(row)
-        return not self._model_changed and not (self._feeds_finished and columns.going_on != going_on)
+        changed = self._model_changed or edits != self._weight_edits()
+        return not changed and not (self._feeds_finished and columns.going_on != going_on)
+
+    def _weight_edits(self) -> int:
+        """An edit in place needs no new runner, but the rest of a draft was verified without it."""
+        return runtime_of(self._request.model).edits() if self._users_code and self._route.draft_tokens else 0
 
     def _pick(self, scores: Tensor) -> list[int]:
         runner = self._request.runner
@@ -264,7 +269,7 @@ class Generation:
             return
         finished = (row for row, goes_on in zip(self._rows, self._columns.going_on, strict=True) if not goes_on)
         if rows := [row for row in finished if row not in self._put_back]:
-            restore = self._texts.checkpoint(self._request.runner, self._request.budget, rows)
+            restore = self._texts.checkpoint(self._request.budget, rows)
             self._put_back |= dict.fromkeys(rows, restore)
 
     def _notice_change(self) -> None:

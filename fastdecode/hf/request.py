@@ -35,8 +35,11 @@ class Request:
     def users_cache(self) -> Any:
         return self.mirror.stock if self.mirror else self.cache
 
-    def serve(self, work: Callable[[], Result]) -> Result:
-        """A failure leaves the user's cache as it was. Success brings a stock one up to date."""
+    def serve(self, work: Callable[[], Result], only_appends: bool) -> Result:
+        """A failure leaves the user's cache as it was. Success brings a stock one up to date.
+
+        Unless `work` only appends tokens, that takes a copy of the whole state.
+        """
         runtime_of(self.model).report.fast_calls += 1
 
         def whole() -> Result:
@@ -49,9 +52,8 @@ class Request:
             return whole()
         if self.mirror:
             return all_or_nothing(whole, bridge.checkpoint(self.mirror.stock))
-        return all_or_nothing(
-            whole, self.cache.checkpoint(self.runner, self.turn.longest(self.texts.ledger) + self.budget)
-        )
+        longest = self.turn.longest(self.texts.ledger) + self.budget
+        return all_or_nothing(whole, self.cache.checkpoint(longest if only_appends else None))
 
 
 def open_request(

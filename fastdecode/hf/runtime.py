@@ -53,6 +53,9 @@ class Runtime:
         if self._runner:
             self._runner.prefixes.clear()
 
+    def edits(self) -> int:
+        return self._watch.edits() if self._watch else 0
+
     def changed(self, runner: Runner | None = None) -> bool:
         """Whether the model may have changed since the latest call of `runner`.
 

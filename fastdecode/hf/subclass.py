@@ -23,7 +23,7 @@ def new_patched(stock: type) -> Any:
 
 
 class Patched:
-    """Overrides of the methods that `Generates` leaves."""
+    """Overrides of a model's methods, other than those for generating."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock = stock_class(self)

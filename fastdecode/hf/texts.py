@@ -10,7 +10,7 @@ from torch import Tensor
 from fastdecode.cache.layout import Layout
 from fastdecode.cache.pool import Pool
 from fastdecode.cache.store import Store
-from fastdecode.engine.row import Row
+from fastdecode.engine.row import UNKNOWN, Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.ledger import Ledger, Turn
@@ -25,6 +25,7 @@ class Texts:
         self.ledger = Ledger.empty(batch)
         self.model: Callable[[], Any] | None = None
         self.pool: Callable[[], Pool | None] = lambda: None
+        self.rope_limit: int | None = None  # a longer text was fed with LongRoPE's other frequencies
         self._store: Store | None = None
 
     def __del__(self) -> None:
@@ -33,6 +34,7 @@ class Texts:
 
     def attach(self, model: Any, runner: Runner) -> None:
         self.model, self.pool = weakref.ref(model), weakref.ref(runner.pool)
+        self.rope_limit = getattr(runner.decoder.positions, "limit", None) if runner.decoder.positions_switch else None
 
     @property
     def store(self) -> Store:
@@ -53,7 +55,7 @@ class Texts:
 
     def check_whole(self) -> None:
         if self._store and self._store.updating:
-            raise ValueError("fastdecode: this cache was interrupted in the middle of a step, and can't be used again")
+            raise ValueError("fastdecode: this cache was copied or interrupted in the middle of a step")
 
     def follow(self, ledger: Ledger) -> None:
         """The store now holds the fed tokens of `ledger`."""
@@ -66,9 +68,10 @@ class Texts:
         """An independent copy of all rows, or of these."""
         rows = range(len(self.rows)) if rows is None else rows
         twin, longest = Texts(self.layout, len(rows)), max(self.lengths)
-        twin.model, twin.pool = self.model, self.pool
+        twin.model, twin.pool, twin.rope_limit = self.model, self.pool, self.rope_limit
         twin.reserve(max(1, longest), self.store.capacity - longest).copy(self.store, rows, range(len(rows)), longest)
-        twin.store.updating = self.store.updating
+        # In a hook, the state may be ahead of the ledger.
+        twin.store.updating = self.store.updating or self.lengths != self.ledger.fed.sum(1).tolist()
         twin.follow(self.ledger.rows(rows))
         return twin
 
@@ -77,10 +80,20 @@ class Texts:
             self.store.copy(self.store, [rows[slot] for slot in moved], moved, max(self.lengths))
             self.follow(self.ledger.rows(rows))
 
-    def checkpoint(self, runner: Runner, more: int, rows: Sequence[Row] = ()) -> Callable[[], None]:
-        """A function that undoes up to `more` further tokens: all they did, or what they did to the state of `rows`."""
+    def crop(self, columns: int) -> None:
+        """A row that is cut back to LongRoPE's original length is fed again by the next call."""
+        if not self.layout.can_forget(max(self.lengths)):
+            raise ValueError("fastdecode: this cache can't be cropped, since SSM state and a full window have no past")
+        kept, limit = self.ledger.first(columns), self.rope_limit or 0
+        again = kept.fed & ((self.ledger.fed.sum(1) > limit) & (kept.fed.sum(1) <= limit))[:, None]
+        if (kept.ids[again] == UNKNOWN).any():
+            raise ValueError("fastdecode: this cache can't be cropped to LongRoPE's original length without its ids")
+        self.follow(Ledger(kept.ids, kept.fed & ~again, kept.skipped | again))
+
+    def checkpoint(self, more: int | None, rows: Sequence[Row] = ()) -> Callable[[], None]:
+        """A function that undoes up to `more` further tokens, or with None any change. With `rows`, only theirs."""
         ledger, lengths = self.ledger, {row.slot: row.fed for row in rows or self.rows}
-        rereads = runner.decoder.positions_switch and runner.decoder.stretches(max(self.lengths) + more)
+        rereads = self.rope_limit is not None and max(self.lengths) + (more or 0) > self.rope_limit
         restore_state = self.store.checkpoint(lengths, None if rereads else more)
 
         def restore() -> None:

@@ -309,3 +309,18 @@ def test_longrope_reads_a_stock_caches_text_again(kind):
         output = generate(model, batch, steps, past_key_values=cache, output_logits=True)
         assert_matches_oracle(output, stock, batch["attention_mask"])
         batch = next_turn(output.sequences, batch["attention_mask"], 2)
+
+
+def test_longrope_after_a_crop_back_to_its_original_length():
+    model, stock = pair("llama_longrope")
+    ids = prompts(12)["input_ids"]
+    cache = pickle.loads(pickle.dumps(cache_of(generate(model, prompts(12), 10))))
+    cache.crop(11)
+    assert relative_error(model(ids[:, -1:], past_key_values=cache).logits[:, 0], stock(ids).logits[:, -1]) < 5e-4
+
+
+@pytest.mark.parametrize("wanted", [0, 2, -2, 9, slice(1, 3), [4, 1], torch.tensor([0])], ids=str)
+def test_logits_to_keep_means_what_it_does_in_stock(wanted):
+    model, stock = pair("llama")
+    ours = model(**prompts(6), past_key_values=fastdecode.Cache(), logits_to_keep=wanted).logits
+    torch.testing.assert_close(ours, stock(**prompts(6), logits_to_keep=wanted).logits, rtol=0, atol=1e-3)

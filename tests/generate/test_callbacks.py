@@ -1,6 +1,7 @@
 """What the user's own code sees during a call, and what its edits do, beside the unpatched model."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -194,3 +195,78 @@ def test_a_finished_row_has_stocks_scores_and_its_own_state(name, drafts):
     torch.testing.assert_close(
         *([dict(layer.states) for layer in each.layers] for each in (cache_of(output), unseen)), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("at", [7, 9, 10])
+def test_an_edit_of_a_weight_in_place_cuts_a_draft_short(at):
+    def text(model, **settings):
+        def negate(ids, scores):
+            if ids.shape[1] == at:
+                model.lm_head.weight.neg_()
+            return scores
+
+        return generate(model, prompts(6), 12, logits_processor=[negate], **settings).sequences
+
+    model, stock = pair("llama")
+    assert text(model, assistant_model=pair("llama")[1]).equal(text(stock))
+    assert fastdecode.explain(model).acceptance is not None
+
+
+@pytest.mark.parametrize("output_scores", [False, True])
+def test_a_token_that_a_criterion_edits_is_the_one_fed(output_scores):
+    def edit(ids, scores):
+        if ids.shape[1] == 7:
+            ids[:, -1] = 5
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    ours, theirs = (
+        generate(each, prompts(5), stopping_criteria=[edit], output_scores=output_scores) for each in pair("llama")
+    )
+    assert ours.sequences.equal(theirs.sequences)
+
+
+@pytest.mark.parametrize("change", ["edit", "reorder", "beams"])
+def test_an_error_undoes_changes_to_earlier_keys_and_values(change):
+    model, _ = pair("llama")
+    cache, ids = fastdecode.Cache(), prompts(6, 6)["input_ids"]
+    model(ids[:, :5], past_key_values=cache)
+    before = cache.layers[0].values.clone()
+
+    def meddle(ids, scores):
+        if ids.shape[1] == 9:
+            raise InterruptedError
+        if change == "edit":
+            cache.layers[0].values.mul_(0.5)
+        elif change == "reorder":
+            cache.reorder_cache(torch.tensor([1, 1]))
+        return scores
+
+    with pytest.raises(InterruptedError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the two beams begin from different texts
+        beams = {"inputs": ids[:1], "num_beams": 2} if change == "beams" else {"inputs": ids}
+        model.generate(**beams, max_new_tokens=8, past_key_values=cache, logits_processor=[meddle])
+    assert cache.layers[0].values.equal(before)
+
+
+def test_a_copy_from_the_middle_of_a_step_is_refused():
+    model, _ = pair("llama")
+    cache, copies = fastdecode.Cache(), []
+    with model.lm_head.register_forward_hook(lambda *_: copies.append(copy.deepcopy(cache))):
+        generate(model, prompts(5), 2, past_key_values=cache)
+    for each in copies:
+        with pytest.raises(ValueError, match="middle of a step"):
+            model(torch.tensor([[7]]), past_key_values=each)
+    assert len(copies) == 2
+
+
+def test_weights_that_are_edited_and_restored_within_a_call_leave_no_snapshot():
+    def second_turn(model):
+        def steer(ids, scores):
+            if ids.shape[1] in (13, 20):
+                model.get_input_embeddings().weight.data.neg_()
+            return scores
+
+        text = generate(model, prompts(12), 12, logits_processor=[steer]).sequences
+        return model.generate(text, attention_mask=torch.ones_like(text), max_new_tokens=8)
+
+    assert torch.equal(*map(second_turn, pair("llama", prefix_cache_bytes=1 << 20)))

@@ -120,9 +120,10 @@ def test_checking_a_capture_copies_the_state_of_one_row():
         rows = frozenset()
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op is torch.ops.aten.clone.default and args[0].shape[1:] == (6, 7, 12):
-                self.rows |= {len(args[0])}
-            return op(*args, **(kwargs or {}))
+            result = op(*args, **(kwargs or {}))
+            if op in (torch.ops.aten.clone.default, torch.ops.aten.index.Tensor) and result.shape[-3:] == (6, 7, 12):
+                self.rows |= {result.numel() // (6 * 7 * 12)}
+            return result
 
     model, _ = pair("nemotron_h", compile=True)
     with Copies() as copies:
