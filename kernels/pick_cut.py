@@ -16,7 +16,7 @@ _PIVOTS = tl.constexpr(8)
 @triton.jit
 def weight_of(scores: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
     """A probability, as a share of the peak's."""
-    return tl.exp2((scores - peak) * tl.minimum(LOG2_E / temperature, _LARGEST))
+    return tl.exp2((scores - peak) * tl.minimum(1 / temperature * LOG2_E, _LARGEST))
 
 
 @triton.jit

@@ -71,6 +71,10 @@ class Batch:
         self.settings = zeros(picks, SETTINGS, dtype=torch.float32).add_(1)
         self.uniform = zeros(picks, dtype=torch.float32)
 
+        # A step leaves a CPU's caches cold, and then reading through numpy is several times faster than through torch.
+        self._picks_on_cpu = (
+            self.picks.view(size, width).numpy() if type(self.picks) is Tensor and self.picks.is_cpu else None
+        )
         self._samplings: list[Sampling] = []
         self._held: list[tuple[int, int]] = []  # each row's slot and length
         self._latest: list[list[int]] | None = None  # `tokens`, if the host has read them since the last step
@@ -162,12 +166,15 @@ class Batch:
 
     def read_later(self) -> Callable[[], list[list[int]]]:
         """Start copying the picks to the host. The result waits for that copy, and not for steps queued behind it."""
-        picks, copied = self.picks.view(self.size, self.width)[: len(self._held)], None
-        host = torch.empty(picks.shape, dtype=picks.dtype, device="cpu", pin_memory=picks.is_cuda)
-        host.copy_(picks, non_blocking=True)
-        if picks.is_cuda:
+        rows, copied = len(self._held), None
+        if self._picks_on_cpu is not None:
+            host = self._picks_on_cpu[:rows].copy()
+        else:
+            pinned = torch.empty((rows, self.width), dtype=torch.int64, device="cpu", pin_memory=self.picks.is_cuda)
+            host = pinned.copy_(self.picks.view(self.size, self.width)[:rows], non_blocking=self.picks.is_cuda).numpy()
+        if self.picks.is_cuda:
             copied = torch.cuda.Event()
-            copied.record(torch.cuda.current_stream(picks.device))
+            copied.record(torch.cuda.current_stream(self.picks.device))
 
         def read() -> list[list[int]]:
             if copied:

@@ -1,6 +1,7 @@
 """Runs the decoder on rows. The step, from embedding to next token, is a fixed list of ops on fixed buffers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from fastdecode.engine.options import Options
 from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row
+from fastdecode.native.tape import Tape
 from fastdecode.ops.pointwise import copy
 
 QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the one before it runs
@@ -91,6 +93,10 @@ class Runner:
         self.capturer = Capturer(decoder, options.backend, wanted and not hooked, report, programs)
         self.pool = Pool(self.layout, options.max_length, pads_batches=self.capturer.compiles)
         self.prefixes = Prefixes(self.layout, options.prefix_cache_bytes)
+        # The ops' Python is several times faster in one go than between kernels, which empty the CPU's caches. But
+        # Ctrl-C has to wait for a tape to end, and in a large model the Python doesn't matter.
+        small = sum(weight.nbytes for weight in decoder.weights()) <= 1 << 32
+        self._tapes_prefills = small and not self.capturer.has_foreign_modules
 
     @property
     def can_run_ahead(self) -> bool:
@@ -118,7 +124,9 @@ class Runner:
         step.captures[0]()
         store.updating = False
         batch.note_step()
-        return Result(batch.logits[: len(plan.rows)], batch.read_later() if plan.picks else None, step)
+        if plan.picks:
+            return Result(batch.logits, batch.read_later(), step)
+        return Result(batch.logits[: len(plan.rows)], None, step)
 
     def commit(self, store: Store, step: Step, counts: list[int], weights_may_have_moved: bool) -> None:
         """Feed the first counts[i] tokens of row i, out of those that a verifying step has run."""
@@ -165,7 +173,9 @@ class Runner:
         for index, (row, tokens, start) in enumerate(zip(rows, plan.tokens, starts, strict=True)):
             if row.embeddings is not None and start < len(tokens):
                 hidden[index, max(0, start) : len(tokens)] = row.embeddings[max(0, -start) : len(tokens) - start]
-        store.updating = True
-        hidden = self.decoder.run(hidden, store.layers, context)
+        tape, store.updating = Tape(), True
+        with tape.recording() if self._tapes_prefills and context.backend == "native" else nullcontext():
+            result = self.decoder.run(hidden, store.layers, context)
+        tape.replay()
         store.updating = False
-        return hidden
+        return result

@@ -18,6 +18,7 @@ from bench.rehearsal.models import shallow, toy, unwritten_decoder
 from fastdecode import families
 from fastdecode.blocks.projection import Adapter
 from fastdecode.measure.shapes import random_model
+from fastdecode.quantization.plain import plain
 
 
 def counts_in_python(step, rig):
@@ -49,7 +50,7 @@ def test_a_launch_too_many_is_found(batch):
     counts, faults = launches.count(decoder, batch)
     assert faults == [] and counts["Mamba2"] == 4 and counts["Attention"] + counts["Mlp"] <= 6
     mamba = decoder.layers[0].blocks[0]
-    adapter = Adapter(torch.empty(16, decoder.width), torch.empty(mamba.into.outputs, 16))
+    adapter = Adapter(plain(torch.empty(16, decoder.width)), plain(torch.empty(mamba.into.outputs, 16)))
     slower = dataclasses.replace(mamba, into=dataclasses.replace(mamba.into, adapters=(adapter,)))
     decoder = dataclasses.replace(decoder, layers=(dataclasses.replace(decoder.layers[0], blocks=(slower,)),))
     assert "Mamba2 takes 6 launches" in launches.count(decoder, batch)[1][0]
