@@ -17,11 +17,11 @@ import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import compile_fx
 from torch._inductor.graph import GraphLowering
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._triton import has_triton
 
 from bench.rehearsal.compiler import Driver, counting
-from bench.rehearsal.models import unwritten_decoder
+from bench.rehearsal.models import unwritten_copy, unwritten_decoder
 from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Foreign
@@ -170,12 +170,14 @@ def lower(settings: dict[str, Any], part: str = "opaque", packing: str = "plain"
 
     part: "opaque", or the traced "greedy", "sampled", "verify" or "commit" of a model whose head is a foreign module.
     """
+    on_cpu = unwritten_decoder(settings, torch.bfloat16, "cpu", packing)  # the audit would refuse the mocks below
+    pending = _pending(on_cpu) if part in ("verify", "commit") else []
     with _imaginary_card():
         with FakeTensorMode():
-            decoder = unwritten_decoder(settings, torch.bfloat16, "cuda:0", packing)
+            decoder = unwritten_copy(on_cpu, "cuda:0")
             decoder = _with_foreign_head(decoder) if part != "opaque" and packing == "plain" else decoder
             rig = Rig(decoder, "triton", width=4 if part in ("verify", "commit") else 1)
-            for shape, dtype in _pending(settings) if part in ("verify", "commit") else ():
+            for shape, dtype in pending:
                 rig.batch.pending.append(torch.empty(shape, dtype=dtype, device=decoder.device))
             function = rig.bound({"verify": verify, "commit": commit}.get(part, decode), sampled=part == "sampled")
             programs = compiled.Programs()
@@ -190,9 +192,9 @@ def lower(settings: dict[str, Any], part: str = "opaque", packing: str = "plain"
             return _intercept(run)
 
 
-def _pending(settings: dict[str, Any]) -> list[tuple[torch.Size, torch.dtype]]:
-    with unset_fake_temporarily(), counting():
-        rig = Rig(unwritten_decoder(settings, torch.bfloat16, "cpu"), "triton", width=4)
+def _pending(decoder: Decoder) -> list[tuple[torch.Size, torch.dtype]]:
+    with counting():
+        rig = Rig(decoder, "triton", width=4)
         rig.bound(verify)()
         return [(like.shape, like.dtype) for like in rig.batch.pending]
 

@@ -61,15 +61,17 @@ def _packed(decoder: Decoder, name: str) -> Decoder:
 
 
 def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str, packing: str = "plain") -> Decoder:
-    """A decoder whose weights are never written, so they take up no memory. Under a fake mode they are fake."""
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
-        model = skeleton(settings, dtype).to_empty(device="cpu")
-        model.tie_weights()
-        for name, buffer in model.named_buffers():
-            buffer.fill_(2.0 if name.endswith("embed_scale") else 0.0)
-        decoder = families.read(model)
-        if packing != "plain":
-            decoder = _packed(decoder, packing)
+    """A decoder whose weights are never written, so they take up no memory."""
+    model = skeleton(settings, dtype).to_empty(device="cpu")
+    model.tie_weights()
+    for name, buffer in model.named_buffers():
+        buffer.fill_(2.0 if name.endswith("embed_scale") else 0.0)
+    decoder = families.read(model)
+    return unwritten_copy(decoder if packing == "plain" else _packed(decoder, packing), device)
+
+
+def unwritten_copy(decoder: Decoder, device: str) -> Decoder:
+    """Under a fake mode its weights are fake."""
 
     def allocate(like: Tensor) -> Tensor:
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
