@@ -64,6 +64,16 @@ class Candidates {
     return i;
   }
 
+  // The probability of the token that `best` has returned.
+  float chance_of_best(Index token) const {
+    Vec total{};
+    for (Index i = 0; i < count_; i += kLanes) total += exp(load(values_ + i) - values_[token]);
+    return 1 / sum(total);
+  }
+
+  // The probability of the token that `sample` has returned.
+  float chance_of_sample() const { return drawn_weight_ / kept_weight_; }
+
   // Returns -1 if the logits describe no distribution.
   Index sample(const Settings& settings, float uniform) {
     const float temperature = settings.temperature, top_k = settings.top_k, top_p = settings.top_p;
@@ -77,7 +87,8 @@ class Candidates {
     const auto mass = [](Vec weights) { return weights; };
     float floor = settings.min_p;
     if (top_p < 1) floor = std::fmax(floor, threshold(0.0f, 1.0f, top_p * measure(0.0f, mass), false, mass));
-    return draw(floor, uniform * measure(floor, mass), first);
+    kept_weight_ = measure(floor, mass);
+    return draw(floor, uniform * kept_weight_, first);
   }
 
  private:
@@ -129,7 +140,7 @@ class Candidates {
   }
 
   // The first candidate at which the running sum of the weights passes `target`.
-  Index draw(float floor, double target, Index otherwise) const {
+  Index draw(float floor, double target, Index otherwise) {
     double passed = 0;
     for (Index first = 0; first < count_; first += kLanes) {
       const Vec weights = load(values_ + first) >= floor ? load(values_ + first) : Vec{};
@@ -140,9 +151,11 @@ class Candidates {
       }
       for (Index lane = 0; lane < kLanes; ++lane) {
         passed += weights[lane];
+        drawn_weight_ = weights[lane];
         if (weights[lane] > 0 && passed > target) return id(first + lane);
       }
     }
+    drawn_weight_ = 1;
     return otherwise;  // rounding left the target just past the end
   }
 
@@ -150,6 +163,7 @@ class Candidates {
   int32_t* const ids_;
   Index count_ = 0;
   bool thinned_ = false;
+  float drawn_weight_ = 1, kept_weight_ = 1;
 };
 
 }  // namespace
@@ -157,7 +171,7 @@ class Candidates {
 void pick(const Call& call, Team& team) {
   const Tensor &tokens = call.tensors[0], &logits = call.tensors[1], &active = call.tensors[2];
   const Tensor &lengths = call.tensors[3], &min_lengths = call.tensors[4], &marks = call.tensors[5];
-  const Tensor &settings = call.tensors[6], &uniform = call.tensors[7];
+  const Tensor &settings = call.tensors[6], &uniform = call.tensors[7], &logprobs = call.tensors[8];
   const Index vocabulary = logits.size[1];
   Candidates candidates(vocabulary, team);
   team.run(logits.size[0], [&](Index row) {
@@ -168,6 +182,9 @@ void pick(const Call& call, Team& team) {
     const bool sampled = uniform && own.temperature > 0;
     const Index token = sampled ? candidates.sample(own, *uniform.at<float>(row)) : candidates.best();
     *tokens.at<int64_t>(row) = token;
+    if (logprobs) {
+      *logprobs.at<float>(row) = std::log(sampled ? candidates.chance_of_sample() : candidates.chance_of_best(token));
+    }
     *active.at<int32_t>(row) = token >= 0 && !(*marks.at<uint8_t>(row, token) & kStop);
     if (token >= 0) *marks.at<uint8_t>(row, token) |= kSeen;
   });

@@ -29,6 +29,7 @@ def pick_scan(
     scores: tl.tensor,
     segment_peaks: tl.tensor,
     segment_masses: tl.tensor,
+    totals: tl.tensor,
     logits: tl.tensor,
     active: tl.tensor,
     lengths: tl.tensor,
@@ -46,6 +47,7 @@ def pick_scan(
 
     It writes their largest (infinity for NaN) to `peaks`, and that token's rank to `ranks`, both (rows, BLOCKS). If
     `scores` (rows, BLOCKS·BLOCK) is given it fills that too, with each segment's peak and its weight relative to that.
+    If `totals` (rows, BLOCKS) is given, it gets the block's sum of exp(score - largest).
     """
     program = tl.program_id(0).to(tl.int64)
     row = program // BLOCKS
@@ -69,6 +71,8 @@ def pick_scan(
         peak = tl.max(tops)
         tl.store(peaks + program, peak)
         tl.store(ranks + program, tl.min(tl.where(invalid, ids, tl.where(values == peak, ids + _NUMBER, _LAST))))
+        if totals is not None:
+            tl.store(totals + program, tl.sum(tl.where(values > -INFINITY, tl.exp(values - peak), 0.0)))
         if scores is not None:
             weights = tl.where(values > -INFINITY, weight_of(values, tops[:, None], tl.load(settings)), 0.0)
             tl.store(scores + program * BLOCK + lanes, values)
@@ -115,14 +119,16 @@ def _first_past(weights: tl.tensor, running: tl.tensor, target: tl.tensor) -> tl
 
 @triton.jit(
     do_not_specialize=["tokens_stride", "marks_stride", "settings_stride"],
-    do_not_specialize_on_alignment=["tokens", "active", "marks", "settings", "uniform"],
+    do_not_specialize_on_alignment=["tokens", "active", "marks", "settings", "uniform", "logprobs"],
 )
 def pick_finish(
     tokens: tl.tensor,
     active: tl.tensor,
     marks: tl.tensor,
+    logprobs: tl.tensor,
     peaks: tl.tensor,
     ranks: tl.tensor,
+    totals: tl.tensor,
     masses: tl.tensor,
     scores: tl.tensor,
     cuts: tl.tensor,
@@ -135,7 +141,7 @@ def pick_finish(
     ALL_BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes `tokens`, `active` and `marks`. A program takes one row.
+    """Writes `tokens`, `active`, `marks` and any `logprobs`. A program takes one row.
 
     It merges the blocks' peaks. If the row is sampled, it draws a block by `masses`, and then a token in that block.
     """
@@ -146,6 +152,9 @@ def pick_finish(
         tops = tl.load(peaks + row * BLOCKS + places, inside, -INFINITY)
         peak = tl.max(tops)
         token = tl.min(tl.where(tops == peak, tl.load(ranks + row * BLOCKS + places, inside, _LAST), _LAST)) % _NUMBER
+        chance = tl.zeros((), tl.float32)
+        if logprobs is not None:
+            chance = 1 / tl.sum(tl.load(totals + row * BLOCKS + places, inside, 0.0) * tl.exp(tops - peak))
         if uniform is not None:
             settings += row * settings_stride
             if tl.load(settings) > 0:
@@ -159,11 +168,16 @@ def pick_finish(
                     # Rounding can leave the target past the block's total. The last token with weight is then taken.
                     last = tl.max(tl.where(weights > 0, tl.arange(0, BLOCK), 0))
                     token = block * BLOCK + tl.minimum(_first_past(weights, tl.cumsum(weights, 0), target), last)
+                if logprobs is not None:
+                    score = tl.load(scores + row * BLOCKS * BLOCK + token)
+                    chance = weight_of(score, tl.load(cuts + 2 * row), tl.load(settings)) / tl.sum(shares)
                 token = tl.where(tl.abs(peak) < INFINITY, token, _NO_TOKEN)
         marks += row * marks_stride + tl.maximum(token, 0)
         mark = tl.load(marks).to(tl.int32)
         tl.debug_barrier()  # every thread has read `active` and the mark before one of them writes
         tl.store(tokens + row * tokens_stride, token)
+        if logprobs is not None:
+            tl.store(logprobs + row, tl.log(chance))
         tl.store(active + row, ((token >= 0) & ((mark & _STOP) == 0)).to(tl.int32))
         tl.store(marks, mark | _SEEN, token >= 0)
 
@@ -177,6 +191,7 @@ def pick(
     marks: Tensor,
     settings: Tensor,
     uniform: Tensor | None,
+    logprobs: Tensor | None = None,
 ) -> None:
     """See `fastdecode.ops.pick.pick`. Two launches, or four with `uniform`."""
     rows, vocabulary = logits.shape
@@ -185,6 +200,7 @@ def pick(
     segments = count * block // SEGMENT.value
     peaks = logits.new_empty((rows, count))
     ranks = active.new_empty((rows, count))
+    totals = None if logprobs is None else logits.new_empty((rows, count))
     scores = segment_peaks = segment_masses = cuts = masses = None
     if uniform is not None:
         sizes = (count * block, segments, segments, 2, count)
@@ -196,6 +212,7 @@ def pick(
             scores=scores,
             segment_peaks=segment_peaks,
             segment_masses=segment_masses,
+            totals=totals,
             logits=logits,
             active=active,
             lengths=lengths,
@@ -245,8 +262,10 @@ def pick(
             tokens=tokens,
             active=active,
             marks=marks,
+            logprobs=logprobs,
             peaks=peaks,
             ranks=ranks,
+            totals=totals,
             masses=masses,
             scores=scores,
             cuts=cuts,

@@ -75,9 +75,13 @@ class Layout:
         windows = (spec.window for spec in self.specs() if isinstance(spec, KV))
         return max((min(tokens, window or tokens) for window in windows), default=1)
 
+    def state_bytes(self, tokens: int) -> int:
+        """Of one text of this length."""
+        return sum(math.prod(spec.shape(1, tokens)) * self.dtype_of(spec).itemsize for spec in self.specs())
+
     def nbytes(self, slots: int, capacity: int) -> int:
-        state = sum(math.prod(spec.shape(slots, capacity)) * self.dtype_of(spec).itemsize for spec in self.specs())
-        return state + 5 * slots * self.vocabulary + 4 * self.biased_heads * capacity
+        """Of a store, with a step's logits and marks."""
+        return slots * (self.state_bytes(capacity) + 5 * self.vocabulary) + 4 * self.biased_heads * capacity
 
 
 def bucket(tokens: int) -> int:
@@ -96,3 +100,9 @@ def step_bucket(rows: int) -> int:
     """Round up to 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
     power = 1 << (rows - 1).bit_length()
     return power * 3 // 4 if rows <= power * 3 // 4 else power
+
+
+def graph_bucket(rows: int) -> int:
+    """Round up to 1, 4, 16, 64, and then to a power of two."""
+    power = (rows - 1).bit_length()
+    return 1 << (power + power % 2 if rows <= 64 else power)

@@ -1,6 +1,7 @@
 """The state memory of some rows: a slot for each, with its recurrent state and its keys and values."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -36,6 +37,8 @@ class Store:
     """Each slot has one page of `capacity` tokens, so a row's keys are contiguous and can be shown to the user."""
 
     table_width = 1
+    page_size = 0  # if a row has several pages
+    table_version = 0  # it counts the changes to the page table
 
     def __init__(self, layout: Layout, slots: int, capacity: int) -> None:
         self.layout, self.slots = layout, slots
@@ -49,29 +52,35 @@ class Store:
 
     def _check_memory(self, capacity: int) -> None:
         """A CPU would grant too much memory, and kill the process when it is first used."""
-        if not fits(self.layout, self.slots, capacity):
-            device, nbytes = self.layout.device, self.layout.nbytes(self.slots, capacity)
+        device, nbytes = self.layout.device, self._nbytes(capacity)
+        if (free := free_bytes(device)) is not None and nbytes > free:
             raise (MemoryError if device.type == "cpu" else torch.OutOfMemoryError)(
                 f"fastdecode: a cache for {self.slots} rows of {capacity:,} tokens needs {nbytes / 1e9:,.1f} GB of "
-                f"memory, and {device} has {(free_bytes(device) or 0) / 1e9:,.1f} GB free"
+                f"memory, and {device} has {free / 1e9:,.1f} GB free"
             )
+
+    def _shape(self, spec: Spec, capacity: int) -> tuple[int, ...]:
+        return spec.shape(self.slots, capacity)
+
+    def _nbytes(self, capacity: int) -> int:
+        return self.layout.nbytes(self.slots, capacity)
 
     def _allocate(self, spec: Spec, capacity: int) -> Tensor:
         new = torch.empty if isinstance(spec, KV) else torch.zeros  # a key is never read before it is written
         with torch.inference_mode(False):
-            return new(spec.shape(self.slots, capacity), dtype=self.layout.dtype_of(spec), device=self.layout.device)
+            return new(self._shape(spec, capacity), dtype=self.layout.dtype_of(spec), device=self.layout.device)
 
     @property
     def nbytes(self) -> int:
-        return self.layout.nbytes(self.slots, self.capacity)
+        return self._nbytes(self.capacity)
 
     def each(self) -> Iterator[tuple[Spec, Tensor]]:
         for specs, tensors in zip(self.layout.layers, self.layers, strict=True):
             yield from ((spec, tensors[name]) for name, spec in specs.items())
 
-    def pages(self, slot: int) -> list[int]:
-        """The slot's row of the page table."""
-        return [slot]
+    def page_table(self, slots: Sequence[int]) -> Tensor:
+        """The rows of these slots, on the host. Columns that no slot uses may be left out."""
+        return torch.tensor(slots, dtype=torch.int32, device="cpu")[:, None]
 
     def holds(self, tokens: int) -> bool:
         return tokens <= self.capacity or self.layout.capacity_for(tokens) <= self.capacity
@@ -109,6 +118,27 @@ class Store:
         read, written = (torch.tensor(slots, device=self.layout.device) for slots in (sources, targets))
         for mine, theirs in zip(self.filled(slice(None), tokens), source.filled(slice(None), tokens), strict=True):
             mine[written] = theirs[read]
+
+    def fork(self, source: int, targets: Sequence[int], tokens: int) -> None:
+        self.copy(self, [source], targets, tokens)
+
+    def read(self, slot: int, tokens: int) -> list[Tensor]:
+        """A copy of the state of the slot's text, which has this many tokens."""
+        return [view.clone() for view in self.filled(slot, tokens)]
+
+    def write(self, slot: int, tokens: int, state: Sequence[Tensor]) -> None:
+        """Give the slot the first `tokens` tokens of what `read` returned."""
+        for view, saved in zip(self.filled(slot, tokens), state, strict=True):
+            view.copy_(saved[tuple(map(slice, view.shape))])
+
+    @contextmanager
+    def borrowed(self, tokens: int) -> Iterator[None]:
+        """In the block, slot 0 may be fed this many tokens from position 0. Afterwards it is as it was."""
+        saved = self.read(0, tokens)
+        try:
+            yield
+        finally:
+            self.write(0, tokens, saved)
 
     def checkpoint(self, lengths: dict[int, int], more: int | None) -> Callable[[], None]:
         """A function that undoes up to `more` further tokens in these slots, whose lengths are given.

@@ -15,6 +15,8 @@ from fastdecode.ops.pick import SEEN, SETTINGS, STOP, pick
 
 _STEPS_DRAWN = 64  # a plain step's random numbers are uploaded this many steps at a time
 
+Picks = tuple[list[list[int]], list[list[float]]]  # (rows, width) tokens, and their log-probabilities if wanted
+
 
 def on_host(values: Sequence[object], dtype: torch.dtype = torch.int32) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu")
@@ -24,16 +26,23 @@ def padded(tokens: Sequence[Sequence[int]], width: int) -> Tensor:
     return on_host([[*each, *[0] * (width - len(each))] for each in tokens], torch.int64)
 
 
-def locate(decoder: Decoder, store: Store, rows: Sequence[Row], counts: Sequence[int], size: int) -> dict[str, Tensor]:
+def locate(decoder: Decoder, rows: Sequence[Row], counts: Sequence[int], size: int) -> dict[str, Tensor]:
     """The fields of a `Pass` that feeds counts[i] tokens to rows[i]. Idle rows fill it up to `size`."""
-    idle = size - len(rows)
+    idle, whole = size - len(rows), [len(row.tokens) for row in rows]
+    if not decoder.positions_switch:  # dynamic RoPE goes by the prompt's length, and then by each token's own
+        whole = [min(len(row.tokens), max(row.start, row.fed + n)) for row, n in zip(rows, counts, strict=True)]
     return {
         "lengths": on_host([row.fed for row in rows] + [0] * idle),
         "counts": on_host([*counts, *[0] * idle]),
         "slots": on_host([row.slot for row in rows] + [-1] * idle),
-        "pages": on_host([store.pages(row.slot) for row in rows] + [[-1] * store.table_width] * idle),
-        "frequencies": decoder.frequencies([len(row.tokens) for row in rows] + [0] * idle),
+        "frequencies": decoder.frequencies(whole + [0] * idle),
     }
+
+
+def copy_page_table(pages: Tensor, store: Store, slots: Sequence[int]) -> Tensor:
+    table = store.page_table([*slots, *[-1] * (len(pages) - len(slots))])
+    pages[:, : table.shape[1]].copy_(table, non_blocking=True)
+    return pages
 
 
 def random_numbers(seeds: np.ndarray, positions: np.ndarray) -> Tensor:
@@ -51,7 +60,7 @@ class Batch:
     nothing for as long as the rows follow it.
     """
 
-    def __init__(self, store: Store, size: int, width: int) -> None:
+    def __init__(self, store: Store, size: int, width: int, logprobs: bool = False) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=store.layout.device)
 
@@ -70,6 +79,7 @@ class Batch:
         self.marks = zeros(picks, self._vocabulary, dtype=torch.uint8)
         self.settings = zeros(picks, SETTINGS, dtype=torch.float32).add_(1)
         self.uniform = zeros(picks, dtype=torch.float32)
+        self.logprobs = zeros(picks, dtype=torch.float32) if logprobs else None
 
         # A step leaves a CPU's caches cold, and then reading through numpy is several times faster than through torch.
         self._picks_on_cpu = (
@@ -77,6 +87,7 @@ class Batch:
         )
         self._samplings: list[Sampling] = []
         self._held: list[tuple[int, int]] = []  # each row's slot and length
+        self._table_version = -1
         self._latest: list[list[int]] | None = None  # `tokens`, if the host has read them since the last step
         self._numbers, self._drawn = self.uniform[:0], 0
 
@@ -97,6 +108,7 @@ class Batch:
             marks=self.marks,
             settings=self.settings,
             uniform=self.uniform if sampled else None,
+            logprobs=self.logprobs,
             backend=backend,
         )
 
@@ -107,14 +119,20 @@ class Batch:
         if follows and not decoder.stretches(max(row.fed for row in rows) + 1):
             return
         self.tokens[: len(rows)] = padded(tokens, self.width)
-        for name, values in locate(decoder, store, rows, list(map(len, tokens)), self.size).items():
+        for name, values in locate(decoder, rows, list(map(len, tokens)), self.size).items():
             getattr(self, name).copy_(values)
         if self.width > 1:
             columns = torch.arange(self.width, device=self.tokens.device)
             self.active.copy_((columns < self.counts[:, None]).flatten())
             self.positions.copy_((self.lengths[:, None] + columns + 1).flatten())
-        self._held, self._drawn = held, len(self._numbers)
+        self._held, self._drawn, self._table_version = held, len(self._numbers), -1
+        self.load_pages(store)
         self._load_sampling(rows, tokens)
+
+    def load_pages(self, store: Store) -> None:
+        if self._table_version != store.table_version:
+            copy_page_table(self.pages, store, [slot for slot, _ in self._held])
+            self._table_version = store.table_version
 
     def load_for_pick(self, decoder: Decoder, store: Store, rows: Sequence[Row]) -> None:
         """Get ready to pick what follows all of each row's tokens, from logits that come from elsewhere."""
@@ -164,24 +182,26 @@ class Batch:
         """A step has run, and so advanced the rows on the device."""
         self._held, self._latest = [(slot, length + 1) for slot, length in self._held], None
 
-    def read_later(self) -> Callable[[], list[list[int]]]:
+    def read_later(self) -> Callable[[], Picks]:
         """Start copying the picks to the host. The result waits for that copy, and not for steps queued behind it."""
         rows, copied = len(self._held), None
-        if self._picks_on_cpu is not None:
-            host = self._picks_on_cpu[:rows].copy()
-        else:
-            pinned = torch.empty((rows, self.width), dtype=torch.int64, device="cpu", pin_memory=self.picks.is_cuda)
-            host = pinned.copy_(self.picks.view(self.size, self.width)[:rows], non_blocking=self.picks.is_cuda).numpy()
+
+        def to_host(tensor: Tensor) -> np.ndarray:
+            host = torch.empty((rows, self.width), dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+            return host.copy_(tensor.view(self.size, self.width)[:rows], non_blocking=tensor.is_cuda).numpy()
+
+        picks = to_host(self.picks) if self._picks_on_cpu is None else self._picks_on_cpu[:rows].copy()
+        logprobs = None if self.logprobs is None else to_host(self.logprobs)
         if self.picks.is_cuda:
             copied = torch.cuda.Event()
             copied.record(torch.cuda.current_stream(self.picks.device))
 
-        def read() -> list[list[int]]:
+        def read() -> Picks:
             if copied:
                 copied.synchronize()
-            tokens = host.tolist()
+            tokens = picks.tolist()
             stopped = any(row[0] in each.stops for row, each in zip(tokens, self._samplings, strict=True))
             self._latest = None if stopped else tokens  # a stop has made its row idle on the device
-            return tokens
+            return tokens, [] if logprobs is None else logprobs.tolist()
 
         return read

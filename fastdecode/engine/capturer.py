@@ -41,8 +41,8 @@ class Captured:
     layers: Layers
     addresses: list[int]
     key_bias: Tensor | None
-    batches: dict[tuple[int, int], Batch] = field(default_factory=dict)  # by size and width
-    steps: dict[tuple[int, int, bool], Step] = field(default_factory=dict)  # by those, and by whether it samples
+    batches: dict[tuple[int, int, bool], Batch] = field(default_factory=dict)  # by size, width and logprobs
+    steps: dict[tuple[int, int, bool, bool], Step] = field(default_factory=dict)  # by size, width, sampled and logprobs
 
 
 def _addresses(store: Store) -> list[int]:
@@ -92,9 +92,9 @@ class Capturer:
     def key_bias(self, store: Store) -> Tensor | None:
         return self._of(store).key_bias
 
-    def batch(self, store: Store, size: int, width: int) -> Batch:
-        batches = self._of(store).batches
-        return batches.get((size, width)) or batches.setdefault((size, width), Batch(store, size, width))
+    def batch(self, store: Store, size: int, width: int, logprobs: bool = False) -> Batch:
+        batches, key = self._of(store).batches, (size, width, logprobs)
+        return batches.get(key) or batches.setdefault(key, Batch(store, size, width, logprobs))
 
     def tune(self, store: Store, batch: Batch, decode: Callable[..., None]) -> None:
         """Find the fastest launches for a plain step. Whatever was captured with others is captured again."""
@@ -108,29 +108,30 @@ class Capturer:
             self._checked.clear()
             self._of(store).steps.clear()
 
-    def step(self, store: Store, size: int, width: int, sampled: bool, code: Sequence[Callable[..., None]]) -> Step:
+    def step(
+        self, store: Store, size: int, width: int, sampled: bool, logprobs: bool, code: Sequence[Callable[..., None]]
+    ) -> Step:
         """`code` is the step's functions, which are captured on its first use."""
-        if step := self._of(store).steps.get((size, width, sampled)):
+        if step := self._of(store).steps.get((size, width, sampled, logprobs)):
             return step
-        context = self.checked(
-            Shape(size, 1, 1, store.capacity) if width == 1 else Shape(size, width, width, verifies=True)
-        )
-        batch = self.batch(store, size, width)
+        shape = Shape(size, width, width, verifies=width > 1, page_size=store.page_size, logprobs=logprobs)
+        context = self.checked(shape if width > 1 else replace(shape, capacity=store.capacity))
+        batch = self.batch(store, size, width, logprobs)
         context = batch.placed(context, self.key_bias(store))
         functions = [partial(function, self._decoder, store.layers, batch, context, sampled) for function in code]
         with self._lock, RECORDING if self.compiles else nullcontext(), self._report.timing("capturing"):
             captures = self._as_graphs(store, batch, functions, sampled) if self.compiles else None
             captures = captures or [Taped(each) if context.backend == "native" else Eager(each) for each in functions]
             self._report.captures += 1
-        return self._of(store).steps.setdefault((size, width, sampled), Step(batch, functions, captures))
+        return self._of(store).steps.setdefault((size, width, sampled, logprobs), Step(batch, functions, captures))
 
     def _methods(self, store: Store, batch: Batch, sampled: bool) -> dict[str, Method]:
         def traced(function: "partial[None]") -> Capture:
-            state = (tensor for _, tensor in store.each())
+            state = [tensor for _, tensor in store.each()]
             key_bias = [] if (table := self.key_bias(store)) is None else [table]
             mark_static([*self._decoder.weights(), *state, *batch.tensors(), *key_bias])
-            sizes = (store.layout, store.slots, store.capacity, store.table_width, batch.size, batch.width)
-            shapes = (self._decoder.signature(addresses=False), repr(sizes), self.context.backend, sampled)
+            sizes = (*(tensor.shape for tensor in state), store.capacity, batch.tokens.shape, batch.logprobs is None)
+            shapes = (self._decoder.signature(addresses=False), sizes, self.context.backend, sampled)
             return self._programs.traced(function, shapes, self._device)
 
         if self.has_foreign_modules:  # any other graph would freeze their Python

@@ -4,6 +4,7 @@ The pass runs on scratch state, through one layer of each kind. Within a block, 
 same inputs, so rounding can't add up with depth or change a choice of experts, and the limit can be tight.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,7 +18,8 @@ from fastdecode.blocks.base import Pass
 from fastdecode.blocks.decoder import Decoder, mapped, walk
 from fastdecode.blocks.projection import Foreign
 from fastdecode.blocks.recurrence import Recurrence
-from fastdecode.cache.layout import SMALLEST_BUCKET
+from fastdecode.cache.layout import SMALLEST_BUCKET, Layout
+from fastdecode.cache.paged import PagedStore, Sizes
 from fastdecode.cache.store import Store
 from fastdecode.engine.batch import Batch
 from fastdecode.engine.report import Report
@@ -47,11 +49,13 @@ class Shape:
     logits: int = 1  # columns that go through the head
     capacity: int = SMALLEST_BUCKET
     verifies: bool = False
+    page_size: int = 0  # if a row has several pages
+    logprobs: bool = False
 
     def bounded(self) -> "Shape":
         tokens = self.tokens if self.verifies else min(self.tokens, max(2, MOST_TOKENS // self.batch))
         logits = self.logits if self.verifies else min(self.logits, max(1, _MOST_LOGITS // self.batch))
-        return Shape(self.batch, tokens, logits, min(self.capacity, _MOST_CAPACITY), self.verifies)
+        return replace(self, tokens=tokens, logits=logits, capacity=min(self.capacity, _MOST_CAPACITY))
 
     def kind(self, has_experts: bool) -> tuple[object, ...]:
         """Equal for shapes that launch the same kernels: they change at powers of two, and for experts in between."""
@@ -59,7 +63,15 @@ class Shape:
         rows, logits = shape.batch * shape.tokens, shape.batch * shape.logits
         size = rows if has_experts and rows <= 64 else (rows - 1).bit_length()
         stepping = (shape.batch, shape.capacity) if shape.tokens == 1 else shape.batch == 1
-        return (shape.tokens > 0, size, (logits - 1).bit_length(), stepping, shape.verifies)
+        return (
+            shape.tokens > 0,
+            size,
+            (logits - 1).bit_length(),
+            stepping,
+            self.verifies,
+            self.page_size,
+            self.logprobs,
+        )
 
 
 def error_of(actual: Tensor, expected: Tensor) -> float:
@@ -101,12 +113,22 @@ def _one_layer_of_each_kind(decoder: Decoder) -> Decoder:
     return sample
 
 
+def _scratch_store(layout: Layout, slots: int, capacity: int, page_size: int) -> Store:
+    if not page_size:
+        return Store(layout, slots, capacity)
+    each = max(2, capacity // page_size)
+    store = PagedStore(layout, Sizes(slots, slots * each, page_size, each * page_size))
+    for page, slot in itertools.product(range(each), range(slots)):  # so that no row's pages lie together
+        store.extend(slot, (page + 1) * page_size)
+    return store
+
+
 def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[], None]:
     """A pass on noise, with rows of all lengths and with padding. The user's random numbers stay untouched."""
     layout, batch, tokens = decoder.layout(), shape.batch, shape.tokens
     position_bytes = max(1, layout.nbytes(batch, 2) - layout.nbytes(batch, 1))
     capacity = min(shape.capacity, max(SMALLEST_BUCKET, _MOST_KV_BYTES // position_bytes))
-    store = Store(layout if tokens else replace(layout, layers=()), batch, capacity)
+    store = _scratch_store(layout if tokens else replace(layout, layers=()), batch, capacity, shape.page_size)
     generator = torch.Generator(layout.device).manual_seed(0)
     for layer in store.layers:
         for name, tensor in layer.items():  # each output sums a whole row of SSM state, so that is kept small
@@ -116,7 +138,7 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
     for row in rows:
         seen, stops = range(0, layout.vocabulary, 3), tuple(range(0, min(700, layout.vocabulary), 7))
         row.sampling = Sampling(0.8, 40, 0.9, 0.01, 1.3, seen[:1000], stops, row.slot % 2, seed=row.slot)
-    buffers = Batch(store, batch, 1)
+    buffers = Batch(store, batch, 1, shape.logprobs)
     buffers.load_for_pick(decoder, store, rows)
     buffers.draw(fed=0)
     buffers.logits.normal_(generator=generator)
@@ -150,7 +172,9 @@ def _beside_reference(limit: float) -> Observer:
         for name in arguments.keys() & _MIXED if mutated else ():
             arguments[name].normal_(generator=torch.Generator(arguments[name].device).manual_seed(ord(name)))
         _, expected = outcome(
-            arguments | {name: arguments[name].clone() for name in mutated} | {"backend": "reference"}
+            arguments
+            | {name: arguments[name].clone() for name in mutated if arguments[name] is not None}
+            | {"backend": "reference"}
         )
         result, actual = outcome(arguments)
         for ours, theirs in zip(actual, expected, strict=True):

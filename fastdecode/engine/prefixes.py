@@ -1,5 +1,6 @@
 """Snapshots of single rows' states, kept between calls so that a prompt's known beginning isn't read again."""
 
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ _PROBED = 256  # elements of each weight
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     tokens: np.ndarray
-    tensors: list[Tensor]  # `Store.filled`, for one slot
+    tensors: list[Tensor]  # from `Store.read`
     hidden: Tensor | None  # the last layer's output for the last token
 
     @property
@@ -49,8 +50,9 @@ def _scattered(weight: Tensor) -> Tensor:
 
 
 class Prefixes:
-    def __init__(self, layout: Layout, budget: int) -> None:
-        self.budget = budget
+    def __init__(self, layout: Layout, budget: int, most: int = sys.maxsize) -> None:
+        """It keeps `budget` bytes, in `most` snapshots at most."""
+        self.budget, self._most = budget, most
         self._layout = layout
         self._snapshots: list[Snapshot] = []  # least recently used first
         self._lock = threading.Lock()
@@ -59,6 +61,7 @@ class Prefixes:
 
     def follow(self, weights: Sequence[Tensor]) -> None:
         """Start afresh, and watch `weights`. They must be the model's own: an alias may count its edits apart."""
+        self.weights = weights
         parts = [part for weight in weights for part in stored(weight) if part.numel()] if self.budget else []
         self._uncounted = [part for part in parts if part.is_inference()]
         self._counted = [each for each in (*weights, *parts) if not each.is_inference()] if self.budget else []
@@ -98,13 +101,14 @@ class Prefixes:
         self._versions, self._digest = versions, current
         return self.epoch
 
-    def match(self, tokens: np.ndarray) -> Match:
+    def match(self, tokens: np.ndarray, longest: int) -> Match:
+        """The snapshot that stands for most of the first `longest` tokens."""
         best, usable, shared = None, 0, 0
         with self._lock:
             for snapshot in self._snapshots:
                 common, held = _common(tokens, snapshot.tokens), len(snapshot.tokens)
                 shared = max(shared, min(common, len(tokens) - 1))
-                if common == held and (held < len(tokens) or snapshot.hidden is not None):
+                if common == held <= longest and (held < len(tokens) or snapshot.hidden is not None):
                     length = held
                 else:
                     length = min(common, len(tokens) - 1) if self._layout.can_forget(held) else 0
@@ -114,14 +118,9 @@ class Prefixes:
                 self._snapshots.append(self._snapshots.pop(self._snapshots.index(best)))
         return Match(best, usable, shared, best.hidden if best and usable == len(tokens) else None)
 
-    def restore(self, match: Match, store: Store, slot: int) -> None:
-        tensors = match.snapshot.tensors if match.snapshot else ()
-        for view, saved in zip(store.filled(slot, match.usable), tensors, strict=False):
-            view.copy_(saved[tuple(map(slice, view.shape))])
-
     def save(self, epoch: int, tokens: np.ndarray, store: Store, slot: int, hidden: Tensor | None) -> None:
-        new = Snapshot(tokens, store.filled(slot, len(tokens)), hidden)
-        if len(tokens) < MIN_TOKENS or new.nbytes > self.budget:
+        nbytes = tokens.nbytes + self._layout.state_bytes(len(tokens)) + (0 if hidden is None else hidden.nbytes)
+        if len(tokens) < MIN_TOKENS or nbytes > self.budget:
             return
         covers_prefixes = self._layout.can_forget(len(tokens))
 
@@ -133,8 +132,7 @@ class Prefixes:
             if epoch != self.epoch:
                 return
             self._snapshots = [old for old in self._snapshots if not is_covered(old)]
-            room = self.budget - new.nbytes - self.nbytes
-            while room < 0:
+            room = self.budget - nbytes - self.nbytes
+            while room < 0 or len(self._snapshots) >= self._most:
                 room += self._snapshots.pop(0).nbytes
-            copies = [tensor.clone() for tensor in new.tensors]
-            self._snapshots.append(Snapshot(tokens, copies, hidden))
+            self._snapshots.append(Snapshot(tokens, store.read(slot, len(tokens)), hidden))

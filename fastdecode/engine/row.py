@@ -25,6 +25,7 @@ class Sampling:
     stops: tuple[int, ...] = ()
     min_new_tokens: int = 0
     seed: int = 0  # with a token's position it fixes the random number, so no neighbour or draft can change that
+    logprobs: bool = False  # note each picked token's log-probability
 
 
 def new_seeds(count: int, device: torch.device) -> list[int]:
@@ -43,8 +44,9 @@ class Row:
     hidden: Tensor | None = None  # (wanted, width): the last layer's output there, until the head has run
     reread: bool = False  # the text was read again from its start, for LongRoPE
     sampling: Sampling = field(default_factory=Sampling)
-    start: int = 0  # the position of the first generated token
+    start: int = 0  # where the prompt ends, and the generated tokens begin
     budget: int = 0  # how many more tokens it may generate
+    logprobs: list[float] = field(default_factory=list)
     ends: Callable[[list[int]], bool] | None = None  # a further reason to end, given the generated tokens
 
     @property

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from fastdecode.blocks.base import Pass
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.cache.layout import step_bucket
+from fastdecode.cache.layout import graph_bucket, step_bucket
+from fastdecode.cache.paged import PagedStore
 from fastdecode.cache.pool import Pool
 from fastdecode.cache.store import Layers, Store
-from fastdecode.engine.batch import Batch, locate, on_host, padded
+from fastdecode.engine.batch import Batch, Picks, copy_page_table, locate, on_host, padded
 from fastdecode.engine.capturer import Capturer, Step
 from fastdecode.engine.compiled import Programs
 from fastdecode.engine.drafters import width_for
@@ -77,7 +78,7 @@ class Plan:
 @dataclass(frozen=True)
 class Result:
     values: Tensor  # (rows, columns, any): a prefill's hidden states, or logits, which the next step may overwrite
-    picks: Callable[[], list[list[int]]] | None = None  # waits for the device
+    picks: Callable[[], Picks] | None = None  # waits for the device
     step: Step | None = None
 
 
@@ -111,13 +112,14 @@ class Runner:
             hidden = torch.stack([row.hidden for row in plan.rows if row.hidden is not None])
             logits = self.decoder.logits(hidden, self.capturer.checked(Shape(len(hidden), logits=hidden.shape[1])))
             return Result(logits, self.pick(store, plan.rows, logits[:, -1]) if plan.picks else None)
-        step = self.step(store, len(plan.rows), plan.width, plan.sampled)
+        step = self.step(store, len(plan.rows), plan.width, plan.sampled, plan.rows[0].sampling.logprobs)
         step.batch.load(self.decoder, store, plan.rows, plan.tokens)
         return self.run_loaded(store, plan, step)
 
     def run_loaded(self, store: Store, plan: Plan, step: Step) -> Result:
         """Run the step on what its batch holds, which after a plain step is the tokens that it picked."""
         batch = step.batch
+        batch.load_pages(store)
         if plan.sampled:
             batch.draw(fed=1)
         store.updating = True
@@ -135,7 +137,7 @@ class Runner:
         (step.functions if weights_may_have_moved else step.captures)[1]()
         store.updating = False
 
-    def pick(self, store: Store, rows: Sequence[Row], logits: Tensor) -> Callable[[], list[list[int]]]:
+    def pick(self, store: Store, rows: Sequence[Row], logits: Tensor) -> Callable[[], Picks]:
         """Pick each row's next token from `logits` (rows, vocabulary)."""
         batch = self.capturer.batch(store, self._size(store, len(rows)), 1)
         batch.load_for_pick(self.decoder, store, rows)
@@ -145,24 +147,28 @@ class Runner:
         batch.pick(batch.logits, self.capturer.checked(Shape(batch.size)).backend, sampled)
         return batch.read_later()
 
-    def step(self, store: Store, rows: int, width: int, sampled: bool) -> Step:
+    def step(self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False) -> Step:
         """The captured step for at least this many rows and tokens."""
         functions, width = ((decode,), 1) if width <= 1 else ((verify, commit), width_for(width))
-        return self.capturer.step(store, self._size(store, rows), width, sampled, functions)
+        return self.capturer.step(store, self._size(store, rows), width, sampled, logprobs, functions)
 
     def tune(self, store: Store) -> None:
         batch = self.capturer.batch(store, store.slots, 1)
         self.capturer.tune(store, batch, partial(decode, self.decoder, store.layers, batch, sampled=False))
 
     def _size(self, store: Store, rows: int) -> int:
-        """A tape is quick to record, so it shrinks with the batch. In a graph an idle row costs less than a capture."""
-        return store.slots if self.capturer.compiles or self.hooked else min(store.slots, step_bucket(rows))
+        """A tape is quick to record, so it follows the batch closely. In a graph, an idle row costs little."""
+        if not self.capturer.compiles:
+            return store.slots if self.hooked else min(store.slots, step_bucket(rows))
+        return min(store.slots, graph_bucket(rows)) if isinstance(store, PagedStore) else store.slots
 
     def _prefill(self, store: Store, plan: Plan) -> Tensor:
         rows, width, device = plan.rows, plan.width, self.layout.device
-        places = locate(self.decoder, store, rows, list(map(len, plan.tokens)), len(rows))
+        places = locate(self.decoder, rows, list(map(len, plan.tokens)), len(rows))
         moved: dict[str, Any] = {name: values.to(device) for name, values in places.items()}
-        context = self.capturer.checked(Shape(len(rows), width, capacity=store.capacity))
+        pages = moved["slots"].new_zeros(len(rows), store.table_width)
+        moved["pages"] = copy_page_table(pages, store, [row.slot for row in rows])
+        context = self.capturer.checked(Shape(len(rows), width, capacity=store.capacity, page_size=store.page_size))
         context = replace(context, key_bias=self.capturer.key_bias(store), **moved)
         # Where in this chunk each row's given embeddings begin.
         starts = [row.unfed - (0 if row.embeddings is None else len(row.embeddings)) for row in rows]

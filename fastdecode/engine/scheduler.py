@@ -47,9 +47,10 @@ class Scheduler:
     ) -> None:
         self.runner, self.store = runner, store
         self.rows: list[Row] = []
-        self.sharing = Sharing(runner, store, enabled=shares and not runner.hooked)
+        self.sharing = Sharing(runner, store, runner.prefixes if shares and not runner.hooked else None)
+        self.chunk_tokens = CHUNK_TOKENS.get(runner.layout.device.type, CHUNK_TOKENS["cpu"])
         self._drafter, self._runs_ahead, self._longest_step = drafter, runs_ahead and runner.can_run_ahead, longest_step
-        self._queued: tuple[Plan, Result] | None = None
+        self.queued: tuple[Plan, Result] | None = None  # a step that was started ahead
         for row in rows:
             self.add(row)
 
@@ -59,20 +60,22 @@ class Scheduler:
         self.sharing.admit(row)
         self.rows.append(row)
 
-    def step(self, choose: Choose | None = None) -> None:
-        """Run one pass. Without `choose`, tokens are picked on the device, by each row's own settings."""
+    def step(self, choose: Choose | None = None) -> list[Row]:
+        """Run one pass, and return its rows. Without `choose`, tokens are picked on the device."""
         with plain_modes(self.runner.layout.device):
-            if self._queued:
-                (plan, result), self._queued = self._queued, None
+            if self.queued:
+                (plan, result), self.queued = self.queued, None
             else:
-                plan = self._plan(picks=choose is None)
+                plan = self.plan(picks=choose is None)
                 result = self.runner.run(self.store, plan)
             if result.step and self._may_run_ahead(plan):
-                self._queued = (plan, self.runner.run_loaded(self.store, plan, result.step))
+                self.queued = (plan, self.runner.run_loaded(self.store, plan, result.step))
+        running = set(self.rows)  # a step that was queued ahead also holds the rows that have ended since
         if plan.kind == "prefill":
             self._settle_prefill(plan, result.values)
         else:
-            self._settle(plan, result, choose)
+            self._settle(plan, result, choose, running)
+        return [row for row in plan.rows if row in running]
 
     def feed(self) -> Tensor:
         """Feed the rows' tokens and pick nothing. Returns their wanted logits, which a later step may overwrite."""
@@ -86,13 +89,17 @@ class Scheduler:
             self.step(keep_logits)
         return found[0]
 
-    def _plan(self, picks: bool) -> Plan:
+    def plan(self, picks: bool) -> Plan:
         rows = list(self.rows)
         if any(row.has_prompt and not (row.fed and 1 < row.unfed <= self._longest_step) for row in rows):
             for row in (row for row in rows if row.hidden is None and (row.wanted is not None or not row.unfed)):
                 shape = (1 if row.wanted is None else len(row.wanted), self.runner.decoder.width)
                 row.hidden = torch.zeros(shape, dtype=torch.float32, device=self.runner.layout.device)
-            return self._plan_prefill() if any(row.unfed for row in rows) else Plan("head", rows, picks=picks)
+            if not any(row.unfed for row in rows):
+                return Plan("head", rows, picks=picks)
+            if self.runner.hooked:
+                return Plan("prefill", rows, [row.tokens[row.fed :] for row in rows])
+            return self.plan_prefill({row: count for row in rows if (count := self.sharing.to_read(row))})
         drafts = self._drafter.propose(rows) if self._drafter else [[]] * len(rows)
         if not picks:  # the rows advance together, so the shortest draft ends the run
             shortest = min(map(len, drafts))
@@ -103,15 +110,12 @@ class Scheduler:
             self.store.reserve(needed, max(row.budget for row in rows))
         return Plan("step", rows, tokens, picks)
 
-    def _plan_prefill(self) -> Plan:
-        """As many of the longest prompts as make a chunk with little padding."""
-        if self.runner.hooked:
-            return Plan("prefill", list(self.rows), [row.tokens[row.fed :] for row in self.rows])
-        unread = {row: count for row in self.rows if (count := self.sharing.to_read(row))}
+    def plan_prefill(self, unread: dict[Row, int]) -> Plan:
+        """A chunk with little padding, from as many as possible of the rows that have most to read."""
         rows = sorted(unread, key=unread.__getitem__, reverse=True)
-        chunk, longest = CHUNK_TOKENS.get(self.runner.layout.device.type, CHUNK_TOKENS["cpu"]), unread[rows[0]]
+        chunk, longest = self.chunk_tokens, unread[rows[0]]
         for size in range(min(len(rows), max(1, chunk // min(longest, MIN_CHUNK_COLUMNS))), 0, -1):
-            width = min(longest, max(MIN_CHUNK_COLUMNS, chunk // size))
+            width = min(longest, chunk // size)
             counts = [min(width, unread[row]) for row in rows[:size]]
             if size * width - sum(counts) <= (chunk + 2 * sum(counts)) // 16:  # a further pass costs about chunk / 16
                 break
@@ -122,9 +126,15 @@ class Scheduler:
         """Whether the step after this one, whose tokens are not read yet, is sure to be the same plan."""
         if not (self._runs_ahead and plan.picks and plan.rows == self.rows and not self._drafter):
             return False
-        longest = max(row.fed for row in plan.rows) + 2
-        room = self.store.holds(longest) and not self.runner.decoder.stretches(longest)
-        return room and plan.width == 1 and all(row.budget > 1 and not row.ends for row in plan.rows)
+        goes_on = plan.width == 1 and all(row.budget > 1 and not row.ends for row in plan.rows)
+        stretches = self.runner.decoder.stretches(max(row.fed for row in plan.rows) + 2)
+        return goes_on and not stretches and self.has_room_ahead(plan.rows)
+
+    def has_room_ahead(self, rows: list[Row]) -> bool:
+        return self.store.holds(max(row.fed for row in rows) + 2)
+
+    def retire(self, row: Row) -> None:
+        """The row has ended, and has left `rows`. Here it keeps its slot, which belongs to the caller."""
 
     def _settle_prefill(self, plan: Plan, hidden: Tensor) -> None:
         for row, tokens, found in zip(plan.rows, plan.tokens, hidden, strict=True):
@@ -137,18 +147,19 @@ class Scheduler:
             row.fed += len(tokens)
             self.sharing.note_read(row)
 
-    def _settle(self, plan: Plan, result: Result, choose: Choose | None) -> None:
+    def _settle(self, plan: Plan, result: Result, choose: Choose | None, running: set[Row]) -> None:
         """Accept tokens, commit those of a draft, and retire the rows that have ended."""
         rows, verifies, whole = plan.rows, plan.width > 1, True
-        running = set(self.rows)  # a step that was queued ahead also holds the rows that have ended since
         counts = [row.unfed if row in running else 0 for row in rows]
         for row, count in zip(rows, counts, strict=True):
             row.embeddings = row.wanted = row.hidden = None
             row.fed += 0 if verifies else count
         if result.picks:
-            for index, (row, picks) in enumerate(zip(rows, result.picks(), strict=True)):
+            picked, logprobs = result.picks()
+            for index, (row, picks) in enumerate(zip(rows, picked, strict=True)):
                 if row in running:
                     row.append(picks[max(0, counts[index] - 1)])
+                    row.logprobs += logprobs[index] if logprobs else ()
                     while verifies and self._follows_draft(row, plan.tokens[index], counts[index]):
                         row.append(picks[counts[index]])
                         counts[index] += 1
@@ -168,9 +179,12 @@ class Scheduler:
                 row.fed += count
             if self._drafter:
                 self.runner.report.note_drafts(sum(map(len, plan.tokens)) - len(rows), sum(counts) - len(rows))
-        self.rows = [row for row in self.rows if row.budget and row.unfed]
-        if self.runner.decoder.positions_switch:
-            for row in self.rows:
+        if ended := [row for row in rows if row in running and not (row.budget and row.unfed)]:
+            self.rows = [row for row in self.rows if row.budget and row.unfed]
+        for row in ended:
+            self.retire(row)
+        for row in rows if self.runner.decoder.positions_switch else ():
+            if row in running and row.budget:
                 self._reread_if_stretched(row)
 
     @staticmethod

@@ -23,8 +23,7 @@ Outcome = dict[str, Tensor]
 def outcome(decoder: Decoder, store: Store, batch: Batch, step: Sequence[Callable[[], object]]) -> Outcome:
     """What a few calls of a step give. Each depends on the state that the call before it left."""
     row, width, logits, picked, lengths = Row(0, sampling=Sampling(1.0, top_k=1)), batch.width, [], [], []
-    restore = store.checkpoint({row.slot: CALLS * width}, more=None)
-    try:
+    with store.borrowed(CALLS * width):
         for call in range(CALLS):
             tokens = [(13 + 7919 * (call + column)) % store.layout.vocabulary for column in range(width)]
             batch.load(decoder, store, [row], [tokens])
@@ -39,8 +38,6 @@ def outcome(decoder: Decoder, store: Store, batch: Batch, step: Sequence[Callabl
             logits.append(batch.logits[0].clone())
             picked.append(logits[-1].gather(1, batch.picks[:width].clamp(min=0)))  # so that a near tie can't matter
             lengths.append(batch.lengths.clone())
-    finally:
-        restore()
     return {"logits": torch.cat(logits), "tokens": torch.cat(picked), "lengths": torch.cat(lengths)}
 
 

@@ -95,7 +95,7 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
             held = f"{len(runner.prefixes)} snapshots in {prefix_bytes:,} of {runner.prefixes.budget:,} bytes"
             rows.append(("prefixes", f"{held}; {report.reused_tokens:,} tokens reused"))
         for store, captured in list(runner.capturer.stores.items()):
-            for (size, width, sampled), step in list(captured.steps.items()):
+            for (size, width, sampled, _), step in list(captured.steps.items()):
                 method = step.captures[0].method if all(each.compiled for each in step.captures) else Eager.method
                 graph = all(each.replayed for each in step.captures)
                 steps.append(Step(size, store.capacity, width, sampled, method, graph))

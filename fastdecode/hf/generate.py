@@ -243,7 +243,7 @@ class Generation:
         for row, sampling in zip(self._rows, self._samplings, strict=True):
             row.sampling = sampling
         with plain_modes(runner.layout.device):
-            return [token for (token,) in runner.pick(self._texts.store, self._rows, scores)()]
+            return [token for (token,) in runner.pick(self._texts.store, self._rows, scores)()[0]]
 
     def _give_latest(self, row: Row) -> None:
         columns = self._columns

@@ -34,6 +34,7 @@ class Runtime:
         self.options = options
         self.report = Report(options.strict)
         self.programs = Programs()
+        self.manager: Any = None  # for continuous batching, if the user asked to keep one. It does hold the model.
         self._lock = threading.RLock()
         self.release()
 

@@ -27,6 +27,11 @@ _NO_EFFECT_ON_TOKENS = """use_cache cache_config max_cache_len compile_config di
     max_matching_ngram_size assistant_lookbehind target_lookbehind transformers_version _from_model_config
     _commit_hash"""
 FIELDS = frozenset(f"{_READ_BY_US} {_APPLIED_BY_STOCK} {_JUDGED_BY_THE_MODE} {_NO_EFFECT_ON_TOKENS}".split())
+_READ_WHEN_BATCHING = """do_sample num_return_sequences max_length max_new_tokens min_new_tokens eos_token_id
+    temperature top_k top_p min_p repetition_penalty"""
+_UNUSED_WHEN_BATCHING = """bos_token_id pad_token_id return_dict_in_generate prompt_lookup_num_tokens
+    num_assistant_tokens"""
+BATCHING_FIELDS = frozenset(f"{_READ_WHEN_BATCHING} {_UNUSED_WHEN_BATCHING} {_NO_EFFECT_ON_TOKENS}".split())
 # Of these fields, only some values are.
 VALUES: dict[str, tuple[object, ...]] = {
     "cache_implementation": ("dynamic", "static", "sliding_window", "hybrid", "hybrid_chunked"),
@@ -52,13 +57,21 @@ def _unset_values() -> dict[str, Any]:
     return vars(GenerationConfig()) | GenerationConfig._get_default_generation_params()
 
 
+def _check_fields(config: Any, fields: frozenset[str]) -> None:
+    for name, unset in _unset_values().items():
+        value = getattr(config, name, None)
+        if name not in fields and value is not None and value not in (unset, *VALUES.get(name, ())):
+            raise Obstacle(f"{name} was passed" if value is True else f"{name} is {value!r}")
+
+
 def check_config(config: Any, mode: Any) -> None:
     if mode.value not in MODES:
         raise Obstacle(f"this kind of {mode.value} is not served")
-    for name, unset in _unset_values().items():
-        value = getattr(config, name, None)
-        if name not in FIELDS and value is not None and value not in (unset, *VALUES.get(name, ())):
-            raise Obstacle(f"{name} was passed" if value is True else f"{name} is {value!r}")
+    _check_fields(config, FIELDS)
+
+
+def check_batching_config(config: Any) -> None:
+    _check_fields(config, BATCHING_FIELDS)
 
 
 def check_generate_arguments(named: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from transformers import GenerationMixin
 
 from fastdecode.errors import Unsupported
 from fastdecode.hf import inputs, served
+from fastdecode.hf.batching.entry import Batches
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.forward import forward as forward_with_our_cache
 from fastdecode.hf.generate import Generates
@@ -46,10 +47,6 @@ class Patched:
         kwargs[inputs.CACHE_FIELD] = inputs.take_cache(kwargs)
         return GenerationMixin.prepare_inputs_for_generation(self, input_ids, *args, **kwargs)
 
-    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
-        runtime_of(self).report.fall_back("continuous batching is not served")
-        return stock_class(self).init_continuous_batching(self, *args, **kwargs)
-
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         """`.to(...)` must free the old weights, and `.to` that moves nothing must keep the captured steps."""
         before = [parameter.data_ptr() for parameter in self.parameters()]
@@ -67,9 +64,9 @@ def patched_class(stock: Any) -> type:
     """The overrides are copied in and not inherited, since transformers and PEFT look at a model's base classes."""
     if not hasattr(stock, "_sample"):
         raise Unsupported(f"fastdecode: {stock.__name__} has no generate(): it must inherit from GenerationMixin")
-    members = (vars(Generates) | vars(Patched)).items()
+    members = (vars(Generates) | vars(Batches) | vars(Patched)).items()
     body: dict[str, Any] = {name: member for name, member in members if inspect.isfunction(member)}
-    for name in ("forward", "generate", "init_continuous_batching"):  # these keep stock's signatures and docs
+    for name in ("forward", "generate"):  # these keep stock's signatures and docs
         own = types.FunctionType(body[name].__code__, body[name].__globals__)
         body[name] = functools.wraps(getattr(stock, name))(own)
     body |= {STOCK: stock, "fastdecode_cache_name": inputs.cache_name(stock)}

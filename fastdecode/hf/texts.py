@@ -108,6 +108,7 @@ class Texts:
         resumed = past.tokens(turn.resumed) if turn.resumed.any() else [[]] * len(self.rows)
         for row, earlier, tokens in zip(self.rows, resumed, new.tokens(new.fed), strict=True):
             row.tokens += earlier + tokens
+            row.start = len(row.tokens)
             if turn.embeddings is not None:
                 row.embeddings = turn.embeddings[row.slot].detach()[new.fed[row.slot]]
         self.reserve(max(1, *(len(row.tokens) for row in self.rows)))

@@ -12,7 +12,8 @@ STOP, SEEN = 1, 2  # the bits of a token's mark: it ends the row, and the repeti
 SETTINGS = 5  # for each row: temperature, top-k, top-p, min-p and repetition penalty
 
 
-def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
+def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens, and the distributions that they come from."""
     temperature, top_k, top_p, min_p, _ = settings.split(1, dim=1)
     vocabulary = scores.shape[1]
     ordered = scores.sort(descending=True).values
@@ -28,7 +29,8 @@ def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> Tensor:
     # A parallel sum need not be monotonic, so a token without weight is ruled out explicitly.
     passed = (running > uniform[:, None] * running[:, -1:]) & (weights > 0)
     first = torch.arange(vocabulary, device=scores.device).where(passed, vocabulary).amin(1)
-    return first.where(first < vocabulary, scores.argmax(1)).where(peak[:, 0].isfinite(), NO_TOKEN)
+    chosen = first.where(first < vocabulary, scores.argmax(1)).where(peak[:, 0].isfinite(), NO_TOKEN)
+    return chosen, weights / running[:, -1:]
 
 
 def reference(
@@ -40,26 +42,27 @@ def reference(
     marks: Tensor,
     settings: Tensor,
     uniform: Tensor | None,
+    logprobs: Tensor | None = None,
 ) -> None:
     temperature, penalty = settings[:, 0], settings[:, 4:]
     scores = logits.where(marks & SEEN == 0, (logits * penalty).where(logits < 0, logits / penalty))
     scores.masked_fill_((marks & STOP != 0) & (lengths < min_lengths)[:, None], -torch.inf)
-    chosen = scores.argmax(1)
+    chosen, chances = scores.argmax(1), scores if logprobs is None else scores.softmax(1)
     if uniform is not None:
-        chosen = _sample(scores, settings, uniform).where(temperature > 0, chosen)
+        drawn, kept = _sample(scores, settings, uniform)
+        chosen, chances = drawn.where(temperature > 0, chosen), kept.where(temperature[:, None] > 0, chances)
     running = active > 0
     found = running & (chosen != NO_TOKEN)
     place = chosen.clamp(min=0)[:, None]
+    if logprobs is not None:
+        logprobs.copy_(chances.gather(1, place)[:, 0].log().where(running, logprobs))
     mark = marks.gather(1, place)
     marks.scatter_(1, place, (mark | SEEN).where(found[:, None], mark))
     tokens.copy_(chosen[:, None].where(running[:, None], tokens))
     active.copy_((found & (mark[:, 0] & STOP == 0)).int().where(running, active))
 
 
-@register(
-    fake=lambda tokens, logits, active, lengths, min_lengths, marks, settings, uniform, backend: None,
-    mutates=("tokens", "active", "marks"),
-)
+@register(fake=lambda: None, mutates=("tokens", "active", "marks", "logprobs"))
 def pick(
     tokens: Tensor,
     logits: Tensor,
@@ -69,6 +72,7 @@ def pick(
     marks: Tensor,
     settings: Tensor,
     uniform: Tensor | None,
+    logprobs: Tensor | None,
     backend: str,
 ) -> None:
     """Write each active row's next token to `tokens`, mark it SEEN, and clear `active` if it is a STOP or NO_TOKEN.
@@ -79,6 +83,8 @@ def pick(
     without `uniform`, or at temperature 0: it takes the first of the largest, with NaN above everything. Otherwise
     temperature, top-k (0 for none), top-p and min-p are applied in that order, as in transformers, and tokens that tie
     at a cut are all kept. The token is where `uniform` falls in the cumulative distribution, in the vocabulary's order.
+
+    `logprobs`, if given, gets the token's log-probability after all of that. For NO_TOKEN it may be anything.
     """
     check = Check("pick", logits, backend)
     check.tensor("logits", logits, ("rows", "vocabulary"), FLOAT32)
@@ -90,8 +96,9 @@ def pick(
         check.tensor("marks", marks, logits.shape, (torch.uint8,), layout)
     check.tensor("settings", settings, (rows, SETTINGS), FLOAT32)
     check.tensor("uniform", uniform, (rows,), FLOAT32)
+    check.tensor("logprobs", logprobs, (rows,), FLOAT32, "contiguous")
     if backend == "native":
-        native.call("pick", tokens, [logits, active, lengths, min_lengths, marks, settings, uniform])
+        native.call("pick", tokens, [logits, active, lengths, min_lengths, marks, settings, uniform, logprobs])
         return
     run = triton_kernels("pick").pick if backend == "triton" else reference
     run(
@@ -103,4 +110,5 @@ def pick(
         marks=marks,
         settings=settings,
         uniform=uniform,
+        logprobs=logprobs,
     )

@@ -124,7 +124,7 @@ def test_an_aborted_call_leaves_the_cache_as_it_was(name, hook, error):
 
 
 def test_ctrl_c_in_the_middle_of_a_prefill(monkeypatch):
-    monkeypatch.setitem(scheduler.CHUNK_TOKENS, "cpu", 1)
+    monkeypatch.setitem(scheduler.CHUNK_TOKENS, "cpu", 16)
     model, stock = pair("nemotron_h")
     text, cache, run = prompts(50)["input_ids"], fastdecode.Cache(), Decoder.run
     model(text[:, :5], past_key_values=cache)

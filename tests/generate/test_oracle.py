@@ -36,7 +36,7 @@ INTERPRETED = ("nemotron_h", "mistral", "falcon_alibi", "qwen3_next")
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setitem(scheduler.CHUNK_TOKENS, "cpu", 1)  # leaves chunks of 16 columns
+    monkeypatch.setitem(scheduler.CHUNK_TOKENS, "cpu", 16)  # leaves chunks of 16 columns
 
 
 @pytest.mark.parametrize("backend", [NATIVE, "reference"])

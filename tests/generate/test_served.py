@@ -42,16 +42,17 @@ def test_each_installed_argument_and_entry_point_is_accounted_for(model):
     for name in set(arguments) - served.GENERATE_ARGUMENTS:
         with pytest.raises(RuntimeError, match=f"{name} was passed"):
             generate(model, prompts(4), **{name: print})
-    config = GenerationConfig(max_new_tokens=2)
-    calls = {
-        "generate_batch": lambda: model.generate_batch([[5, 6]], generation_config=config),
-        "continuous_batching_context_manager": lambda: model.continuous_batching_context_manager(config).__enter__(),
-        "init_continuous_batching": lambda: model.init_continuous_batching(config),
-        "generate": lambda: model.generate(**prompts(4), cache_implementation="paged"),
-    }
-    for call in calls.values():
-        with pytest.raises(RuntimeError, match="continuous batching is not served"):
+    config = GenerationConfig(max_new_tokens=2, no_repeat_ngram_size=2)
+    calls = [
+        lambda: model.generate_batch([[5, 6]], generation_config=config),
+        lambda: model.continuous_batching_context_manager(config).__enter__(),
+        lambda: model.init_continuous_batching(config),
+    ]
+    for call in calls:
+        with pytest.raises(RuntimeError, match="no_repeat_ngram_size is 2"):
             call()
+    with pytest.raises(RuntimeError, match="cache_implementation is 'paged'"):
+        model.generate(**prompts(4), cache_implementation="paged")
 
 
 def test_an_argument_that_is_false_is_not_taken_for_absent():

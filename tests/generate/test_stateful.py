@@ -9,6 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from tests.generate.test_batching import assert_right, sizes, texts
 from tests.models import STATE_KINDS, cache_of, expected_logits, generate, next_turn, pair, prompts, relative_error
 
 SEEDS, LENGTHS = st.integers(0, 99), st.lists(st.integers(1, 12), min_size=3, max_size=3)
@@ -82,3 +83,56 @@ def machine_for(name, speculative):
 def test_any_mix_of_calls(name, speculative):
     limits = settings(max_examples=8, stateful_step_count=12, derandomize=True, deadline=None, database=None)
     run_state_machine_as_test(machine_for(name, speculative), settings=limits)
+
+
+def requests_machine_for(name):
+    model, stock = pair(name)
+    beginnings = [[], *texts(18, 33)]
+
+    class Requests(RuleBasedStateMachine):
+        """Three slots and five pages, so that rows wait, share and are evicted."""
+
+        def __init__(self):
+            super().__init__()
+            self.manager = model.init_continuous_batching(None, sizes(3, num_blocks=5, max_batch_tokens=24))
+            self.batcher, self.open = self.manager.batcher, []
+
+        @rule(beginning=st.sampled_from(beginnings), tail=st.integers(1, 3), copies=st.integers(1, 3), new=SEEDS)
+        def join(self, beginning, tail, copies, new):
+            own = {"max_new_tokens": 1 + new % 30, "eos_token_id": STOPS[: new % 3]}
+            for _ in range(copies):
+                prompt = beginning + texts(tail**2)[0]
+                (request,) = self.manager.new_requests(prompt, None, self.manager.generation_config, own)
+                assert self.batcher.add(request) is None
+                self.open.append(request.id)
+
+        @rule(passes=st.integers(1, 20))
+        def advance(self, passes):
+            while self.open and (passes := passes - 1) >= 0:
+                for output in self.batcher.step():
+                    assert_right(output, stock)
+                    self.open.remove(output.request_id)
+
+        @rule(seed=SEEDS)
+        def cancel(self, seed):
+            if self.open:
+                self.batcher.cancel(self.open.pop(seed % len(self.open)))
+
+        @rule(seed=SEEDS)
+        def evict(self, seed):
+            if (scheduler := self.batcher.scheduler).rows:
+                scheduler.evict(scheduler.rows[seed % len(scheduler.rows)])
+
+        def teardown(self):
+            self.advance(10_000)
+            assert not self.open and self.batcher.free_share() == 1
+
+    return Requests
+
+
+@pytest.mark.parametrize("ahead", [False, True], ids=["in-turn", "running-ahead"])
+@pytest.mark.parametrize("name", [*STATE_KINDS, "gemma3_text"])
+def test_a_request_does_not_depend_on_who_joins_leaves_or_is_evicted(name, ahead, monkeypatch):
+    monkeypatch.setattr("fastdecode.engine.runner.QUEUES_STEPS", ["cpu"] * ahead)
+    limits = settings(max_examples=10, stateful_step_count=25, derandomize=True, deadline=None, database=None)
+    run_state_machine_as_test(requests_machine_for(name), settings=limits)

@@ -211,7 +211,7 @@ def test_pick(draws):
         for backend in ("native", "reference"):
             tokens, still_active = torch.full((batch, 1), 7), active.clone()
             marks = (marked[0] * STOP + marked[1] * SEEN).to(torch.uint8)
-            pick(tokens, logits, still_active, *lengths, marks, settings, uniform, backend)
+            pick(tokens, logits, still_active, *lengths, marks, settings, uniform, None, backend)
             outcomes.append((tokens.tolist(), still_active.tolist(), marks.tolist()))
         assert outcomes[0] == outcomes[1]
 

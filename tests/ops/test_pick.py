@@ -15,7 +15,7 @@ def rule(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, penalty=1.0):
     return [temperature, top_k, top_p, min_p, penalty]
 
 
-def picked(backend, logits, settings, uniform=None, marks=None, active=None, lengths=None):
+def picked(backend, logits, settings, uniform=None, marks=None, active=None, lengths=None, logprobs=None):
     """The tokens for each row's settings, where a row may stop from a length of 5. Checks all that `pick` changes."""
     rows = len(settings)
     logits = logits.expand(rows, -1)
@@ -33,6 +33,7 @@ def picked(backend, logits, settings, uniform=None, marks=None, active=None, len
         marks=marked,
         settings=torch.tensor(settings, dtype=torch.float32, device=backend.device),
         uniform=None if uniform is None else torch.as_tensor(uniform, dtype=torch.float32, device=backend.device),
+        logprobs=logprobs,
         backend=backend.name,
     )
     tokens = tokens[:, 0].tolist()
@@ -198,6 +199,22 @@ def test_the_penalty_is_that_of_transformers_to_the_last_bit(backend):
 def test_bad_arguments_are_named(change, message):
     arguments = {name: torch.ones(2, dtype=torch.int32) for name in ("active", "lengths", "min_lengths")}
     arguments |= {"tokens": torch.zeros(2, 1).long(), "logits": torch.zeros(2, 9), "marks": torch.zeros(2, 9).byte()}
-    arguments |= {"settings": torch.ones(2, SETTINGS), "uniform": None, "backend": "reference"}
+    arguments |= {"settings": torch.ones(2, SETTINGS), "uniform": None, "logprobs": None, "backend": "reference"}
     with pytest.raises((TypeError, ValueError), match=message):
         pick(**arguments | change)
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_logprob_is_that_of_stocks_processed_scores(backend, sampled):
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(ODD, generator=generator)
+    logits[2048:4096] = -torch.inf
+    marks = torch.randint(4, (ODD,), generator=generator, dtype=torch.uint8)
+    settings, logprobs = [*RULES, rule()], torch.full((len(RULES) + 1,), 7.0, device=backend.device)
+    uniform = torch.rand(len(settings), generator=generator) if sampled else None
+    rows = {"active": [1] * len(RULES) + [0], "lengths": [4] * len(settings)}
+    tokens = picked(backend, logits, settings, uniform, marks, logprobs=logprobs, **rows)
+    for token, each, logprob in zip(tokens, RULES, logprobs.tolist(), strict=False):
+        applied = each if sampled and each[0] else rule(penalty=each[4])
+        assert logprob == pytest.approx(math.log(stock_probabilities(logits, applied, marks, True)[token]), abs=1e-4)
+    assert logprobs[-1] == 7

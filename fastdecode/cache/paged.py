@@ -1,0 +1,146 @@
+"""A store for rows that come and go: keys and values in small pages from one pool, and a slot for the rest."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastdecode.cache.layout import KV, Layout, Spec
+from fastdecode.cache.store import Store
+
+
+def is_paged(spec: Spec) -> bool:
+    """A layer with a window keeps a ring for each slot instead."""
+    return isinstance(spec, KV) and not spec.window
+
+
+@dataclass(frozen=True)
+class Sizes:
+    slots: int
+    pages: int
+    page_size: int  # a power of two, 16 or more
+    capacity: int  # the most tokens that a row can have
+
+    def shape(self, spec: Spec) -> tuple[int, ...]:
+        return spec.shape(self.pages, self.page_size) if is_paged(spec) else spec.shape(self.slots, self.capacity)
+
+    def nbytes(self, layout: Layout) -> int:
+        return sum(math.prod(self.shape(spec)) * layout.dtype_of(spec).itemsize for spec in layout.specs())
+
+
+class PagedStore(Store):
+    """It never grows. Rows that begin alike share their full pages, which nobody writes again."""
+
+    def __init__(self, layout: Layout, sizes: Sizes) -> None:
+        self.sizes, self._has_pages = sizes, any(map(is_paged, layout.specs()))
+        self.table_width = -(-sizes.capacity // sizes.page_size) if self._has_pages else 1
+        self.page_size = sizes.page_size if self.table_width > 1 else 0
+        super().__init__(layout, sizes.slots, sizes.capacity)
+        # The extra row is for slot -1.
+        self._table = torch.full((sizes.slots + 1, self.table_width), -1, dtype=torch.int32, device="cpu").numpy()
+        self.release_all()
+
+    def _shape(self, spec: Spec, capacity: int) -> tuple[int, ...]:
+        return self.sizes.shape(spec)
+
+    def _nbytes(self, capacity: int) -> int:
+        return self.sizes.nbytes(self.layout)
+
+    def release_all(self) -> None:
+        self._pages: list[list[int]] = [[] for _ in range(self.slots)]
+        self._users = [0] * self.sizes.pages
+        self._free = list(reversed(range(self.sizes.pages)))  # a stack, so a CPU touches no more memory than it needs
+        self._table.fill(-1)
+        self.table_version += 1
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.sizes.page_size) if self._has_pages else 0
+
+    def page_table(self, slots: Sequence[int]) -> Tensor:
+        return torch.from_numpy(self._table[slots, : max(1, *map(len, self._pages))])
+
+    def _set_pages(self, slot: int, pages: list[int]) -> None:
+        for page in pages:
+            self._users[page] += 1
+        for page in reversed(self._pages[slot]):
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._free.append(page)
+        self._table[slot, : len(self._pages[slot])] = -1
+        self._table[slot, : len(pages)] = self._pages[slot] = pages
+        self.table_version += 1
+
+    def extend(self, slot: int, tokens: int) -> bool:
+        """Give the slot pages for this many tokens. Returns False, and changes nothing, if too few are free."""
+        missing = self.pages_for(tokens) - len(self._pages[slot])
+        if 0 < missing <= len(self._free):
+            self._set_pages(slot, self._pages[slot] + [self._free.pop() for _ in range(missing)])
+            return True
+        return missing <= 0
+
+    def release(self, slot: int) -> None:
+        self._set_pages(slot, [])
+
+    def _in_slot(self, slot: int, tokens: int) -> list[Tensor]:
+        """Views of the slot's recurrent state and rings."""
+        unpaged = ((spec, tensor[slot]) for spec, tensor in self.each() if not is_paged(spec))
+        return [tensor[:, :tokens] if isinstance(spec, KV) else tensor for spec, tensor in unpaged]
+
+    def _pools(self) -> list[Tensor]:
+        return [tensor for spec, tensor in self.each() if is_paged(spec)]
+
+    def _places(self, slot: int, tokens: int) -> tuple[Tensor, slice, Tensor]:
+        """The index that takes (tokens, heads, head_dim) from a pool."""
+        positions = torch.arange(tokens if self._has_pages else 0, device=self.layout.device)
+        pages = positions.new_tensor(self._pages[slot])
+        return pages[positions // self.sizes.page_size], slice(None), positions % self.sizes.page_size
+
+    def clear(self, slots: int | slice) -> None:
+        """It also gives up the slot's pages, since other rows may share them."""
+        assert isinstance(slots, int)
+        self.release(slots)
+        for tensor in self._in_slot(slots, 0):
+            tensor.zero_()
+
+    def read(self, slot: int, tokens: int) -> list[Tensor]:
+        places, own = self._places(slot, tokens), iter(self._in_slot(slot, tokens))
+        return [each[places].transpose(0, 1) if is_paged(spec) else next(own).clone() for spec, each in self.each()]
+
+    def write(self, slot: int, tokens: int, state: Sequence[Tensor]) -> None:
+        places, own = self._places(slot, tokens), iter(self._in_slot(slot, tokens))
+        for (spec, tensor), saved in zip(self.each(), state, strict=True):
+            if is_paged(spec):
+                tensor[places] = saved[:, :tokens].transpose(0, 1)
+            else:
+                next(own).copy_(saved[:, :tokens] if isinstance(spec, KV) else saved)
+
+    def fork(self, source: int, targets: Sequence[int], tokens: int) -> None:
+        """The targets must have pages for the tokens. They give back those that they can share."""
+        full, rest = divmod(tokens, self.sizes.page_size) if self._has_pages else (0, 0)
+        for target in targets:
+            self._set_pages(target, self._pages[source][:full] + self._pages[target][full:])
+            for pool in self._pools() if rest else ():
+                pool[self._pages[target][full], :, :rest] = pool[self._pages[source][full], :, :rest]
+            for mine, theirs in zip(self._in_slot(target, tokens), self._in_slot(source, tokens), strict=True):
+                mine.copy_(theirs)
+
+    @contextmanager
+    def borrowed(self, tokens: int) -> Iterator[None]:
+        count, entries = self.pages_for(tokens), self._table[0].copy()
+        views = [*self._in_slot(0, tokens), *(pool[:count] for pool in self._pools())]
+        saved, pages = [view.clone() for view in views], self._pages[0]
+        try:
+            self._table[0, :count] = self._pages[0] = list(range(count))
+            yield
+        finally:
+            self._table[0], self._pages[0] = entries, pages
+            self.table_version += 1
+            for view, content in zip(views, saved, strict=True):
+                view.copy_(content)

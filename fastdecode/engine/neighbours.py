@@ -1,0 +1,42 @@
+"""A set of texts in sorted order, in which those that begin like a given text lie beside it."""
+
+import bisect
+
+Text = tuple[int, ...]
+
+
+def shared_length(a: Text, b: Text) -> int:
+    if a == b:
+        return len(a)
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+class Neighbours:
+    """A text may be in it several times."""
+
+    def __init__(self) -> None:
+        self._texts: list[Text] = []
+
+    def add(self, text: Text) -> None:
+        bisect.insort(self._texts, text)
+
+    def remove(self, text: Text) -> None:
+        del self._texts[bisect.bisect_left(self._texts, text)]
+
+    def closest(self, text: Text) -> tuple[int, Text]:
+        """The longest beginning that `text` shares with any of them, and that one."""
+        at = bisect.bisect_left(self._texts, text)
+        beside = ((shared_length(text, other), other) for other in self._texts[max(0, at - 1) : at + 1])
+        return max(beside, key=lambda found: (found[0], found[1] == text), default=(0, ()))
+
+    def forks(self, text: Text, after: int, gap: int) -> list[int]:
+        """The lengths at which others part from `text`. Each is at least `gap` past the one before, or past `after`."""
+        found: list[int] = []
+        while (after := after + gap) <= len(text):
+            first = bisect.bisect_left(self._texts, text[:after])
+            end = bisect.bisect_left(self._texts, (*text[: after - 1], text[after - 1] + 1))
+            if first == end:
+                break
+            after = min(shared_length(text, self._texts[at]) for at in (first, end - 1))
+            found.append(after)
+        return found

@@ -1,0 +1,1 @@
+"""Continuous batching, through transformers' own interface."""

@@ -1,0 +1,225 @@
+"""Requests become rows, and the rows' tokens become transformers' outputs. One thread at a time may use it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+from fastdecode import families
+from fastdecode.cache.layout import graph_bucket
+from fastdecode.cache.paged import PagedStore
+from fastdecode.engine.continuous import ContinuousScheduler
+from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.prefixes import Prefixes
+from fastdecode.engine.row import Row
+from fastdecode.engine.runner import Runner
+from fastdecode.errors import Obstacle
+from fastdecode.hf.batching import settings, sizes
+from fastdecode.hf.runtime import runtime_of
+from fastdecode.ops.pick import NO_TOKEN
+
+_MOST_SNAPSHOTS = 16  # of the places where prompts part, if the user has set no prefix cache
+
+
+@dataclass
+class Request:
+    id: str
+    prompt: Any  # as it was given, until `Batcher.add` has read it
+    config: Any  # a `GenerationConfig`
+    own: Mapping[str, Any]  # settings that differ from the config's
+    seed: int  # for a request that has none of its own
+    sample: int = 0  # which of the prompt's `num_return_sequences` this is
+    streaming: bool = False
+    timestamps: list[float] | None = None
+    created: float = field(default_factory=time.perf_counter)
+    began: float = -1
+    cut_short: bool = False  # its budget was lowered to what the store can hold
+    reported: int = 0  # tokens
+
+    def output(self, row: Row | None, status: RequestStatus, error: str | None = None) -> GenerationOutput:
+        return GenerationOutput(
+            request_id=self.id,
+            prompt_ids=self.prompt,
+            generated_tokens=[token for token in row.tokens[row.start :] if token != NO_TOKEN] if row else [],
+            logprobs=row.logprobs[: len(row.tokens) - row.start - (row.tokens[-1] == NO_TOKEN)] if row else [],
+            error=error,
+            status=status,
+            created_time=self.created,
+            lifespan=(self.began, time.perf_counter() if status >= RequestStatus.FINISHED else -1),
+            timestamps=None if self.timestamps is None else list(self.timestamps),
+        )
+
+    def failure(self, cause: object, row: Row | None = None) -> GenerationOutput:
+        return self.output(row, RequestStatus.FAILED, str(cause))
+
+
+def runner_for(model: Any) -> Runner:
+    """Raises `Obstacle` if the model, as it is now, can't be batched continuously."""
+    families.check_entry(model, calls_forward=False)
+    runner = runtime_of(model).runner(model)
+    if runner.hooked:
+        raise Obstacle("a projection has a forward hook, which would see rows come and go")
+    return runner
+
+
+class Batcher:
+    """`longest` and `requests` describe the workload, where that is known. The store is allocated on first use."""
+
+    def __init__(self, model: Any, config: Any, longest: int | None, requests: int | None) -> None:
+        self._model, self._config, self._workload = model, config, (longest, requests)
+        self._runner = runner_for(model)
+        self.sizes = self._choose_sizes()
+        self._own_prefixes: Prefixes | None = None
+        self._scheduler: ContinuousScheduler | None = None
+        self._requests: dict[Row, Request] = {}
+        self._rows: dict[str, Row] = {}
+
+    def _choose_sizes(self) -> Any:
+        (longest, requests), limit = self._workload, runtime_of(self._model).options.max_length
+        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or 0
+        longest = min(longest or limit, limit) if limit else longest
+        return sizes.choose(self._runner.layout, self._config, context, longest, requests)
+
+    def _prefixes(self) -> Prefixes | None:
+        runner = self._runner
+        if not self._config.allow_block_sharing:
+            return None
+        if runner.prefixes.budget:
+            return runner.prefixes
+        if self._own_prefixes is None:
+            budget = sizes.allowance(runner.layout, self._config) // 16
+            self._own_prefixes = Prefixes(runner.layout, budget, _MOST_SNAPSHOTS)
+            self._own_prefixes.follow(runner.prefixes.weights)
+        return self._own_prefixes
+
+    @property
+    def scheduler(self) -> ContinuousScheduler:
+        if self._scheduler is None:
+            store, chunk = PagedStore(self._runner.layout, self.sizes), sizes.chunk_tokens(self._config)
+            self._scheduler = ContinuousScheduler(self._runner, store, self._prefixes(), chunk)
+            for row in self._requests:
+                self._scheduler.add(row)
+        return self._scheduler
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def running(self) -> list[str]:
+        return [request.id for row, request in list(self._requests.items()) if row.slot >= 0]
+
+    def waiting(self) -> list[str]:
+        return [request.id for row, request in list(self._requests.items()) if row.slot < 0]
+
+    def free_share(self) -> float:
+        """Of the pages, or of the slots if the model has no paged layer."""
+        if (scheduler := self._scheduler) is None:
+            return 1.0
+        pages = self.sizes.pages
+        return scheduler.store.free_pages / pages if pages else 1 - len(scheduler.rows) / self.sizes.slots
+
+    def warm_up(self) -> None:
+        """Allocate the store, and capture a graph for each bucket, so that no request waits for one."""
+        runner, store = self._runner, self.scheduler.store
+        buckets = {graph_bucket(rows) for rows in range(1, store.slots + 1)} if runner.capturer.compiles else ()
+        with plain_modes(runner.layout.device):
+            for rows, sampled in ((rows, sampled) for rows in sorted(buckets) for sampled in (False, True)):
+                runner.step(store, min(rows, store.slots), 1, sampled, bool(self._config.return_logprobs))
+
+    def follow_model(self) -> None:
+        """Notice new weights or code. Raises `Obstacle` if the model can't be served any more."""
+        old, runner = self._runner, runner_for(self._model)
+        if runner is not old or runner.prefixes.weights is not getattr(self._own_prefixes, "weights", None):
+            self._runner, self._own_prefixes = runner, None
+        if runner.layout != old.layout:
+            self.release_memory()
+            self.sizes = self._choose_sizes()
+        elif scheduler := self._scheduler:
+            prefixes = self._prefixes()
+            if runner is not old or not scheduler.sharing.is_current(prefixes):
+                scheduler.follow(runner, prefixes)
+
+    def wait_for_device(self) -> None:
+        if self._runner.layout.device.type == "cuda":
+            torch.cuda.synchronize(self._runner.layout.device)
+
+    def release_memory(self) -> int:
+        """Free the store, and return its size. The requests read their texts again."""
+        scheduler, self._scheduler, self._own_prefixes = self._scheduler, None, None
+        for row in self._requests:
+            row.slot, row.fed = -1, 0
+        return scheduler.store.nbytes if scheduler else 0
+
+    def add(self, request: Request) -> GenerationOutput | None:
+        """Returns the request's last output if it is already over."""
+        try:
+            if request.id in self._rows:
+                raise ValueError(f"fastdecode: a request with the id {request.id!r} is still running")
+            row = self._row_for(request)
+        except ValueError as error:
+            return request.failure(error)
+        if not row.budget:
+            return request.output(row, RequestStatus.FINISHED)
+        self.scheduler.add(row)
+        self._requests[row], self._rows[request.id] = request, row
+        return None
+
+    def _row_for(self, request: Request) -> Row:
+        prompt = request.prompt = settings.read_prompt(request.prompt, self._runner.decoder.embedding.outputs)
+        chosen, room = settings.merge(request.config, request.own), self.sizes.capacity - len(prompt)
+        if room < 1:
+            raise ValueError(f"fastdecode: the prompt has {len(prompt):,} tokens, and {self._limit()}")
+        by_length = max(0, request.config.max_length - len(prompt)) if request.config.max_length else None
+        budget = chosen.get("max_new_tokens", by_length)
+        request.cut_short = budget is not None and budget > room
+        seed, row = f"{chosen.get('seed', request.seed)}/{request.sample}", Row(-1, list(prompt))
+        sampling = settings.sampling(chosen, prompt, seed, bool(self._config.return_logprobs))
+        row.generate(sampling, room if budget is None else min(budget, room))
+        return row
+
+    def _limit(self) -> str:
+        return (
+            f"a request can have {self.sizes.capacity:,} in all. That limit follows from the free memory or "
+            "num_blocks, the model's context, and patch's max_length."
+        )
+
+    def cancel(self, request_id: str) -> None:
+        if row := self._rows.pop(request_id, None):
+            del self._requests[row]
+            if self._scheduler:
+                self._scheduler.remove(row)
+
+    def fail_all(self, cause: object) -> list[GenerationOutput]:
+        """The store may be in any condition, so it is dropped."""
+        outputs = [request.failure(cause, row) for row, request in self._requests.items()]
+        self.release_memory()
+        self._requests, self._rows = {}, {}
+        return outputs
+
+    def step(self) -> list[GenerationOutput]:
+        """Run one pass, and return the outputs that it gives."""
+        began, rows = time.perf_counter(), self.scheduler.step()
+        now, outputs = time.perf_counter(), []
+        for row in rows:
+            request = self._requests[row]
+            request.began = began if request.began < 0 else request.began
+            if len(row.tokens) - row.start == request.reported:
+                continue
+            request.reported += 1
+            if request.timestamps is not None and row.tokens[-1] != NO_TOKEN:
+                request.timestamps.append(now)
+            if not row.budget:
+                del self._requests[row], self._rows[request.id]
+                outputs.append(self._last_output(request, row))
+            elif request.streaming:
+                outputs.append(request.output(row, RequestStatus.DECODING))
+        return outputs
+
+    def _last_output(self, request: Request, row: Row) -> GenerationOutput:
+        if row.tokens[-1] == NO_TOKEN:
+            return request.failure("fastdecode: can't sample, because the logits hold nan or inf", row)
+        if request.cut_short and row.tokens[-1] not in row.sampling.stops:
+            return request.failure(f"fastdecode: the text has run out of room: {self._limit()}", row)
+        return request.output(row, RequestStatus.FINISHED)

@@ -1,0 +1,140 @@
+"""`generate_batch` and `init_continuous_batching` on a patched model."""
+
+import copy
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import ContinuousBatchingConfig
+
+from fastdecode.errors import Obstacle
+from fastdecode.hf import served
+from fastdecode.hf.batching import settings
+from fastdecode.hf.batching.batcher import Batcher
+from fastdecode.hf.batching.manager import Manager, logger
+from fastdecode.hf.runtime import runtime_of, stock_class
+
+_SECONDS_WITHOUT_BAR = 2
+# Stock's continuous batching raises for the other families, or gives wrong tokens.
+_STOCK_SERVES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text")
+
+
+def _generation_config(model: Any, given: Any, changes: dict[str, Any]) -> Any:
+    """A copy, so that neither a later edit nor ours reaches the other side. Raises `Obstacle`."""
+    config = copy.deepcopy(model.generation_config if given is None else given)
+    if unknown := sorted(name for name in changes if not hasattr(config, name)):
+        raise ValueError(f"fastdecode: generate_batch got {', '.join(unknown)}, which GenerationConfig doesn't have")
+    vars(config).update(changes)
+    if config.eos_token_id is None:
+        config.eos_token_id = getattr(model.config.get_text_config(), "eos_token_id", None)
+    served.check_batching_config(config)
+    return config
+
+
+def _new_manager(model: Any, config: Any, batching: Any, longest: int | None, requests: int | None) -> Manager:
+    batching = batching or getattr(config, "continuous_batching_config", None) or ContinuousBatchingConfig()
+    batching = ContinuousBatchingConfig(**batching) if isinstance(batching, dict) else copy.copy(batching)
+    return Manager(model, config, batching, Batcher(model.eval(), batching, longest, requests))
+
+
+def _fall_back(model: Any, obstacle: Obstacle) -> None:
+    if model.config.model_type not in _STOCK_SERVES:
+        raise ValueError(
+            f"fastdecode: can't batch continuously, because {obstacle}, and stock transformers can't do it for "
+            f"{type(model).__name__} either. Use generate."
+        ) from None
+    runtime_of(model).report.fall_back(str(obstacle))
+
+
+class Batches:
+    """Overrides of a model's methods. Stock's `continuous_batching_context_manager` works on top of them."""
+
+    def init_continuous_batching(
+        self: Any, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
+    ) -> Any:
+        if kept := runtime_of(self).manager:
+            return kept
+        prompt, answer = (getattr(workload_hints, name, 0) for name in ("max_prompt_length", "max_generated_length"))
+        try:
+            config = _generation_config(self, generation_config, {})
+            longest, requests = (
+                prompt + answer if prompt and answer else None,
+                getattr(workload_hints, "num_requests", 0),
+            )
+            manager = _new_manager(self, config, continuous_batching_config, longest, requests)
+        except Obstacle as obstacle:
+            _fall_back(self, obstacle)
+            return stock_class(self).init_continuous_batching(
+                self, generation_config, continuous_batching_config, workload_hints
+            )
+        runtime_of(self).report.fast_calls += 1
+        return manager
+
+    def destroy_cached_continuous_batching_manager(self: Any) -> None:
+        runtime = runtime_of(self)
+        if runtime.manager:
+            runtime.manager.destroy()
+        runtime.manager = None
+        stock_class(self).destroy_cached_continuous_batching_manager(self)
+
+    def generate_batch(
+        self: Any,
+        inputs: Any,
+        generation_config: Any = None,
+        continuous_batching_config: Any = None,
+        record_timestamps: bool = False,
+        progress_bar: bool | None = None,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        if not len(inputs):
+            return {}
+        runtime, own = runtime_of(self), {"seed": kwargs.pop("seed", None)}
+        try:
+            config = _generation_config(self, generation_config, kwargs)
+            budget = settings.merge(config, own).get("max_new_tokens")
+            manager = runtime.manager
+            if manager is None or manager.is_running() or continuous_batching_config is not None:
+                sized = budget is not None and not persistent_manager
+                longest = max(len(ids) if hasattr(ids, "__len__") else 0 for ids in inputs) + max(1, budget or 0)
+                workload = (longest, len(inputs) * (config.num_return_sequences or 1)) if sized else (None, None)
+                manager = _new_manager(self, config, continuous_batching_config, *workload)
+            self.eval()
+            manager.batcher.follow_model()
+        except Obstacle as obstacle:
+            _fall_back(self, obstacle)
+            changed = copy.deepcopy(self.generation_config if generation_config is None else generation_config)
+            changed.update(**kwargs)
+            shown = progress_bar is True
+            return stock_class(self).generate_batch(
+                self, inputs, changed, continuous_batching_config, record_timestamps, shown, persistent_manager, warmup
+            )
+        runtime.report.fast_calls += 1
+        runtime.manager = manager if persistent_manager else runtime.manager
+        requests = []
+        for index, ids in enumerate(inputs):
+            seeded = own if own["seed"] is None else {"seed": (own["seed"] << 40) + index}
+            requests += manager.new_requests(ids, None, config, seeded, record_timestamps=record_timestamps)
+        return _run_to_the_end(manager.batcher, requests, progress_bar)
+
+
+def _run_to_the_end(batcher: Batcher, requests: list[Any], progress_bar: bool | None) -> dict[str, Any]:
+    """On the caller's thread, so that an error or Ctrl-C reaches the caller at once."""
+    delay = _SECONDS_WITHOUT_BAR if progress_bar is None else 0
+    try:
+        results = {request.id: batcher.add(request) for request in requests}
+        with tqdm(
+            None, "fastdecode", len(requests), unit=" requests", delay=delay, disable=progress_bar is False
+        ) as bar:
+            while len(batcher):
+                results |= {output.request_id: output for output in batcher.step()}
+                bar.update(len(requests) - len(batcher) - bar.n)
+    except BaseException as error:
+        batcher.fail_all(error)
+        raise
+    if failed := [output for output in results.values() if output and output.error]:
+        first = failed[0]
+        logger.error(
+            "%d of %d requests failed. The first is %s: %s", len(failed), len(results), first.request_id, first.error
+        )
+    return results

@@ -1,0 +1,72 @@
+"""Carries outputs from the generating thread to whoever waits for them."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._outputs: deque[Any] = deque()
+        self._handlers: dict[str, tuple[Callable[[Any], object], asyncio.AbstractEventLoop]] = {}
+        self._unfinished: set[str] = set()
+        self._open = False  # more outputs may come
+
+    def set_open(self, is_open: bool) -> None:
+        with self._changed:
+            self._open = is_open
+            self._changed.notify_all()
+
+    def expect(self, request_id: str) -> None:
+        with self._changed:
+            self._unfinished.add(request_id)
+
+    def forget(self, request_id: str) -> None:
+        """The request was cancelled, and sends nothing more."""
+        with self._changed:
+            self._unfinished.discard(request_id)
+            self._handlers.pop(request_id, None)
+            self._changed.notify_all()
+
+    def deliver(self, outputs: Iterable[Any]) -> None:
+        with self._changed:
+            for output in outputs:
+                if handler := self._handlers.get(output.request_id):
+                    with suppress(RuntimeError):  # its event loop has closed
+                        handler[1].call_soon_threadsafe(handler[0], output)
+                else:
+                    self._outputs.append(output)
+                if output.is_finished():
+                    self._unfinished.discard(output.request_id)
+                    self._handlers.pop(output.request_id, None)
+                self._changed.notify_all()
+
+    def register(self, request_id: str, callback: Callable[[Any], object]) -> None:
+        """The callback also gets the outputs that came before it was registered."""
+        with self._changed:
+            self._handlers[request_id] = (callback, asyncio.get_running_loop())
+            if earlier := [output for output in self._outputs if output.request_id == request_id]:
+                self._outputs = deque(output for output in self._outputs if output.request_id != request_id)
+                self.deliver(earlier)
+
+    def take(self, request_id: str | None, timeout: float | None, while_unfinished: bool = False) -> Any:
+        """The oldest output, of this request or of any. None if the time runs out, or if none can come."""
+
+        def place() -> int | None:
+            found = (at for at, output in enumerate(self._outputs) if request_id in (None, output.request_id))
+            return next(found, None)
+
+        def is_over() -> bool:
+            return not self._open or (while_unfinished and request_id not in self._unfinished)
+
+        with self._changed:
+            self._changed.wait_for(lambda: place() is not None or is_over(), timeout)
+            if (at := place()) is None:
+                return None
+            output = self._outputs[at]
+            del self._outputs[at]
+            return output

@@ -1,0 +1,288 @@
+"""transformers' `ContinuousBatchingManager`, with a `Batcher` on its background thread."""
+
+import atexit
+import itertools
+import logging
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from transformers.generation.continuous_batching import ContinuousBatchingManager
+
+from fastdecode.errors import Obstacle
+from fastdecode.hf.batching import settings
+from fastdecode.hf.batching.batcher import Batcher, Request
+from fastdecode.hf.batching.mailbox import Mailbox
+from fastdecode.hf.runtime import runtime_of
+
+logger = logging.getLogger("fastdecode")
+
+_FULL_QUEUE_SECONDS = 10  # as in transformers
+_started: "weakref.WeakSet[Manager]" = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Python must not shut down in the middle of a step."""
+    for manager in list(_started):
+        manager.stop(hard_stop=True, timeout=10)
+
+
+class Manager(ContinuousBatchingManager):
+    """It has all of stock's public methods, with their meanings, and uses none of stock's code."""
+
+    def __init__(self, model: Any, config: Any, batching: Any, batcher: Batcher) -> None:
+        self.model, self.generation_config, self.continuous_batching_config = model, config, batching
+        self.batcher, self.warmed_up, self.is_tp_driver = batcher, False, True
+        self.num_return_sequences = config.num_return_sequences or 1
+        self.background_thread_status = SimpleNamespace(fatal_error=None)
+        self.logit_processor = SimpleNamespace(supported_keys={name: each[0] for name, each in settings.RANGES.items()})
+        self._inbox: queue.Queue[list[Request]] = queue.Queue(batching.max_queue_size)
+        self._mailbox = Mailbox()
+        self._numbers, self._seeds = itertools.count(), itertools.count()
+        self._thread: threading.Thread | None = None
+        # The condition guards the rest.
+        self._changed = threading.Condition()
+        self._cancelled: list[str] = []
+        self._stopping: str | None = None  # "soft" finishes the requests first, and "hard" fails them
+        self._pausing: list[int] = []  # the threads that hold or await a pause
+        self._in_pass = self._may_have_changed = self._keeps_store = False
+
+    @property
+    def batch_processor(self) -> Any:
+        """What `transformers serve` reads of stock's."""
+        batcher, capacity = self.batcher, self.batcher.sizes.capacity
+        return SimpleNamespace(
+            scheduler=SimpleNamespace(active_requests=batcher.running(), waiting_requests=batcher.waiting()),
+            cache=SimpleNamespace(
+                can_hold_request=lambda tokens: tokens <= capacity,
+                max_single_request_tokens=capacity,
+                compute_free_capacity=batcher.free_share,
+            ),
+        )
+
+    def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
+        """Our attention needs no change to the model."""
+
+    def warmup(self) -> None:
+        with self._between_passes():
+            self._follow_model()
+            self.batcher.warm_up()
+        self.warmed_up = True
+
+    # Starting and stopping.
+
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self) -> None:
+        if self.is_running():
+            return
+        self._stopping, self._may_have_changed, self.background_thread_status.fatal_error = None, True, None
+        self._thread = threading.Thread(target=self._run, name="fastdecode batching", daemon=True)
+        self._mailbox.set_open(True)
+        _started.add(self)
+        self._thread.start()
+
+    def stop(
+        self,
+        block: bool = True,
+        timeout: float | None = None,
+        keep_for_next_session: bool = False,
+        hard_stop: bool = False,
+    ) -> None:
+        if self._thread is None:
+            return
+        with self._changed:
+            if threading.get_ident() in self._pausing:
+                raise RuntimeError("fastdecode: can't stop inside a pause, which would wait forever. Leave it first.")
+            self._stopping = "hard" if hard_stop else self._stopping or "soft"
+            self._keeps_store = keep_for_next_session
+            self._changed.notify_all()
+        if keep_for_next_session:
+            runtime_of(self.model).manager = self
+        if block:
+            self.join(timeout=timeout)
+
+    def join(self, stop_trigger_time: float = 0.0, timeout: float | None = None) -> None:
+        if thread := self._thread:
+            try:
+                thread.join(timeout)
+            except KeyboardInterrupt:
+                self.stop(block=False, hard_stop=True)
+                raise
+
+    def destroy(self) -> None:
+        self.stop()
+        self.batcher.release_memory()
+
+    @contextmanager
+    def _between_passes(self) -> Iterator[None]:
+        try:
+            with self._changed:
+                self._pausing.append(threading.get_ident())
+                self._changed.wait_for(lambda: not self._in_pass)
+            self.batcher.wait_for_device()
+            yield
+        finally:
+            with self._changed:
+                self._pausing.remove(threading.get_ident())
+                self._may_have_changed = True
+                self._changed.notify_all()
+
+    @contextmanager
+    def pause(self, release_memory: bool = False) -> Iterator[int | None]:
+        """In the block no pass runs, so the model may be changed. No request is lost.
+
+        With `release_memory` the store is freed, and the block gets its size. Running requests read their texts again.
+        """
+        if not self.is_running():
+            raise RuntimeError("fastdecode: can't pause a manager that isn't running")
+        with self._between_passes():
+            yield self.batcher.release_memory() if release_memory else None
+
+    # Requests and results.
+
+    def new_requests(
+        self,
+        ids: Any,
+        request_id: str | None,
+        config: Any,
+        own: Mapping[str, Any],
+        streaming: bool = False,
+        record_timestamps: bool = False,
+    ) -> list[Request]:
+        """One for each of `num_return_sequences`. As in transformers, the one that bears the id itself comes last."""
+        name = f"req_{next(self._numbers)}" if request_id is None else request_id
+        names = [*(f"{name}__child#{index}" for index in range((config.num_return_sequences or 1) - 1)), name]
+        shared = self.continuous_batching_config.seed
+        seed = settings.draw_seed() if shared is None else (shared << 40) + next(self._seeds)
+        prompt = ids.tolist() if hasattr(ids, "tolist") else list(ids) if isinstance(ids, list | tuple) else ids
+        return [
+            Request(each, prompt, config, own, seed, sample, streaming, [] if record_timestamps else None)
+            for sample, each in zip(reversed(range(len(names))), names, strict=True)
+        ]
+
+    def add_request(
+        self,
+        input_ids: list[int],
+        request_id: str | None = None,
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        eos_token_id: int | list[int] | None = None,
+        **logit_processor_kwargs: Any,
+    ) -> str | None:
+        """Returns the request's id, or None if the manager has been stopped.
+
+        The keywords may be do_sample, temperature, top_k, top_p, min_p, repetition_penalty, min_new_tokens and seed.
+        """
+        own = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id, **logit_processor_kwargs}
+        requests = self.new_requests(input_ids, request_id, self.generation_config, own, streaming, record_timestamps)
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._stopping or not self._inbox.full(), _FULL_QUEUE_SECONDS):
+                raise queue.Full(f"fastdecode: {self._inbox.maxsize} requests are waiting, which is max_queue_size")
+            if self._stopping:
+                logger.warning("fastdecode: the manager has been stopped, so %s is dropped", requests[-1].id)
+                return None
+            for request in requests:
+                self._mailbox.expect(request.id)
+            self._inbox.put(requests)
+            self._changed.notify_all()
+        return requests[-1].id
+
+    def add_requests(
+        self,
+        inputs: list[list[int]],
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        **logit_processor_kwargs: Any,
+    ) -> list[str | None]:
+        shared = {"max_new_tokens": max_new_tokens, "streaming": streaming, "record_timestamps": record_timestamps}
+        with self._changed:  # so that they arrive together, and can share their beginnings
+            return [self.add_request(ids, **shared, **logit_processor_kwargs) for ids in inputs]
+
+    def cancel_request(self, request_id: str) -> None:
+        """The request, and its further samples, send no more outputs."""
+        with self._changed:
+            self._cancelled += [request_id, *(f"{request_id}__child#{n}" for n in range(self.num_return_sequences - 1))]
+            self._changed.notify_all()
+
+    def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Any:
+        return self._mailbox.take(request_id, timeout)
+
+    def __iter__(self) -> Iterator[Any]:
+        while (output := self.get_result()) is not None:
+            yield output
+
+    def request_id_iter(self, request_id: str) -> Iterator[Any]:
+        while (output := self._mailbox.take(request_id, None, while_unfinished=True)) is not None:
+            yield output
+            if output.is_finished():
+                return
+
+    def register_result_handler(self, request_id: str, callback: Callable[[Any], object]) -> None:
+        self._mailbox.register(request_id, callback)
+
+    # The background thread.
+
+    def _follow_model(self) -> str | None:
+        """Returns why the model can't be served as it is now."""
+        try:
+            self.batcher.follow_model()
+        except Obstacle as obstacle:
+            cause = f"fastdecode: continuous batching can't go on, because {obstacle}"
+            self._mailbox.deliver(self.batcher.fail_all(cause))
+            return cause
+        return None
+
+    def _has_work(self) -> bool:
+        pending = len(self.batcher) or self._cancelled or not self._inbox.empty()
+        return bool(self._stopping == "hard" or (not self._pausing and (pending or self._stopping)))
+
+    def _drain_inbox(self) -> list[Request]:
+        return [request for _ in range(self._inbox.qsize()) for request in self._inbox.get()]
+
+    def _pass(self, arrived: list[Request], cancelled: list[str], may_have_changed: bool) -> None:
+        obstacle = self._follow_model() if arrived or may_have_changed else None
+        while arrived:
+            output = arrived[0].failure(obstacle) if obstacle else self.batcher.add(arrived[0])
+            self._mailbox.deliver([output] if output else [])
+            del arrived[0]
+        for request_id in cancelled:
+            self.batcher.cancel(request_id)
+            self._mailbox.forget(request_id)
+        if len(self.batcher):
+            self._mailbox.deliver(self.batcher.step())
+
+    def _run(self) -> None:
+        cause: object = "fastdecode: the manager was stopped before this request had finished"
+        arrived: list[Request] = []
+        try:
+            while True:
+                with self._changed:
+                    self._in_pass = False
+                    self._changed.notify_all()
+                    self._changed.wait_for(self._has_work)
+                    arrived, cancelled, self._cancelled = self._drain_inbox(), self._cancelled, []
+                    if self._stopping == "hard" or (self._stopping and not arrived and not len(self.batcher)):
+                        break
+                    self._in_pass, changed, self._may_have_changed = True, self._may_have_changed, False
+                    self._changed.notify_all()
+                self._pass(arrived, cancelled, changed)
+        except Exception as error:
+            logger.exception("fastdecode: continuous batching has failed")
+            self.background_thread_status.fatal_error = cause = error
+        with self._changed:
+            self._stopping, self._in_pass = "hard", False
+            outputs = [request.failure(cause) for request in (*arrived, *self._drain_inbox())]
+            if len(self.batcher) or not self._keeps_store or isinstance(cause, Exception):
+                outputs += self.batcher.fail_all(cause)
+            self._mailbox.deliver(outputs)
+            self._mailbox.set_open(False)
+            self._changed.notify_all()
