@@ -203,9 +203,9 @@ class Manager(ContinuousBatchingManager):
         record_timestamps: bool = False,
         **logit_processor_kwargs: Any,
     ) -> list[str | None]:
-        shared = {"max_new_tokens": max_new_tokens, "streaming": streaming, "record_timestamps": record_timestamps}
+        shared = {"streaming": streaming, "record_timestamps": record_timestamps, **logit_processor_kwargs}
         with self._changed:  # so that they arrive together, and can share their beginnings
-            return [self.add_request(ids, **shared, **logit_processor_kwargs) for ids in inputs]
+            return [self.add_request(ids, max_new_tokens=max_new_tokens, **shared) for ids in inputs]
 
     def cancel_request(self, request_id: str) -> None:
         """The request, and its further samples, send no more outputs."""
