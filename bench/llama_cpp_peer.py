@@ -1,13 +1,15 @@
-"""Times llama.cpp on a built-in shape with random weights. bench/cpu.py runs it in a process of its own.
+"""Times llama.cpp on a built-in shape with random weights. The benchmarks run it in a process of its own.
 
-It reads lines of "batch prompt new", and answers each with the prefill and decode rates: the better of flash
-attention on and off. Its decode is the forward pass alone, with no sampling, which favours llama.cpp.
+It reads lines of "batch prompt new", and answers each with the prefill and decode rates. A line of JSON with `slots`
+and `requests` is a workload for continuous batching, and gets the rate of new tokens. Each rate is the better of flash
+attention on and off. Only the forward passes are timed, with no sampling, which favours llama.cpp.
 """
 
 import json
 import sys
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +123,40 @@ def measure(model: Any, threads: int, flash: int, rows: int, prompt: int, new: i
     return rows * prompt / prefill, rows * new / decode
 
 
+def measure_batching(model: Any, threads: int, flash: int, slots: int, requests: list[Any]) -> tuple[float]:
+    """requests: (prompt, new tokens) pairs. A request takes a slot once one is free, and each pass feeds all slots."""
+    settings = llama_cpp.llama_context_default_params()
+    settings.n_seq_max, settings.n_ctx, settings.n_batch = slots, 512 * slots, 128 * slots
+    settings.n_threads = settings.n_threads_batch = threads
+    settings.flash_attn_type = flash
+    context = llama_cpp.llama_init_from_model(model, settings)
+    batch = llama_cpp.llama_batch_init(settings.n_batch, 0, 1)
+    waiting, seconds = deque(requests), 0.0
+    unfed: list[list[int]] = [[] for _ in range(slots)]
+    fed, budgets = [0] * slots, [0] * slots
+    while waiting or any(budgets):
+        for slot in (slot for slot in range(slots) if waiting and not budgets[slot]):
+            llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), slot, -1, -1)
+            (unfed[slot], budgets[slot]), fed[slot] = waiting.popleft(), 0
+        live = [slot for slot in range(slots) if budgets[slot]]
+        entries = [(slot, offset) for slot in live for offset in range(len(unfed[slot]))]
+        batch.n_tokens = len(entries)
+        for index, (slot, offset) in enumerate(entries):
+            batch.token[index], batch.pos[index] = unfed[slot][offset], fed[slot] + offset
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot
+            batch.logits[index] = offset + 1 == len(unfed[slot])
+        began = time.perf_counter()
+        if llama_cpp.llama_decode(context, batch):
+            raise RuntimeError("llama_decode failed")
+        llama_cpp.llama_synchronize(context)
+        seconds += time.perf_counter() - began
+        for slot in live:
+            fed[slot], budgets[slot], unfed[slot] = fed[slot] + len(unfed[slot]), budgets[slot] - 1, [5 + fed[slot]]
+    llama_cpp.llama_batch_free(batch)
+    llama_cpp.llama_free(context)
+    return (sum(new for _, new in requests) / seconds,)
+
+
 def main(shape: dict[str, Any], threads: int, weights: str) -> None:
     quiet = llama_cpp.llama_log_callback(lambda *_: None)
     llama_cpp.llama_log_set(quiet, None)
@@ -133,7 +169,10 @@ def main(shape: dict[str, Any], threads: int, weights: str) -> None:
             raise SystemExit("llama.cpp could not load this shape")
         print("ready", flush=True)
         for line in sys.stdin:
-            rates = [measure(model, threads, flash, *map(int, line.split())) for flash in (0, 1)]
+            if line.startswith("{"):
+                rates = [measure_batching(model, threads, flash, **json.loads(line)) for flash in (0, 1)]
+            else:
+                rates = [measure(model, threads, flash, *map(int, line.split())) for flash in (0, 1)]
             print(json.dumps([max(each) for each in zip(*rates, strict=True)]), flush=True)
 
 

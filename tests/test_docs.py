@@ -18,6 +18,7 @@ STAND_INS = {"ibm-granite/granite-4.0-h-350m": "granitemoehybrid", "HuggingFaceT
 PRINTED = {
     "README.md": "Paris",
     "api.md": "fast calls +1",
+    "batching.md": "req_0 +Paris",
     "quantization.md": "Paris",
     "speculation.md": r"acceptance rate.* [1-9]\d* tokens reused",
 }
