@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from fastdecode.errors import Unsupported
 from fastdecode.hf import inputs, served
@@ -28,6 +29,8 @@ class Patched:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock = stock_class(self)
+        if isinstance(kwargs.get("cache"), PagedAttentionCache):  # stock's continuous batching has its own use for that
+            return stock.forward(self, *args, **kwargs)
         if (cache := inputs.take_cache(kwargs)) is not None:
             kwargs[self.fastdecode_cache_name] = cache
         if not any(isinstance(value, Cache) for value in (*args, cache)):

@@ -227,7 +227,7 @@ def test_what_is_not_served_falls_back_or_is_refused():
     hybrid, _ = pair("nemotron_h", strict=False)
     with pytest.raises(ValueError, match=r"typical_p is 0\.5, and stock transformers can't"):
         hybrid.generate_batch(texts(3), max_new_tokens=2, do_sample=True, typical_p=0.5)
-    with pytest.raises(ValueError, match="temprature"):
+    with pytest.warns(UserWarning, match="ignores temprature"):
         hybrid.generate_batch(texts(3), max_new_tokens=2, temprature=0.5)
     model, stock = pair("llama", strict=False)
     with model.model.norm.register_forward_hook(lambda *_: None), pytest.warns(UserWarning, match="falling back"):

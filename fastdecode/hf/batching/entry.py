@@ -21,12 +21,14 @@ _STOCK_SERVES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3
 def _generation_config(model: Any, given: Any, changes: dict[str, Any]) -> Any:
     """A copy, so that neither a later edit nor ours reaches the other side. Raises `Obstacle`."""
     config = copy.deepcopy(model.generation_config if given is None else given)
-    if unknown := sorted(name for name in changes if not hasattr(config, name)):
-        raise ValueError(f"fastdecode: generate_batch got {', '.join(unknown)}, which GenerationConfig doesn't have")
-    vars(config).update(changes)
+    vars(config).update({name: value for name, value in changes.items() if hasattr(config, name)})
     if config.eos_token_id is None:
         config.eos_token_id = getattr(model.config.get_text_config(), "eos_token_id", None)
     served.check_batching_config(config)
+    if unknown := sorted(name for name in changes if not hasattr(config, name)):
+        runtime_of(model).report.warn(
+            f"generate_batch ignores {', '.join(unknown)}: GenerationConfig has no such field"
+        )
     return config
 
 
@@ -104,7 +106,7 @@ class Batches:
         except Obstacle as obstacle:
             _fall_back(self, obstacle)
             changed = copy.deepcopy(self.generation_config if generation_config is None else generation_config)
-            changed.update(**kwargs)
+            vars(changed).update({name: value for name, value in kwargs.items() if hasattr(changed, name)})
             shown = progress_bar is True
             return stock_class(self).generate_batch(
                 self, inputs, changed, continuous_batching_config, record_timestamps, shown, persistent_manager, warmup
