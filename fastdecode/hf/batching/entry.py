@@ -26,9 +26,7 @@ def _generation_config(model: Any, given: Any, changes: dict[str, Any]) -> Any:
         config.eos_token_id = getattr(model.config.get_text_config(), "eos_token_id", None)
     served.check_batching_config(config)
     if unknown := sorted(name for name in changes if not hasattr(config, name)):
-        runtime_of(model).report.warn(
-            f"generate_batch ignores {', '.join(unknown)}: GenerationConfig has no such field"
-        )
+        runtime_of(model).report.warn(f"generate_batch ignores {', '.join(unknown)}, which GenerationConfig lacks")
     return config
 
 
