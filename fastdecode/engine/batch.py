@@ -173,7 +173,8 @@ class Batch:
             seeds = np.array([each.seed for each in self._samplings] + idle)[:, None]
             positions = np.array([length + fed for _, length in self._held] + idle)[:, None] + np.arange(self.width)
             steps = np.arange(_STEPS_DRAWN if self.width == 1 else 1)[:, None, None]
-            self._numbers = random_numbers(seeds, positions + steps).flatten(1).to(self.uniform.device)
+            numbers = random_numbers(seeds, positions + steps).flatten(1)
+            self._numbers = numbers.to(self.uniform.device, non_blocking=True)  # or it would wait for a queued step
             self._drawn = 0
         self.uniform.copy_(self._numbers[self._drawn])
         self._drawn += 1
@@ -184,7 +185,7 @@ class Batch:
 
     def read_later(self) -> Callable[[], Picks]:
         """Start copying the picks to the host. The result waits for that copy, and not for steps queued behind it."""
-        rows, copied = len(self._held), None
+        rows, samplings, copied = len(self._held), self._samplings, None
 
         def to_host(tensor: Tensor) -> np.ndarray:
             host = torch.empty((rows, self.width), dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
@@ -200,7 +201,7 @@ class Batch:
             if copied:
                 copied.synchronize()
             tokens = picks.tolist()
-            stopped = any(row[0] in each.stops for row, each in zip(tokens, self._samplings, strict=True))
+            stopped = any(row[0] in each.stops for row, each in zip(tokens, samplings, strict=True))
             self._latest = None if stopped else tokens  # a stop has made its row idle on the device
             return tokens, [] if logprobs is None else logprobs.tolist()
 

@@ -64,6 +64,7 @@ class ContinuousScheduler(Scheduler):
 
     def follow(self, runner: Runner, prefixes: Prefixes | None) -> None:
         """The weights have changed. Rows that are decoding keep their state, and no new row may copy from them."""
+        self.stop_running_ahead()  # the queued step may be a capture of the old weights
         for row in [row for row in reversed(self.rows) if len(row.tokens) == row.start or row.unfed > 1]:
             self.evict(row)
         self.runner, self.sharing = runner, Sharing(runner, self.store, prefixes, held_back=1)

@@ -29,6 +29,11 @@ def _executor(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "fastdecode", initializer=_give_this_thread_graphs, initargs=(local,))
 
 
+def prepare() -> None:
+    """Call this on the user's thread, if a thread of ours may be the first to `run`."""
+    _executor(os.getpid())
+
+
 def _current_stream(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
 

@@ -6,6 +6,7 @@ where it equals the token that the model picks, so a draft changes how soon the 
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -76,6 +77,12 @@ class Scheduler:
         else:
             self._settle(plan, result, choose, running)
         return [row for row in plan.rows if row in running]
+
+    def stop_running_ahead(self) -> None:
+        """A queued step is still settled, and the one after it is planned and loaded afresh."""
+        if self.queued:
+            plan, result = self.queued
+            self.queued = (plan, replace(result, step=None))
 
     def feed(self) -> Tensor:
         """Feed the rows' tokens and pick nothing. Returns their wanted logits, which a later step may overwrite."""

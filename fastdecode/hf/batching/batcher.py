@@ -11,6 +11,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from fastdecode import families
 from fastdecode.cache.layout import graph_bucket
 from fastdecode.cache.paged import PagedStore
+from fastdecode.engine import graph_thread
 from fastdecode.engine.continuous import ContinuousScheduler
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.prefixes import Prefixes
@@ -71,6 +72,8 @@ class Batcher:
     def __init__(self, model: Any, config: Any, longest: int | None, requests: int | None) -> None:
         self._model, self._config, self._workload = model, config, (longest, requests)
         self._runner = runner_for(model)
+        if self._runner.capturer.compiles:
+            graph_thread.prepare()
         self.sizes = self._choose_sizes()
         self._own_prefixes: Prefixes | None = None
         self._scheduler: ContinuousScheduler | None = None
@@ -124,6 +127,7 @@ class Batcher:
         """Allocate the store, and capture a graph for each bucket, so that no request waits for one."""
         runner, store = self._runner, self.scheduler.store
         buckets = {graph_bucket(rows) for rows in range(1, store.slots + 1)} if runner.capturer.compiles else ()
+        self.scheduler.stop_running_ahead()  # a capture's self-check overwrites its batch
         with plain_modes(runner.layout.device):
             for rows, sampled in ((rows, sampled) for rows in sorted(buckets) for sampled in (False, True)):
                 runner.step(store, min(rows, store.slots), 1, sampled, bool(self._config.return_logprobs))

@@ -128,6 +128,7 @@ class Manager(ContinuousBatchingManager):
                 self._changed.wait_for(lambda: not self._in_pass)
             self.batcher.wait_for_device()
             yield
+            self.batcher.wait_for_device()  # the block may have used another stream than the background thread's
         finally:
             with self._changed:
                 self._pausing.remove(threading.get_ident())
