@@ -1,7 +1,7 @@
 """The GPU report, from a bare checkout, offline, with random weights in published shapes.
 
 python bench/gpu.py                              # the first ten minutes on a card
-python bench/gpu.py --stages all --minutes 40    # everything
+python bench/gpu.py --stages all --minutes 45    # everything
 python bench/gpu.py --rehearse                   # without a card: every stage at toy size, and the static checks
 
 The exit status is 0 if every stage passed, 1 if one found a fault, and 3 if one was cut off, skipped or excused.
@@ -39,6 +39,7 @@ STAGES = FIRST_TEN_MINUTES | {
     "first-token": Stage("bench.stages.speed:first_token", 120),
     "cold-start": Stage("bench.stages.cold_start:run", 120, empty_caches=True),
     "kernels": Stage("bench.stages.speed:kernels", 120, interpreted=True),
+    "batching": Stage("bench.stages.batching:run", 240, interpreted=True),
     "paper": Stage("bench.stages.paper:run", 240),
     "quantized": Stage("bench.stages.speed:quantized", 180),
     "drafts": Stage("bench.stages.speed:drafts", 150),

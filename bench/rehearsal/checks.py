@@ -5,7 +5,7 @@ import multiprocessing
 import os
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,6 +16,7 @@ from bench.rehearsal import inductor as lowering
 from bench.rehearsal import launches as launching
 from bench.rehearsal import replay as replaying
 from bench.rehearsal.models import shallow, toy, unwritten_decoder
+from bench.rehearsal.steps import PAGE_SIZE
 from bench.stages.setting import Setting
 from fastdecode import families
 from fastdecode.measure.present import Row
@@ -37,14 +38,16 @@ def launches(setting: Setting) -> Iterator[Row]:
     for shape in setting.shapes:
         decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu")
         (counts, first), (_, second) = (launching.count(decoder, batch) for batch in (1, 16))
-        yield {"shape": shape, "faults": "; ".join(first + second), **counts}
+        _, paged = launching.count(decoder, 16, page_size=PAGE_SIZE)
+        yield {"shape": shape, "faults": "; ".join(dict.fromkeys(first + second + paged)), **counts}
 
 
 def loose(setting: Setting) -> Iterator[Row]:
     for shape in setting.shapes:
         for packing in ("plain", *PACKED.get(shape, ())):
             decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu", packing)
-            found = (launching.loose_ops(decoder, *size) for size in ((1, 1), (8, 1), (64, 1), (1, 4), (8, 4)))
+            found = [launching.loose_ops(decoder, *size) for size in ((1, 1), (8, 1), (64, 1), (1, 4), (8, 4))]
+            found.append(launching.loose_ops(decoder, 4, page_size=PAGE_SIZE))
             yield {"shape": shape, "packing": packing, "faults": "; ".join(dict.fromkeys(itertools.chain(*found)))}
 
 
@@ -52,6 +55,7 @@ def replay(setting: Setting) -> Iterator[Row]:
     for shape in setting.shapes:
         decoder = families.read(random_model(toy(shape), torch.float32, "cpu"))
         found = replaying.faults(decoder) + replaying.faults(decoder, replaying.verifying_step)
+        found += replaying.faults(decoder, page_size=16)
         yield {"shape": shape, "steps": replaying.STEPS, "faults": "; ".join(found)}
 
 
@@ -94,7 +98,14 @@ class Job(NamedTuple):
     passes: tuple[str, ...]
 
 
-PASSES = {"batch 1": (1, 1), "batch 8": (8, 1), "batch 64": (64, 1), "prompt": (1, 300), "draft": (1, 4, True)}
+PASSES: dict[str, dict[str, Any]] = {
+    "batch 1": {"batch": 1, "tokens": 1},
+    "batch 8, paged": {"batch": 8, "tokens": 1, "page_size": PAGE_SIZE},
+    "batch 64": {"batch": 64, "tokens": 1},
+    "prompt": {"batch": 1, "tokens": 300},
+    "paged prompt": {"batch": 1, "tokens": 300, "page_size": PAGE_SIZE},
+    "draft": {"batch": 1, "tokens": 4, "verifies": True},
+}
 
 
 def compile_job(job: Job) -> Row:
@@ -102,9 +113,9 @@ def compile_job(job: Job) -> Row:
     decoder = unwritten_decoder(shallow(job.shape), torch.bfloat16, "cpu", job.packing)
     with compiler.compiling(job.target) as found:
         for name in job.passes:
-            launching.launch_all(decoder, *PASSES[name])
+            launching.launch_all(decoder, **PASSES[name])
     return {
-        **job._replace(passes=", ".join(job.passes))._asdict(),  # type: ignore[arg-type]
+        **job._replace(passes="; ".join(job.passes))._asdict(),  # type: ignore[arg-type]
         "kernels": len({launch.ptx for launch in found if launch.ptx}),
         "most registers": max(launch.registers for launch in found),
         "most shared KB": max(launch.shared for launch in found) / 1024,
@@ -117,8 +128,9 @@ def compilation(setting: Setting) -> Iterator[Row]:
     jobs, targets, turn = [], list(compiler.TARGETS), int(triton.__version__.split(".")[1])
     for shape in setting.shapes:
         for index, packing in enumerate(("plain", *PACKED.get(shape, ())), list(SHAPES).index(shape) + turn):
-            passes = ["batch 1", "batch 8", "prompt", *["batch 64"] * setting.exhaustive]
+            passes = ["batch 1", "batch 8, paged", "prompt", *["batch 64"] * setting.exhaustive]
             passes += ["draft"] * (shape in DRAFTED and packing == "plain")
+            passes += ["paged prompt"] * (packing == "plain" and (setting.exhaustive or shape in HEADLINE + DRAFTED))
             own = {targets[index % len(targets)], *["sm_90"] * (shape in HEADLINE)}
             jobs += [Job(shape, packing, each, tuple(passes)) for each in targets if setting.exhaustive or each in own]
     with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:

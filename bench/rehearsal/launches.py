@@ -19,13 +19,13 @@ from fastdecode.engine.runner import commit, decode, verify
 LIMITS = {"Attention": 4, "Mlp": 2, "Mamba2": 4, "Mamba": 8, "DeltaNet": 5, "ShortConv": 3, "Moe": 7}
 
 
-def launch_all(decoder: Decoder, batch: int, tokens: int, verifies: bool = False) -> None:
+def launch_all(decoder: Decoder, batch: int, tokens: int, verifies: bool = False, page_size: int = 0) -> None:
     """One pass from the embedding to both kinds of pick. Call it inside `counting` or `compiling`."""
-    _pass(decoder, batch, tokens, verifies)()
+    _pass(decoder, batch, tokens, verifies, page_size)()
 
 
-def _pass(decoder: Decoder, batch: int, tokens: int, verifies: bool) -> Callable[[], None]:
-    rig = Rig(decoder, "triton", batch, tokens if verifies else 1)
+def _pass(decoder: Decoder, batch: int, tokens: int, verifies: bool, page_size: int) -> Callable[[], None]:
+    rig = Rig(decoder, "triton", batch, tokens if verifies else 1, page_size=page_size)
     ids = torch.zeros(batch, tokens, dtype=torch.int64, device=decoder.device)
 
     def run() -> None:
@@ -42,9 +42,9 @@ def _pass(decoder: Decoder, batch: int, tokens: int, verifies: bool) -> Callable
     return plain_modes(decoder.device)(run)
 
 
-def loose_ops(decoder: Decoder, batch: int, tokens: int = 1) -> list[str]:
+def loose_ops(decoder: Decoder, batch: int, tokens: int = 1, page_size: int = 0) -> list[str]:
     """The faults of a step, or with more tokens of a verifying step: torch ops in it, cuBLAS's product aside."""
-    run, found = _pass(decoder, batch, tokens, tokens > 1), set()
+    run, found = _pass(decoder, batch, tokens, tokens > 1, page_size), set()
     with counting(), TorchOps(lambda op, *_: found.add(str(op))).watching():
         run()
     return [f"the step calls {op} at batch {batch}" for op in sorted(found)]
@@ -57,9 +57,9 @@ def _limit(block: Block, batch: int) -> int:
     return own + (isinstance(block, Attention) and block.gated)
 
 
-def count(decoder: Decoder, batch: int) -> tuple[dict[str, int], list[str]]:
+def count(decoder: Decoder, batch: int, page_size: int = 0) -> tuple[dict[str, int], list[str]]:
     """The launches of each kind of block in a decode step, and the faults."""
-    rig, x = Rig(decoder, "triton", batch), torch.empty(batch, 1, decoder.width)
+    rig, x = Rig(decoder, "triton", batch, page_size=page_size), torch.empty(batch, 1, decoder.width)
     counts, faults = {}, set()
     for layer, state in zip(decoder.layers, rig.store.layers, strict=True):
         for block in layer.blocks:

@@ -40,10 +40,13 @@ class Recording(TorchDispatchMode):
                         old.copy_(new)
 
 
-def _loaded(decoder: Decoder, width: int) -> Rig:
-    rig = Rig(decoder, "reference", BATCH, width, capacity=4 * STEPS)
+def _loaded(decoder: Decoder, width: int, page_size: int) -> Rig:
+    rig = Rig(decoder, "reference", BATCH, width, capacity=4 * STEPS, page_size=page_size)
+    fed = max(0, page_size - STEPS // 2)  # so that the rows cross into a new page
+    for _, tensor in rig.store.each() if fed else ():
+        tensor.zero_()
     sampling = Sampling(1.0, 20, 0.9, 0.01, 1.2)
-    rows = [Row(slot, [0], sampling=replace(sampling, seed=slot)) for slot in reversed(range(BATCH))]
+    rows = [Row(slot, [0] * (fed + 1), fed, sampling=replace(sampling, seed=slot)) for slot in reversed(range(BATCH))]
     rig.batch.load(decoder, rig.store, rows, [[0] * width] * BATCH)
     rig.batch.draw(fed=1)
     return rig
@@ -52,7 +55,8 @@ def _loaded(decoder: Decoder, width: int) -> Rig:
 def plain_step(rig: Rig) -> Step:
     def run() -> Tensor:
         rig.bound(decode, sampled=True)()
-        return rig.batch.logits
+        logits, logprobs = rig.batch.logits, rig.batch.logprobs
+        return logits if logprobs is None else torch.cat([logits.flatten(), logprobs])
 
     return run
 
@@ -74,9 +78,10 @@ def verifying_step(rig: Rig) -> Step:
     return run
 
 
-def faults(decoder: Decoder, make_step: Callable[[Rig], Step] = plain_step) -> list[str]:
+def faults(decoder: Decoder, make_step: Callable[[Rig], Step] = plain_step, page_size: int = 0) -> list[str]:
     with plain_modes(decoder.device):
-        eager, captured = (make_step(_loaded(decoder, 4 if make_step is verifying_step else 1)) for _ in range(2))
+        width = 4 if make_step is verifying_step else 1
+        eager, captured = (make_step(_loaded(decoder, width, page_size)) for _ in range(2))
         with Recording() as recording:
             logits = captured()
         found = {f"calls {op} on the host" for op, *_ in recording.calls if op.overloadpacket.__name__ in _HOST}

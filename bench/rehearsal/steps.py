@@ -1,21 +1,32 @@
 """The engine's step functions on a store and a batch of their own, with no scheduler."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.cache.paged import PagedStore, Sizes
 from fastdecode.cache.store import Store
 from fastdecode.engine.batch import Batch
 
 CAPACITY = 4096
+PAGE_SIZE = 256  # transformers' default
 
 
 class Rig:
-    def __init__(self, decoder: Decoder, backend: str, size: int = 1, width: int = 1, capacity: int = 0) -> None:
+    """With a `page_size` it is a step of continuous batching: a paged store, and a pick with log-probabilities."""
+
+    def __init__(
+        self, decoder: Decoder, backend: str, size: int = 1, width: int = 1, capacity: int = 0, page_size: int = 0
+    ) -> None:
         capacity = capacity or CAPACITY
         self.decoder = decoder
-        self.store = Store(decoder.layout(), size, capacity)
-        self.batch = Batch(self.store, size, width)
+        if page_size:
+            paged = PagedStore(decoder.layout(), Sizes(size, size * capacity // page_size, page_size, capacity))
+            for tokens, slot in itertools.product(range(1, capacity, page_size), range(size)):  # rows' pages alternate
+                paged.extend(slot, tokens)
+        self.store = paged if page_size else Store(decoder.layout(), size, capacity)
+        self.batch = Batch(self.store, size, width, logprobs=bool(page_size))
         self.context = self.batch.placed(decoder.on(backend), decoder.key_bias(capacity))
 
     def bound(self, function: Callable[..., None], sampled: bool = False) -> "partial[None]":

@@ -44,6 +44,16 @@ def test_replay_finds(plant, fault):
     assert fault in " ".join(replay.faults(decoder, lambda rig: plant(replay.plain_step(rig), rig)))
 
 
+def test_replay_finds_a_page_that_is_chosen_in_python():
+    def first_page_then_second(rig):
+        step, table, steps = replay.plain_step(rig), rig.batch.pages.clone(), itertools.count()
+        return lambda: (rig.batch.pages.copy_(table if next(steps) else table[:, :1]), step())[1]
+
+    decoder = families.read(random_model(toy("Llama-3.2-1B"), torch.float32, "cpu"))
+    assert replay.faults(decoder, page_size=16) == []
+    assert "differs" in " ".join(replay.faults(decoder, first_page_then_second, page_size=16))
+
+
 @pytest.mark.parametrize("batch", [1, 16])
 def test_a_launch_too_many_is_found(batch):
     decoder = unwritten_decoder(shallow("Nemotron-H-8B"), torch.bfloat16, "cpu")
