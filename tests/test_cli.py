@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 import weakref
 
 import pytest
@@ -117,3 +118,9 @@ def test_random_models_give_finite_logits():
 def test_mistakes_get_a_message_and_no_traceback(arguments, message, capsys):
     assert main(arguments) == 1
     assert message in capsys.readouterr().err
+
+
+def test_serve_names_its_extra_if_that_is_missing(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert main(["serve", "/no/such/folder"]) == 1
+    assert "uvicorn: pip install 'fastdecode[serve]'" in capsys.readouterr().err

@@ -6,7 +6,7 @@ import sys
 import torch
 from transformers import TextStreamer
 
-from fastdecode.cli import loading
+from fastdecode.cli import loading, sampling
 from fastdecode.hf.api import patch, warmup
 from fastdecode.measure.bandwidth import step_bytes
 from fastdecode.measure.timing import Stopwatch
@@ -17,11 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
     parser.add_argument("--max-new-tokens", type=loading.positive, default=256)
     parser.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
-    parser.add_argument("--temperature", type=float, help="sample at this temperature; default and 0: greedy")
-    parser.add_argument("--top-k", type=loading.positive)
-    parser.add_argument("--top-p", type=float)
-    parser.add_argument("--min-p", type=float)
-    parser.add_argument("--seed", type=int)
+    sampling.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -29,15 +25,13 @@ def run(options: argparse.Namespace) -> int:
     model = patch(loading.load_model(options), backend=options.backend)
     text = sys.stdin.read() if options.prompt == "-" else options.prompt
     prompt = loading.encode(tokenizer, text, chat=not options.raw).to(model.device)
-    given = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    sampling = {name: value for name, value in given.items() if value is not None and options.temperature != 0}
     if model.device.type == "cuda":  # keep compile time out of the measured speed
         warmup(model, max_length=prompt.shape[1] + min(options.max_new_tokens, 4096))
     if options.seed is not None:
         torch.manual_seed(options.seed)
     watch = Stopwatch(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     limits = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": options.max_new_tokens}
-    model.generate(prompt, **limits, streamer=watch, do_sample=bool(sampling), **sampling)
+    model.generate(prompt, **limits, streamer=watch, **sampling.generate_arguments(options))
 
     summary = f"{watch.tokens} tokens, the first after {watch.first_token_seconds * 1e3:,.0f} ms"
     if rate := watch.steps_per_second:
