@@ -63,9 +63,9 @@ class ContinuousScheduler(Scheduler):
             self.evict(self.rows[-1])
 
     def follow(self, runner: Runner, prefixes: Prefixes | None) -> None:
-        """The weights have changed. Rows that are decoding keep their state, and no new row may copy from them."""
+        """The weights may have changed. Rows keep the state that they have, and no other row may copy from them."""
         self.stop_running_ahead()  # the queued step may be a capture of the old weights
-        for row in [row for row in reversed(self.rows) if len(row.tokens) == row.start or row.unfed > 1]:
+        for row in [row for row in reversed(self.rows) if not row.fed]:
             self.evict(row)
         self.runner, self.sharing = runner, Sharing(runner, self.store, prefixes, held_back=1)
 

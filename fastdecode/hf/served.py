@@ -28,9 +28,9 @@ _NO_EFFECT_ON_TOKENS = """use_cache cache_config max_cache_len compile_config di
     _commit_hash"""
 FIELDS = frozenset(f"{_READ_BY_US} {_APPLIED_BY_STOCK} {_JUDGED_BY_THE_MODE} {_NO_EFFECT_ON_TOKENS}".split())
 _READ_WHEN_BATCHING = """do_sample num_return_sequences max_length max_new_tokens min_new_tokens eos_token_id
-    temperature top_k top_p min_p repetition_penalty"""
+    min_length temperature top_k top_p min_p repetition_penalty"""
 _UNUSED_WHEN_BATCHING = """bos_token_id pad_token_id return_dict_in_generate prompt_lookup_num_tokens
-    num_assistant_tokens"""
+    num_assistant_tokens length_penalty early_stopping"""
 BATCHING_FIELDS = frozenset(f"{_READ_WHEN_BATCHING} {_UNUSED_WHEN_BATCHING} {_NO_EFFECT_ON_TOKENS}".split())
 # Of these fields, only some values are.
 VALUES: dict[str, tuple[object, ...]] = {
@@ -60,7 +60,7 @@ def _unset_values() -> dict[str, Any]:
 def _check_fields(config: Any, fields: frozenset[str]) -> None:
     for name, unset in _unset_values().items():
         value = getattr(config, name, None)
-        if name not in fields and value is not None and value not in (unset, *VALUES.get(name, ())):
+        if name not in fields and value is not None and value not in (unset, [], *VALUES.get(name, ())):
             raise Obstacle(f"{name} was passed" if value is True else f"{name} is {value!r}")
 
 

@@ -1,6 +1,7 @@
 """`generate_batch`: each request gets the oracle's answer, whatever its neighbours and the memory."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -170,7 +171,7 @@ def test_samples_come_in_stocks_order_and_repeat_under_a_seed():
 
     assert sample(0) == sample(0, slots=6) != sample(1)
     assert len(set(sample(0))) == 6
-    assert sample(0, seed=5) == sample(1, seed=5) != sample(0, seed=6)
+    assert sample(0, seed=5) == sample(1, seed=np.int32(5)) != sample(0, seed=6)
 
 
 @pytest.mark.parametrize("settings", [{}, {"do_sample": True, "temperature": 0.7, "top_k": 5}])
@@ -244,6 +245,23 @@ def test_new_weights_reach_a_persistent_manager():
         for output in change(model).generate_batch(prompts, max_new_tokens=5, persistent_manager=True).values():
             assert_right(output, stock)
     model.destroy_cached_continuous_batching_manager()
+
+
+def test_threads_do_not_share_a_persistent_manager():
+    model, stock = pair("nemotron_h")
+    model.generate_batch(texts(3), max_new_tokens=1, do_sample=True, persistent_manager=True)
+    assert not model.init_continuous_batching().generation_config.do_sample
+    with ThreadPoolExecutor(3) as pool:
+        calls = pool.map(lambda seed: model.generate_batch(texts(9, 20, 4, seed=seed), max_new_tokens=30), range(6))
+        for output in (output for results in calls for output in results.values()):
+            assert_right(output, stock)
+
+
+def test_a_request_without_a_budget_fails_when_it_is_out_of_room():
+    model, _ = pair("llama")
+    config = GenerationConfig(length_penalty=2.0, suppress_tokens=[], min_length=1)  # none of these matters
+    (output,) = model.generate_batch(texts(9), config, sizes(num_blocks=2)).values()
+    assert "run out of room" in output.error and len(output.generated_tokens) == 32 - 9
 
 
 def test_memory_does_not_follow_the_number_of_requests(monkeypatch):

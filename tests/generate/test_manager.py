@@ -1,6 +1,7 @@
 """The manager of continuous batching keeps stock's contract."""
 
 import asyncio
+import contextlib
 import gc
 import inspect
 import threading
@@ -65,6 +66,8 @@ def test_a_persistent_manager_is_used_again_with_its_captures():
             assert_right(answer(manager, [5, 6], max_new_tokens=3), stock)
         managers.append(manager)
     assert managers[0] is managers[1] and fastdecode.explain(model).captures == 1
+    assert model.init_continuous_batching(GenerationConfig(do_sample=True)) is not manager
+    assert model.init_continuous_batching(None, sizes(return_logprobs=True)) is not manager
     model.destroy_cached_continuous_batching_manager()
     assert model.init_continuous_batching() is not manager
 
@@ -152,6 +155,36 @@ def test_a_pause_loses_no_request_and_the_next_one_has_the_new_weights(served, r
         for each in (manager.model, stock):
             each.get_input_embeddings().weight.data.neg_()
     assert_right(answer(manager, prompt), stock)
+
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "paused"])
+def test_an_edit_that_cannot_be_detected_reaches_the_next_request(busy, monkeypatch):
+    monkeypatch.setattr("fastdecode.engine.prefixes.Prefixes.drop_if_stale", lambda self: self.epoch)
+    model, stock = pair("nemotron_h")
+    (prompt,) = texts(40)
+    with model.continuous_batching_context_manager(continuous_batching_config=sizes()) as manager:
+        running = manager.add_request([4], max_new_tokens=ENDLESS if busy else 0)
+        for _ in range(3):
+            answer(manager, prompt, max_new_tokens=1)
+        with manager.pause() if busy else contextlib.nullcontext():
+            for each in (model, stock):
+                each.get_input_embeddings().weight.data[prompt[-4:-1]] *= -3
+        output = answer(manager, prompt, max_new_tokens=9)
+        manager.cancel_request(running)
+    assert_right(output, stock)
+
+
+def test_an_id_can_be_used_again_right_after_its_cancellation(served):
+    manager, stock = served
+    for budget in (ENDLESS, 1):
+        manager.get_result(manager.add_request([4], "job", max_new_tokens=budget, streaming=True), WAIT)
+        with manager.pause():
+            manager.cancel_request("job")
+            list(manager.request_id_iter("job"))
+            manager.add_request([5, 6], "job", seed=10**400)
+        (output,) = manager.request_id_iter("job")
+        assert output.prompt_ids == [5, 6]
+        assert_right(output, stock)
 
 
 def test_a_new_request_copies_nothing_from_a_row_that_began_under_old_weights():

@@ -31,7 +31,7 @@ class Request:
     prompt: Any  # as it was given, until `Batcher.add` has read it
     config: Any  # a `GenerationConfig`
     own: Mapping[str, Any]  # settings that differ from the config's
-    seed: int  # for a request that has none of its own
+    seed: str  # for a request that has none of its own
     sample: int = 0  # which of the prompt's `num_return_sequences` this is
     streaming: bool = False
     timestamps: list[float] | None = None
@@ -132,18 +132,20 @@ class Batcher:
             for rows, sampled in ((rows, sampled) for rows in sorted(buckets) for sampled in (False, True)):
                 runner.step(store, min(rows, store.slots), 1, sampled, bool(self._config.return_logprobs))
 
-    def follow_model(self) -> None:
-        """Notice new weights or code. Raises `Obstacle` if the model can't be served any more."""
+    def follow_model(self, may_be_edited: bool) -> None:
+        """Notice new weights or code. Raises `Obstacle` if the model can't be served any more.
+
+        A small edit of a weight can't be detected. So where one is allowed, no new request copies any earlier state.
+        """
         old, runner = self._runner, runner_for(self._model)
-        if runner is not old or runner.prefixes.weights is not getattr(self._own_prefixes, "weights", None):
-            self._runner, self._own_prefixes = runner, None
+        self._runner = runner
+        if may_be_edited or not self._requests or runner is not old:
+            self._own_prefixes, may_be_edited = None, True
         if runner.layout != old.layout:
             self.release_memory()
             self.sizes = self._choose_sizes()
-        elif scheduler := self._scheduler:
-            prefixes = self._prefixes()
-            if runner is not old or not scheduler.sharing.is_current(prefixes):
-                scheduler.follow(runner, prefixes)
+        elif self._scheduler and (may_be_edited or not self._scheduler.sharing.is_current(self._prefixes())):
+            self._scheduler.follow(runner, self._prefixes())
 
     def wait_for_device(self) -> None:
         if self._runner.layout.device.type == "cuda":
@@ -162,7 +164,7 @@ class Batcher:
             if request.id in self._rows:
                 raise ValueError(f"fastdecode: a request with the id {request.id!r} is still running")
             row = self._row_for(request)
-        except ValueError as error:
+        except Exception as error:  # whatever is wrong with one request, the others go on
             return request.failure(error)
         if not row.budget:
             return request.output(row, RequestStatus.FINISHED)
@@ -177,7 +179,8 @@ class Batcher:
             raise ValueError(f"fastdecode: the prompt has {len(prompt):,} tokens, and {self._limit()}")
         by_length = max(0, request.config.max_length - len(prompt)) if request.config.max_length else None
         budget = chosen.get("max_new_tokens", by_length)
-        request.cut_short = budget is not None and budget > room
+        request.cut_short = budget is None or budget > room
+        chosen["min_new_tokens"] = chosen.get("min_new_tokens", (request.config.min_length or 0) - len(prompt))
         seed, row = f"{chosen.get('seed', request.seed)}/{request.sample}", Row(-1, list(prompt))
         sampling = settings.sampling(chosen, prompt, seed, bool(self._config.return_logprobs))
         row.generate(sampling, room if budget is None else min(budget, room))

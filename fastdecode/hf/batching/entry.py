@@ -9,7 +9,7 @@ from transformers import ContinuousBatchingConfig
 from fastdecode.errors import Obstacle
 from fastdecode.hf import served
 from fastdecode.hf.batching import settings
-from fastdecode.hf.batching.batcher import Batcher
+from fastdecode.hf.batching.batcher import Batcher, runner_for
 from fastdecode.hf.batching.manager import Manager, logger
 from fastdecode.hf.runtime import runtime_of, stock_class
 
@@ -36,6 +36,22 @@ def _new_manager(model: Any, config: Any, batching: Any, longest: int | None, re
     return Manager(model, config, batching, Batcher(model.eval(), batching, longest, requests))
 
 
+def _kept_manager(model: Any, batching: Any) -> Manager | None:
+    """The one from `persistent_manager=True`, unless other sizes are asked for."""
+    kept = runtime_of(model).manager
+    return kept if kept and batching in (None, kept.continuous_batching_config) else None
+
+
+def _manager_for_call(model: Any, config: Any, batching: Any, workload: tuple[int | None, int | None]) -> Manager:
+    """One whose batcher no other thread is using. The caller must release its `in_use`."""
+    kept = _kept_manager(model, batching)
+    if kept and not kept.is_running() and kept.in_use.acquire(blocking=False):
+        return kept
+    manager = _new_manager(model, config, batching, *workload)
+    manager.in_use.acquire()
+    return manager
+
+
 def _fall_back(model: Any, obstacle: Obstacle) -> None:
     if model.config.model_type not in _STOCK_SERVES:
         raise ValueError(
@@ -51,8 +67,6 @@ class Batches:
     def init_continuous_batching(
         self: Any, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
     ) -> Any:
-        if kept := runtime_of(self).manager:
-            return kept
         prompt, answer = (getattr(workload_hints, name, 0) for name in ("max_prompt_length", "max_generated_length"))
         try:
             config = _generation_config(self, generation_config, {})
@@ -60,6 +74,9 @@ class Batches:
                 prompt + answer if prompt and answer else None,
                 getattr(workload_hints, "num_requests", 0),
             )
+            kept = _kept_manager(self, continuous_batching_config)
+            if kept and (generation_config is None or kept.generation_config == config) and not kept.in_use.locked():
+                return kept
             manager = _new_manager(self, config, continuous_batching_config, longest, requests)
         except Obstacle as obstacle:
             _fall_back(self, obstacle)
@@ -89,33 +106,36 @@ class Batches:
     ) -> dict[str, Any]:
         if not len(inputs):
             return {}
-        runtime, own = runtime_of(self), {"seed": kwargs.pop("seed", None)}
+        runtime, seed = runtime_of(self), kwargs.pop("seed", None)
+        given = copy.deepcopy(self.generation_config if generation_config is None else generation_config)
         try:
-            config = _generation_config(self, generation_config, kwargs)
-            budget = settings.merge(config, own).get("max_new_tokens")
-            manager = runtime.manager
-            if manager is None or manager.is_running() or continuous_batching_config is not None:
-                sized = budget is not None and not persistent_manager
-                longest = max(len(ids) if hasattr(ids, "__len__") else 0 for ids in inputs) + max(1, budget or 0)
-                workload = (longest, len(inputs) * (config.num_return_sequences or 1)) if sized else (None, None)
-                manager = _new_manager(self, config, continuous_batching_config, *workload)
-            self.eval()
-            manager.batcher.follow_model()
+            config = _generation_config(self, given, kwargs)
+            budget = settings.merge(config, {"seed": seed}).get("max_new_tokens")
+            longest = max(len(ids) if hasattr(ids, "__len__") else 0 for ids in inputs) + max(1, budget or 0)
+            sized = budget is not None and not persistent_manager
+            workload = (longest, len(inputs) * (config.num_return_sequences or 1)) if sized else (None, None)
+            runner_for(self.eval())
+            # A manager that is kept must not keep this call's keywords.
+            lasting = _generation_config(self, given, {}) if persistent_manager else config
+            manager = _manager_for_call(self, lasting, continuous_batching_config, workload)
         except Obstacle as obstacle:
-            _fall_back(self, obstacle)
-            changed = copy.deepcopy(self.generation_config if generation_config is None else generation_config)
-            vars(changed).update({name: value for name, value in kwargs.items() if hasattr(changed, name)})
+            _fall_back(self, obstacle if seed is None else Obstacle(f"{obstacle} (and stock code ignores the seed)"))
+            vars(given).update({name: value for name, value in kwargs.items() if hasattr(given, name)})
             shown = progress_bar is True
             return stock_class(self).generate_batch(
-                self, inputs, changed, continuous_batching_config, record_timestamps, shown, persistent_manager, warmup
+                self, inputs, given, continuous_batching_config, record_timestamps, shown, persistent_manager, warmup
             )
-        runtime.report.fast_calls += 1
-        runtime.manager = manager if persistent_manager else runtime.manager
-        requests = []
-        for index, ids in enumerate(inputs):
-            seeded = own if own["seed"] is None else {"seed": (own["seed"] << 40) + index}
-            requests += manager.new_requests(ids, None, config, seeded, record_timestamps=record_timestamps)
-        return _run_to_the_end(manager.batcher, requests, progress_bar)
+        try:
+            runtime.report.fast_calls += 1
+            runtime.manager = manager if persistent_manager else runtime.manager
+            manager.batcher.follow_model(may_be_edited=True)
+            requests = []
+            for index, ids in enumerate(inputs):
+                own_seed = None if seed is None else f"{seed}:{index}"
+                requests += manager.new_requests(ids, None, config, {}, False, record_timestamps, own_seed)
+            return _run_to_the_end(manager.batcher, requests, progress_bar)
+        finally:
+            manager.in_use.release()
 
 
 def _run_to_the_end(batcher: Batcher, requests: list[Any], progress_bar: bool | None) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import atexit
 import itertools
 import logging
+import math
 import queue
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -41,16 +43,16 @@ class Manager(ContinuousBatchingManager):
         self.num_return_sequences = config.num_return_sequences or 1
         self.background_thread_status = SimpleNamespace(fatal_error=None)
         self.logit_processor = SimpleNamespace(supported_keys={name: each[0] for name, each in settings.RANGES.items()})
-        self._inbox: queue.Queue[list[Request]] = queue.Queue(batching.max_queue_size)
+        self.in_use = threading.Lock()  # by a call of `generate_batch`
         self._mailbox = Mailbox()
         self._numbers, self._seeds = itertools.count(), itertools.count()
         self._thread: threading.Thread | None = None
         # The condition guards the rest.
         self._changed = threading.Condition()
-        self._cancelled: list[str] = []
+        self._inbox: list[Request | str] = []  # new requests and cancelled ids, in their order
         self._stopping: str | None = None  # "soft" finishes the requests first, and "hard" fails them
         self._pausing: list[int] = []  # the threads that hold or await a pause
-        self._in_pass = self._may_have_changed = self._keeps_store = False
+        self._in_pass = self._may_be_edited = self._keeps_store = False
 
     @property
     def batch_processor(self) -> Any:
@@ -70,7 +72,7 @@ class Manager(ContinuousBatchingManager):
 
     def warmup(self) -> None:
         with self._between_passes():
-            self._follow_model()
+            self._follow_model(may_be_edited=True)
             self.batcher.warm_up()
         self.warmed_up = True
 
@@ -82,7 +84,7 @@ class Manager(ContinuousBatchingManager):
     def start(self) -> None:
         if self.is_running():
             return
-        self._stopping, self._may_have_changed, self.background_thread_status.fatal_error = None, True, None
+        self._stopping, self._may_be_edited, self.background_thread_status.fatal_error = None, True, None
         self._thread = threading.Thread(target=self._run, name="fastdecode batching", daemon=True)
         self._mailbox.set_open(True)
         _started.add(self)
@@ -132,7 +134,7 @@ class Manager(ContinuousBatchingManager):
         finally:
             with self._changed:
                 self._pausing.remove(threading.get_ident())
-                self._may_have_changed = True
+                self._may_be_edited = True
                 self._changed.notify_all()
 
     @contextmanager
@@ -156,12 +158,13 @@ class Manager(ContinuousBatchingManager):
         own: Mapping[str, Any],
         streaming: bool = False,
         record_timestamps: bool = False,
+        seed: str | None = None,
     ) -> list[Request]:
         """One for each of `num_return_sequences`. As in transformers, the one that bears the id itself comes last."""
         name = f"req_{next(self._numbers)}" if request_id is None else request_id
         names = [*(f"{name}__child#{index}" for index in range((config.num_return_sequences or 1) - 1)), name]
         shared = self.continuous_batching_config.seed
-        seed = settings.draw_seed() if shared is None else (shared << 40) + next(self._seeds)
+        seed = seed or (str(settings.draw_seed()) if shared is None else f"{shared}:{next(self._seeds)}")
         prompt = ids.tolist() if hasattr(ids, "tolist") else list(ids) if isinstance(ids, list | tuple) else ids
         return [
             Request(each, prompt, config, own, seed, sample, streaming, [] if record_timestamps else None)
@@ -185,14 +188,15 @@ class Manager(ContinuousBatchingManager):
         own = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id, **logit_processor_kwargs}
         requests = self.new_requests(input_ids, request_id, self.generation_config, own, streaming, record_timestamps)
         with self._changed:
-            if not self._changed.wait_for(lambda: self._stopping or not self._inbox.full(), _FULL_QUEUE_SECONDS):
-                raise queue.Full(f"fastdecode: {self._inbox.maxsize} requests are waiting, which is max_queue_size")
+            most = self.continuous_batching_config.max_queue_size or math.inf
+            if not self._changed.wait_for(lambda: self._stopping or len(self._inbox) < most, _FULL_QUEUE_SECONDS):
+                raise queue.Full(f"fastdecode: {most} requests are waiting, which is max_queue_size")
             if self._stopping:
                 logger.warning("fastdecode: the manager has been stopped, so %s is dropped", requests[-1].id)
                 return None
             for request in requests:
                 self._mailbox.expect(request.id)
-            self._inbox.put(requests)
+            self._inbox += requests
             self._changed.notify_all()
         return requests[-1].id
 
@@ -211,7 +215,9 @@ class Manager(ContinuousBatchingManager):
     def cancel_request(self, request_id: str) -> None:
         """The request, and its further samples, send no more outputs."""
         with self._changed:
-            self._cancelled += [request_id, *(f"{request_id}__child#{n}" for n in range(self.num_return_sequences - 1))]
+            for name in (request_id, *(f"{request_id}__child#{n}" for n in range(self.num_return_sequences - 1))):
+                self._inbox.append(name)
+                self._mailbox.forget(name)
             self._changed.notify_all()
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Any:
@@ -232,10 +238,10 @@ class Manager(ContinuousBatchingManager):
 
     # The background thread.
 
-    def _follow_model(self) -> str | None:
+    def _follow_model(self, may_be_edited: bool) -> str | None:
         """Returns why the model can't be served as it is now."""
         try:
-            self.batcher.follow_model()
+            self.batcher.follow_model(may_be_edited)
         except Obstacle as obstacle:
             cause = f"fastdecode: continuous batching can't go on, because {obstacle}"
             self._mailbox.deliver(self.batcher.fail_all(cause))
@@ -243,45 +249,48 @@ class Manager(ContinuousBatchingManager):
         return None
 
     def _has_work(self) -> bool:
-        pending = len(self.batcher) or self._cancelled or not self._inbox.empty()
-        return bool(self._stopping == "hard" or (not self._pausing and (pending or self._stopping)))
+        pending = len(self.batcher) or self._inbox or self._stopping
+        return self._stopping == "hard" or bool(pending and not self._pausing)
 
-    def _drain_inbox(self) -> list[Request]:
-        return [request for _ in range(self._inbox.qsize()) for request in self._inbox.get()]
+    def _deliver(self, outputs: list[Any]) -> None:
+        """A request that was cancelled during the pass sends nothing, since a new one may already have its id."""
+        with self._changed:
+            cancelled = {each for each in self._inbox if isinstance(each, str)} if outputs else ()
+            self._mailbox.deliver(output for output in outputs if output.request_id not in cancelled)
 
-    def _pass(self, arrived: list[Request], cancelled: list[str], may_have_changed: bool) -> None:
-        obstacle = self._follow_model() if arrived or may_have_changed else None
+    def _pass(self, arrived: deque[Request | str], may_be_edited: bool) -> None:
+        has_requests = any(isinstance(each, Request) for each in arrived)
+        obstacle = self._follow_model(may_be_edited) if has_requests or may_be_edited else None
         while arrived:
-            output = arrived[0].failure(obstacle) if obstacle else self.batcher.add(arrived[0])
-            self._mailbox.deliver([output] if output else [])
-            del arrived[0]
-        for request_id in cancelled:
-            self.batcher.cancel(request_id)
-            self._mailbox.forget(request_id)
+            if isinstance(request := arrived[0], str):
+                self.batcher.cancel(request)
+            elif output := request.failure(obstacle) if obstacle else self.batcher.add(request):
+                self._deliver([output])
+            arrived.popleft()
         if len(self.batcher):
-            self._mailbox.deliver(self.batcher.step())
+            self._deliver(self.batcher.step())
 
     def _run(self) -> None:
         cause: object = "fastdecode: the manager was stopped before this request had finished"
-        arrived: list[Request] = []
+        arrived: deque[Request | str] = deque()
         try:
             while True:
                 with self._changed:
                     self._in_pass = False
                     self._changed.notify_all()
                     self._changed.wait_for(self._has_work)
-                    arrived, cancelled, self._cancelled = self._drain_inbox(), self._cancelled, []
+                    arrived, self._inbox = deque(self._inbox), []
                     if self._stopping == "hard" or (self._stopping and not arrived and not len(self.batcher)):
                         break
-                    self._in_pass, changed, self._may_have_changed = True, self._may_have_changed, False
+                    self._in_pass, edited, self._may_be_edited = True, self._may_be_edited, False
                     self._changed.notify_all()
-                self._pass(arrived, cancelled, changed)
+                self._pass(arrived, edited)
         except Exception as error:
             logger.exception("fastdecode: continuous batching has failed")
             self.background_thread_status.fatal_error = cause = error
         with self._changed:
-            self._stopping, self._in_pass = "hard", False
-            outputs = [request.failure(cause) for request in (*arrived, *self._drain_inbox())]
+            left, self._inbox, self._stopping, self._in_pass = [*arrived, *self._inbox], [], "hard", False
+            outputs = [request.failure(cause) for request in left if isinstance(request, Request)]
             if len(self.batcher) or not self._keeps_store or isinstance(cause, Exception):
                 outputs += self.batcher.fail_all(cause)
             self._mailbox.deliver(outputs)

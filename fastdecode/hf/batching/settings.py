@@ -46,7 +46,7 @@ def _checked(name: str, value: Any) -> Any:
     kind, low, high = RANGES[name]
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
         raise ValueError(f"fastdecode: {name} must be {'an integer' if kind is int else 'a number'}, got {value!r}")
-    if not low <= float(value) <= high:
+    if not low <= value <= high:
         bounds = "positive" if 0 < low < 1 else f"from {low} to {high}" if high == 1 else f"{low} or more"
         raise ValueError(f"fastdecode: {name} must be {bounds}, got {value!r}")
     return kind(value)
