@@ -24,6 +24,10 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _megabytes(text: str) -> int:
+    return 0 if text == "0" else loading.positive(text)
+
+
 def _share(text: str) -> float:
     if not 0 < float(text) <= 1:
         raise argparse.ArgumentTypeError(f"expected a share above 0 and up to 1, got {text!r}")
@@ -42,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     }
     for flag, meaning in sizes.items():
         parser.add_argument(flag, type=loading.positive, help=meaning)
+    parser.add_argument(
+        "--prefix-cache", type=_megabytes, default=1024, metavar="MB", help="of earlier texts' state; default: 1024"
+    )
     parser.add_argument("--memory", type=_share, help="share of the free memory; default: 0.6 on a CPU, 0.9 on a GPU")
     parser.add_argument(
         "--max-new-tokens", type=loading.positive, default=1024, help="for a request without max_tokens; default: 1024"
@@ -65,7 +72,8 @@ def _bind(host: str, port: int) -> socket.socket:
 def _new_manager(options: argparse.Namespace) -> Any:
     model = loading.load_model(options)
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    patch(model, backend=options.backend, max_length=options.max_length or context)
+    kept = options.prefix_cache << 20
+    patch(model, backend=options.backend, max_length=options.max_length or context, prefix_cache_bytes=kept)
     config = copy.deepcopy(model.generation_config)
     config.num_return_sequences = 1
     try:  # these would make `init_continuous_batching` fall back to stock code
@@ -85,7 +93,7 @@ def _new_manager(options: argparse.Namespace) -> Any:
 
 def run(options: argparse.Namespace) -> int:
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise ImportError(f"serving needs {', '.join(missing)}: pip install 'fastdecode[serve]'")
+        raise ImportError(f"serving needs {', '.join(missing)}, from the extra serve: pip install '.[serve]'")
     from fastdecode.cli.serving.answer import Service
     from fastdecode.cli.serving.server import run_server
 
