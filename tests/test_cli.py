@@ -123,4 +123,4 @@ def test_mistakes_get_a_message_and_no_traceback(arguments, message, capsys):
 def test_serve_names_its_extra_if_that_is_missing(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve", "/no/such/folder"]) == 1
-    assert "uvicorn: pip install '.[serve]'" in capsys.readouterr().err
+    assert "uvicorn, from the extra serve: pip install '.[serve]'" in capsys.readouterr().err
