@@ -55,7 +55,7 @@ def replay(setting: Setting) -> Iterator[Row]:
     for shape in setting.shapes:
         decoder = families.read(random_model(toy(shape), torch.float32, "cpu"))
         found = replaying.faults(decoder) + replaying.faults(decoder, replaying.verifying_step)
-        found += replaying.faults(decoder, page_size=16)
+        found += replaying.faults(decoder, page_size=16) + replaying.prefill_faults(decoder)
         yield {"shape": shape, "steps": replaying.STEPS, "faults": "; ".join(found)}
 
 

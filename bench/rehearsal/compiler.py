@@ -54,6 +54,7 @@ class Launch:
     narrow_loads: int = 0  # those that load less
     error: str | None = None
     ptx: str = dataclasses.field(default="", repr=False, compare=False)
+    cubin: bytes = dataclasses.field(default=b"", repr=False, compare=False)
 
 
 class Driver:
@@ -126,6 +127,7 @@ def _inspect(compiled: Any, target: str) -> Launch:
         wide_loads=sum(size >= _WIDE_BYTES for size in sizes),
         narrow_loads=sum(size < _WIDE_BYTES for size in sizes),
         ptx=ptx,
+        cubin=compiled.asm["cubin"],
     )
 
 

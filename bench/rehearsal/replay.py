@@ -13,7 +13,7 @@ from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import Row, Sampling
-from fastdecode.engine.runner import commit, decode, verify
+from fastdecode.engine.runner import commit, decode, prefill, verify
 
 STEPS = 12  # past the window of a toy shape
 BATCH = 2
@@ -76,6 +76,29 @@ def verifying_step(rig: Rig) -> Step:
         return batch.logits
 
     return run
+
+
+def prefill_faults(decoder: Decoder, function: Callable[..., None] = prefill) -> list[str]:
+    """A padded chunk is recorded for one set of lengths, and replayed for others."""
+    eager, captured = (Rig(decoder, "reference", BATCH, 8, capacity=4 * STEPS, prefills=True) for _ in range(2))
+    rows, recording = [Row(slot) for slot in reversed(range(BATCH))], Recording()
+    with plain_modes(decoder.device):
+        for counts in ((3, 8), (8, 1), (5, 0), (2, 7)):
+            for row, count in zip(rows, counts, strict=True):
+                row.tokens += range(row.fed + 1, row.fed + count + 1)
+            for rig in (eager, captured):
+                rig.batch.load(decoder, rig.store, rows, [row.tokens[row.fed :] for row in rows])
+            eager.bound(function)()
+            if recording.calls:
+                recording.replay()
+            else:
+                with recording:
+                    captured.bound(function)()
+            for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
+                row.fed += count
+                if not torch.equal(*(rig.batch.hidden[index, :count] for rig in (eager, captured))):
+                    return [f"the recorded prefill differs from the eager one for {count} tokens"]
+    return []
 
 
 def faults(decoder: Decoder, make_step: Callable[[Rig], Step] = plain_step, page_size: int = 0) -> list[str]:

@@ -17,7 +17,14 @@ class Rig:
     """With a `page_size` it is a step of continuous batching: a paged store, and a pick with log-probabilities."""
 
     def __init__(
-        self, decoder: Decoder, backend: str, size: int = 1, width: int = 1, capacity: int = 0, page_size: int = 0
+        self,
+        decoder: Decoder,
+        backend: str,
+        size: int = 1,
+        width: int = 1,
+        capacity: int = 0,
+        page_size: int = 0,
+        prefills: bool = False,
     ) -> None:
         capacity = capacity or CAPACITY
         self.decoder = decoder
@@ -26,9 +33,9 @@ class Rig:
             for tokens, slot in itertools.product(range(1, capacity, page_size), range(size)):  # rows' pages alternate
                 paged.extend(slot, tokens)
         self.store = paged if page_size else Store(decoder.layout(), size, capacity)
-        self.batch = Batch(self.store, size, width, logprobs=bool(page_size))
+        self.batch = Batch(self.store, size, width, logprobs=bool(page_size), hidden=decoder.width * prefills)
         self.context = self.batch.placed(decoder.on(backend), decoder.key_bias(capacity))
 
     def bound(self, function: Callable[..., None], sampled: bool = False) -> "partial[None]":
-        """`function` is `decode`, `verify` or `commit`."""
+        """`function` is `decode`, `prefill`, `verify` or `commit`."""
         return partial(function, self.decoder, self.store.layers, self.batch, self.context, sampled)

@@ -57,19 +57,21 @@ class Batch:
     """For `size` rows of `width` tokens. A width above 1 verifies drafts, and picks a successor for every token.
 
     A plain step leaves its picks in `tokens`, ready for the next. The batch remembers what it holds, and uploads
-    nothing for as long as the rows follow it.
+    nothing for as long as the rows follow it. With `hidden`, the decoder's width, it is for a prefill, which gives
+    hidden states and picks nothing.
     """
 
-    def __init__(self, store: Store, size: int, width: int, logprobs: bool = False) -> None:
+    def __init__(self, store: Store, size: int, width: int, logprobs: bool = False, hidden: int = 0) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=store.layout.device)
 
-        self.size, self.width, self._vocabulary = size, width, store.layout.vocabulary
+        self.size, self.width, self._vocabulary = size, width, 0 if hidden else store.layout.vocabulary
         self.tokens = zeros(size, width, dtype=torch.int64)
         self.lengths, self.counts, self.slots = zeros(size), zeros(size), zeros(size)
         self.pages = zeros(size, store.table_width)
         self.frequencies = zeros(size, store.layout.frequencies, dtype=torch.float32)
         self.logits = zeros(size, width, self._vocabulary, dtype=torch.float32)
+        self.hidden = zeros(size, width, hidden, dtype=torch.float32) if hidden else None
         self.pending: list[Tensor] = []  # what a verifying step leaves for its commit
         # The arguments of `ops.pick`.
         picks = size * width
@@ -121,13 +123,14 @@ class Batch:
         self.tokens[: len(rows)] = padded(tokens, self.width)
         for name, values in locate(decoder, rows, list(map(len, tokens)), self.size).items():
             getattr(self, name).copy_(values)
-        if self.width > 1:
+        if self.width > 1 and self.hidden is None:
             columns = torch.arange(self.width, device=self.tokens.device)
             self.active.copy_((columns < self.counts[:, None]).flatten())
             self.positions.copy_((self.lengths[:, None] + columns + 1).flatten())
         self._held, self._drawn, self._table_version = held, len(self._numbers), -1
         self.load_pages(store)
-        self._load_sampling(rows, tokens)
+        if self.hidden is None:
+            self._load_sampling(rows, tokens)
 
     def load_pages(self, store: Store) -> None:
         if self._table_version != store.table_version:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,9 +26,23 @@ from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kern
 Method = Callable[["partial[None]"], Capture]
 
 
+class Kind(NamedTuple):
+    """What tells one store's captures apart."""
+
+    size: int
+    width: int = 1
+    sampled: bool = False
+    logprobs: bool = False
+    prefills: bool = False
+
+    @property
+    def verifies(self) -> bool:
+        return self.width > 1 and not self.prefills
+
+
 @dataclass(frozen=True)
 class Step:
-    """A plain step has one function and capture. A verifying step has a second, its commit."""
+    """A plain step or a prefill has one function and capture. A verifying step has a second, its commit."""
 
     batch: Batch
     functions: Sequence["partial[None]"]
@@ -41,8 +56,8 @@ class Captured:
     layers: Layers
     addresses: list[int]
     key_bias: Tensor | None
-    batches: dict[tuple[int, int, bool], Batch] = field(default_factory=dict)  # by size, width and logprobs
-    steps: dict[tuple[int, int, bool, bool], Step] = field(default_factory=dict)  # by size, width, sampled and logprobs
+    batches: dict[Kind, Batch] = field(default_factory=dict)  # a greedy and a sampled step share theirs
+    steps: dict[Kind, Step] = field(default_factory=dict)
 
 
 def _addresses(store: Store) -> list[int]:
@@ -57,7 +72,7 @@ class Capturer:
         self._decoder, self._device, self._report, self._programs = decoder, decoder.device, report, programs
         self._has_experts = any(isinstance(part, Router) for part in decoder.parts())
         self._lock = threading.RLock()
-        self._failed: set[tuple[str, bool]] = set()  # a method, and whether it was for a verifying step
+        self._failed: set[tuple[str, str]] = set()  # a method, and what it failed to capture
         self._checked: set[tuple[object, ...]] = set()
         self.context = decoder.on(choose_backend(backend, self._device))
         if backend == "auto" and self.context.backend == "reference":
@@ -92,9 +107,17 @@ class Capturer:
     def key_bias(self, store: Store) -> Tensor | None:
         return self._of(store).key_bias
 
-    def batch(self, store: Store, size: int, width: int, logprobs: bool = False) -> Batch:
-        batches, key = self._of(store).batches, (size, width, logprobs)
-        return batches.get(key) or batches.setdefault(key, Batch(store, size, width, logprobs))
+    def batch(self, store: Store, kind: Kind) -> Batch:
+        batches, key = self._of(store).batches, kind._replace(sampled=False)
+        if key not in batches:
+            batches[key] = Batch(store, kind.size, kind.width, kind.logprobs, self._decoder.width * kind.prefills)
+        return batches[key]
+
+    def smallest_prefill(self, store: Store, rows: int, width: int) -> Step | None:
+        """Of those that are captured already and are large enough."""
+        steps = self._of(store).steps
+        fitting = [kind for kind in steps if kind.prefills and kind.size >= rows and kind.width >= width]
+        return steps[min(fitting, key=lambda kind: kind.size * kind.width)] if fitting else None
 
     def tune(self, store: Store, batch: Batch, decode: Callable[..., None]) -> None:
         """Find the fastest launches for a plain step. Whatever was captured with others is captured again."""
@@ -108,22 +131,22 @@ class Capturer:
             self._checked.clear()
             self._of(store).steps.clear()
 
-    def step(
-        self, store: Store, size: int, width: int, sampled: bool, logprobs: bool, code: Sequence[Callable[..., None]]
-    ) -> Step:
+    def step(self, store: Store, kind: Kind, code: Sequence[Callable[..., None]]) -> Step:
         """`code` is the step's functions, which are captured on its first use."""
-        if step := self._of(store).steps.get((size, width, sampled, logprobs)):
+        if step := self._of(store).steps.get(kind):
             return step
-        shape = Shape(size, width, width, verifies=width > 1, page_size=store.page_size, logprobs=logprobs)
-        context = self.checked(shape if width > 1 else replace(shape, capacity=store.capacity))
-        batch = self.batch(store, size, width, logprobs)
+        shape = Shape(kind.size, kind.width, page_size=store.page_size, logprobs=kind.logprobs)
+        changes: dict[str, Any] = (
+            {"logits": kind.width, "verifies": True} if kind.verifies else {"capacity": store.capacity}
+        )
+        context, batch = self.checked(replace(shape, **changes)), self.batch(store, kind)
         context = batch.placed(context, self.key_bias(store))
-        functions = [partial(function, self._decoder, store.layers, batch, context, sampled) for function in code]
+        functions = [partial(function, self._decoder, store.layers, batch, context, kind.sampled) for function in code]
         with self._lock, RECORDING if self.compiles else nullcontext(), self._report.timing("capturing"):
-            captures = self._as_graphs(store, batch, functions, sampled) if self.compiles else None
+            captures = self._as_graphs(store, batch, functions, kind) if self.compiles else None
             captures = captures or [Taped(each) if context.backend == "native" else Eager(each) for each in functions]
             self._report.captures += 1
-        return self._of(store).steps.setdefault((size, width, sampled, logprobs), Step(batch, functions, captures))
+        return self._of(store).steps.setdefault(kind, Step(batch, functions, captures))
 
     def _methods(self, store: Store, batch: Batch, sampled: bool) -> dict[str, Method]:
         def traced(function: "partial[None]") -> Capture:
@@ -140,11 +163,14 @@ class Capturer:
         return {"torch.compile": lambda function: self._programs.opaque(function, self._device), **plain}
 
     def _as_graphs(
-        self, store: Store, batch: Batch, functions: Sequence["partial[None]"], sampled: bool
+        self, store: Store, batch: Batch, functions: Sequence["partial[None]"], kind: Kind
     ) -> list[Capture] | None:
-        verifies, methods = batch.width > 1, self._methods(store, batch, sampled)
+        methods = self._methods(store, batch, kind.sampled)
+        what = (
+            "a prefill's capture" if kind.prefills else "the verifying step's capture" if kind.verifies else "capture"
+        )
         outcome = partial(selfcheck.outcome, self._decoder, store, batch)
-        remaining = [name for name in methods if (name, verifies) not in self._failed]
+        remaining = [name for name in methods if (name, what) not in self._failed]
         expected = outcome(functions) if remaining else {}
         for name, instead in zip(remaining, [*remaining[1:], "the step without it"], strict=False):
             try:
@@ -157,7 +183,6 @@ class Capturer:
             except (MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                what = "the verifying step's capture" if verifies else "capture"
                 self._report.fall_back(f"{what} by {name} failed", instead, error)
-                self._failed.add((name, verifies))
+                self._failed.add((name, what))
         return None

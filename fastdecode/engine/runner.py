@@ -1,5 +1,6 @@
 """Runs the decoder on rows. The step, from embedding to next token, is a fixed list of ops on fixed buffers."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from fastdecode.cache.paged import PagedStore
 from fastdecode.cache.pool import Pool
 from fastdecode.cache.store import Layers, Store
 from fastdecode.engine.batch import Batch, Picks, copy_page_table, locate, on_host, padded
-from fastdecode.engine.capturer import Capturer, Step
+from fastdecode.engine.capturer import Capturer, Kind, Step
 from fastdecode.engine.compiled import Programs
 from fastdecode.engine.drafters import width_for
 from fastdecode.engine.kernelcheck import Shape
@@ -27,6 +28,8 @@ from fastdecode.engine.row import Row
 from fastdecode.native.tape import Tape
 from fastdecode.ops.pointwise import copy
 
+# A chunk of more tokens keeps a GPU busy for longer than the host needs to launch its kernels.
+PREFILL_TOKENS = (64, 128, 256, 512)
 QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the one before it runs
 
 
@@ -35,6 +38,12 @@ def decode(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sample
     logits = decoder.logits(decoder.run(decoder.embed(batch.tokens, context), layers, context), context)
     copy(batch.logits, logits, context.backend)
     batch.pick(logits, context.backend, sampled)
+
+
+def prefill(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Feed a chunk of each row's prompt, and fill `batch.hidden`."""
+    assert batch.hidden is not None
+    copy(batch.hidden, decoder.run(decoder.embed(batch.tokens, context), layers, context), context.backend)
 
 
 def verify(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
@@ -77,7 +86,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Result:
-    values: Tensor  # (rows, columns, any): a prefill's hidden states, or logits, which the next step may overwrite
+    values: Tensor  # (rows, columns, any): a prefill's hidden states, or logits. The next pass may overwrite them.
     picks: Callable[[], Picks] | None = None  # waits for the device
     step: Step | None = None
 
@@ -139,7 +148,7 @@ class Runner:
 
     def pick(self, store: Store, rows: Sequence[Row], logits: Tensor) -> Callable[[], Picks]:
         """Pick each row's next token from `logits` (rows, vocabulary)."""
-        batch = self.capturer.batch(store, self._size(store, len(rows)), 1)
+        batch = self.capturer.batch(store, Kind(self._size(store, len(rows))))
         batch.load_for_pick(self.decoder, store, rows)
         batch.logits[: len(rows), 0] = logits
         if sampled := any(row.sampling.temperature > 0 for row in rows):
@@ -150,10 +159,18 @@ class Runner:
     def step(self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False) -> Step:
         """The captured step for at least this many rows and tokens."""
         functions, width = ((decode,), 1) if width <= 1 else ((verify, commit), width_for(width))
-        return self.capturer.step(store, self._size(store, rows), width, sampled, logprobs, functions)
+        return self.capturer.step(store, Kind(self._size(store, rows), width, sampled, logprobs), functions)
+
+    def capture_prefills(self, store: Store, rows: int) -> None:
+        """Capture short chunks for this many rows. A prefill uses these if it can, and never waits for a capture."""
+        if self.capturer.compiles and not self.capturer.has_foreign_modules:
+            longest = store.capacity if store.layout.capacity_for(store.capacity + 1) > store.capacity else math.inf
+            for width in (tokens // rows for tokens in PREFILL_TOKENS):
+                if 1 < width < 2 * longest:
+                    self.capturer.step(store, Kind(rows, width, prefills=True), (prefill,))
 
     def tune(self, store: Store) -> None:
-        batch = self.capturer.batch(store, store.slots, 1)
+        batch = self.capturer.batch(store, Kind(store.slots))
         self.capturer.tune(store, batch, partial(decode, self.decoder, store.layers, batch, sampled=False))
 
     def _size(self, store: Store, rows: int) -> int:
@@ -164,6 +181,14 @@ class Runner:
 
     def _prefill(self, store: Store, plan: Plan) -> Tensor:
         rows, width, device = plan.rows, plan.width, self.layout.device
+        from_ids = all(row.embeddings is None for row in rows)
+        if from_ids and (step := self.capturer.smallest_prefill(store, len(rows), width)):
+            assert step.batch.hidden is not None
+            step.batch.load(self.decoder, store, rows, plan.tokens)
+            store.updating = True
+            step.captures[0]()
+            store.updating = False
+            return step.batch.hidden[: len(rows)]
         places = locate(self.decoder, rows, list(map(len, plan.tokens)), len(rows))
         moved: dict[str, Any] = {name: values.to(device) for name, values in places.items()}
         pages = moved["slots"].new_zeros(len(rows), store.table_width)

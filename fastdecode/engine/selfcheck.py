@@ -3,6 +3,7 @@
 It borrows the first slot of the live store for a few tokens, so it needs a copy of those alone.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -16,29 +17,35 @@ from fastdecode.engine.kernelcheck import Mismatch, error_of
 from fastdecode.engine.row import Row, Sampling
 
 CALLS = 3  # torch warms a graph up, records it, and only then replays it
+_PROMPT_TOKENS = 5  # for each call of a prefill, so that all fit the smallest page
 
 Outcome = dict[str, Tensor]
 
 
 def outcome(decoder: Decoder, store: Store, batch: Batch, step: Sequence[Callable[[], object]]) -> Outcome:
     """What a few calls of a step give. Each depends on the state that the call before it left."""
-    row, width, logits, picked, lengths = Row(0, sampling=Sampling(1.0, top_k=1)), batch.width, [], [], []
+    width = batch.width if batch.hidden is None else min(batch.width, _PROMPT_TOKENS)
+    row, found = Row(0, sampling=Sampling(1.0, top_k=1)), defaultdict(list)
     with store.borrowed(CALLS * width):
         for call in range(CALLS):
             tokens = [(13 + 7919 * (call + column)) % store.layout.vocabulary for column in range(width)]
             batch.load(decoder, store, [row], [tokens])
-            batch.draw(fed=1)
+            if batch.hidden is None:
+                batch.draw(fed=1)
             step[0]()
             batch.note_step()
-            accepted = width - call % width
+            accepted = width - call % width if step[1:] else width
             for commit in step[1:]:
                 batch.counts[0] = accepted
                 commit()
             row.fed += accepted
-            logits.append(batch.logits[0].clone())
-            picked.append(logits[-1].gather(1, batch.picks[:width].clamp(min=0)))  # so that a near tie can't matter
-            lengths.append(batch.lengths.clone())
-    return {"logits": torch.cat(logits), "tokens": torch.cat(picked), "lengths": torch.cat(lengths)}
+            if batch.hidden is None:  # a token is compared by its logit, so that a near tie can't matter
+                found["logits"].append(batch.logits[0].clone())
+                found["tokens"].append(batch.logits[0].gather(1, batch.picks[:width].clamp(min=0)))
+            else:
+                found["hidden states"].append(batch.hidden[0, :width].clone())
+            found["lengths"].append(batch.lengths.clone())
+    return {name: torch.cat(parts) for name, parts in found.items()}
 
 
 def compare(actual: Outcome, expected: Outcome, dtype: torch.dtype) -> None:

@@ -124,6 +124,7 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
             runner.tune(store)
             for sampled in (False, True):
                 runner.step(store, batch, 1, sampled)
+            runner.capture_prefills(store, batch)
             for tokens in range(min(length, MOST_TOKENS) + 1):  # a prompt's length decides which kernels read it
                 runner.capturer.checked(Shape(batch, tokens, capacity=store.capacity))
         runner.pool.warmed.add(store)

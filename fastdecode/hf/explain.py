@@ -23,9 +23,11 @@ class Step:
     sampled: bool
     method: str
     graph: bool  # its latest call ran none of the ops' Python
+    prefills: bool = False  # it feeds a chunk of a prompt, and picks nothing
 
     def __str__(self) -> str:
         kind = ("sampled" if self.sampled else "greedy") + (f", {self.width} tokens" if self.width > 1 else "")
+        kind = f"up to {self.width} tokens" if self.prefills else kind
         how = f"CUDA graph, by {self.method}" if self.graph else self.method
         return f"batch {self.batch}, capacity {self.capacity:,}, {kind}: {how}"
 
@@ -46,6 +48,7 @@ class Explanation:
     picks: dict[str, int] = field(default_factory=dict)  # calls whose tokens were picked "in the step" or "on the host"
     seconds: dict[str, float] = field(default_factory=dict)  # spent so far on each phase of getting ready
     tracebacks: dict[str, str] = field(default_factory=dict)  # for each cause of a fallback that was an error
+    prefills: tuple[Step, ...] = ()  # the captured ones, from `warmup`
 
     def __repr__(self) -> str:
         return self.text
@@ -80,6 +83,7 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
     report, backend, cache_bytes, prefix_bytes = runtime.report, None, 0, 0
     rows: list[tuple[str, str]] = []
     steps: list[Step] = []
+    prefills: list[Step] = []
     try:
         runner = runtime.runner(model)
     except (Obstacle, RuntimeError) as obstacle:
@@ -95,11 +99,12 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
             held = f"{len(runner.prefixes)} snapshots in {prefix_bytes:,} of {runner.prefixes.budget:,} bytes"
             rows.append(("prefixes", f"{held}; {report.reused_tokens:,} tokens reused"))
         for store, captured in list(runner.capturer.stores.items()):
-            for (size, width, sampled, _), step in list(captured.steps.items()):
+            for kind, step in list(captured.steps.items()):
                 method = step.captures[0].method if all(each.compiled for each in step.captures) else Eager.method
                 graph = all(each.replayed for each in step.captures)
-                steps.append(Step(size, store.capacity, width, sampled, method, graph))
-        rows += [("step", str(step)) for step in steps]
+                found = Step(kind.size, store.capacity, kind.width, kind.sampled, method, graph, kind.prefills)
+                (prefills if kind.prefills else steps).append(found)
+        rows += [("step", str(step)) for step in steps] + [("prefill", str(step)) for step in prefills]
     if report.picks:
         rows.append(("tokens picked", ", ".join(f"{where} ({count}×)" for where, count in report.picks.items())))
     if spent := [f"{phase} {seconds:.1f} s" for phase, seconds in report.seconds.items() if seconds >= 0.05]:
@@ -127,6 +132,7 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
         reused_tokens=report.reused_tokens,
         text=text,
         steps=tuple(steps),
+        prefills=tuple(prefills),
         picks=dict(report.picks),
         seconds=dict(report.seconds),
         tracebacks=dict(report.tracebacks),

@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import fastdecode
-from fastdecode.engine import compiled, graph_thread
+from fastdecode.engine import compiled, graph_thread, runner
 from fastdecode.ops import pointwise
 from tests.models import assert_matches_oracle, cache_of, generate, next_turn, pair, prompts, with_foreign_head
 from tests.support import TRITON
@@ -240,3 +240,18 @@ def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, m
     assert_matches_oracle(output, stock, prompts(7)["attention_mask"])
     kept = generate(model, prompts(3, 5))
     assert kept and "batch 2, capacity 256, greedy: torch.compile" in fastdecode.explain(model)
+
+
+@pytest.mark.parametrize("name", ["nemotron_h_experts", "mistral", "llama_longrope"])
+def test_after_warmup_a_short_prompt_is_read_by_a_captured_prefill(name, traced, monkeypatch):
+    monkeypatch.setattr("fastdecode.engine.runner.PREFILL_TOKENS", (24, 60))
+    model, stock = pair(name, compile=True)
+    report = fastdecode.explain(fastdecode.warmup(model, [3], max_length=100))
+    assert [(each.batch, each.width) for each in report.prefills] == [(3, 8), (3, 20)] and "up to 20 tokens" in report
+    eager = mock.Mock(wraps=runner.locate)  # only an uncaptured prefill calls it from there
+    monkeypatch.setattr(runner, "locate", eager)
+    for lengths, calls in (((8, 1, 5), 0), ((9, 20, 17), 0), ((21, 21, 21), 1)):
+        batch = prompts(*lengths)
+        assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
+        assert eager.call_count == calls
+    assert fastdecode.explain(model).captures == report.captures

@@ -54,6 +54,16 @@ def test_replay_finds_a_page_that_is_chosen_in_python():
     assert "differs" in " ".join(replay.faults(decoder, first_page_then_second, page_size=16))
 
 
+def test_replay_finds_a_prefill_that_is_cut_to_its_first_lengths():
+    def trimmed(decoder, layers, batch, context, sampled):
+        tokens = batch.tokens[:, : batch.counts.tolist()[0]].contiguous()
+        batch.hidden[:, : tokens.shape[1]] = decoder.run(decoder.embed(tokens, context), layers, context)
+
+    decoder = families.read(random_model(toy("Nemotron-H-8B"), torch.float32, "cpu"))
+    assert replay.prefill_faults(decoder) == []
+    assert "differs" in replay.prefill_faults(decoder, trimmed)[0]
+
+
 @pytest.mark.parametrize("batch", [1, 16])
 def test_a_launch_too_many_is_found(batch):
     decoder = unwritten_decoder(shallow("Nemotron-H-8B"), torch.bfloat16, "cpu")

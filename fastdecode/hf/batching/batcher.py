@@ -131,6 +131,8 @@ class Batcher:
         with plain_modes(runner.layout.device):
             for rows, sampled in ((rows, sampled) for rows in sorted(buckets) for sampled in (False, True)):
                 runner.step(store, min(rows, store.slots), 1, sampled, bool(self._config.return_logprobs))
+            for rows in {1, min(4, store.slots)}:
+                runner.capture_prefills(store, rows)
 
     def follow_model(self, may_be_edited: bool) -> None:
         """Notice new weights or code. Raises `Obstacle` if the model can't be served any more.

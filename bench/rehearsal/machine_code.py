@@ -1,0 +1,49 @@
+"""Finds the loops in a compiled kernel's machine code."""
+
+import functools
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import triton
+
+from bench.rehearsal.compiler import Launch
+
+
+class Loop(NamedTuple):
+    instructions: int
+    barriers: int
+    text: str  # one instruction a line
+
+
+@functools.cache
+def _disassemble(cubin: bytes) -> list[tuple[int, str]]:
+    """Each instruction's address and text."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name]
+        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    labels = {name: at for name, at in re.findall(r"^(\.L_\w+):\n(?:\.L_\w+:\n)*\s*/\*(\w+)\*/", listing, re.MULTILINE)}
+    found = re.findall(r"^\s*/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing, re.MULTILINE)
+    return [
+        (int(address, 16), re.sub(r"`\((\.L_\w+)\)", lambda label: "0x" + labels.get(label[1], "ffffffff"), text))
+        for address, text in found
+    ]
+
+
+def loops(launch: Launch) -> list[Loop]:
+    """The innermost ones, in their order. One of under 8 instructions only waits, and is part of its parent."""
+    code, spans = _disassemble(launch.cubin), {}
+    last_exit = max(address for address, text in code if "EXIT" in text)  # what lies after it only waits and returns
+    for address, text in code:
+        if (jump := re.search(r"\bBRA\b.*0x(\w+)", text)) and (
+            start := int(jump[1], 16)
+        ) + 8 * 16 <= address < last_exit:
+            spans[start] = address
+    inner = [(start, end) for start, end in spans.items() if not any(start < a and b <= end for a, b in spans.items())]
+    bodies = ([text for address, text in code if start <= address <= end] for start, end in sorted(inner))
+    return [
+        Loop(len(body), sum(bool(re.search(r"\bBAR\.", text)) for text in body), "\n".join(body)) for body in bodies
+    ]
