@@ -5,15 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks
+from fastdecode.kernels.common import blocks, wait_for_inputs
 from fastdecode.kernels.launch import launch
 
 _BLOCK = 128
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["lengths", "counts"])
-def advance_rows(lengths: tl.tensor, counts: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr) -> None:
+def advance_rows(
+    lengths: tl.tensor, counts: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr = False
+) -> None:
     """lengths, counts: (rows,). Adds to `lengths`. A program takes BLOCK rows, and a thread one of them."""
+    wait_for_inputs(DEPENDENT)
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = row < rows
     tl.store(lengths + row, tl.load(lengths + row, inside) + tl.load(counts + row, inside), inside)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
 from fastdecode.kernels.attention_tiles import NO_SCORE, attend, cached_length, in_base_2, load_rotated, no_keys
-from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens
+from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens, wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["pages_stride", "pool_size", "capacity", "window", "positions"])
@@ -45,6 +45,7 @@ def attention_decode(
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """q: (batch, 1, KV_HEADS, GROUP, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
 
@@ -55,6 +56,7 @@ def attention_decode(
     makes visible. The last split, whose share is the shortest, also takes the new token and writes it to the cache.
     The place that it writes is outside every window, so no program reads it.
     """
+    wait_for_inputs(DEPENDENT)
     HEAD_BLOCKS: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
     head_block = tl.program_id(0) % HEAD_BLOCKS
     row_and_head = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
@@ -164,11 +166,13 @@ def attention_merge(
     HEAD_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """parts: (batch, heads, splits, HEAD_DIM). log_sums: (batch, heads, splits). Writes out: (batch, heads, HEAD_DIM).
 
     A program takes BLOCK_DIM channels of one head, and weighs each split by its share of the softmax's sum.
     """
+    wait_for_inputs(DEPENDENT)
     head = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, BLOCK_SPLITS)[:, None]
     channels = tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, :]

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # exponents are kept in base 2, which the hardware exponentiates
 SMALLEST_DOT = 16  # the least extent of a tensor-core product, on each axis
@@ -47,6 +48,24 @@ def strides(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
     if tensor is None:
         return (0,) * axes
     return tuple(0 if tensor.shape[axis] == 1 else tensor.stride(axis) for axis in range(axes))
+
+
+@triton.jit
+def wait_for_inputs(DEPENDENT: tl.constexpr) -> None:
+    """Wait until all earlier kernels have finished, and then let the next one start. See `launch.dependent`.
+
+    A kernel whose last parameter is `DEPENDENT: tl.constexpr = False` calls this once, outside any branch or loop, and
+    before any load, store or return. Only `prefetch` may come earlier. `launch` sets DEPENDENT, and wrappers never do.
+    """
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start to bring weights into the L2 cache, a line of 128 bytes for each pointer. Call it only if DEPENDENT."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels import common
-from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, strides
+from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, strides, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.slots import find_slot
 
@@ -57,12 +57,14 @@ def conv_tiles(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_KEPT: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """x, out: (batch, T, CHANNELS). weight: (CHANNELS, TAPS). state: (slots, KEPT, CHANNELS), mutated if COMMIT.
 
     A program takes a tile of tokens and channels. Only a row's first tile of tokens reaches back into the state, and
     that same program writes the new state afterwards, so no program reads what another writes.
     """
+    wait_for_inputs(DEPENDENT)
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
     program = tl.program_id(0)
     token_blocks = tl.cdiv(tokens, BLOCK_TOKENS)

@@ -14,6 +14,7 @@ from fastdecode.kernels.common import (
     register_budget,
     softplus,
     strides,
+    wait_for_inputs,
 )
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.slots import find_slot, store_zeros
@@ -52,12 +53,14 @@ def delta_update(
     COMMIT: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """v, out: (batch, T, HEADS, VALUE_DIM). state: (slots, HEADS, KEY_DIM, VALUE_DIM), mutated if COMMIT.
 
     The columns of a state don't affect each other. A program holds BLOCK_VALUE of them in registers through all the
     tokens, so each element is read and written once.
     """
+    wait_for_inputs(DEPENDENT)
     VALUE_BLOCKS: tl.constexpr = (VALUE_DIM + BLOCK_VALUE - 1) // BLOCK_VALUE
     head = (tl.program_id(0) // VALUE_BLOCKS % HEADS).to(tl.int64)
     row = (tl.program_id(0) // VALUE_BLOCKS // HEADS).to(tl.int64)

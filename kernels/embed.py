@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks, load_wide, padded
+from fastdecode.kernels.common import blocks, load_wide, padded, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, tables_of
 from fastdecode.quantization.weight import Weight
@@ -26,8 +26,10 @@ def embed_rows(
     WIDTH: tl.constexpr,
     PACKING: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """ids: (batch, tokens). Writes `out` (batch, tokens, WIDTH). A program takes COLUMNS of one token."""
+    wait_for_inputs(DEPENDENT)
     place = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * COLUMNS
     token = tl.load(ids + place // tokens * row_stride + place % tokens * token_stride)

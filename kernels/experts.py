@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks, load_wide
+from fastdecode.kernels.common import blocks, load_wide, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear import FUSED_ROWS, each_by_its_expert
 from fastdecode.kernels.matmul import matmul
@@ -24,8 +24,10 @@ def experts_sum(
     WIDTH: tl.constexpr,
     CHOICES: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """results: (tokens, CHOICES, WIDTH). Writes out: (tokens, WIDTH). A program takes BLOCK columns of one token."""
+    wait_for_inputs(DEPENDENT)
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
@@ -54,12 +56,14 @@ def experts_sort(
     pairs: tl.tensor,
     EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """A stable counting sort. ids: (pairs,). Writes the `places` (pairs,) and `ends` (EXPERTS,) of `matmul_tiles`.
 
     A program takes one expert and reads all the ids twice, so it depends on no other program. It counts the ids below
     its own, which gives the start of its segment, and then lists there the places of its own.
     """
+    wait_for_inputs(DEPENDENT)
     expert = tl.program_id(0)
     below = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, pairs, BLOCK):

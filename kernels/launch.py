@@ -3,8 +3,9 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -34,6 +35,31 @@ _collected: ContextVar[dict[object, _Call] | None] = ContextVar("collected_launc
 # When two threads compile one kernel, the later binary replaces the earlier in Triton's cache. From 3.8 on, Triton
 # unloads a binary that nothing refers to, even if a CUDA graph launches it.
 _launched: set[object] = set()
+_dependent: ContextVar[bool] = ContextVar("dependent_launch", default=False)
+
+
+def allows_dependent() -> bool:
+    """Whether the current device has dependent launch, as NVIDIA's do from sm_90 on."""
+    if triton.knobs.runtime.interpret:
+        return False
+    target = driver.active.get_current_target()
+    return bool(target.backend == "cuda" and target.arch >= 90)
+
+
+@contextmanager
+def dependent() -> Iterator[None]:
+    """In the block, this thread's kernels may start before the one before them ends, if they declare DEPENDENT.
+
+    Such a kernel does nothing but prefetch weights until `common.wait_for_inputs` returns, which is when the kernel
+    before it has finished and its writes are visible. That one either waited in the same way or was launched plainly,
+    so every earlier kernel has finished too. Memory is therefore read and written in the same order as without this,
+    even where the allocator reuses a buffer. All other kernels, and cuBLAS, are launched as usual.
+    """
+    token = _dependent.set(True)
+    try:
+        yield
+    finally:
+        _dependent.reset(token)
 
 
 def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
@@ -41,6 +67,8 @@ def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
 
     def run(*arguments: object, **options: object) -> None:
         options["enable_fp_fusion"] = True  # Triton 3.10 turns it off by default
+        if _dependent.get() and "DEPENDENT" in kernel.arg_names and allows_dependent():
+            options.update(DEPENDENT=True, launch_pdl=True)
         calls = _collected.get()
         if calls is None:
             _launched.add(kernel[grid](*arguments, **options))

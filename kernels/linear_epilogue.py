@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import as_mask, load_wide, pick, silu
+from fastdecode.kernels.common import as_mask, load_wide, pick, silu, wait_for_inputs
 from fastdecode.quantization.weight import Weight
 
 
@@ -113,11 +113,13 @@ def linear_epilogue(
     GATED: tl.constexpr,
     HALVES: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """products: one (rows, size) for each weight, or with HALVES the two halves of one. Writes out: (rows, width).
 
     A program takes BLOCK columns of one row.
     """
+    wait_for_inputs(DEPENDENT)
     row_blocks = tl.num_programs(0) // rows
     row = (tl.program_id(0) // row_blocks).to(tl.int64)
     part, size, offset, block = locate(tl.program_id(0) % row_blocks, sizes, BLOCK)

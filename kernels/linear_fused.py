@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import load_wide, pick
+from fastdecode.kernels.common import load_wide, pick, wait_for_inputs
 from fastdecode.kernels.linear_epilogue import finish, locate
 from fastdecode.kernels.norm import moments, norm_scales
 from fastdecode.kernels.packing import load_tile
@@ -68,6 +68,7 @@ def linear_fused(
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     STAGES: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """x: (rows, GROUPS·GROUP_WIDTH). weights: each (size, the same). out: (rows, width). Writes `out` only.
 
@@ -80,6 +81,7 @@ def linear_fused(
     If GATED, the second weight is read from its SECOND_ROW on. With `ids`, the weight is a stack of EXPERTS matrices,
     and the grid's second axis counts single rows of `out`, each with its own matrix; COPIES of them share a row of x.
     """
+    wait_for_inputs(DEPENDENT)
     WIDTH: tl.constexpr = GROUPS * GROUP_WIDTH
     TILES: tl.constexpr = (GROUP_WIDTH + BLOCK_IN - 1) // BLOCK_IN
     EVICTION: tl.constexpr = "evict_first" if STAGES == 1 else ""  # read once, so they shouldn't push x out of cache

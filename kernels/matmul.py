@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget
+from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import activate
 from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, tables_of
@@ -62,6 +62,7 @@ def matmul_tiles(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """x: (tokens / COPIES, WIDTH). Writes out: (tokens, SIZE). weights: (SIZE, WIDTH), or 2·SIZE rows if GATED.
 
@@ -69,6 +70,7 @@ def matmul_tiles(
     `weights` is a stack, and segment e is places[ends[e - 1] : ends[e]], the tokens of its e-th matrix: one that no
     token chose is never read.
     """
+    wait_for_inputs(DEPENDENT)
     OUT_BLOCKS: tl.constexpr = (SIZE + BLOCK_OUT - 1) // BLOCK_OUT
     segment = tl.program_id(0) // OUT_BLOCKS
     outputs = tl.program_id(0) % OUT_BLOCKS * BLOCK_OUT + tl.arange(0, BLOCK_OUT)

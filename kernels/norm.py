@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import load_wide, padded, silu, strides
+from fastdecode.kernels.common import load_wide, padded, silu, strides, wait_for_inputs
 from fastdecode.kernels.launch import launch
 
 
@@ -71,11 +71,13 @@ def norm_rows(
     SHARED_WEIGHT: tl.constexpr,
     GATE_LAST: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """x, gate, residual, out: (batch, T, GROUPS·WIDTH). Writes `out` only.
 
     A program takes one group of one token: it finds the moments, then reads the group again from cache to scale it.
     """
+    wait_for_inputs(DEPENDENT)
     program = tl.program_id(0).to(tl.int64)
     first = program % GROUPS * WIDTH
     token = program // GROUPS % tokens

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks, padded, register_budget
+from fastdecode.kernels.common import blocks, padded, register_budget, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.pick_cut import INFINITY, SEGMENT, pick_cut, weight_of
 from fastdecode.ops import pick as contract
@@ -42,6 +42,7 @@ def pick_scan(
     VOCABULARY: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """A program takes BLOCK logits, and makes them scores by applying the penalty and ruling out early stops.
 
@@ -49,6 +50,7 @@ def pick_scan(
     `scores` (rows, BLOCKS·BLOCK) is given it fills that too, with each segment's peak and its weight relative to that.
     If `totals` (rows, BLOCKS) is given, it gets the block's sum of exp(score - largest).
     """
+    wait_for_inputs(DEPENDENT)
     program = tl.program_id(0).to(tl.int64)
     row = program // BLOCKS
     if tl.load(active + row) > 0:
@@ -99,8 +101,10 @@ def pick_weigh(
     settings_stride: tl.tensor,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """Writes each block's kept weight to `masses` (rows, BLOCKS). A program takes a block, unless all of it is cut."""
+    wait_for_inputs(DEPENDENT)
     program = tl.program_id(0).to(tl.int64)
     row = program // BLOCKS
     settings += row * settings_stride
@@ -140,11 +144,13 @@ def pick_finish(
     BLOCKS: tl.constexpr,
     ALL_BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """Writes `tokens`, `active`, `marks` and any `logprobs`. A program takes one row.
 
     It merges the blocks' peaks. If the row is sampled, it draws a block by `masses`, and then a token in that block.
     """
+    wait_for_inputs(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
     if tl.load(active + row) > 0:
         places = tl.arange(0, ALL_BLOCKS)

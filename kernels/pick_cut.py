@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import LOG2_E
+from fastdecode.kernels.common import LOG2_E, wait_for_inputs
 
 SEGMENT = tl.constexpr(128)  # adjacent tokens, of which `pick_scan` keeps the largest score and the total weight
 INFINITY = tl.constexpr(float("inf"))
@@ -109,6 +109,7 @@ def pick_cut(
     SEGMENTS: tl.constexpr,
     ALL_SEGMENTS: tl.constexpr,
     TILE: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """Writes each sampled row's peak and lowest kept score to `cuts` (rows, 2).
 
@@ -118,6 +119,7 @@ def pick_cut(
     A program takes one row. It bounds the cut from the segments, reads only those that reach the bound, and searches
     a list of their scores that do. Top-k thus reads about k segments. A row with neither cut reads none.
     """
+    wait_for_inputs(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
     settings += row * settings_stride
     temperature = tl.load(settings)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks, load_wide, padded, strides
+from fastdecode.kernels.common import blocks, load_wide, padded, strides, wait_for_inputs
 from fastdecode.kernels.launch import launch
 
 _BLOCK = 1024
@@ -34,8 +34,10 @@ def scale_elements(
     cap: tl.tensor,
     UNIT: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """x, out: (units·UNIT,). `factor` and `cap` may be None. Writes `out`. A program takes BLOCK elements."""
+    wait_for_inputs(DEPENDENT)
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < units.to(tl.int64) * UNIT
     y = load_wide(x + index, inside)
@@ -76,11 +78,13 @@ def gate_rows(
     SIZE: tl.constexpr,
     ONE_GATE: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """x: (batch, tokens, WIDTH / SIZE, SIZE). by: the same, or of size 1. residual, out: (batch, tokens, WIDTH).
 
     Writes `out`. A program takes BLOCK columns of one token.
     """
+    wait_for_inputs(DEPENDENT)
     place = tl.program_id(0).to(tl.int64)
     row = place // tokens
     token = place % tokens
@@ -126,11 +130,13 @@ def join_rows(
     tokens: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """pieces[i]: (batch, tokens, *shapes[i]). Writes `out` (batch, tokens, WIDTH).
 
     A program takes the same BLOCK columns of each piece, for one token.
     """
+    wait_for_inputs(DEPENDENT)
     place = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     out += place * WIDTH

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks, load_wide
+from fastdecode.kernels.common import blocks, load_wide, wait_for_inputs
 from fastdecode.kernels.launch import launch
 
 _BLOCK = 128
@@ -43,11 +43,13 @@ def rope_angles(
     size: tl.tensor,
     scale: tl.tensor,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """lengths: (batch,). frequencies: (batch, half). Writes `out` (batch, tokens, 2, half).
 
     A program takes BLOCK of the `size` = batch·tokens·half angles.
     """
+    wait_for_inputs(DEPENDENT)
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = index < size
     place = index // half

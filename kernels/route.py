@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import load_wide, padded
+from fastdecode.kernels.common import load_wide, padded, wait_for_inputs
 from fastdecode.kernels.launch import launch
 
 _LOWEST = tl.constexpr(-3.0e38)  # above -inf, which marks what has been taken
@@ -32,8 +32,10 @@ def route_tokens(
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_CHOICES: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """logits: (tokens, GROUPS·SIZE). Writes ids and shares: (tokens, CHOICES). A program takes one token."""
+    wait_for_inputs(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     group = tl.arange(0, BLOCK_GROUPS)[:, None]
     member = tl.arange(0, BLOCK_SIZE)[None, :]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import as_mask, load_wide, real_tokens, silu, softplus
+from fastdecode.kernels.common import as_mask, load_wide, real_tokens, silu, softplus, wait_for_inputs
 from fastdecode.kernels.slots import find_slot, store_zeros
 
 
@@ -58,6 +58,7 @@ def ssm_update(
     COMMIT: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). state: (slots, HEADS, HEAD_DIM, SIZE).
 
@@ -65,6 +66,7 @@ def ssm_update(
     read and written once. With PER_HEAD, Δ and A are scalars and the decay takes one exponential. No load waits for the
     row's count: padding is computed on, and its results are discarded.
     """
+    wait_for_inputs(DEPENDENT)
     CHANNEL_BLOCKS: tl.constexpr = (HEAD_DIM + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
     program = tl.program_id(0)
     head = (program // CHANNEL_BLOCKS % HEADS).to(tl.int64)
