@@ -53,6 +53,7 @@ CHECKS = {
         "inductor": "inductor",
         "tracing": "tracing",
         "compilation": "compilation",
+        "budgets": "budgets",
         "cold-start-parts": "cold_start",
     }.items()
 }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from bench.rehearsal import budgets as budgeted
 from bench.rehearsal import cold_start as starting
 from bench.rehearsal import compiler
 from bench.rehearsal import inductor as lowering
@@ -84,6 +85,17 @@ def tracing(setting: Setting) -> Iterator[Row]:
         return
     row = {"shape": DEEPEST, "layers": SHAPES[DEEPEST]["num_hidden_layers"]}
     yield _lowered(row, lowering.lower(SHAPES[DEEPEST], "greedy"))
+
+
+def budgets(setting: Setting) -> Iterator[Row]:
+    """Each check also runs on a spoilt variant, where it must find a fault."""
+    for name, module in budgeted.modules().items():
+        for row in module.rows():
+            counts = ", ".join(f"{key}: {value}" for key, value in row.items() if key != "faults")
+            yield {"check": name, "found": counts, "faults": row["faults"]}
+        caught = module.planted()
+        missed = "" if caught else "the planted fault was not found"
+        yield {"check": name, "found": f"planted: {'; '.join(caught)[:200]}", "faults": missed}
 
 
 def cold_start(setting: Setting) -> Iterator[Row]:
