@@ -15,12 +15,12 @@ from fastdecode.blocks.base import Pass
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.moe import Router
 from fastdecode.cache.store import Layers, Store
-from fastdecode.engine import selfcheck
+from fastdecode.engine import dependent, selfcheck
 from fastdecode.engine.batch import Batch
 from fastdecode.engine.capture import RECORDING, Capture, Eager, Graphed, Taped
-from fastdecode.engine.compiled import Programs, mark_static
+from fastdecode.engine.compiled import Opaque, Programs, mark_static
 from fastdecode.engine.kernelcheck import Shape, check_kernels
-from fastdecode.engine.report import Report
+from fastdecode.engine.report import Launches, Report
 from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kernels, why_unavailable
 
 Method = Callable[["partial[None]"], Capture]
@@ -74,10 +74,16 @@ class Capturer:
         self._lock = threading.RLock()
         self._failed: set[tuple[str, str]] = set()  # a method, and what it failed to capture
         self._checked: set[tuple[object, ...]] = set()
+        self._why_plain: str | None = None if compiles else "the step is not captured as a graph"
         self.context = decoder.on(choose_backend(backend, self._device))
         if backend == "auto" and self.context.backend == "reference":
             cause = why_unavailable(fastest_backend(self._device), self._device)
             report.warn(f"using the slow reference ops, because {cause}")
+
+    @property
+    def launches(self) -> Launches | None:
+        """None until a plain step has been captured."""
+        return Launches(False, self._why_plain) if self._why_plain else self._report.launches
 
     def checked(self, shape: Shape) -> Pass:
         """How to run a pass of this shape. Once any kernel has failed its check, that is on the reference ops."""
@@ -162,6 +168,23 @@ class Capturer:
         plain: dict[str, Method] = {Graphed.method: Graphed} if self._device.type == "cuda" else {}
         return {"torch.compile": lambda function: self._programs.opaque(function, self._device), **plain}
 
+    def _may_try_dependent(self) -> bool:
+        self._why_plain = self._why_plain or dependent.why_unavailable(
+            self.context.backend, self._device, traced=self.has_foreign_modules
+        )
+        return self.launches is None or self.launches.dependent
+
+    def _fastest(self, store: Store, batch: Batch, function: "partial[None]", plain: Capture) -> Capture:
+        return dependent.choose(
+            plain=plain,
+            function=function,
+            capture=Graphed if plain.method == Graphed.method else partial(Opaque, device=self._device),
+            outcome=partial(selfcheck.outcome, self._decoder, store, batch),
+            seconds=partial(selfcheck.seconds, self._decoder, store, batch),
+            device=self._device,
+            report=self._report,
+        )
+
     def _as_graphs(
         self, store: Store, batch: Batch, functions: Sequence["partial[None]"], kind: Kind
     ) -> list[Capture] | None:
@@ -179,6 +202,9 @@ class Capturer:
                     expected = outcome(captures)  # Inductor's rounding can choose other experts than eager's
                 selfcheck.compare(outcome(captures), expected, self._decoder.dtype)
                 selfcheck.prove(captures, self._device)
+                if kind.width == 1 and self._may_try_dependent():
+                    captures = [self._fastest(store, batch, functions[0], captures[0])]
+                    selfcheck.compare(outcome(captures), expected, self._decoder.dtype)  # a failed trial spoilt nothing
                 return captures
             except (MemoryError, torch.OutOfMemoryError):
                 raise

@@ -3,6 +3,7 @@
 It borrows the first slot of the live store for a few tokens, so it needs a copy of those alone.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -46,6 +47,24 @@ def outcome(decoder: Decoder, store: Store, batch: Batch, step: Sequence[Callabl
                 found["hidden states"].append(batch.hidden[0, :width].clone())
             found["lengths"].append(batch.lengths.clone())
     return {name: torch.cat(parts) for name, parts in found.items()}
+
+
+def seconds(decoder: Decoder, store: Store, batch: Batch, step: Capture) -> float:
+    """The time of a plain step, over a few calls that are queued one after another."""
+
+    def now() -> float:
+        if decoder.device.type == "cuda":
+            torch.cuda.current_stream(decoder.device).synchronize()
+        return time.perf_counter()
+
+    with store.borrowed(CALLS):
+        batch.load(decoder, store, [Row(0, sampling=Sampling(1.0, top_k=1))], [[0]])
+        batch.draw(fed=1)
+        began = now()
+        for _ in range(CALLS):
+            step()
+            batch.note_step()
+        return (now() - began) / CALLS
 
 
 def compare(actual: Outcome, expected: Outcome, dtype: torch.dtype) -> None:

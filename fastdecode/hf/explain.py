@@ -49,6 +49,7 @@ class Explanation:
     seconds: dict[str, float] = field(default_factory=dict)  # spent so far on each phase of getting ready
     tracebacks: dict[str, str] = field(default_factory=dict)  # for each cause of a fallback that was an error
     prefills: tuple[Step, ...] = ()  # the captured ones, from `warmup`
+    dependent_launch: bool = False  # the plain steps' kernels overlap their launches
 
     def __repr__(self) -> str:
         return self.text
@@ -84,6 +85,7 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
     rows: list[tuple[str, str]] = []
     steps: list[Step] = []
     prefills: list[Step] = []
+    dependent_launch = False
     try:
         runner = runtime.runner(model)
     except (Obstacle, RuntimeError) as obstacle:
@@ -105,6 +107,9 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
                 found = Step(kind.size, store.capacity, kind.width, kind.sampled, method, graph, kind.prefills)
                 (prefills if kind.prefills else steps).append(found)
         rows += [("step", str(step)) for step in steps] + [("prefill", str(step)) for step in prefills]
+        if (launches := runner.capturer.launches) and (backend == "triton" or report.launches):
+            rows.append(("launches", str(launches)))
+            dependent_launch = launches.dependent
     if report.picks:
         rows.append(("tokens picked", ", ".join(f"{where} ({count}×)" for where, count in report.picks.items())))
     if spent := [f"{phase} {seconds:.1f} s" for phase, seconds in report.seconds.items() if seconds >= 0.05]:
@@ -133,6 +138,7 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
         text=text,
         steps=tuple(steps),
         prefills=tuple(prefills),
+        dependent_launch=dependent_launch,
         picks=dict(report.picks),
         seconds=dict(report.seconds),
         tracebacks=dict(report.tracebacks),

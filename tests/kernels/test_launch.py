@@ -1,4 +1,5 @@
 import ast
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -64,6 +65,50 @@ def test_a_launch_fuses_multiply_adds():
     kernel = mock.Mock(return_value=None)
     launch.launch({(2, 3): kernel}, (2, 3))("x", num_warps=2)
     kernel.assert_called_once_with("x", num_warps=2, enable_fp_fusion=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, True),
+        ({"arch": 120}, True),
+        ({"arch": 89}, False),
+        ({"backend": "hip", "arch": "gfx942"}, False),
+        ({"interpret": "1"}, False),
+        ({"parameters": ["x"]}, False),
+    ],
+    ids=str,
+)
+def test_a_launch_is_dependent_only_in_the_block_on_a_card_and_for_a_kernel_that_allow_it(
+    changes, expected, monkeypatch
+):
+    case = {"backend": "cuda", "arch": 90, "interpret": "0", "parameters": ["x", "DEPENDENT"]} | changes
+    monkeypatch.setenv("TRITON_INTERPRET", case["interpret"])
+    monkeypatch.setattr(launch, "driver", mock.Mock(**{"active.get_current_target.return_value": mock.Mock(**case)}))
+    kernel = mock.MagicMock(arg_names=case["parameters"])
+    with launch.dependent():
+        launch.launch(kernel, (1,))()
+    launch.launch(kernel, (1,))()
+    inside, outside = (call.kwargs for call in kernel[1].call_args_list)
+    assert outside == {"enable_fp_fusion": True}
+    assert inside == outside | ({"DEPENDENT": True, "launch_pdl": True} if expected else {})
+
+
+def hasty(sources):
+    """The kernels that declare DEPENDENT, and don't begin with the wait or with a prefetch and then the wait."""
+    found = []
+    for node in (node for source in sources for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)):
+        if "DEPENDENT" in [each.arg for each in node.args.args] and node.name != "wait_for_inputs":
+            body = "\n".join(map(ast.unparse, node.body[bool(ast.get_docstring(node)) :]))
+            if not re.match(r"(if DEPENDENT.*:\n +prefetch\w*\(.*\n)?wait_for_inputs\(DEPENDENT\)\n", body):
+                found.append(node.name)
+    return found
+
+
+def test_every_kernel_that_declares_dependent_launch_waits_first():
+    sources = [path.read_text() for path in Path(launch.__file__).parent.glob("*.py")]
+    planted = "def late(x, DEPENDENT):\n  y = tl.load(x)\n  wait_for_inputs(DEPENDENT)\n  tl.store(x, y)"
+    assert hasty([*sources, planted]) == ["late"]
 
 
 def bypasses(sources):
