@@ -7,23 +7,23 @@ from functools import partial
 import torch
 
 import fastdecode
-from bench.cases import CASES, Maker
+from bench.cases import POINTS
 from bench.stages.records import Row
 from bench.stages.setting import Setting
+from fastdecode.measure.op_cases import Maker
+from fastdecode.measure.op_list import Point
+from fastdecode.measure.op_sweep import LIMIT
 from fastdecode.measure.timing import random_prompt
 
 SHAPES = ("Nemotron-H-8B", "Mistral-7B-v0.1")
-KERNEL_LIMIT = 0.02  # a few roundings to bf16
 
 
 def _verdict(error: float, limit: float) -> Row:
     return {"error": error, "limit": limit, "faults": "" if error <= limit else "too far from the reference"}
 
 
-def _kernel(name: str, setting: Setting) -> Row:
-    return _verdict(
-        CASES[name](Maker(setting.device, torch.bfloat16, setting.size(1, 64))).error("triton"), KERNEL_LIMIT
-    )
+def _kernel(point: Point, setting: Setting) -> Row:
+    return _verdict(point.case(Maker(setting.device, torch.bfloat16, setting.size(1, 64))).error("triton"), LIMIT)
 
 
 def _step(shape: str, setting: Setting) -> Row:
@@ -45,7 +45,7 @@ def _step(shape: str, setting: Setting) -> Row:
 
 def run(setting: Setting) -> Iterator[Row]:
     torch.manual_seed(0)
-    attempts = [({"what": name}, partial(_kernel, name, setting)) for name in CASES]
+    attempts = [({"what": str(point)}, partial(_kernel, point, setting)) for point in POINTS]
     for shape in setting.size(SHAPES, SHAPES[:1]):
         attempts.append(({"what": f"the step of {shape}, one layer of each kind"}, partial(_step, shape, setting)))
     return setting.attempt_all(attempts)

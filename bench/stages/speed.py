@@ -1,18 +1,17 @@
 """The stages that time plain `generate` calls and single kernels."""
 
 import itertools
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-import torch
-
 import fastdecode
-from bench.cases import CASES, Maker
+from bench.cases import POINTS
 from bench.stages.records import Row
 from bench.stages.setting import Setting
-from fastdecode.kernels import tuning
 from fastdecode.measure.compare import FASTDECODE, STOCK, STOCK_COMPILED, Case, measure
+from fastdecode.measure.op_list import PEERS, Point
+from fastdecode.measure.op_sweep import MISSING, UNTIMED, Sweep
+from fastdecode.measure.op_timing import Roofline, arithmetic_peak, cold_seconds, wall_seconds
 from fastdecode.measure.timing import random_prompt, time_best
 
 PROMPTS = {"Nemotron-H-8B": 128, "Mistral-7B-v0.1": 4200, "Llama-3.2-1B": 128}  # Mistral's is past its window
@@ -59,30 +58,27 @@ def first_token(setting: Setting) -> Iterator[Row]:
     return setting.attempt_all(attempts)
 
 
-def _host_seconds(call: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    call()
-    return time.perf_counter() - began
-
-
-def _kernel(name: str, setting: Setting) -> Row:
-    timer = _host_seconds if setting.toy else tuning.device_seconds
-    case = CASES[name](Maker(setting.device, torch.bfloat16, setting.size(1, 64)))
-    with tuning.enabled():
-        case.call("triton")
-    seconds = timer(partial(case.call, "triton"))
-    row = {
-        "µs": 1e6 * seconds,
-        "GB/s": case.moved / seconds / 1e9,
-        "% of measured": 100 * case.moved / seconds / setting.bandwidth(),
-    }
-    row["reference µs"] = 1e6 * timer(partial(case.call, "reference"))
-    return row | ({"peer µs": 1e6 * timer(case.peer)} if case.peer else {})
+def _kernel(point: Point, sweep: Sweep) -> Row:
+    ours, *peers = sweep.rows(point)
+    if UNTIMED in ours:
+        return {"note" if "MemoryError" in ours[UNTIMED] else "faults": ours[UNTIMED]}
+    row = {column: ours[column] for column in ("µs", "GB/s", "% of roofline")}
+    row |= {f"{peer['system']} µs": peer["µs"] for peer in peers if UNTIMED not in peer}
+    failed = [f"{peer['system']}: {peer[UNTIMED]}" for peer in peers if peer.get(UNTIMED, MISSING) != MISSING]
+    return row | ({"failed peers": "; ".join(failed)} if failed else {})
 
 
 def kernels(setting: Setting) -> Iterator[Row]:
-    names = setting.size(list(CASES), ["linear", "ssm"])  # the correctness stage runs every toy case
-    return setting.attempt_all([({"op": name}, partial(_kernel, name, setting)) for name in names])
+    sweep = Sweep(
+        device=setting.device,
+        backend="triton",
+        roofline=Roofline(setting.bandwidth(), arithmetic_peak(setting.device)),
+        peers=[peer for peer in PEERS if peer != "flex"],  # which would spend the stage's time on compiling
+        shrink=setting.size(1, 64),
+        timer=setting.size(cold_seconds, wall_seconds),
+    )
+    points = setting.size(POINTS, [Point("linear", {}), Point("state-update", {})])  # `correctness` runs every toy
+    return setting.attempt_all([({"op": str(point)}, partial(_kernel, point, sweep)) for point in points])
 
 
 def _quantized(setting: Setting, shape: str, dtype: str) -> Row:

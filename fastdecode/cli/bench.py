@@ -1,7 +1,6 @@
-"""Measure a model's speed and memory on this machine, compared with stock transformers."""
+"""Measure a model's speed and memory on this machine, compared with stock transformers, or the ops' alone."""
 
 import argparse
-import importlib.util
 import itertools
 import json
 from pathlib import Path
@@ -9,9 +8,17 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fastdecode.cli import loading
-from fastdecode.measure import present
+from fastdecode.measure import op_report, present
 from fastdecode.measure.bandwidth import read_bandwidth
 from fastdecode.measure.compare import FASTDECODE, STOCK, Case, measure, time_per_op
+from fastdecode.measure.op_list import OPS, PEERS, points
+from fastdecode.measure.op_sweep import UNTIMED, Sweep
+from fastdecode.measure.op_timing import measure_roofline
+from fastdecode.ops.registry import choose_backend
+
+_MODEL_OPTIONS = ("quantize", "max_new_tokens", "runs")
+_SWEEP_OPTIONS = ("select", "against", "window", "state_size")
+_SWEPT_SIZES = {"batch": "batch", "context": "tokens", "window": "window", "state_size": "state size"}  # by option
 
 
 def _sweep(text: str) -> list[int]:
@@ -19,43 +26,82 @@ def _sweep(text: str) -> list[int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    loading.add_model_arguments(parser, shapes=True)
+    loading.add_model_arguments(parser, shapes=True, optional=True)
     for flag, default, what in (("--batch", 1, "batch sizes"), ("--context", 128, "prompt lengths")):
-        described = f"{what} to sweep; default: {default}"
-        parser.add_argument(flag, type=_sweep, nargs="+", metavar="N", default=[[default]], help=described)
-    parser.add_argument("--max-new-tokens", type=loading.positive, default=48)
-    parser.add_argument("--runs", type=loading.positive, default=3, help="the best is reported; default: 3")
-    parser.add_argument("--no-stock", action="store_true", help="leave out stock transformers")
-    parser.add_argument("--ops", action="store_true", help="also show the time per op")
+        described = f"{what} to sweep; default: {default}, or with no model each op's own"
+        parser.add_argument(flag, type=_sweep, nargs="+", metavar="N", help=described)
+    parser.add_argument("--max-new-tokens", type=loading.positive, help="default: 48")
+    parser.add_argument("--runs", type=loading.positive, help="the best is reported; default: 3")
+    parser.add_argument("--no-stock", action="store_true", help="leave out stock transformers, or the ops' peers")
+    parser.add_argument("--ops", action="store_true", help="also show the time per op; with no model, sweep the ops")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
+    group = parser.add_argument_group("microbenchmarks", "For --ops with no model. The default --dtype is bfloat16.")
+    for flag, names, what in (("--select", OPS, "ops to sweep"), ("--against", PEERS, "peers to time")):
+        described = f"{what}, of {', '.join(names)}; default: all"
+        group.add_argument(flag, choices=names, nargs="+", metavar="NAME", help=described)
+    for flag, what in (("--window", "attention windows"), ("--state-size", "state sizes")):
+        group.add_argument(flag, type=_sweep, nargs="+", metavar="N", help=f"{what} to sweep")
 
 
-def _check_outputs(options: argparse.Namespace) -> None:
-    """Check the output options first, so that a bad one fails before minutes of measuring."""
-    for path in (options.json, options.plot):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise OSError(f"can't write {path}: it is a folder, or its folder doesn't exist")
-    if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot takes a .png, .svg or .pdf file, got {options.plot}")
-    if options.plot and importlib.util.find_spec("matplotlib") is None:
-        raise ImportError("--plot needs matplotlib: pip install matplotlib")
-    if options.max_new_tokens < 2:
-        raise ValueError("--max-new-tokens must be at least 2, to time a decode step")
+def _refuse(options: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} {reason}")
 
 
 def run(options: argparse.Namespace) -> int:
-    _check_outputs(options)
+    present.check_outputs(options.json, options.plot)
+    if options.model is not None:
+        _refuse(options, _SWEEP_OPTIONS, "is for the sweep of the ops: give --ops and no MODEL")
+        return _run_model(options)
+    if not options.ops:
+        raise ValueError("give a MODEL to measure, or --ops to measure the ops alone")
+    _refuse(options, _MODEL_OPTIONS, "needs a MODEL")
+    return _run_ops(options)
+
+
+def _run_ops(options: argparse.Namespace) -> int:
+    """Fails if one of our own kernels is wrong or can't run. A peer's failure is only reported."""
+    if options.no_stock:
+        _refuse(options, ("against",), "contradicts --no-stock, which leaves out every peer")
+    device = loading.set_up_device(options)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"the ops are timed on cpu or cuda, got --device {device}")
+    backend = choose_backend(options.backend, device)
+    given = {size: getattr(options, name) for name, size in _SWEPT_SIZES.items()}
+    chosen = {size: list(itertools.chain(*lists)) for size, lists in given.items() if lists}
+    work = points(device, options.select or tuple(OPS), chosen)
+    peers = () if options.no_stock else options.against or PEERS
+    rows = []
+    with tqdm(total=len(work), desc="roofline", leave=False) as progress:
+        sweep = Sweep(device, backend, measure_roofline(device), peers, loading.DTYPES[options.dtype or "bfloat16"])
+        for point in work:
+            progress.set_description(str(point))
+            rows += sweep.rows(point)
+            progress.update()
+    print(f"{op_report.title(sweep)}\n\n{op_report.text(rows)}")
+    if options.json:
+        op_report.write_json(rows, sweep, options.json)
+    if options.plot:
+        op_report.plot(rows, sweep, options.plot)
+    return int(any(UNTIMED in row and row["system"] == FASTDECODE for row in rows))
+
+
+def _run_model(options: argparse.Namespace) -> int:
+    new_tokens = options.max_new_tokens or 48
+    if new_tokens < 2:
+        raise ValueError("--max-new-tokens must be at least 2, to time a decode step")
     model = loading.load_model(options)
-    sizes = itertools.product(itertools.chain(*options.batch), itertools.chain(*options.context))
-    cases = [Case(batch, context, options.max_new_tokens) for batch, context in sizes]
+    sizes = itertools.product(itertools.chain(*options.batch or [[1]]), itertools.chain(*options.context or [[128]]))
+    cases = [Case(batch, context, new_tokens) for batch, context in sizes]
     work = list(itertools.product([FASTDECODE] if options.no_stock else [FASTDECODE, STOCK], cases))
     rows = []
     with tqdm(total=len(work), desc="bandwidth", leave=False) as progress:
         bandwidth = read_bandwidth(model.device)
         for system, case in work:
             progress.set_description(f"{system}, batch {case.batch}, {case.prompt} tokens")
-            rows.append(measure(model, system, case, bandwidth, options.runs, options.backend))
+            rows.append(measure(model, system, case, bandwidth, options.runs or 3, options.backend))
             progress.update()
     rows.sort(key=lambda row: (row["batch"], row["prompt"]))
     ops = {case: time_per_op(model, case, options.backend) for case in cases if options.ops}

@@ -28,9 +28,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, shapes: bool) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, shapes: bool, optional: bool = False) -> None:
     builtin = f", or a built-in shape with random weights: {', '.join(SHAPES)}" if shapes else ""
-    parser.add_argument("model", metavar="MODEL", help=f"a name on the Hugging Face Hub or a folder{builtin}")
+    described = f"a name on the Hugging Face Hub or a folder{builtin}"
+    parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=described)
     parser.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's own")
     parser.add_argument("--device", help="default: cuda if there is one, else cpu")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
@@ -47,12 +48,18 @@ def load_model(options: argparse.Namespace) -> Any:
     return quantize(model, options.quantize) if options.quantize else model
 
 
-def load_unquantised(options: argparse.Namespace) -> Any:
+def set_up_device(options: argparse.Namespace) -> torch.device:
+    """The device that --device names, with the threads of --threads."""
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"--device {options.device} was asked for, but torch finds no GPU")
     if options.threads:
         torch.set_num_threads(options.threads)
+    return device
+
+
+def load_unquantised(options: argparse.Namespace) -> Any:
+    device = set_up_device(options)
     if is_shape(options.model):
         return random_model(options.model, DTYPES[options.dtype or "bfloat16"], device)
     try:

@@ -1,5 +1,6 @@
 """Rows of results as a Markdown table or a bar chart."""
 
+import importlib.util
 import platform
 import re
 from collections.abc import Sequence
@@ -22,6 +23,17 @@ def machine(device: torch.device) -> str:
         torch.cuda.get_device_name(device) if device.type == "cuda" else f"{name}, {torch.get_num_threads()} threads"
     )
     return f"{where}; torch {torch.__version__}, transformers {transformers.__version__}"
+
+
+def check_outputs(results: Path | None, picture: Path | None) -> None:
+    """Check where the JSON and the plot go, so that a bad path fails before minutes of measuring."""
+    for path in (results, picture):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise OSError(f"can't write {path}: it is a folder, or its folder doesn't exist")
+    if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot takes a .png, .svg or .pdf file, got {picture}")
+    if picture and importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("--plot needs matplotlib: pip install matplotlib")
 
 
 def _cell(value: Any) -> str:

@@ -1,0 +1,78 @@
+"""The one list of microbenchmarks, which `fastdecode bench --ops` and `pytest bench/ops` both run."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fastdecode.measure import op_cases, op_peers
+from fastdecode.measure.op_cases import Case, Maker
+
+REFERENCE = "reference"  # the op in plain torch, a peer of every op
+Size = int | str
+
+
+@dataclass(frozen=True)
+class Op:
+    build: Callable[..., Case]
+    sizes: Mapping[str, Sequence[Size]]  # every combination is measured
+    peers: Mapping[str, op_peers.Peer] = field(default_factory=dict)
+
+
+_BATCHES = (1, 4, 16, 64)
+_LARGEST_CPU_BATCH = 16
+_WINDOWS = {"window": (256, 1024, 4096)}
+_STATES = {"state size": (64, 128, 256)}
+_PROMPTS = {"batch": (1, 4), "tokens": (512,)}
+_STEPS = {"batch": _BATCHES}
+_ATTENTION_PEERS = {"sdpa": op_peers.sdpa, "flex": op_peers.flex, "flash-attn": op_peers.flash_attn}
+
+OPS = {
+    "attention": Op(op_cases.attention_case, _STEPS | _WINDOWS, _ATTENTION_PEERS),
+    "attention-prefill": Op(op_cases.attention_case, _PROMPTS | _WINDOWS, _ATTENTION_PEERS),
+    "attention-paged": Op(op_cases.attention_case, _STEPS | {"window": (4096,), "page size": (16, 256)}),
+    "state-update": Op(op_cases.ssm_case, _STEPS | _STATES, {"mamba_ssm": op_peers.mamba_update}),
+    "scan": Op(op_cases.ssm_case, _PROMPTS | _STATES, {"mamba_ssm": op_peers.mamba_scan}),
+    "delta": Op(op_cases.delta_case, _STEPS | _STATES, {"fla": op_peers.fla_delta}),
+    "delta-prefill": Op(op_cases.delta_case, _PROMPTS | _STATES, {"fla": op_peers.fla_delta}),
+    "sampling": Op(op_cases.sampling_case, _STEPS | {"vocabulary": (32768, 131072)}),
+    "linear": Op(op_cases.linear_case, {**_STEPS, "weights": ("plain", "int8", "int4")}),
+    "experts": Op(op_cases.experts_case, _STEPS),
+    "route": Op(op_cases.route_case, _STEPS),
+    "conv": Op(op_cases.conv_case, _STEPS),
+    "norm": Op(op_cases.norm_case, _STEPS),
+}
+PEERS = (*dict.fromkeys(name for op in OPS.values() for name in op.peers), REFERENCE)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One op at one combination of its sizes."""
+
+    op: str
+    sizes: Mapping[str, Size]
+
+    def case(self, make: Maker) -> Case:
+        return OPS[self.op].build(make, **{name.replace(" ", "_"): size for name, size in self.sizes.items()})
+
+    def __str__(self) -> str:
+        return ", ".join([self.op, *(f"{name} {size}" for name, size in self.sizes.items())])
+
+
+def points(
+    device: torch.device, ops: Sequence[str] = tuple(OPS), chosen: Mapping[str, Sequence[Size]] | None = None
+) -> list[Point]:
+    """The sweep of `ops`. A size that is in `chosen` takes those values, in each op that has it."""
+    chosen = chosen or {}
+    for name in chosen:
+        if not any(name in OPS[op].sizes for op in ops):
+            raise ValueError(f"none of the chosen ops ({', '.join(ops)}) has a sweep of the size {name!r}")
+    found = []
+    for op in dict.fromkeys(ops):
+        sizes = dict(OPS[op].sizes)
+        if device.type == "cpu":
+            sizes["batch"] = [batch for batch in sizes["batch"] if int(batch) <= _LARGEST_CPU_BATCH]
+        values = [dict.fromkeys(chosen.get(name, default)) for name, default in sizes.items()]
+        found += [Point(op, dict(zip(sizes, each, strict=True))) for each in itertools.product(*values)]
+    return found

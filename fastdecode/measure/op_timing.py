@@ -1,0 +1,79 @@
+"""Times one call with cold caches, and measures the roofline that it is held against."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastdecode.measure.bandwidth import read_bandwidth
+from fastdecode.measure.timing import synchronize
+from fastdecode.ops.registry import triton_kernels
+
+FLUSH_BYTES = 1 << 28  # read before each call on a CPU, to empty its caches
+PRODUCT_SECONDS = 0.02  # a matrix product grows until it takes this long, or reaches the largest size
+_PRODUCT_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_SAMPLES = 9
+_ENOUGH_SECONDS = 0.5  # a slow call gets fewer samples
+
+
+@dataclass(frozen=True)
+class Roofline:
+    bandwidth: float  # bytes a second
+    peak: float  # floating-point operations a second
+
+    def least_seconds(self, moved: int, flops: int) -> float:
+        return max(moved / self.bandwidth, flops / self.peak)
+
+    def limit(self, moved: int, flops: int) -> str:
+        return "memory" if moved / self.bandwidth >= flops / self.peak else "arithmetic"
+
+
+def wall_seconds(call: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    call()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    generator = torch.Generator(device).manual_seed(0)
+    rates = []
+    for size in _PRODUCT_SIZES:
+        matrix = torch.randn(size, size, device=device, dtype=dtype, generator=generator)
+        product = functools.partial(torch.mm, matrix, matrix.T, out=torch.empty_like(matrix))
+        seconds = min(wall_seconds(product, device) for _ in range(5))
+        rates.append(2 * size**3 / seconds)
+        if seconds >= PRODUCT_SECONDS:
+            break
+    return max(rates)
+
+
+def arithmetic_peak(device: torch.device) -> float:
+    """Operations a second: the best of torch's square matrix products, in fp32 and in bf16."""
+    return max(_product_rate(device, dtype) for dtype in (torch.float32, torch.bfloat16))
+
+
+def measure_roofline(device: torch.device) -> Roofline:
+    return Roofline(read_bandwidth(device), arithmetic_peak(device))
+
+
+@functools.lru_cache(maxsize=1)
+def _flush_buffer(nbytes: int) -> Tensor:
+    return torch.ones(nbytes // 4, dtype=torch.float32, device="cpu")
+
+
+def cold_seconds(call: Callable[[], object], device: torch.device) -> float:
+    """The median time of a call that finds nothing in the caches. On a GPU it is replayed from a CUDA graph."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return float(triton_kernels("tuning").device_seconds(call))
+    times: list[float] = []
+    while len(times) < _SAMPLES and sum(times) < _ENOUGH_SECONDS:
+        _flush_buffer(FLUSH_BYTES).sum()
+        times.append(wall_seconds(call, device))
+    return statistics.median(times)
