@@ -98,18 +98,19 @@ def experts(
     gated: bool,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """See `fastdecode.ops.experts.experts`. Three launches, and one to sort if tokens are likely to share experts."""
+    """See `fastdecode.ops.experts.experts`. Three launches, and one to sort if tokens may share experts."""
     tokens, width, pairs = x.shape[:2].numel(), x.shape[2], ids.numel()
     rows, hidden = x.view(tokens, width), x.new_empty((pairs, down.inputs))
     results, out = x.new_empty((pairs, width), dtype=torch.float32), x.new_empty(x.shape, dtype=torch.float32)
     with torch.cuda.device_of(x):
-        if tokens == 1 or pairs <= min(4 * FUSED_ROWS, count):
+        # fp32 has no tensor cores, so a tile that is nearly empty would cost more than reading an expert twice.
+        if tokens == 1 or (x.dtype == torch.float32 and pairs <= min(4 * FUSED_ROWS, count)):
             each_by_its_expert(out=hidden, x=rows, ids=ids, stack=up, experts=count, activation=activation, gated=gated)
             each_by_its_expert(out=results, x=hidden, ids=ids, stack=down, experts=count)
         else:
-            segments = segments_of(ids, count)
-            matmul(out=hidden, x=rows, weight=up, segments=segments, activation=activation, gated=gated)
-            matmul(out=results, x=hidden, weight=down, segments=segments)
+            segments, choices = segments_of(ids, count), ids.shape[2]
+            matmul(out=hidden, x=rows, stack=up, segments=segments, choices=choices, activation=activation, gated=gated)
+            matmul(out=results, x=hidden, stack=down, segments=segments, choices=choices)
         launch(experts_sum, (tokens * blocks(width, _BLOCK),))(
             out=out, results=results, shares=shares, residual=residual, WIDTH=width, CHOICES=ids.shape[2], BLOCK=_BLOCK
         )

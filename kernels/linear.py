@@ -12,14 +12,20 @@ from fastdecode.kernels.common import DTYPES, SMALLEST_DOT, blocks, padded, regi
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import linear_epilogue, output_sizes
 from fastdecode.kernels.linear_fused import linear_fused
-from fastdecode.kernels.matmul import matmul
+from fastdecode.kernels.linear_narrow import MOST_OUTPUTS, project_narrow
+from fastdecode.kernels.linear_tiles import Tiles, project_tiles, tiles_for
 from fastdecode.kernels.norm import norm
+from fastdecode.kernels.packed_row import largest_code, run_columns
 from fastdecode.kernels.packing import SMALLEST_TILE, tables_of
 from fastdecode.kernels.pointwise import join_into
-from fastdecode.quantization.weight import Weight
+from fastdecode.kernels.unpack import unpack
+from fastdecode.quantization.weight import Format, Weight
 
 FUSED_ROWS = 16
 _EPILOGUE_BLOCK = 1024
+_JOINED_ROWS = 64  # up to here, one launch reads several plain weights
+_PACKED_ROWS = 256  # above this, a packed weight is unpacked once for cuBLAS
+_MOST_UNPACKED_BYTES = 256 << 20
 
 
 class Tiling(NamedTuple):
@@ -29,6 +35,8 @@ class Tiling(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    words: bool = False  # whether one row is multiplied by whole words of codes
+    norm_first: bool = False  # whether the norm is a launch of its own, which the programs then don't repeat
 
 
 class _Layer(NamedTuple):
@@ -60,9 +68,21 @@ class _Layer(NamedTuple):
         return self.weights[0].format.packing
 
     @property
+    def in_words(self) -> bool:
+        """Whether the codes and the scales lie where they can be read as 32-bit words."""
+        tensors = (tensor for weight in self.weights for tensor in (weight.matrix, weight.tables[0]))
+        return all(tensor.data_ptr() % 4 == 0 for tensor in tensors)
+
+    @property
     def halves(self) -> bool:
         """Whether one weight holds both the gate and what it multiplies."""
         return self.gated and len(self.weights) == 1
+
+    @property
+    def bare(self) -> bool:
+        """Whether the products are the result."""
+        extras = self.gated or self.biases or self.scales or self.gains is not None or self.residual is not None
+        return self.activation == "none" and not extras
 
     def epilogue(self) -> dict[str, object]:
         """The arguments that both kernels hand on to `linear_epilogue.finish`."""
@@ -79,6 +99,9 @@ class _Layer(NamedTuple):
             "ACTIVATION": self.activation,
             "GATED": self.gated,
         }
+
+    def without_norm(self) -> "_Layer":
+        return self._replace(norm_weight=None, norm_bias=None, groups=1, center=False)
 
     def normalise(self, x: Tensor) -> Tensor:
         """The norm as a launch of its own, rounded to the operands' dtype."""
@@ -107,6 +130,20 @@ def _packed_tilings(*, outputs: int, group_width: int, streams: int, rows: int, 
     columns = padded(group_width, SMALLEST_TILE, 1024)
     heights = (8, 4) if outputs * streams >= 16 * processors else (4, 8)
     return tuple(Tiling(height // streams, columns, padded(height * columns // 2048), 1) for height in heights)
+
+
+@functools.cache
+def _word_tilings(*, outputs: int, group_width: int, streams: int, form: Format, processors: int) -> tuple[Tiling, ...]:
+    """For one row and packed weights. There are none if the width would leave over a quarter of a warp idle."""
+    span = 32 * run_columns(form.packing)  # the columns that one warp takes
+    for warps in (4, 2, 1):
+        columns = warps * span
+        if 4 * group_width >= 3 * columns * blocks(group_width, columns):
+            heights = (8, 4) if outputs * streams * warps >= 64 * processors else (4, 8)
+            if form.looks_up_codes:  # each code that is being looked up takes registers
+                heights = (4, 2)
+            return tuple(Tiling(height // streams, columns, warps, 1, words=True) for height in heights)
+    return ()
 
 
 @functools.cache
@@ -162,6 +199,9 @@ def _fused(
     # 80 registers let six programs share a multiprocessor. Moments, groups, masks and wider tiles need more.
     narrow = width % tiling.inputs == 0 and tiling.inputs * x.element_size() <= 512 * tiling.warps
     light = narrow and not before and layer.groups == 1
+    registers = 255 if rows > 1 or layer.packed else 80 if light else 128
+    if tiling.words and not layer.weights[0].format.looks_up_codes:
+        registers = 168  # for three programs
     pairs = 1 if ids is None else ids.numel()
     launch(linear_fused, (sum(blocks(size, tiling.outputs) for size in sizes), pairs))(
         out=out,
@@ -177,6 +217,7 @@ def _fused(
         rows=rows,
         steps=layer.groups * blocks(width // layer.groups, tiling.inputs),
         eps=layer.eps,
+        code_mask=largest_code(layer.packing) if tiling.words else None,
         GROUPS=layer.groups,
         GROUP_WIDTH=width // layer.groups,
         NORM="none" if layer.norm_weight is None else "before" if before else "after",
@@ -195,7 +236,7 @@ def _fused(
         STAGES=tiling.stages,
         num_warps=tiling.warps,
         **layer.epilogue(),
-        **register_budget(255 if rows > 1 or layer.packed else 80 if light else 128),
+        **register_budget(registers),
     )
     return out
 
@@ -209,10 +250,74 @@ def multiply(x: Tensor, weight: Tensor, dtype: torch.dtype, out: Tensor | None =
     return torch.mm(x.float(), weight.float().T)  # torch has no `out_dtype` on a CPU
 
 
-def _product(x: Tensor, *, weight: Weight, dtype: torch.dtype) -> Tensor:
-    if not weight.packed:
-        return multiply(x, weight=weight.matrix, dtype=dtype)
-    return matmul(out=x.new_empty((len(x), weight.outputs), dtype=dtype), x=x, weight=weight)
+def _product(x: Tensor, *, weight: Weight, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    return multiply(x, weight=unpack(weight, x.dtype) if weight.packed else weight.matrix, dtype=dtype, out=out)
+
+
+def _finished(products: Sequence[Tensor], layer: _Layer, splits: int = 1) -> Tensor:
+    """The result, from one (splits·rows, outputs) product for each weight."""
+    sizes, rows = output_sizes(layer.weights, layer.gated), len(products[0]) // splits
+    parts = products[0].chunk(2, dim=1) if layer.halves else tuple(products)
+    out = parts[0].new_empty((rows, sum(sizes)), dtype=layer.dtype)
+    launch(linear_epilogue, (rows * sum(blocks(size, _EPILOGUE_BLOCK) for size in sizes),))(
+        out=out,
+        products=parts,
+        product_strides=tuple(part.stride(0) for part in parts),
+        sizes=sizes,
+        width=sum(sizes),
+        rows=rows,
+        SPLITS=splits,
+        BLOCK=_EPILOGUE_BLOCK,
+        **layer.epilogue(),
+    )
+    return out
+
+
+def _by_cublas(x: Tensor, layer: _Layer) -> Tensor:
+    sizes = list(output_sizes(layer.weights, layer.gated))
+    product = layer.operand if layer.dtype == layer.operand else torch.float32
+    if layer.bare and layer.dtype == product and len(sizes) == 1:
+        return _product(x, weight=layer.weights[0], dtype=product)
+    if layer.bare and layer.dtype == layer.operand:
+        out = x.new_empty((len(x), sum(sizes)))
+        for weight, columns in zip(layer.weights, out.split(sizes, dim=1), strict=True):
+            _product(x, weight=weight, dtype=layer.operand, out=columns)
+        return out
+    return _finished([_product(x, weight=weight, dtype=product) for weight in layer.weights], layer)
+
+
+def _by_tiles(x: Tensor, layer: _Layer, tiles: Tiles) -> Tensor:
+    if tiles.splits == 1:
+        out = x.new_empty((len(x), sum(output_sizes(layer.weights, layer.gated))), dtype=layer.dtype)
+        return project_tiles(out=out, x=x, weights=layer.weights, tiles=tiles, epilogue=layer.epilogue())
+    sizes = [weight.outputs for weight in layer.weights]
+    sums = x.new_empty((tiles.splits * len(x), sum(sizes)), dtype=torch.float32)
+    bare = _Layer(weights=layer.weights, activation="none", gated=False, dtype=sums.dtype, operand=layer.operand)
+    project_tiles(out=sums, x=x, weights=layer.weights, tiles=tiles, epilogue=bare.epilogue())
+    return _finished(sums.split(sizes, dim=1), layer, tiles.splits)
+
+
+def _multiplied(x: Tensor, layer: _Layer, tiles: Tiles | None) -> Tensor:
+    """The result for a 2-D x that is normalised and has the operands' dtype. Without `tiles`, cuBLAS multiplies."""
+    return _by_cublas(x, layer) if tiles is None else _by_tiles(x, layer, tiles)
+
+
+def _choose_tiles(x: Tensor, layer: _Layer) -> Tiles | None:
+    rows, width = x.shape
+    sizes = tuple(weight.outputs for weight in layer.weights)
+    if layer.packed:
+        unpacks = rows > _PACKED_ROWS and max(sizes) * width * x.element_size() <= _MOST_UNPACKED_BYTES
+        return None if unpacks else tiles_for(x, layer.weights, layer.gated)
+    joins = len(sizes) > 1 or layer.gated
+    if not joins or not FUSED_ROWS < rows <= _JOINED_ROWS or x.dtype == torch.float32:
+        return None
+
+    def trial() -> tuning.Trial[Tiles | None]:
+        inputs = tuning.noise(x.shape, x.dtype, x.device)
+        return tuning.Trial(lambda tiles: _multiplied(inputs, layer, tiles), (layer.operand, layer.dtype))
+
+    key = ("joined linear", padded(rows), width, sizes, layer.operand, layer.dtype, layer.gated, layer.bare)
+    return tuning.choose(key, (tiles_for(x, layer.weights, layer.gated), None), x.device, trial)
 
 
 def _unfused(x: Tensor, layer: _Layer) -> Tensor:
@@ -221,36 +326,21 @@ def _unfused(x: Tensor, layer: _Layer) -> Tensor:
     elif x.dtype != layer.operand:
         x = join_into(out=x.new_empty(x.shape, dtype=layer.operand), pieces=[x[:, :, None]])  # takes any strides
     flat = x.view(-1, x.shape[2])
-    rows = flat.shape[0]
-    sizes = output_sizes(layer.weights, layer.gated)
-    shape = (*x.shape[:2], sum(sizes))
-    product = layer.operand if layer.dtype == layer.operand else torch.float32
-    extras = layer.gated or layer.biases or layer.scales or layer.gains is not None or layer.residual is not None
-    bare = layer.activation == "none" and not extras
-    if bare and layer.dtype == product and len(sizes) == 1:
-        return _product(flat, weight=layer.weights[0], dtype=product).view(shape)
-    out = x.new_empty(shape, dtype=layer.dtype)
-    if bare and layer.dtype == layer.operand and not layer.packed:
-        for weight, columns in zip(layer.weights, out.view(rows, -1).split(list(sizes), dim=1), strict=True):
-            multiply(flat, weight=weight.matrix, dtype=layer.operand, out=columns)
-        return out
-    products = tuple(_product(flat, weight=weight, dtype=product) for weight in layer.weights)
-    launch(linear_epilogue, (rows * sum(blocks(size, _EPILOGUE_BLOCK) for size in sizes),))(
-        out=out,
-        products=products[0].chunk(2, dim=1) if layer.halves else products,
-        sizes=sizes,
-        width=sum(sizes),
-        rows=rows,
-        HALVES=layer.halves,
-        BLOCK=_EPILOGUE_BLOCK,
-        **layer.epilogue(),
-    )
-    return out
+    return _multiplied(flat, layer, _choose_tiles(flat, layer)).view(*x.shape[:2], -1)
+
+
+def _is_narrow(x: Tensor, layer: _Layer) -> bool:
+    """Whether it is like a router in a small batch, which tiles of 16 outputs would give only a few programs."""
+    alone = len(layer.weights) == 1 and layer.bare and layer.norm_weight is None and not layer.packed
+    few = 1 < x.shape[0] * x.shape[1] <= FUSED_ROWS and layer.weights[0].outputs <= MOST_OUTPUTS
+    return alone and few and layer.dtype == torch.float32
 
 
 def _run(x: Tensor, layer: _Layer, tiling: Tiling | None) -> Tensor:
     if tiling is None:
         return _unfused(x, layer)
+    if tiling.norm_first:
+        x, layer = layer.normalise(x), layer.without_norm()
     out = x.new_empty((*x.shape[:2], sum(output_sizes(layer.weights, layer.gated))), dtype=layer.dtype)
     return _fused(out=out, x=x, layer=layer, tiling=tiling)
 
@@ -263,10 +353,21 @@ def _tilings(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tili
         "processors": common.processors(x.device),
     }
     if layer.packed:
-        return _packed_tilings(**sizes, rows=rows)
+        by_words = _word_tilings(**sizes, form=layer.weights[0].format) if rows == 1 and layer.in_words else ()
+        return by_words or _packed_tilings(**sizes, rows=rows)
     if rows == 1:
         return _vector_tilings(**sizes, item=layer.operand.itemsize)
     return _matrix_tilings(**sizes, item=layer.operand.itemsize, x_item=x.element_size())
+
+
+def _candidates(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tiling | None, ...]:
+    """With several rows, a norm of its own shortens the loop but costs a launch. Only timing tells which is better."""
+    tilings = _tilings(layer, outputs=outputs, x=x, rows=rows)
+    if rows > 1 and layer.norm_weight is not None:
+        like_normalised = x.new_empty((0, x.shape[-1]), dtype=layer.operand)
+        tiling = _tilings(layer.without_norm(), outputs=outputs, x=like_normalised, rows=rows)[0]
+        tilings += (tiling._replace(norm_first=True),)
+    return (*tilings, None)
 
 
 def _choose(x: Tensor, layer: _Layer) -> Tiling | None:
@@ -282,7 +383,7 @@ def _choose(x: Tensor, layer: _Layer) -> Tiling | None:
     extras = tuple(extra is not None for extra in (layer.norm_weight, layer.norm_bias, layer.residual))
     form = (layer.packing, layer.groups, layer.center, layer.activation, layer.gated, bool(layer.biases), extras)
     key = ("linear", padded(rows), width, sizes, x.dtype, layer.operand, layer.dtype, form)
-    return tuning.choose(key, (*_tilings(layer, outputs=sum(sizes), x=x, rows=rows), None), x.device, trial)
+    return tuning.choose(key, _candidates(layer, outputs=sum(sizes), x=x, rows=rows), x.device, trial)
 
 
 def each_by_its_expert(
@@ -340,6 +441,9 @@ def linear(
             offset=offset,
         )
     with torch.cuda.device_of(x):
+        if _is_narrow(x, layer):
+            out = x.new_empty((*x.shape[:2], weights[0].outputs), dtype=dtype)
+            return project_narrow(out=out, x=x.view(-1, x.shape[2]), weight=weights[0].matrix)
         # A tile starts at each group of the norm, and must not start within a group of codes.
         if layer.packed and layer.groups > 1 and x.shape[2] // groups % SMALLEST_TILE:
             x, layer = layer.normalise(x), without_norm

@@ -96,10 +96,19 @@ def finish(
     return y
 
 
+@triton.jit
+def _total(pointers: tl.tensor, stride: tl.tensor, inside: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    total = load_wide(pointers, inside)
+    for split in tl.static_range(1, SPLITS):
+        total += load_wide(pointers + split * stride, inside)
+    return total
+
+
 @triton.jit(do_not_specialize=["rows"])
 def linear_epilogue(
     out: tl.tensor,
     products: tl.tuple,
+    product_strides: tl.tuple,
     biases: tl.tuple,
     bias_strides: tl.tuple,
     scales: tl.tuple,
@@ -111,11 +120,11 @@ def linear_epilogue(
     BIAS_PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    HALVES: tl.constexpr,
+    SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """products: one (rows, size) for each weight, or with HALVES the two halves of one. Writes out: (rows, width).
+    """products: one (SPLITS·rows, size) for each part, whose splits are added up. Writes out: (rows, width).
 
     A program takes BLOCK columns of one row.
     """
@@ -125,11 +134,11 @@ def linear_epilogue(
     part, size, offset, block = locate(tl.program_id(0) % row_blocks, sizes, BLOCK)
     columns = block * BLOCK + tl.arange(0, BLOCK)
     inside = columns < size
-    start = row * size * (2 if HALVES else 1)
-    y = load_wide(pick(products, part) + start + columns, inside)
+    stride = tl.full((), 0, tl.int64) + pick(product_strides, part)
+    y = _total(pick(products, part) + row * stride + columns, rows * stride, inside, SPLITS)
     multiplier = y
-    if GATED:
-        multiplier = load_wide(products[1] + start + columns, inside)
+    if GATED:  # the two parts have the same stride
+        multiplier = _total(products[1] + row * stride + columns, rows * stride, inside, SPLITS)
     y = finish(
         y=y,
         multiplier=multiplier,

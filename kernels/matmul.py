@@ -1,4 +1,4 @@
-"""A tiled matrix product, for what cuBLAS can't do: packed weights, and a different weight for each group of rows."""
+"""A tiled matrix product with a different weight for each group of rows, which is how experts take a batch."""
 
 import torch
 import triton
@@ -11,11 +11,14 @@ from fastdecode.kernels.linear_epilogue import activate
 from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, tables_of
 from fastdecode.quantization.weight import Weight
 
+_FEW_TOKENS = 256
+
 
 @triton.jit
-def _tile(
+def weight_tile(
     weights: tl.tensor,
     tables: tl.tuple,
+    part: tl.tensor,
     rows: tl.tensor,
     owned: tl.tensor,
     start: tl.tensor,
@@ -23,11 +26,11 @@ def _tile(
     PACKING: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
+    """`packing.load_tile`, for plain weights too."""
     if PACKING == "plain":
         columns = start + tl.arange(0, COLUMNS)[None, :]
         tile = tl.load(weights + rows * WIDTH + columns, owned & ((columns < WIDTH) | (WIDTH % COLUMNS == 0)), 0.0)
     else:
-        part = tl.full((), 0, tl.int32)
         tile = load_tile(
             weights,
             tables,
@@ -39,10 +42,10 @@ def _tile(
             PACKING=PACKING,
             COLUMNS=COLUMNS,
         )
-    return tl.trans(tile)
+    return tile
 
 
-@triton.jit(do_not_specialize=["tokens", "steps"])
+@triton.jit(do_not_specialize=["steps"])
 def matmul_tiles(
     out: tl.tensor,
     x: tl.tensor,
@@ -51,112 +54,145 @@ def matmul_tiles(
     places: tl.tensor,
     ends: tl.tensor,
     x_stride: tl.tensor,
-    tokens: tl.tensor,
     steps: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     COPIES: tl.constexpr,
+    EXPERTS: tl.constexpr,
     PACKING: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x: (tokens / COPIES, WIDTH). Writes out: (tokens, SIZE). weights: (SIZE, WIDTH), or 2·SIZE rows if GATED.
+    """x: (pairs / COPIES, WIDTH). Writes out: (pairs, SIZE). weights: (EXPERTS·SIZE, WIDTH), twice the rows if GATED.
 
-    A program takes BLOCK_OUT outputs of one segment of the tokens. Without `ends`, a segment is one tile. With it,
-    `weights` is a stack, and segment e is places[ends[e - 1] : ends[e]], the tokens of its e-th matrix: one that no
-    token chose is never read.
+    Expert e has the pairs places[ends[e - 1] : ends[e]], which are cut into tiles of BLOCK_TOKENS. A program takes
+    BLOCK_OUT outputs of one tile. The grid has room for any routing, and the programs beyond the last tile do nothing.
+    An expert that no token chose is never read.
     """
     wait_for_inputs(DEPENDENT)
     OUT_BLOCKS: tl.constexpr = (SIZE + BLOCK_OUT - 1) // BLOCK_OUT
-    segment = tl.program_id(0) // OUT_BLOCKS
+    index = tl.program_id(0) // OUT_BLOCKS
+    each = tl.arange(0, BLOCK_EXPERTS)
+    exists = each < EXPERTS
+    lengths = tl.load(ends + each, exists, 0) - tl.load(ends + each - 1, exists & (each > 0), 0)
+    counts = (lengths + (BLOCK_TOKENS - 1)) // BLOCK_TOKENS
+    earlier = tl.cumsum(counts, 0) <= index  # the experts whose tiles all come before this one
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    first = tl.sum(tl.where(earlier, lengths - counts * BLOCK_TOKENS, 0)) + index * BLOCK_TOKENS
+    place = (first + tl.arange(0, BLOCK_TOKENS)[:, None]).to(tl.int64)
+    present = place < tl.load(ends + expert)
+    place = tl.load(places + place, present, 0)
     outputs = tl.program_id(0) % OUT_BLOCKS * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     rows = outputs.to(tl.int64)[:, None]
     owned = (rows < SIZE) | (SIZE % BLOCK_OUT == 0)
-    if ends is None:
-        begin = segment * BLOCK_TOKENS
-        end = tl.minimum(begin + BLOCK_TOKENS, tokens)
-    else:
-        begin = tl.load(ends + segment - 1, segment > 0, 0)
-        end = tl.load(ends + segment)
-        rows += segment.to(tl.int64) * (2 * SIZE if GATED else SIZE)
+    rows += expert.to(tl.int64) * (2 * SIZE if GATED else SIZE)
+    part = tl.full((), 0, tl.int32)
 
-    for first in range(begin, end, BLOCK_TOKENS):
-        place = (first + tl.arange(0, BLOCK_TOKENS)[:, None]).to(tl.int64)
-        present = place < end
-        if places is not None:
-            place = tl.load(places + place, present, 0)
-        y = tl.zeros((BLOCK_TOKENS, BLOCK_OUT), tl.float32)
-        multiplier = y
-        for step in range(steps):
-            start = step * BLOCK_IN
-            columns = start + tl.arange(0, BLOCK_IN)[None, :]
-            inside = (columns < WIDTH) | (WIDTH % BLOCK_IN == 0)
-            inputs = tl.load(x + place // COPIES * x_stride + columns, present & inside, 0.0)
-            tile = _tile(
-                weights, tables, rows=rows, owned=owned, start=start, WIDTH=WIDTH, PACKING=PACKING, COLUMNS=BLOCK_IN
-            )
-            y = tl.dot(inputs, tile.to(inputs.dtype), y, input_precision="ieee")
-            if GATED:
-                tile = _tile(
-                    weights,
-                    tables,
-                    rows=rows + SIZE,
-                    owned=owned,
-                    start=start,
-                    WIDTH=WIDTH,
-                    PACKING=PACKING,
-                    COLUMNS=BLOCK_IN,
-                )
-                multiplier = tl.dot(inputs, tile.to(inputs.dtype), multiplier, input_precision="ieee")
-        y = activate(y, ACTIVATION)
+    y = tl.zeros((BLOCK_TOKENS, BLOCK_OUT), tl.float32)
+    multiplier = y
+    for step in range(steps):
+        start = step * BLOCK_IN
+        columns = start + tl.arange(0, BLOCK_IN)[None, :]
+        inside = (columns < WIDTH) | (WIDTH % BLOCK_IN == 0)
+        inputs = tl.load(x + place // COPIES * x_stride + columns, present & inside, 0.0)
+        tile = weight_tile(
+            weights, tables, part, rows=rows, owned=owned, start=start, WIDTH=WIDTH, PACKING=PACKING, COLUMNS=BLOCK_IN
+        )
+        y = tl.dot(inputs, tl.trans(tile).to(inputs.dtype), y, input_precision="ieee")
         if GATED:
-            y *= multiplier
-        tl.store(out + place * SIZE + outputs[None, :], y, present & (outputs[None, :] < SIZE))
+            tile = weight_tile(
+                weights,
+                tables,
+                part,
+                rows=rows + SIZE,
+                owned=owned,
+                start=start,
+                WIDTH=WIDTH,
+                PACKING=PACKING,
+                COLUMNS=BLOCK_IN,
+            )
+            multiplier = tl.dot(inputs, tl.trans(tile).to(inputs.dtype), multiplier, input_precision="ieee")
+    y = activate(y, ACTIVATION)
+    if GATED:
+        y *= multiplier
+    tl.store(out + place * SIZE + outputs[None, :], y, present & (outputs[None, :] < SIZE))
+
+
+def most_packed_rows(weight: Weight, gated: bool) -> int:
+    """The most rows of x in a tile of 64 outputs, with which each thread loads 16 bytes of codes.
+
+    Gating doubles the sums, and codes that are looked up in a table need an address each. Both take registers.
+    """
+    return 64 if gated or weight.format.looks_up_codes else 128
+
+
+def fits_wide_tiles(device: torch.device) -> bool:
+    """sm_90's tensor cores read both operands from shared memory, which leaves the registers to the sums."""
+    return device.type != "cuda" or (not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9)
+
+
+def tile_shape(
+    x: Tensor, *, stack: Weight, result: torch.dtype, tokens: int, choices: int, count: int, gated: bool
+) -> tuple[int, int]:
+    """A tile's tokens and outputs. They change only where `tokens` passes a power of two up to 256."""
+    if x.dtype == torch.float32:  # its products are held in registers
+        return SMALLEST_DOT, 2 * SMALLEST_DOT
+    if tokens <= _FEW_TOKENS:  # room for twice an expert's even share
+        return padded(2 * padded(tokens) * choices // count, SMALLEST_DOT, 64), 64
+    if stack.packed:
+        return most_packed_rows(stack, gated), 64
+    wide = fits_wide_tiles(x.device) and result != torch.float32  # storing fp32 takes more registers
+    return 128, (256 if wide else 128) // (1 + gated)
 
 
 def matmul(
     *,
     out: Tensor,
     x: Tensor,
-    weight: Weight,
-    segments: tuple[Tensor, Tensor] | None = None,
+    stack: Weight,
+    segments: tuple[Tensor, Tensor],
+    choices: int,
     activation: str = "none",
     gated: bool = False,
 ) -> Tensor:
-    """Fill `out`, rounding the weight to x's dtype. `segments` are the `places` and `ends` of `matmul_tiles`."""
-    (tokens, size), width = out.shape, x.shape[1]
-    places, ends = segments or (None, None)
-    if x.dtype == torch.float32:  # its products are held in registers
-        block_tokens, block_out = SMALLEST_DOT, 2 * SMALLEST_DOT
-    elif ends is not None:
-        block_tokens, block_out = padded(2 * tokens // len(ends), SMALLEST_DOT, 64), 64
-    else:  # codes that are looked up in a table need an address each, which leaves fewer registers for sums
-        block_tokens, block_out = 64 if weight.format.looks_up_codes else 128, 64
-    count = blocks(tokens, block_tokens) if ends is None else len(ends)
-    launch(matmul_tiles, (count * blocks(size, block_out),))(
+    """Fill `out`, rounding the weights to x's dtype. `segments` are the `places` and `ends` of `matmul_tiles`."""
+    (pairs, size), width = out.shape, x.shape[1]
+    places, ends = segments
+    count, tokens = len(ends), pairs // choices
+    block_tokens, block_out = tile_shape(
+        x, stack=stack, result=out.dtype, tokens=tokens, choices=choices, count=count, gated=gated
+    )
+    most_tiles = (pairs + min(count, pairs) * (block_tokens - 1)) // block_tokens  # an expert's last may hold one pair
+    large = block_tokens > 64 and not stack.packed
+    launch(matmul_tiles, (most_tiles * blocks(size, block_out),))(
         out=out,
         x=x,
-        weights=weight.matrix,
-        tables=tables_of([weight]),
+        weights=stack.matrix,
+        tables=tables_of([stack]),
         places=places,
         ends=ends,
         x_stride=x.stride(0),
-        tokens=tokens,
         steps=blocks(width, SMALLEST_TILE),
         SIZE=size,
         WIDTH=width,
-        COPIES=tokens // len(x),
-        PACKING=weight.format.packing,
+        COPIES=pairs // len(x),
+        EXPERTS=count,
+        PACKING=stack.format.packing,
         ACTIVATION=activation,
         GATED=gated,
+        BLOCK_EXPERTS=padded(count),
         BLOCK_TOKENS=block_tokens,
         BLOCK_OUT=block_out,
         BLOCK_IN=SMALLEST_TILE,
-        num_stages=3,
+        num_warps=8 if large else 4,
+        num_stages=3 if large or stack.packed or x.dtype == torch.float32 else 4,
         **register_budget(255),
     )
     return out

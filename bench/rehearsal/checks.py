@@ -40,7 +40,8 @@ def launches(setting: Setting) -> Iterator[Row]:
         decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu")
         (counts, first), (_, second) = (launching.count(decoder, batch) for batch in (1, 16))
         _, paged = launching.count(decoder, 16, page_size=PAGE_SIZE)
-        yield {"shape": shape, "faults": "; ".join(dict.fromkeys(first + second + paged)), **counts}
+        _, large = launching.count(decoder, launching.LARGE_BATCH)
+        yield {"shape": shape, "faults": "; ".join(dict.fromkeys(first + second + paged + large)), **counts}
 
 
 def loose(setting: Setting) -> Iterator[Row]:

@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from fastdecode.kernels import common, linear
+from fastdecode.kernels import common, linear, matmul
 
 
 class Target(NamedTuple):
@@ -149,6 +149,7 @@ def _intercepting(target: str, describe: Callable[..., Launch]) -> Iterator[list
         mock.patch.object(KernelInterface, "__getitem__", launcher),
         mock.patch.object(linear, "multiply", multiply),
         mock.patch.object(common, "processors", lambda device: TARGETS[target].processors),
+        mock.patch.object(matmul, "fits_wide_tiles", lambda device: target == "sm_90"),
     ):
         yield launches
 

@@ -10,13 +10,16 @@ from bench.rehearsal.steps import Rig
 from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.moe import Moe
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.runner import commit, decode, verify
+from fastdecode.kernels.linear import FUSED_ROWS
 
 # A Llama layer is the first two.
 # A norm or a gate after a block, a shared expert, and a batch's sort by expert add theirs.
 LIMITS = {"Attention": 4, "Mlp": 2, "Mamba2": 4, "Mamba": 8, "DeltaNet": 5, "ShortConv": 3, "Moe": 7}
+LARGE_BATCH = 64
 
 
 def launch_all(decoder: Decoder, batch: int, tokens: int, verifies: bool = False, page_size: int = 0) -> None:
@@ -54,6 +57,8 @@ def _limit(block: Block, batch: int) -> int:
     own = LIMITS[type(block).__name__] + bool(getattr(block, "last_norm", None))
     if isinstance(block, Moe):
         return own + (batch > 1) + (_limit(block.shared, batch) if block.shared else 0)
+    if batch > FUSED_ROWS:  # the first norm and the residual take a launch each, as do an inner norm and an activation
+        own += 2 + (type(block).__name__ == "Mamba2") + (isinstance(block, Mlp) and not block.gated)
     return own + (isinstance(block, Attention) and block.gated)
 
 
@@ -69,6 +74,6 @@ def count(decoder: Decoder, batch: int, page_size: int = 0) -> tuple[dict[str, i
             counts[name] = len(launches)
             if len(launches) > (limit := _limit(block, batch)):
                 faults.add(f"{name} takes {len(launches)} launches at batch {batch}, and the limit is {limit}")
-            if any(launch.kernel == LIBRARY for launch in launches):
+            if batch <= FUSED_ROWS and any(launch.kernel == LIBRARY for launch in launches):
                 faults.add(f"{name} calls cuBLAS at batch {batch}")
     return counts, sorted(faults)

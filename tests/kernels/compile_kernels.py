@@ -170,8 +170,9 @@ def main():
     findings["crowded"] = describe(crowded)
 
     with compiling("sm_120") as found:  # spills on Triton 3.8 with tiles of 128 tokens
-        x = torch.empty(1, 300, 4096, dtype=torch.bfloat16)
-        linear(x=x, weights=[FORMATS["nested4"].empty((1024, 4096))], dtype=x.dtype)
+        for tokens in (200, 300):
+            x = torch.empty(1, tokens, 4096, dtype=torch.bfloat16)
+            linear(x=x, weights=[FORMATS["nested4"].empty((1024, 4096))], dtype=x.dtype)
     findings["looked_up"] = describe(found)
 
     for name, sizes in {"one_size": [(300, 4096)], "many_sizes": [(300, 4096), (290, 4099), (512, 1 << 20)]}.items():

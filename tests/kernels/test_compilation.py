@@ -23,7 +23,7 @@ def test_every_kernel_compiles_without_a_fault(findings, target):
 
 def test_states_are_streamed_from_their_slots_without_a_fault(findings):
     assert findings["by_slot"]["faults"] == []
-    assert findings["by_slot"]["streaming"] == ["conv_tiles", "delta_update", "ssm_scan", "ssm_update"]
+    assert findings["by_slot"]["streaming"] == ["conv_tiles", "delta_scan", "delta_update", "ssm_scan", "ssm_update"]
 
 
 def test_a_normalised_projection_of_a_few_rows_has_registers_to_spare(findings):
@@ -34,7 +34,7 @@ def test_a_normalised_projection_of_a_few_rows_has_registers_to_spare(findings):
 
 def test_a_prompt_through_4_bit_tables_does_not_spill(findings):
     assert findings["looked_up"]["faults"] == []
-    assert findings["looked_up"]["streaming"] == ["matmul_tiles"]
+    assert findings["looked_up"]["streaming"] == ["linear_tiles", "unpack_tiles"]
 
 
 def test_attention_through_any_page_table_streams_and_compiles_once(findings):

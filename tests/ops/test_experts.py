@@ -77,6 +77,20 @@ def test_experts_match_float64(backend, tokens, gated, packing, dtype):
     check(backend, tokens, gated, packing, dtype)
 
 
+def test_packed_experts_that_are_read_by_words(backend):
+    check(backend, 1, True, "int8", BFLOAT16, width=400, inner=5)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gated", "packing"), [(40, False, "plain"), (260, True, "plain"), (70, False, "int4")]
+)
+def test_a_popular_expert_takes_several_tiles(backend, tokens, gated, packing):
+    arguments = make(backend, tokens, gated, packing, BFLOAT16, count=20 if tokens < 256 else 4)
+    arguments["ids"][:, :, 0] = 2
+    arguments["ids"][:, 3:, 1] = 3
+    assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), BFLOAT16)
+
+
 def test_reference_matches_torch():
     x, up, down, shares = (
         torch.randn(shape, dtype=torch.float64) for shape in [(1, 1, 4), (3, 10, 4), (3, 4, 5), (1, 1, 2)]

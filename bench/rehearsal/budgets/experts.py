@@ -1,0 +1,70 @@
+"""The grids of Nemotron-3-Nano's router and experts, when tokens choose evenly and when they all choose alike."""
+
+import math
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+
+from bench.rehearsal import compiler
+from fastdecode.kernels import experts, linear, matmul
+from fastdecode.kernels.common import blocks
+from fastdecode.measure.present import Row
+from fastdecode.quantization.plain import plain
+
+WIDTH, INNER, COUNT, CHOICES = 2688, 1856, 128, 6
+PROCESSORS = compiler.TARGETS["sm_90"].processors
+PROMPT = 8192
+PROMPT_TILE = 128 * 256
+
+
+def _router() -> Row:
+    x, weight = torch.empty(8, 1, WIDTH, device="meta"), torch.empty(COUNT, WIDTH, device="meta")
+    with compiler.counting() as found:
+        linear.linear(x=x, weights=[plain(weight)], dtype=x.dtype)
+    programs = math.prod(found[0].grid)
+    fault = f"the router gets {programs} programs, for {PROCESSORS} multiprocessors" * (programs < PROCESSORS)
+    return {"case": "the router, 8 tokens", "working programs": programs, "faults": fault}
+
+
+def _experts(tokens: int, chosen: int) -> Row:
+    """The first product, when the tokens' choices are spread over `chosen` experts."""
+    case = f"{tokens} tokens on {chosen} experts"
+    with torch.device("meta"):
+        x, shares = torch.empty(1, tokens, WIDTH, dtype=torch.bfloat16), torch.empty(1, tokens, CHOICES)
+    up, down = plain(x.new_empty(COUNT * INNER, WIDTH)), plain(x.new_empty(COUNT * WIDTH, INNER))
+    with compiler.counting() as found:
+        experts.experts(
+            x=x, ids=shares.int(), shares=shares, up=up, down=down, count=COUNT, activation="relu2", gated=False
+        )
+    products = [launch for launch in found if launch.kernel == "matmul_tiles"]
+    if not products:
+        return {"case": case, "faults": f"with {case}, an expert is read again for each token"}
+    height, outputs = matmul.tile_shape(
+        x, stack=up, result=x.dtype, tokens=tokens, choices=CHOICES, count=COUNT, gated=False
+    )
+    lengths = (torch.arange(tokens * CHOICES) % chosen).bincount().tolist()
+    working = sum(blocks(length, height) for length in lengths) * blocks(INNER, outputs)
+    checks = (
+        (working > math.prod(products[0].grid), f"the grid lacks a program for each of {working} tiles"),
+        (working < PROCESSORS, f"{working} programs have work, for {PROCESSORS} multiprocessors"),
+        (tokens == PROMPT and height * outputs < PROMPT_TILE, f"a tile is only {height} by {outputs}"),
+    )
+    faults = "; ".join(f"with {case}, {message}" for failed, message in checks if failed)
+    return {"case": case, "working programs": working, "tile": f"{height} by {outputs}", "faults": faults}
+
+
+def rows() -> Iterator[Row]:
+    yield _router()
+    for tokens in (8, 64, PROMPT):
+        for chosen in (min(COUNT, tokens * CHOICES), CHOICES):
+            yield _experts(tokens, chosen)
+
+
+def planted() -> list[str]:
+    """The router is tiled like any projection, and one program takes all of an expert's tokens."""
+    with (
+        mock.patch.object(linear, "MOST_OUTPUTS", 0),
+        mock.patch.object(matmul, "tile_shape", lambda x, tokens, **_: (tokens, 256)),
+    ):
+        return [str(row["faults"]) for row in rows() if row["faults"]]
