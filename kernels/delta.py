@@ -1,4 +1,4 @@
-"""The gated delta rule, token by token."""
+"""The gated delta rule token by token, and the choice between that and the chunked scan."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels.common import (
+    SMALLEST_DOT,
     as_mask,
     blocks,
     load_wide,
@@ -16,8 +17,13 @@ from fastdecode.kernels.common import (
     strides,
     wait_for_inputs,
 )
+from fastdecode.kernels.delta_scan import delta_chunks, delta_scan
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.slots import find_slot, store_zeros
+from fastdecode.ops.delta import SHORTEST_SCAN
+
+TENSOR_CORE_CHUNK = 32  # tokens; with 64 the kernels have no registers to spare
+_LARGEST_SCANNED = 128  # channels of a key
 
 
 @triton.jit
@@ -113,38 +119,47 @@ def delta(
     slots: Tensor | None,
     commit: bool = True,
 ) -> Tensor:
-    """See `fastdecode.ops.delta.delta`. One launch."""
+    """See `fastdecode.ops.delta.delta`. One launch, or two for a chunked scan."""
     batch, tokens, heads, value_dim = v.shape
-    block_key, block_value = padded(k.shape[3]), padded(value_dim, most=16)
+    key_dim = k.shape[3]
     out = v.new_empty(v.shape)
+    rows = dict(counts=counts, slots=slots, tokens=tokens, slot_count=len(state), HEADS=heads, GROUP=a.shape[3])
+    keys = dict(q=q, k=k, q_strides=strides(q, 3), k_strides=strides(k, 3), KEY_DIM=key_dim)
+    gates = dict(a=a, b=b, A_log=A_log, dt_bias=dt_bias, a_strides=strides(a, 3), b_strides=strides(b, 3))
+    values = dict(out=out, v=v, state=state, v_strides=strides(v, 3), VALUE_DIM=value_dim, COMMIT=commit)
     with torch.cuda.device_of(v):
-        launch(delta_update, (batch * heads * blocks(value_dim, block_value),))(
-            out=out,
-            v=v,
-            state=state,
-            q=q,
-            k=k,
-            a=a,
-            b=b,
-            A_log=A_log,
-            dt_bias=dt_bias,
-            counts=counts,
-            slots=slots,
-            v_strides=strides(v, 3),
-            q_strides=strides(q, 3),
-            k_strides=strides(k, 3),
-            a_strides=strides(a, 3),
-            b_strides=strides(b, 3),
-            tokens=tokens,
-            slot_count=len(state),
-            HEADS=heads,
-            GROUP=a.shape[3],
-            KEY_DIM=k.shape[3],
-            VALUE_DIM=value_dim,
-            COMMIT=commit,
-            BLOCK_KEY=block_key,
-            BLOCK_VALUE=block_value,
-            num_warps=padded(block_key * block_value // 1024, most=8),
+        if tokens < SHORTEST_SCAN or key_dim > _LARGEST_SCANNED:
+            block_key, block_value = padded(key_dim), padded(value_dim, most=16)
+            launch(delta_update, (batch * heads * blocks(value_dim, block_value),))(
+                **rows,
+                **keys,
+                **gates,
+                **values,
+                BLOCK_KEY=block_key,
+                BLOCK_VALUE=block_value,
+                num_warps=padded(block_key * block_value // 1024, most=8),
+                **register_budget(255),
+            )
+            return out
+
+        # Products in fp32 hold their operands in registers, and need small tiles. A state can exceed fp16's range.
+        tensor_cores = v.dtype == q.dtype == k.dtype == torch.bfloat16
+        operand, parts = (torch.bfloat16, 2) if tensor_cores else (torch.float32, 1)
+        chunk = TENSOR_CORE_CHUNK if tensor_cores else SMALLEST_DOT
+        block_key, block_value = padded(key_dim, least=SMALLEST_DOT), padded(value_dim, SMALLEST_DOT, chunk)
+        chunks = blocks(tokens, chunk)
+        tiles = dict(
+            matrices=v.new_empty((batch, heads, chunks, 1 + parts, chunk, chunk), dtype=operand),
+            scales=v.new_empty((batch, heads, chunks, 4, chunk), dtype=torch.float32),
+            PARTS=parts,
+            CHUNK=chunk,
+            num_warps=4 if tensor_cores else 8,
             **register_budget(255),
+        )
+        launch(delta_chunks, (batch * heads * chunks,))(
+            **rows, **keys, **gates, **tiles, BLOCK_KEY=block_key if tensor_cores else min(block_key, 32), num_stages=1
+        )
+        launch(delta_scan, (batch * heads * blocks(value_dim, block_value),))(
+            **rows, **keys, **values, **tiles, BLOCK_KEY=block_key, BLOCK_VALUE=block_value, num_stages=2
         )
     return out

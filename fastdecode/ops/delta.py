@@ -9,6 +9,8 @@ from fastdecode.ops.checks import FLOAT32, INT32, Check, wide
 from fastdecode.ops.registry import like_first, register, triton_kernels
 from fastdecode.ops.slots import read_slots, tokens_to_run, write_slots
 
+SHORTEST_SCAN = 17  # tokens a row from which the Triton backend works on chunks
+
 
 def reference(
     v: Tensor,

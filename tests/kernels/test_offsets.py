@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from fastdecode.kernels import attention, conv, linear, norm, ssm
+from fastdecode.kernels import attention, conv, delta, linear, norm, ssm
 from fastdecode.quantization.plain import plain
-from tests.ops import test_attention, test_attention_pages, test_conv, test_norm, test_ssm
-from tests.ops.backends import BFLOAT16, assert_near, exact
+from tests.ops import test_attention, test_attention_pages, test_conv, test_delta, test_norm, test_ssm
+from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, exact
 
 FAR = 2**30 + 64  # fits 32 bits, and twice it doesn't
 
@@ -68,6 +68,20 @@ def test_ssm_reaches_far(triton_backend, huge, tokens, axis):
     arguments |= {"state": state, "slots": arguments["slots"] + first}
     assert_near(ssm.ssm(**arguments), test_ssm.reference(**wanted), BFLOAT16)
     assert_near(state[first:], wanted["state"], BFLOAT16)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_delta_scan_reaches_far(triton_backend, huge, monkeypatch, axis):
+    monkeypatch.setattr(delta, "SHORTEST_SCAN", 3)
+    arguments = test_delta.make(triton_backend, BFLOAT16, 3, 1, 1, 8, 8, [3, 3, 3])
+    arguments |= {name: spread(huge, arguments[name], axis) for name in ("v", "q", "k", "a", "b")}
+    wanted = exact(arguments)
+    first = 2**31 // 64
+    state = huge(first + 3, 1, 8, 16).view(FLOAT32)
+    state[first:] = arguments["state"]
+    arguments |= {"state": state, "slots": triton_backend.integers([0, 1, 2]) + first}
+    assert_near(delta.delta(**arguments), test_delta.reference(**wanted), BFLOAT16)
+    assert_near(state[first:], wanted["state"], FLOAT32)
 
 
 @pytest.mark.parametrize(("tokens", "axis"), [(1, 0), (3, 1)])

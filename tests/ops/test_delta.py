@@ -1,12 +1,14 @@
 import pytest
 
 from fastdecode.ops.delta import delta, reference
-from tests.ops.backends import FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
+from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
 
 CASES = {  # tokens, key heads, heads of each, key_dim, value_dim, counts, commit
     "step": (1, 1, 2, 128, 32, [1, 0], True),
     "prompt": (5, 2, 1, 7, 19, [9, 2], True),
     "verify": (3, 1, 3, 20, 16, [2], False),
+    "chunks": (70, 1, 2, 20, 19, [75, 3, 0], True),
+    "verify-in-chunks": (17, 2, 1, 40, 33, [16], False),
 }
 
 
@@ -29,16 +31,31 @@ def make(backend, dtype, tokens, key_heads, group, key_dim, value_dim, counts):
     )
 
 
-def check(backend, dtype, tokens, key_heads, group, key_dim, value_dim, counts, commit):
-    arguments = make(backend, dtype, tokens, key_heads, group, key_dim, value_dim, counts)
+def compare(backend, arguments, commit=True):
     wanted = exact(arguments)
     result = delta(**arguments, backend=backend.name, commit=commit)
     assert_near(result, reference(**wanted, commit=commit), arguments["v"].dtype)
-    assert_padding_is_zero(result, counts)
     assert_near(arguments["state"], wanted["state"], FLOAT32)
+    return result
+
+
+def check(backend, dtype, tokens, key_heads, group, key_dim, value_dim, counts, commit):
+    arguments = make(backend, dtype, tokens, key_heads, group, key_dim, value_dim, counts)
+    assert_padding_is_zero(compare(backend, arguments, commit), counts)
 
 
 @each_dtype
 @pytest.mark.parametrize("case", CASES)
 def test_matches_float64(backend, case, dtype):
     check(backend, dtype, *CASES[case])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=["fp32", "bf16"])
+def test_keys_that_are_alike_and_decays_of_all_sizes(backend, dtype):
+    """Each token then nearly undoes the one before it, and a sum of the decays' logarithms has few digits to spare."""
+    arguments = make(backend, dtype, 70, 1, 2, 16, 16, [70])
+    arguments["k"].mul_(0.05).add_(arguments["k"][:, :1] * 20)
+    arguments["b"] += 4
+    arguments["a"] -= 8
+    arguments["a"][:, 2::32, :, 0] = 5000
+    compare(backend, arguments)
