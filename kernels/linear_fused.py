@@ -5,7 +5,9 @@ import triton.language as tl
 
 from fastdecode.kernels.common import load_wide, pick, wait_for_inputs
 from fastdecode.kernels.linear_epilogue import finish, locate
+from fastdecode.kernels.linear_prefetch import prefetch_first_tiles
 from fastdecode.kernels.norm import moments, norm_scales
+from fastdecode.kernels.packed_row import by_position, run_sums
 from fastdecode.kernels.packing import load_tile
 
 
@@ -49,6 +51,7 @@ def linear_fused(
     rows: tl.tensor,
     steps: tl.tensor,
     eps: tl.tensor,
+    code_mask: tl.tensor,
     GROUPS: tl.constexpr,
     GROUP_WIDTH: tl.constexpr,
     NORM: tl.constexpr,
@@ -78,9 +81,13 @@ def linear_fused(
     NORM is "none", "before" or "after". With "after" the inverse RMS multiplies each group's sums and not x: the
     squares are summed on the way, and the weights start to stream without waiting for a pass over x.
 
+    With `code_mask`, one row of x is multiplied by packed weights as in `packed_row.run_sums`.
+
     If GATED, the second weight is read from its SECOND_ROW on. With `ids`, the weight is a stack of EXPERTS matrices,
     and the grid's second axis counts single rows of `out`, each with its own matrix; COPIES of them share a row of x.
     """
+    if DEPENDENT and PACKING == "plain" and ids is None:
+        prefetch_first_tiles(weights, sizes, GROUPS * GROUP_WIDTH, GATED, SECOND_ROW, BLOCK_OUT, BLOCK_IN)
     wait_for_inputs(DEPENDENT)
     WIDTH: tl.constexpr = GROUPS * GROUP_WIDTH
     TILES: tl.constexpr = (GROUP_WIDTH + BLOCK_IN - 1) // BLOCK_IN
@@ -88,19 +95,23 @@ def linear_fused(
     MOMENTS_BLOCK: tl.constexpr = BLOCK_IN if BLOCK_ROWS == 1 else 128
     part, size, offset, block = locate(tl.program_id(0), sizes, BLOCK_OUT)
     outputs = block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    own = block.to(tl.int64) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]
+    first_row = block.to(tl.int64) * BLOCK_OUT
     if ids is not None:
         pair = tl.program_id(1).to(tl.int64)
-        own += tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64) * (size + SECOND_ROW)
+        first_row += tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64) * (size + SECOND_ROW)
         x += pair // COPIES * x_stride
         out += pair * width
+    own = first_row + tl.arange(0, BLOCK_OUT)[:, None]
+    owned_rows = BLOCK_OUT if WHOLE_BLOCKS else size - block * BLOCK_OUT
     owned = (outputs[:, None] < size) | WHOLE_BLOCKS
     weight = pick(weights, part)
     row = tl.arange(0, BLOCK_ROWS).to(tl.int64)[:, None]
     present = (row < rows) | (BLOCK_ROWS == 1)
     x += row * x_stride
 
-    if BLOCK_ROWS == 1:
+    if code_mask is not None:
+        zeros = tl.zeros((BLOCK_OUT, BLOCK_IN // (16 if PACKING == "int8" else 32)), tl.float32)
+    elif BLOCK_ROWS == 1:
         zeros = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
     else:
         zeros = tl.zeros((BLOCK_ROWS, BLOCK_OUT), tl.float32)
@@ -143,38 +154,70 @@ def linear_fused(
             squares += _fold(inputs * inputs)
             inputs *= norm_scales(norm_weight + columns, inside, FACTOR, OFFSET)
         start = first + step % TILES * BLOCK_IN
-        if PACKING == "plain":
-            tile = tl.load(weight + own * WIDTH + columns, owned & inside, 0.0, eviction_policy=EVICTION)
-        else:
-            tile = load_tile(
+        if code_mask is not None:
+            positions = by_position(inputs, PACKING)
+            y += run_sums(
+                positions,
                 weight,
                 tables,
                 part=part,
-                rows=own,
-                owned=owned,
+                first_row=first_row,
+                owned=owned_rows,
                 start=start,
+                code_mask=code_mask,
+                ROWS=BLOCK_OUT,
                 WIDTH=WIDTH,
                 PACKING=PACKING,
-                COLUMNS=BLOCK_IN,
+                OVERHANGS=GROUP_WIDTH % BLOCK_IN != 0,
             )
-        y = _accumulate(y, inputs, tile, OPERAND)
-        if GATED:
-            if PACKING == "plain":
-                pointers = weights[1] + (own + SECOND_ROW) * WIDTH + columns
-                tile = tl.load(pointers, owned & inside, 0.0, eviction_policy=EVICTION)
-            else:
-                tile = load_tile(
+            if GATED:
+                multiplier += run_sums(
+                    positions,
                     weights[1],
                     tables,
                     part=part + 1,
-                    rows=own + SECOND_ROW,
+                    first_row=first_row + SECOND_ROW,
+                    owned=owned_rows,
+                    start=start,
+                    code_mask=code_mask,
+                    ROWS=BLOCK_OUT,
+                    WIDTH=WIDTH,
+                    PACKING=PACKING,
+                    OVERHANGS=GROUP_WIDTH % BLOCK_IN != 0,
+                )
+        else:
+            if PACKING == "plain":
+                tile = tl.load(weight + own * WIDTH + columns, owned & inside, 0.0, eviction_policy=EVICTION)
+            else:
+                tile = load_tile(
+                    weight,
+                    tables,
+                    part=part,
+                    rows=own,
                     owned=owned,
                     start=start,
                     WIDTH=WIDTH,
                     PACKING=PACKING,
                     COLUMNS=BLOCK_IN,
                 )
-            multiplier = _accumulate(multiplier, inputs, tile, OPERAND)
+            y = _accumulate(y, inputs, tile, OPERAND)
+            if GATED:
+                if PACKING == "plain":
+                    pointers = weights[1] + (own + SECOND_ROW) * WIDTH + columns
+                    tile = tl.load(pointers, owned & inside, 0.0, eviction_policy=EVICTION)
+                else:
+                    tile = load_tile(
+                        weights[1],
+                        tables,
+                        part=part + 1,
+                        rows=own + SECOND_ROW,
+                        owned=owned,
+                        start=start,
+                        WIDTH=WIDTH,
+                        PACKING=PACKING,
+                        COLUMNS=BLOCK_IN,
+                    )
+                multiplier = _accumulate(multiplier, inputs, tile, OPERAND)
         if NORM == "after" and GROUPS > 1:  # noqa: SIM102
             if step % TILES == TILES - 1:
                 group_scale = _inverse_rms(squares, eps, GROUP_WIDTH)

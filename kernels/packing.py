@@ -24,7 +24,7 @@ def _as_float(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _block_scales(
+def block_scales(
     tables: tl.tuple, part: tl.tensor, elements: tl.tensor, mask: tl.tensor, NESTED: tl.constexpr
 ) -> tl.tensor:
     """The scales of the blocks that hold `elements`, as `fastdecode.quantization.table` describes them."""
@@ -68,5 +68,5 @@ def load_tile(
         values = _as_float(codes) * tl.load(pairs, mask, 0.0).to(tl.float32) + tl.load(pairs + 1, mask, 0.0)
     else:
         values = tl.load(pick(tables[1], part) + tl.interleave(codes >> 4, codes & 15).to(tl.int32))
-        values *= _block_scales(tables, part=part, elements=index * GROUP, mask=mask, NESTED=PACKING == "nested4")
+        values *= block_scales(tables, part=part, elements=index * GROUP, mask=mask, NESTED=PACKING == "nested4")
     return tl.reshape(values, (rows.shape[0], COLUMNS))

@@ -55,6 +55,35 @@ def test_matches_float64(backend, packing, form, rows, dtype):
     assert_near(linear(**arguments, dtype=kind, backend=backend.name), expected, dtype)
 
 
+@pytest.mark.parametrize(
+    ("packing", "width", "sizes", "options"),
+    [
+        ("int4", 4092, [9, 1, 5], {}),
+        ("int4", 3 * 832, [5, 5], dict(groups=3, gated=True)),
+        ("int8", 1476, [10], dict(gated=True)),
+        ("int8", 2 * 448, [3, 6], dict(groups=2, center=True)),
+        ("table4", 2624, [3, 6], {}),
+        ("nested4", 2 * 896, [22], dict(groups=2, gated=True)),
+    ],
+    ids=str,
+)
+def test_one_row_by_words_matches_float64(backend, packing, width, sizes, options):
+    if backend.name != "triton":
+        pytest.skip("only Triton has a path of its own for these widths")
+    weights = [weight_of(packing, size, width, device=backend.device) for size in sizes]
+    arguments = dict(x=backend.sliced(1, 1, width), weights=weights, norm_weight=backend.random(width), **options)
+    expected = reference(**exact(arguments), dtype=torch.float64)
+    assert_near(linear(**arguments, dtype=FLOAT32, backend=backend.name), expected, FLOAT32)
+
+
+def test_codes_that_lie_between_words_are_read_by_bytes(backend):
+    weight, x = weight_of("table4", 3, 1024, device=backend.device), backend.random(1, 1, 1024)
+    codes = torch.cat([weight["codes"].new_zeros(1), weight["codes"].flatten()])[1:].view(3, -1)
+    shifted = weight.format.weight(weight.shape, **weight.named_tensors() | {"codes": codes})
+    expected = exact(x) @ exact(weight.dequantize()).T
+    assert_near(linear(x=x, weights=[shifted], dtype=FLOAT32, backend=backend.name), expected, FLOAT32)
+
+
 def test_formats_that_share_a_packing_share_a_call(backend):
     weights = [weight_of(name, 8, 192, device=backend.device) for name in ("table4/32", "table4", "table4/512")]
     x = backend.random(1, 2, 192)

@@ -1,0 +1,50 @@
+"""One row times a packed weight: the instructions and barriers that the loop spends on each weight."""
+
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+
+from bench.rehearsal import compiler
+from bench.rehearsal.machine_code import loops
+from fastdecode.kernels import linear
+from fastdecode.measure.present import Row
+from fastdecode.quantization.formats import FORMATS
+
+WIDTH = 4096
+# For each format: the weights in 16 bytes, the most instructions a weight, and the most barriers for 256 weights.
+LIMITS = {"int4": (32, 5.0, 20), "int8": (16, 5.5, 24), "table4": (32, 8.5, 36)}
+
+
+def _measure(name: str) -> Row:
+    """Mistral-7B's normalised Q projection. Counts are those of one thread."""
+    in_load, most_instructions, most_barriers = LIMITS[name]
+    x = torch.empty(1, 1, WIDTH, dtype=torch.bfloat16, device="meta")
+    with compiler.compiling("sm_90") as launches:
+        linear.linear(x=x, weights=[FORMATS[name].empty((WIDTH, WIDTH), "meta")], dtype=x.dtype, norm_weight=x[0, 0])
+    if faults := compiler.faults(launches):
+        return {"case": f"one row, {name}", "faults": "; ".join(faults)}
+    (launch,) = launches
+    loop = max(loops(launch), key=lambda each: each.instructions)
+    weights = launch.wide_loads * in_load
+    instructions, barriers = loop.instructions / weights, 256 * loop.barriers / weights
+    if instructions > most_instructions:
+        faults.append(f"{name} takes {instructions:.1f} instructions a weight, and the limit is {most_instructions}")
+    if barriers > most_barriers:
+        faults.append(f"{name} takes {barriers:.0f} barriers for 256 weights, and the limit is {most_barriers}")
+    return {
+        "case": f"one row, {name}",
+        "instructions a weight": round(instructions, 1),
+        "barriers for 256 weights": round(barriers),
+        "faults": "; ".join(faults),
+    }
+
+
+def rows() -> Iterator[Row]:
+    yield from map(_measure, LIMITS)
+
+
+def planted() -> list[str]:
+    """The product forms each weight's value, as it does for widths that don't suit whole words."""
+    with mock.patch.object(linear, "_word_tilings", return_value=()):
+        return [fault for fault in str(_measure("int4")["faults"]).split("; ") if fault]
