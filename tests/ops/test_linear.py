@@ -102,6 +102,18 @@ def test_fp16_inputs_near_their_limit_are_normalised_without_overflow(backend, r
     check(backend, arguments, FLOAT16)
 
 
+@pytest.mark.parametrize(("form", "dtype"), [("gated", BFLOAT16), ("grouped-layer-norm", FLOAT32)], ids=str)
+def test_a_few_rows_can_be_normalised_first(backend, form, dtype, monkeypatch):
+    if backend.name != "triton":
+        pytest.skip("only Triton's tuner has this choice")
+
+    def choose(key, candidates, *_):
+        return next(tiling for tiling in candidates if tiling.norm_first)
+
+    monkeypatch.setattr("fastdecode.kernels.tuning.choose", choose)
+    check(backend, make(backend, (3, 1), dtype, **FORMS[form]), dtype)
+
+
 def test_reference_matches_torch():
     shapes = [(2, 3, 10), (7, 10), (7, 10), 7, 7, 10, 10, (2, 3, 7)]
     x, gate, up, gate_bias, up_bias, scale, shift, residual = (torch.randn(s, dtype=torch.float64) for s in shapes)
