@@ -45,17 +45,17 @@ def _in_order(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def sdpa(arguments: Arguments) -> Call:
+    """A group of heads becomes further queries. With `enable_gqa` instead, SDPA may choose a much slower kernel."""
     q, keys, values = _in_order(arguments)
-    _, tokens, kv_heads, group, _ = arguments["q"].shape
-    options = {"scale": arguments["scale"], "enable_gqa": tokens == 1}
-    if tokens > 1:  # few of SDPA's kernels take both a mask and grouped heads, so a group becomes further queries
+    batch, tokens, kv_heads, group, _ = arguments["q"].shape
+    q, mask = q.unflatten(1, (kv_heads, group)).flatten(2, 3), None
+    if tokens > 1:
         visible = torch.ones(tokens, keys.shape[2], dtype=torch.bool, device=q.device).triu()
-        options["attn_mask"] = visible.tril(arguments["window"] - 1).repeat(group, 1)
-        q = q.unflatten(1, (kv_heads, group)).flatten(2, 3)
+        mask = visible.tril(arguments["window"] - 1).repeat(group, 1)
 
     def call() -> list[Tensor]:
-        out = F.scaled_dot_product_attention(q, keys, values, **options)
-        return [out.reshape(len(q), kv_heads, group, tokens, -1).permute(0, 3, 1, 2, 4)]
+        out = F.scaled_dot_product_attention(q, keys, values, attn_mask=mask, scale=arguments["scale"])
+        return [out.view(batch, kv_heads, group, tokens, -1).permute(0, 3, 1, 2, 4)]
 
     return call
 
