@@ -130,7 +130,7 @@ def most_packed_rows(weight: Weight, gated: bool) -> int:
 
     Gating doubles the sums, and codes that are looked up in a table need an address each. Both take registers.
     """
-    return 64 if gated or weight.format.looks_up_codes else 128
+    return 128 // (1 + gated) // (1 + weight.format.looks_up_codes)
 
 
 def fits_wide_tiles(device: torch.device) -> bool:
@@ -145,7 +145,7 @@ def tile_shape(
     if x.dtype == torch.float32:  # its products are held in registers
         return SMALLEST_DOT, 2 * SMALLEST_DOT
     if tokens <= _FEW_TOKENS:  # room for twice an expert's even share
-        return padded(2 * padded(tokens) * choices // count, SMALLEST_DOT, 64), 64
+        return padded(2 * padded(tokens) * choices // count, SMALLEST_DOT, min(64, most_packed_rows(stack, gated))), 64
     if stack.packed:
         return most_packed_rows(stack, gated), 64
     wide = fits_wide_tiles(x.device) and result != torch.float32  # storing fp32 takes more registers
