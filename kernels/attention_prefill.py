@@ -150,6 +150,7 @@ def attention_prefill(
     queries = queries.to(OPERAND)
     end = tl.minimum(((first + BLOCK_QUERIES - 1) // GROUP).to(tl.int32) + 1, count)
     begin = tl.where(first_token < count, tl.maximum(first_token - window + 1, -length), end)
+    seen_by_all = (end - window, first_token + 1)
     bias_table = ((kv_head * GROUP + member) * positions, length, positions)
     old = head_offset(page, kv_head, capacity, KV_HEADS, PAGE_SIZE) * HEAD_DIM
     new = row_and_head * tokens * HEAD_DIM
@@ -175,6 +176,7 @@ def attention_prefill(
         HEAD_DIM=HEAD_DIM,
         PAGE_SIZE=PAGE_SIZE,
         BLOCK_KEYS=BLOCK_CACHED_KEYS,
+        seen_by_all=seen_by_all,
     )
     _, total, mixed = attend(
         running=running,
@@ -197,6 +199,7 @@ def attention_prefill(
         HEAD_DIM=HEAD_DIM,
         PAGE_SIZE=None,
         BLOCK_KEYS=BLOCK_KEYS,
+        seen_by_all=seen_by_all,
     )
 
     channels = tl.arange(0, BLOCK_DIM)[None, :]

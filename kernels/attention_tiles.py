@@ -71,6 +71,50 @@ def in_base_2(products: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def _scores(
+    queries: tl.tensor,
+    key_tile: tl.tensor,
+    index: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    key_bias: tl.tensor,
+    bias_table: tl.tuple,
+) -> tl.tensor:
+    scores = in_base_2(tl.dot(queries, tl.trans(key_tile), input_precision="ieee"), scale, cap)
+    if key_bias is not None:
+        bias_rows, length, positions = bias_table
+        position = tl.minimum(length.to(tl.int64) + index[None, :], positions - 1)
+        scores += tl.load(key_bias + bias_rows + position) * LOG2_E
+    return scores
+
+
+@triton.jit
+def _fold(running: tl.tuple, scores: tl.tensor, value_tile: tl.tensor) -> tl.tuple:
+    maximum, total, mixed = running
+    new_maximum = tl.maximum(maximum, tl.max(scores, 1))
+    shares = tl.exp2(scores - new_maximum[:, None])
+    shrink = tl.exp2(maximum - new_maximum)
+    total = total * shrink + tl.sum(shares, 1)
+    mixed = tl.dot(shares.to(value_tile.dtype), value_tile, mixed * shrink[:, None], input_precision="ieee")
+    return new_maximum, total, mixed
+
+
+@triton.jit
+def _whole_tiles(first: tl.tensor, begin: tl.tensor, end: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tuple:
+    """Of the tiles from key `first` on, where those between `begin` and `end` start, and how many keys they hold."""
+    start = first + tl.cdiv(begin - first, BLOCK_KEYS) * BLOCK_KEYS
+    return start, tl.maximum(end - start, 0) // BLOCK_KEYS * BLOCK_KEYS
+
+
+@triton.jit
+def _past(start: tl.tensor, gap: tl.tuple) -> tl.tensor:
+    """Where a tile starts once the keys of `gap`, a start and a number, are left out."""
+    if gap is not None:
+        start += tl.where(start >= gap[0], gap[1], 0)
+    return start
+
+
+@triton.jit
 def attend(
     running: tl.tuple,
     queries: tl.tensor,
@@ -92,6 +136,7 @@ def attend(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    seen_by_all: tl.tuple = None,
 ) -> tl.tuple:
     """Fold the keys from `begin` to `end` into each query's running (maximum, sum of weights, weighted values).
 
@@ -99,44 +144,65 @@ def attend(
         No key outside the range is read, and no entry that holds none of it.
     token: (rows, 1), each query's own index, or None if every query sees the whole range.
     bias_table: where each query's row of `key_bias` starts, the position of key 0, and the length of a row.
+    seen_by_all: the begin and end of the keys that every query sees. Their whole tiles get a loop without masks.
     """
-    maximum, total, mixed = running
     channels = tl.arange(0, queries.shape[1])[None, :]
+    # Beside the loop without masks, the masked one has few keys to visit and few registers to spare.
+    MASKED_KEYS: tl.constexpr = BLOCK_KEYS if seen_by_all is None else max(BLOCK_KEYS // 2, 16)
+    ALIGNED: tl.constexpr = PAGE_SIZE is not None or seen_by_all is not None
     first = begin
-    if PAGE_SIZE is not None:  # tiles are aligned with pages
-        first -= tl.where(begin < end, (origin + begin) & (min(PAGE_SIZE, BLOCK_KEYS) - 1), 0)
-        entries = look_up_tile(table, origin + first, origin + end, capacity, PAGE_SIZE, BLOCK_KEYS)
-    for start in range(first, end, BLOCK_KEYS):
-        index = start + tl.arange(0, BLOCK_KEYS)
+    if ALIGNED:  # so that a tile lies in one page or covers whole pages, and a ring's end falls between tiles
+        ALIGNMENT: tl.constexpr = BLOCK_KEYS if PAGE_SIZE is None else min(PAGE_SIZE, BLOCK_KEYS)
+        first -= tl.where(begin < end, (origin + begin) & (ALIGNMENT - 1), 0)
+    gap, stop = None, end
+    if seen_by_all is not None:
+        gap = _whole_tiles(first, tl.maximum(seen_by_all[0], begin), tl.minimum(seen_by_all[1], end), BLOCK_KEYS)
+        stop -= gap[1]
+
+    if PAGE_SIZE is not None:
+        entries = look_up_tile(table, origin + _past(first, gap), origin + end, capacity, PAGE_SIZE, MASKED_KEYS)
+    for step in range(first, stop, MASKED_KEYS):
+        start = _past(step, gap)
+        index = start + tl.arange(0, MASKED_KEYS)
         in_range = index < end
+        if ALIGNED:
+            in_range &= index >= begin
         if PAGE_SIZE is None:
             key_offsets = wrapped(origin + index, capacity).to(tl.int64)
         else:
-            in_range &= index >= begin
-            key_offsets = locate_tile(entries, pool_size, origin + start, KV_HEADS, PAGE_SIZE, BLOCK_KEYS)
+            key_offsets = locate_tile(entries, pool_size, origin + start, KV_HEADS, PAGE_SIZE, MASKED_KEYS)
             # Looked up a tile ahead. Otherwise the compiler spends stages of its pipeline on the table, not on keys.
-            entries = look_up_tile(table, origin + start + BLOCK_KEYS, origin + end, capacity, PAGE_SIZE, BLOCK_KEYS)
+            ahead = origin + _past(step + MASKED_KEYS, gap)
+            entries = look_up_tile(table, ahead, origin + end, capacity, PAGE_SIZE, MASKED_KEYS)
         offsets = key_offsets[:, None] * HEAD_DIM + channels
         filled = in_range[:, None] & (channels < HEAD_DIM)
         key_tile = tl.load(keys + offsets, filled, 0.0).to(queries.dtype)
         value_tile = tl.load(values + offsets, filled, 0.0).to(queries.dtype)
-        scores = in_base_2(tl.dot(queries, tl.trans(key_tile), input_precision="ieee"), scale, cap)
-        if key_bias is not None:
-            bias_rows, length, positions = bias_table
-            position = tl.minimum(length.to(tl.int64) + index[None, :], positions - 1)
-            scores += tl.load(key_bias + bias_rows + position) * LOG2_E
+        scores = _scores(queries, key_tile, index, scale, cap, key_bias, bias_table)
         if token is None:
             visible = in_range[None, :]
         else:  # keys before `begin` are outside every window
             visible = (index[None, :] < end) & (index[None, :] <= token) & (index[None, :] > token - window)
-        scores = tl.where(visible, scores, float("-inf"))
-        new_maximum = tl.maximum(maximum, tl.max(scores, 1))
-        shares = tl.exp2(scores - new_maximum[:, None])
-        shrink = tl.exp2(maximum - new_maximum)
-        maximum = new_maximum
-        total = total * shrink + tl.sum(shares, 1)
-        mixed = tl.dot(shares.to(queries.dtype), value_tile, mixed * shrink[:, None], input_precision="ieee")
-    return maximum, total, mixed
+        running = _fold(running, tl.where(visible, scores, float("-inf")), value_tile)
+
+    if seen_by_all is not None:
+        lanes = tl.arange(0, BLOCK_KEYS)
+        if PAGE_SIZE is not None:
+            entries = look_up_tile(table, origin + gap[0], origin + end, capacity, PAGE_SIZE, BLOCK_KEYS)
+        for start in range(gap[0], gap[0] + gap[1], BLOCK_KEYS):
+            if PAGE_SIZE is None:
+                tile = wrapped(origin + start, capacity).to(tl.int64) * HEAD_DIM
+                offsets = tile + (lanes[:, None] * HEAD_DIM + channels)
+            else:
+                key_offsets = locate_tile(entries, pool_size, origin + start, KV_HEADS, PAGE_SIZE, BLOCK_KEYS)
+                offsets = key_offsets[:, None] * HEAD_DIM + channels
+                ahead = origin + start + BLOCK_KEYS
+                entries = look_up_tile(table, ahead, origin + end, capacity, PAGE_SIZE, BLOCK_KEYS)
+            key_tile = tl.load(keys + offsets, channels < HEAD_DIM, 0.0).to(queries.dtype)
+            value_tile = tl.load(values + offsets, channels < HEAD_DIM, 0.0).to(queries.dtype)
+            scores = _scores(queries, key_tile, start + lanes, scale, cap, key_bias, bias_table)
+            running = _fold(running, scores, value_tile)
+    return running
 
 
 @triton.jit

@@ -24,6 +24,8 @@ CASES = {
     "chunk-past-the-window": dict(tokens=40, lengths=[85], capacity=90, window=19, group=4, positions=110),
     "draft-past-the-ring": dict(tokens=4, lengths=[33, 2], counts=[3, 4], capacity=3, group=3, half=12),
     "chunk-of-71-heads": dict(tokens=2, lengths=[6], capacity=9, group=71, head_dim=7, half=3),
+    "whole-tiles-around-the-ring": dict(tokens=5, lengths=[375, 64], counts=[5, 2], capacity=230, positions=360),
+    "whole-tiles-in-the-window": dict(tokens=230, lengths=[9], counts=[225], capacity=200, window=170, group=1),
     "chunk-of-wide-heads": dict(tokens=3, lengths=[2**31 - 2], capacity=35, head_dim=256, half=128),
 }
 

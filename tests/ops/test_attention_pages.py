@@ -27,6 +27,7 @@ CASES = {
     "draft": dict(page_size=16, tokens=4, lengths=[30, 64], counts=[4, 2], capacity=96, kv_heads=2, half=5),
     "prompt": dict(page_size=16, tokens=70, lengths=[0, 101], counts=[70, 9], capacity=128, half=12),
     "chunk-in-large-pages": dict(page_size=128, tokens=20, lengths=[245], capacity=384, window=150, positions=260),
+    "whole-tiles-past-the-table": dict(page_size=16, tokens=5, lengths=[395], capacity=208, kv_heads=2),
     "chunk-past-the-table": dict(page_size=16, tokens=55, lengths=[107], capacity=48),
 }
 

@@ -1,0 +1,52 @@
+"""The length of the loops in which prefill attention takes the tiles that need no mask."""
+
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+import triton
+
+from bench.rehearsal.compiler import compiling, faults
+from bench.rehearsal.machine_code import loops
+from bench.stages.records import Row
+from fastdecode.kernels import attention, attention_prefill
+
+MOST_INSTRUCTIONS = 13  # for each exponential, of which a loop has one a score and one a query
+_TABLES = {"one page a row": (4096, 1), "pages of 256 keys": (256, 16)}  # the size of a page, and a row's pages
+
+
+def _row(table: str) -> Row:
+    """Mistral's heads, in bf16."""
+    page_size, columns = _TABLES[table]
+    with torch.device("meta"):
+        q = torch.empty(2, 300, 8, 4, 128, dtype=torch.bfloat16)
+        new, cache = q.new_empty(2, 300, 8, 128), q.new_empty(64, 8, page_size, 128)
+        lengths, pages = torch.empty(2, dtype=torch.int32), torch.empty(2, columns, dtype=torch.int32)
+    with compiling("sm_90") as launches, mock.patch.object(attention, "_write"):
+        attention.attention(q=q, k=new, v=new, keys=cache, values=cache, lengths=lengths, pages=pages, scale=0.1)
+    tiles = [loop for loop in loops(launches[0]) if "MMA" in loop.text]
+    costs = [loop.instructions / loop.text.count("MUFU.EX2") for loop in tiles]
+    found = faults(launches)
+    if sum(cost <= MOST_INSTRUCTIONS for cost in costs) < 2:
+        found.append(f"cached keys or new ones take over {MOST_INSTRUCTIONS} instructions an exponential in every loop")
+    return {
+        "kernel": "attention_prefill",
+        "table": table,
+        "instructions of each loop": ", ".join(str(loop.instructions) for loop in tiles),
+        "for each exponential": ", ".join(f"{cost:.1f}" for cost in costs),
+        "faults": "; ".join(found),
+    }
+
+
+def rows() -> Iterator[Row]:
+    return map(_row, _TABLES)
+
+
+def planted() -> list[str]:
+    """Every tile is masked."""
+    kernel = attention_prefill.attention_prefill
+    spoilt = triton.jit(kernel.fn, do_not_specialize=kernel.do_not_specialize)
+    spoilt._unsafe_update_src(kernel.src.replace("seen_by_all=seen_by_all", "seen_by_all=None"))
+    with mock.patch.object(attention, "attention_prefill", spoilt):
+        row = _row("one page a row")
+    return [str(row["faults"])] if row["faults"] else []
