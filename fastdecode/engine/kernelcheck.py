@@ -24,6 +24,7 @@ from fastdecode.cache.store import Store
 from fastdecode.engine.batch import Batch
 from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row, Sampling
+from fastdecode.ops.delta import SHORTEST_SCAN
 from fastdecode.ops.pointwise import copy
 from fastdecode.ops.registry import Observer, observing, triton_kernels
 
@@ -53,7 +54,8 @@ class Shape:
     logprobs: bool = False
 
     def bounded(self) -> "Shape":
-        tokens = self.tokens if self.verifies else min(self.tokens, max(2, MOST_TOKENS // self.batch))
+        fewest = SHORTEST_SCAN if self.tokens >= SHORTEST_SCAN else 2
+        tokens = self.tokens if self.verifies else min(self.tokens, max(fewest, MOST_TOKENS // self.batch))
         logits = self.logits if self.verifies else min(self.logits, max(1, _MOST_LOGITS // self.batch))
         return replace(self, tokens=tokens, logits=logits, capacity=min(self.capacity, _MOST_CAPACITY))
 
@@ -65,6 +67,7 @@ class Shape:
         stepping = (shape.batch, shape.capacity) if shape.tokens == 1 else shape.batch == 1
         return (
             shape.tokens > 0,
+            shape.tokens >= SHORTEST_SCAN,
             size,
             (logits - 1).bit_length(),
             stepping,
