@@ -177,6 +177,7 @@ def test_a_client_that_hangs_up_frees_its_slot(server):
 
 
 MALFORMED = [
+    ({"messages": [{"role": "user"}]}, "content must be a string"),
     ({"messages": []}, "messages is missing or empty"),
     ({"messages": "hello"}, "messages must be a list"),
     ({"messages": [{"content": "hello"}]}, "with a role"),
@@ -266,7 +267,7 @@ def test_a_failure_of_generation_reaches_the_client_and_stops_the_server(stream,
     with connect(f"http://127.0.0.1:{listener.getsockname()[1]}/v1") as client, ThreadPoolExecutor(1) as pool:
         asked = pool.submit(ask, SimpleNamespace(client=client, name=str(tmp_path)), stream=stream)
         assert main(["serve", str(tmp_path), "--pages=2"]) == 1
-    assert 'the "device" is lost' in str(asked.exception().body)
+    assert 'the "device" is lost' in asked.exception().body["message"]
     assert 'generation failed: the "device" is lost' in capsys.readouterr().err
 
 

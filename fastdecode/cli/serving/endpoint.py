@@ -47,10 +47,13 @@ def _error(status: int, message: object) -> JSONResponse:
     return JSONResponse({"error": {"message": text, "type": kind}}, status_code=status)
 
 
-async def _with_last_event(events: Any) -> AsyncIterator[str]:
+async def _as_openai_streams(events: Any) -> AsyncIterator[str]:
+    """In OpenAI's streams an error is an object with a message, and a last event marks the end."""
     async for event in events:
+        if event.startswith('data: {"error"') and isinstance(cause := json.loads(event[6:])["error"], str):
+            event = f"data: {json.dumps({'error': {'message': cause, 'type': 'server_error'}})}\n\n"
         yield event
-    yield "data: [DONE]\n\n"  # OpenAI's streams end with it, and transformers' don't
+    yield "data: [DONE]\n\n"
 
 
 def _without_stops(response: JSONResponse, stops: list[str]) -> JSONResponse:
@@ -85,6 +88,6 @@ class Endpoint:
             # The chat template and the tokenizer raise these for messages and tools of the wrong shape.
             return _error(400, f"the request can't be read: {type(error).__name__}: {error}")
         if isinstance(response, StreamingResponse):
-            response.body_iterator = _with_last_event(response.body_iterator)
+            response.body_iterator = _as_openai_streams(response.body_iterator)
             return response
         return _without_stops(response, given.stops) if given.stops else response

@@ -43,7 +43,7 @@ def _check_messages(messages: list[Any]) -> None:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise ValueError(f"each of the messages must be an object with a role, got {message!r:.80}")
         content = message.get("content")
-        if content is None or isinstance(content, str):
+        if isinstance(content, str) or (content is None and message["role"] == "assistant"):  # it may call a tool
             continue
         for part in content if isinstance(content, list) else [None]:
             if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
