@@ -187,7 +187,6 @@ MALFORMED = [
     ({"temperature": "warm"}, "temperature must be a number"),
     ({"top_p": 2}, "top_p must be from 0 to 1"),
     ({"seed": 1.5}, "seed must be an integer"),
-    ({"seed": 10**400}, "too large"),
     ({"max_tokens": 0}, "max_tokens must be a positive integer"),
     ({"max_tokens": LENGTH}, f"a request can have {LENGTH:,} in all"),
     ({"stop": [""]}, "stop must be"),
@@ -206,7 +205,7 @@ def test_a_malformed_request_gets_its_cause_and_the_server_lives_on(server, stre
         assert re.search(cause, caught.value.body["message"])
     with pytest.raises(openai.UnprocessableEntityError):
         server.client.post("/chat/completions", body=["no object"], cast_to=object)
-    for extreme in ({"top_k": 10**30}, {"temperature": 1e-300}, {"temperature": 1e30}, {"top_p": 0}):
+    for extreme in ({"seed": 10**400}, {"top_k": 10**30}, {"temperature": 1e-300}, {"temperature": 1e30}, {"top_p": 0}):
         assert create(server, max_tokens=2, extra_body=extreme).usage.completion_tokens == 2
     assert ask(server)[0] == greedy(server, 20)
     assert "Traceback" not in server.log.read_text()

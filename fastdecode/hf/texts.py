@@ -19,6 +19,8 @@ from fastdecode.hf.ledger import Ledger, Turn
 class Texts:
     """Row i is in slot i. The pool and the model are held weakly, so a cache keeps no weights or graphs alive."""
 
+    _store: Store | None = None  # until the first tokens come
+
     def __init__(self, layout: Layout, batch: int) -> None:
         self.layout = layout
         self.rows = [Row(slot) for slot in range(batch)]
@@ -26,7 +28,6 @@ class Texts:
         self.model: Callable[[], Any] | None = None
         self.pool: Callable[[], Pool | None] = lambda: None
         self.rope_limit: int | None = None  # a longer text was fed with LongRoPE's other frequencies
-        self._store: Store | None = None
 
     def __del__(self) -> None:
         if self._store and (pool := self.pool()):

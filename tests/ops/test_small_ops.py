@@ -100,6 +100,7 @@ def test_advance(backend, rows):
 def _calls():
     x, ones = torch.randn(2, 3, 4, 5), torch.ones(2, dtype=torch.int32)
     marks, settings = torch.zeros(2, 9, dtype=torch.uint8), torch.ones(2, 5)
+    draws = (torch.rand(2), torch.zeros(2))  # the random numbers, and room for the log-probabilities
     return [
         (rope, ones, torch.rand(2, 4), 3, 1.0),
         (scaled, x[0], 2.0, 3.0),
@@ -108,7 +109,7 @@ def _calls():
         (converted, x, BFLOAT16),
         (copy, x.half(), x),
         (advance, ones.clone(), ones),
-        (pick, torch.zeros(2, 1).long(), torch.randn(2, 9), ones.clone(), ones, ones, marks, settings, torch.rand(2)),
+        (pick, torch.zeros(2, 1).long(), torch.randn(2, 9), ones.clone(), ones, ones, marks, settings, *draws),
     ]
 
 
