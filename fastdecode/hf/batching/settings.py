@@ -44,7 +44,7 @@ def read_prompt(ids: Any, vocabulary: int) -> list[int]:
 
 def _checked(name: str, value: Any) -> Any:
     kind, low, high = RANGES[name]
-    if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
+    if type(value) is bool or not issubclass(type(value), Integral if kind is int else Real):
         raise ValueError(f"fastdecode: {name} must be {'an integer' if kind is int else 'a number'}, got {value!r}")
     if not low <= value <= high:
         bounds = "positive" if 0 < low < 1 else f"from {low} to {high}" if high == 1 else f"{low} or more"
