@@ -177,6 +177,7 @@ def test_a_client_that_hangs_up_frees_its_slot(server):
 
 
 MALFORMED = [
+    ({"messages": [{"role": "user"}]}, "content must be a string"),
     ({"messages": []}, "messages is missing or empty"),
     ({"messages": "hello"}, "messages must be a list"),
     ({"messages": [{"content": "hello"}]}, "with a role"),
@@ -186,7 +187,6 @@ MALFORMED = [
     ({"temperature": "warm"}, "temperature must be a number"),
     ({"top_p": 2}, "top_p must be from 0 to 1"),
     ({"seed": 1.5}, "seed must be an integer"),
-    ({"seed": 10**400}, "too large"),
     ({"max_tokens": 0}, "max_tokens must be a positive integer"),
     ({"max_tokens": LENGTH}, f"a request can have {LENGTH:,} in all"),
     ({"stop": [""]}, "stop must be"),
@@ -205,7 +205,7 @@ def test_a_malformed_request_gets_its_cause_and_the_server_lives_on(server, stre
         assert re.search(cause, caught.value.body["message"])
     with pytest.raises(openai.UnprocessableEntityError):
         server.client.post("/chat/completions", body=["no object"], cast_to=object)
-    for extreme in ({"top_k": 10**30}, {"temperature": 1e-300}, {"temperature": 1e30}, {"top_p": 0}):
+    for extreme in ({"seed": 10**400}, {"top_k": 10**30}, {"temperature": 1e-300}, {"temperature": 1e30}, {"top_p": 0}):
         assert create(server, max_tokens=2, extra_body=extreme).usage.completion_tokens == 2
     assert ask(server)[0] == greedy(server, 20)
     assert "Traceback" not in server.log.read_text()
@@ -266,7 +266,7 @@ def test_a_failure_of_generation_reaches_the_client_and_stops_the_server(stream,
     with connect(f"http://127.0.0.1:{listener.getsockname()[1]}/v1") as client, ThreadPoolExecutor(1) as pool:
         asked = pool.submit(ask, SimpleNamespace(client=client, name=str(tmp_path)), stream=stream)
         assert main(["serve", str(tmp_path), "--pages=2"]) == 1
-    assert 'the "device" is lost' in str(asked.exception().body)
+    assert 'the "device" is lost' in asked.exception().body["message"]
     assert 'generation failed: the "device" is lost' in capsys.readouterr().err
 
 
