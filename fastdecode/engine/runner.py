@@ -29,7 +29,7 @@ from fastdecode.native.tape import Tape
 from fastdecode.ops.pointwise import copy
 
 # A chunk of more tokens keeps a GPU busy for longer than the host needs to launch its kernels.
-PREFILL_TOKENS = (64, 128, 256, 512)
+PREFILL_TOKENS = {"cuda": (64, 128, 256, 512)}
 QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the one before it runs
 
 
@@ -165,7 +165,7 @@ class Runner:
         """Capture short chunks for this many rows. A prefill uses these if it can, and never waits for a capture."""
         if self.capturer.compiles and not self.capturer.has_foreign_modules:
             longest = store.capacity if store.layout.capacity_for(store.capacity + 1) > store.capacity else math.inf
-            for width in (tokens // rows for tokens in PREFILL_TOKENS):
+            for width in (tokens // rows for tokens in PREFILL_TOKENS.get(self.layout.device.type, ())):
                 if 1 < width < 2 * longest:
                     self.capturer.step(store, Kind(rows, width, prefills=True), (prefill,))
 

@@ -280,6 +280,17 @@ def test_under_compile_rows_come_and_go_in_a_few_buckets():
     assert sorted(step.batch for step in fastdecode.explain(model).steps) == [1, 4, 7]
 
 
+def test_a_warm_manager_reads_short_prompts_by_captured_prefills(traced, monkeypatch):
+    monkeypatch.setattr("fastdecode.engine.runner.PREFILL_TOKENS", {"cpu": (40,)})
+    monkeypatch.setattr("fastdecode.engine.runner.locate", None)  # an uncaptured prefill would call it
+    model, stock = pair("nemotron_h", compile=True)
+    with model.continuous_batching_context_manager(continuous_batching_config=sizes(4)) as manager:
+        for prompts in (texts(38), texts(9, 4, 11), texts(2)):
+            for name in manager.add_requests(prompts, max_new_tokens=4):
+                assert_right(manager.get_result(name), stock)
+        assert {(each.batch, each.width) for each in fastdecode.explain(model).prefills} == {(1, 40), (4, 10)}
+
+
 def test_a_long_run_shows_a_progress_bar(monkeypatch, capsys):
     model, _ = pair("llama")
     model.generate_batch(texts(3, 4), max_new_tokens=2)

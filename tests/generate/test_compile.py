@@ -244,7 +244,7 @@ def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, m
 
 @pytest.mark.parametrize("name", ["nemotron_h_experts", "mistral", "llama_longrope"])
 def test_after_warmup_a_short_prompt_is_read_by_a_captured_prefill(name, traced, monkeypatch):
-    monkeypatch.setattr("fastdecode.engine.runner.PREFILL_TOKENS", (24, 60))
+    monkeypatch.setitem(runner.PREFILL_TOKENS, "cpu", (24, 60))
     model, stock = pair(name, compile=True)
     report = fastdecode.explain(fastdecode.warmup(model, [3], max_length=100))
     assert [(each.batch, each.width) for each in report.prefills] == [(3, 8), (3, 20)] and "up to 20 tokens" in report
