@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 LOG2_E = tl.constexpr(1.4426950408889634)  # exponents are kept in base 2, which the hardware exponentiates
 SMALLEST_DOT = 16  # the least extent of a tensor-core product, on each axis
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+INTERPRETER_HAS_BF16 = False  # as it ships, it rounds and multiplies bf16 wrongly; the rehearsal repairs that
 _INTERPRETER_PROCESSORS = 4  # enough to split work, and few enough to interpret quickly
 
 

@@ -22,6 +22,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if checks_only(config) and (config.getoption("ops_json") or config.getoption("ops_plot")):
+        raise pytest.UsageError("--benchmark-disable times nothing, so there is nothing for --ops-json or --ops-plot")
     try:
         present.check_outputs(config.getoption("ops_json"), config.getoption("ops_plot"))
     except (OSError, ValueError, ImportError) as error:

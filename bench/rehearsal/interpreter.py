@@ -12,6 +12,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from fastdecode.kernels import common
+
 
 def _widened(handle: Any) -> Any:
     """The interpreter holds bf16 as raw 16-bit integers, which are the upper half of an fp32."""
@@ -72,6 +74,7 @@ def _speed_up() -> None:
 def repair() -> None:
     """Fix bf16 casts and products, and loops to a loaded bound. Calling it again does nothing."""
     _repair_bfloat16()
+    common.INTERPRETER_HAS_BF16 = True
     _repair_loop_bounds()
     _speed_up()
 

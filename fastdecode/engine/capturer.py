@@ -21,6 +21,7 @@ from fastdecode.engine.capture import RECORDING, Capture, Eager, Graphed, Taped
 from fastdecode.engine.compiled import Opaque, Programs, mark_static
 from fastdecode.engine.kernelcheck import Shape, check_kernels
 from fastdecode.engine.report import Launches, Report
+from fastdecode.errors import Obstacle
 from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kernels, why_unavailable
 
 Method = Callable[["partial[None]"], Capture]
@@ -76,6 +77,9 @@ class Capturer:
         self._checked: set[tuple[object, ...]] = set()
         self._why_plain: str | None = None if compiles else "the step is not captured as a graph"
         self.context = decoder.on(choose_backend(backend, self._device))
+        interpreted = self.context.backend == "triton" and self._device.type == "cpu"
+        if interpreted and decoder.dtype == torch.bfloat16 and not triton_kernels("common").INTERPRETER_HAS_BF16:
+            raise Obstacle("Triton's interpreter computes bfloat16 wrongly: use float32 with it")
         if backend == "auto" and self.context.backend == "reference":
             cause = why_unavailable(fastest_backend(self._device), self._device)
             report.warn(f"using the slow reference ops, because {cause}")

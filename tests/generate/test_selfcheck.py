@@ -151,3 +151,9 @@ def test_only_warmup_tunes_and_what_it_chose_is_checked(monkeypatch):
     for length in (5, 13, 40):
         generate(model, prompts(length), 1)
     assert checks.call_count == made
+
+
+def test_bfloat16_is_kept_out_of_an_interpreter_that_is_not_repaired(monkeypatch):
+    monkeypatch.setattr(triton_kernels("common"), "INTERPRETER_HAS_BF16", False)
+    with pytest.raises(RuntimeError, match="computes bfloat16 wrongly"):
+        generate(checked_pair()[0].bfloat16(), prompts(3), 1)
