@@ -15,6 +15,7 @@ from fastdecode.kernels.conv import conv
 from fastdecode.kernels.delta import delta
 from fastdecode.kernels.linear import linear
 from fastdecode.kernels.ssm import ssm
+from fastdecode.ops.pointwise import join
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.plain import plain
 
@@ -56,6 +57,8 @@ def launch(shape, batch, tokens, packing="plain", dtype=torch.bfloat16):
 def every_kernel():
     for shape, batch, tokens in [(HYBRID, 1, 1), (HYBRID, 1, 300), ("Qwen3.5-0.8B", 2, 1)]:
         launch(shape, batch, tokens)
+    # Whether DeltaNet needs a join depends on how the version of transformers lays out its projections.
+    join(pieces=torch.empty(2, 1, 16, 256, dtype=torch.bfloat16).chunk(2, dim=3), backend="triton")
 
 
 def recurrences_by_slot(tokens, commit):
