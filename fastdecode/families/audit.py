@@ -30,7 +30,7 @@ _checked: weakref.WeakKeyDictionary[nn.Module, set[tuple[str, object]]] = weakre
 
 def _is_backed(tensor: Tensor) -> bool:
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (
+    return bool(
         not tensor.numel()
         or (tensor.storage_offset() + last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
     )

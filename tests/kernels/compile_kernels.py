@@ -57,7 +57,7 @@ def launch(shape, batch, tokens, packing="plain", dtype=torch.bfloat16):
 def every_kernel():
     for shape, batch, tokens in [(HYBRID, 1, 1), (HYBRID, 1, 300), ("Qwen3.5-0.8B", 2, 1)]:
         launch(shape, batch, tokens)
-    # Whether DeltaNet needs a join depends on how the version of transformers lays out its projections.
+    # The shapes above launch this kernel, to convert a router's input, on only some of the stacks.
     join(pieces=torch.empty(2, 1, 16, 256, dtype=torch.bfloat16).chunk(2, dim=3), backend="triton")
 
 
