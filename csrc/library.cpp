@@ -14,19 +14,33 @@
 namespace fastdecode {
 
 using Kernel = void(const Call&, Team&);
-Kernel advance, append, attention, bandwidth, conv, copy, delta, embed, experts, gate, join, linear, norm, pick, rope,
-    route, scale, ssm;
+Kernel add, advance, append, attention, bandwidth, conv, copy, delta, embed, experts, gate, join, linear, norm, pick,
+    rope, route, scale, ssm;
 
 namespace {
 
 const struct {
   const char* name;
   Kernel* kernel;
-} kOps[] = {{"advance", advance}, {"append", append}, {"attention", attention}, {"bandwidth", bandwidth},
-            {"conv", conv},       {"copy", copy},     {"delta", delta},         {"embed", embed},
-            {"experts", experts}, {"gate", gate},     {"join", join},           {"linear", linear},
-            {"norm", norm},       {"pick", pick},     {"rope", rope},           {"route", route},
-            {"scale", scale},     {"ssm", ssm}};
+} kOps[] = {{"add", add},
+            {"advance", advance},
+            {"append", append},
+            {"attention", attention},
+            {"bandwidth", bandwidth},
+            {"conv", conv},
+            {"copy", copy},
+            {"delta", delta},
+            {"embed", embed},
+            {"experts", experts},
+            {"gate", gate},
+            {"join", join},
+            {"linear", linear},
+            {"norm", norm},
+            {"pick", pick},
+            {"rope", rope},
+            {"route", route},
+            {"scale", scale},
+            {"ssm", ssm}};
 
 // Scratch memory, kept between calls so that its pages are touched only once.
 class Arena {

@@ -36,6 +36,17 @@ void copy(const Call& call, Team& team) {
   });
 }
 
+void add(const Call& call, Team& team) {
+  const Tensor &out = call.tensors[0], &x = call.tensors[1], &y = call.tensors[2];
+  const Index width = x.size[2];
+  each_token(out, team, [&](Index row, Index token, float* to) {
+    for (Index i = 0; i < width; i += kLanes) {
+      const Vec added = load(y, y.offset(row, token) + i, width - i);
+      store(to + i, load(x.at<float>(row, token) + i, width - i) + added, width - i);
+    }
+  });
+}
+
 void gate(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &x = call.tensors[1], &by = call.tensors[2], &residual = call.tensors[3];
   const Index size = x.size[3];

@@ -1,4 +1,4 @@
-"""Scaling, conversion, gating and joining. Each is one launch, which fills a contiguous result that it is given."""
+"""Scaling, conversion, adding, gating and joining. Each is one launch, which fills the contiguous result given."""
 
 import math
 from collections.abc import Sequence
@@ -54,6 +54,38 @@ def scale_into(out: Tensor, x: Tensor, factor: float | None, cap: float) -> Tens
     with torch.cuda.device_of(x):
         launch(scale_elements, (blocks(x.numel(), _BLOCK),))(
             out=out, x=x, units=x.numel() // unit, factor=factor, cap=cap or None, UNIT=unit, BLOCK=_BLOCK, num_warps=4
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def add_rows(
+    out: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    y_strides: tl.tuple,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
+) -> None:
+    """x, y, out: (batch, tokens, WIDTH). Writes `out`. A program takes BLOCK columns of one token."""
+    wait_for_inputs(DEPENDENT)
+    place = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    y += place // tokens * y_strides[0] + place % tokens * y_strides[1]
+    total = load_wide(x + place * WIDTH + columns, inside) + load_wide(y + columns, inside)
+    tl.store(out + place * WIDTH + columns, total, inside)
+
+
+def add_into(out: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """See `fastdecode.ops.pointwise.add`. y has been expanded to the shape of x."""
+    batch, tokens, width = out.shape
+    block = padded(width, most=_BLOCK)
+    with torch.cuda.device_of(x):
+        launch(add_rows, (batch * tokens, blocks(width, block)))(
+            out=out, x=x, y=y, y_strides=strides(y, 2), tokens=tokens, WIDTH=width, BLOCK=block, num_warps=4
         )
     return out
 

@@ -1,4 +1,4 @@
-"""Elementwise ops that are not fused into a larger one: scaling, conversion, gating and joining."""
+"""Elementwise ops that are not fused into a larger one: scaling, conversion, adding, gating and joining."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import FLOATS, Check, wide
+from fastdecode.ops.checks import FLOAT32, FLOATS, Check, wide
 from fastdecode.ops.registry import like_first, register, triton_kernels
 
 
@@ -56,6 +56,19 @@ def converted(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
 def cast(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
     """A contiguous x in `dtype`: x itself if it has that dtype."""
     return x if x.dtype == dtype else converted(x, dtype, backend)
+
+
+@register(fake=like_first)
+def add(x: Tensor, y: Tensor, backend: str) -> Tensor:
+    """x + y in fp32. x: (batch, T, width), fp32 and contiguous. y: of that shape or (width,), in any float dtype."""
+    check = Check("add", x, backend)
+    check.tensor("x", x, ("batch", "T", "width"), FLOAT32, "contiguous")
+    check.tensor("y", y, x.shape[2:] if y.dim() == 1 else x.shape, FLOATS)
+    if backend == "native":
+        return native.call("add", native.empty(x.shape), [x, y.expand(x.shape)])
+    if backend == "triton":
+        return triton_kernels("pointwise").add_into(out=x.new_empty(x.shape), x=x, y=y.expand(x.shape))
+    return (x + y).contiguous()
 
 
 def _empty_gated(x: Tensor, by: Tensor, residual: Tensor | None, backend: str) -> Tensor:

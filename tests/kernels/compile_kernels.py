@@ -15,7 +15,7 @@ from fastdecode.kernels.conv import conv
 from fastdecode.kernels.delta import delta
 from fastdecode.kernels.linear import linear
 from fastdecode.kernels.ssm import ssm
-from fastdecode.ops.pointwise import join
+from fastdecode.ops.pointwise import add, join
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.plain import plain
 
@@ -59,6 +59,7 @@ def every_kernel():
         launch(shape, batch, tokens)
     # The shapes above launch this kernel, to convert a router's input, on only some of the stacks.
     join(pieces=torch.empty(2, 1, 16, 256, dtype=torch.bfloat16).chunk(2, dim=3), backend="triton")
+    add(x=torch.empty(2, 1, 4096), y=torch.empty(4096, dtype=torch.bfloat16), backend="triton")
 
 
 def recurrences_by_slot(tokens, commit):

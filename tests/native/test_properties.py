@@ -332,5 +332,6 @@ def test_pointwise(draws):
         x, by = draw.strided(*shape), draw.strided(*shape[:3], draw.choice([1, shape[3]]))
         flat = draw.dense(*shape[:2], shape[2] * shape[3], scale=draw.choice([0.01, 1, 30]))
         calls = [(pointwise.scale, flat, 0.7, draw.choice([0.0, 5.0])), (pointwise.gate, x, by, draw.maybe(flat))]
+        calls += [(pointwise.add, flat, draw.strided(*flat.shape)), (pointwise.add, flat, draw.dense(flat.shape[2]))]
         for op, *arguments in [*calls, (pointwise.join, [x, by])]:
             assert_near(op(*arguments, "native"), op(*arguments, "reference"), FLOAT32)

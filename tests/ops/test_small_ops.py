@@ -5,7 +5,7 @@ from fastdecode.native import library
 from fastdecode.native.tape import Tape
 from fastdecode.ops.advance import advance
 from fastdecode.ops.pick import pick
-from fastdecode.ops.pointwise import cast, converted, copy, gate, join, scale, scaled
+from fastdecode.ops.pointwise import add, cast, converted, copy, gate, join, scale, scaled
 from fastdecode.ops.rope import rope
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, each_dtype, exact
 
@@ -36,6 +36,14 @@ def test_scale(backend, dtype, factor, cap):
     assert result.dtype == dtype
     relative, least = 2e-6 if dtype == FLOAT32 else torch.finfo(dtype).eps, torch.finfo(dtype).tiny
     torch.testing.assert_close(exact(result), expected, rtol=relative, atol=relative * least, equal_nan=True)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [1, 21, 1100])
+def test_add_takes_a_vector_or_a_value_for_each_token(backend, dtype, width):
+    x = backend.random(2, 3, width)
+    for y in (backend.sliced(2, 3, width, dtype=dtype), backend.random(width, dtype=dtype)):
+        assert_same(add(x, y, backend.name), x + y.float())
 
 
 def test_nothing_to_do_returns_the_argument(backend):
@@ -104,6 +112,7 @@ def _calls():
     return [
         (rope, ones, torch.rand(2, 4), 3, 1.0),
         (scaled, x[0], 2.0, 3.0),
+        (add, x[0], x[0, 0, 0].half()),
         (gate, x.half(), x.half(), x.flatten(2)),
         (join, [x, x[:, :, :2]]),
         (converted, x, BFLOAT16),
@@ -126,6 +135,8 @@ def test_the_compiler_is_told_what_an_op_changes_and_returns(index):
         (lambda x: copy(x.mT, x.mT.contiguous(), "reference"), "copy: into must be contiguous"),
         (lambda x: cast(x, torch.int32, "reference"), "cast: dtype must be"),
         (lambda x: scale(x[0], 2.0, 0.0, "reference"), "scale: x must have shape"),
+        (lambda x: add(x, x[0, :, 0], "reference"), r"add: y must have shape \(4\)"),
+        (lambda x: add(x.half(), x, "reference"), "add: x must be torch.float32"),
         (lambda x: gate(x[None], x[None, :, :, :2], None, "reference"), "gate: the gate must have shape"),
         (lambda x: join([x[None], x[None].half()], "reference"), "join: each piece must be torch.float32"),
         (lambda x: rope(x[:, 0, 0].int(), x[:, 0], 0, 1.0, "reference"), "rope: the number of tokens"),
