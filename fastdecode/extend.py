@@ -3,9 +3,11 @@
 Each function except `register` takes modules of a loaded model and returns a description, whose fields are private.
 """
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 
@@ -13,9 +15,40 @@ from fastdecode import families
 from fastdecode.blocks.base import Block
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.recurrence import Recurrence
+from fastdecode.errors import Unsupported
 from fastdecode.families import parts
 
 __all__ = ["attention", "decoder", "delta_net", "mamba", "mamba2", "mlp", "recurrent", "register"]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _naming_what_is_missing(function: Callable[_Arguments, _Result], who: str) -> Callable[_Arguments, _Result]:
+    @functools.wraps(function)
+    def read(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except AttributeError as error:
+            lacks = f"needs the attribute {error.name!r}, which {type(error.obj).__name__} doesn't have"
+            raise Unsupported(f"fastdecode: {who} {lacks if error.name else f'failed: {error}'}") from error
+
+    return read
+
+
+def _reads_modules(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Check the arguments that are annotated as modules, and name any attribute that one of them lacks."""
+    who, signature = f"extend.{function.__name__}", inspect.signature(function)
+
+    @functools.wraps(function)
+    def read(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        for name, value in signature.bind(*args, **kwargs).arguments.items():
+            kind = signature.parameters[name].annotation
+            if kind in (nn.Module, nn.Module | None) and not isinstance(value, kind):
+                raise Unsupported(f"fastdecode: {who} takes a module as {name}, got {type(value).__name__}")
+        return function(*args, **kwargs)
+
+    return _naming_what_is_missing(read, who)
 
 
 def register(model_type: str, reader: Callable[[Any], Decoder]) -> None:
@@ -24,9 +57,10 @@ def register(model_type: str, reader: Callable[[Any], Decoder]) -> None:
         raise ValueError(f"fastdecode: {model_type!r} is built in. Give your model's config a model_type of its own.")
     if not isinstance(model_type, str) or not callable(reader):
         raise TypeError(f"fastdecode: register takes a string and a function, got {model_type!r} and {reader!r}")
-    families.REGISTERED[model_type] = reader
+    families.REGISTERED[model_type] = _naming_what_is_missing(reader, f"the reader of {model_type!r}")
 
 
+@_reads_modules
 def decoder(
     embedding: nn.Module,
     layers: Iterable[Sequence[Block]],
@@ -45,6 +79,7 @@ def decoder(
     return parts.decoder(embedding, layers, norm, head, None if rotary is None else parts.rotary(rotary))
 
 
+@_reads_modules
 def attention(norm: nn.Module, module: nn.Module, *, window: int | None = None, rotary: bool = True) -> Block:
     """Causal attention, from a module with the attributes of `LlamaAttention`, or of `Qwen3Attention`.
 
@@ -55,21 +90,25 @@ def attention(norm: nn.Module, module: nn.Module, *, window: int | None = None, 
     return replace(parts.attention(norm, module, window), rotation=0 if rotary else None)
 
 
+@_reads_modules
 def mamba2(norm: nn.Module, mixer: nn.Module) -> Block:
     """From a module with the attributes of `Mamba2Mixer`."""
     return parts.mamba2(norm, mixer)
 
 
+@_reads_modules
 def mamba(norm: nn.Module, mixer: nn.Module) -> Block:
     """From a module with the attributes of `MambaMixer`."""
     return parts.mamba(norm, mixer)
 
 
+@_reads_modules
 def delta_net(norm: nn.Module, mixer: nn.Module) -> Block:
     """From a module with the attributes of `Qwen3NextGatedDeltaNet` or `Qwen3_5GatedDeltaNet`."""
     return parts.delta_net(norm, mixer)
 
 
+@_reads_modules
 def mlp(
     norm: nn.Module, up: nn.Module, down: nn.Module, activation: nn.Module, *, gate: nn.Module | None = None
 ) -> Block:
@@ -77,6 +116,7 @@ def mlp(
     return parts.mlp(norm, [up] if gate is None else [gate, up], down, activation, gated=gate is not None)
 
 
+@_reads_modules
 def recurrent(norm: nn.Module | None, module: nn.Module, states: Mapping[str, Sequence[int]]) -> Block:
     """A recurrent layer in plain torch. `states` gives the shape of each of its states, for one row.
 

@@ -23,6 +23,7 @@ class Report:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self.fast_calls = 0
+        self.stock_loop_calls = 0
         self.captures = 0
         self.drafted_tokens = self.accepted_tokens = self.reused_tokens = 0
         self.fallbacks: Counter[str] = Counter()

@@ -9,6 +9,7 @@ from torch import nn
 
 from fastdecode.families.code import Reading, read_class
 from fastdecode.families.origin import defining_class, source_of, within
+from fastdecode.families.trl import passes_to
 
 _AUTOCAST = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 
@@ -42,7 +43,7 @@ def _only_moves_inputs(module: Any, forward: Any) -> bool:
 def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
     """Whether the instance replaces its class's forward. Wrappers that only compile it or move inputs don't count.
 
-    With `may_autocast`, accelerate's mixed precision doesn't count either.
+    Nor does TRL's, if it hands our calls on, nor with `may_autocast` does accelerate's mixed precision.
     """
     if "forward" not in vars(module):
         return False
@@ -56,6 +57,8 @@ def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
             return False
         elif within(source_of(forward) or type(forward).__module__, *wrappers) and hasattr(forward, "__wrapped__"):
             forward = forward.__wrapped__
+        elif cell := passes_to(forward):
+            forward = cell.cell_contents
         else:
             return True
 

@@ -14,6 +14,7 @@ from fastdecode.engine.options import Options
 from fastdecode.engine.row import Row
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
+from fastdecode.families import trl
 from fastdecode.hf import inputs
 from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
@@ -38,6 +39,8 @@ def _set_class(model: Any, cls: Any) -> None:
     for attribute, method in (("_old_forward", "forward"), ("forward", "forward"), ("generate", "generate")):
         if getattr(own.get(attribute), "__func__", None) is getattr(old, method):
             own[attribute] = types.MethodType(getattr(cls, method), model)
+    for attribute in ("forward", "_old_forward"):
+        trl.rebind(model, own.get(attribute), old.forward, cls.forward)
 
 
 def _check_count(name: str, value: Any) -> None:

@@ -9,6 +9,7 @@ from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Plain
 from fastdecode.engine.capture import Eager
 from fastdecode.errors import Obstacle
+from fastdecode.hf import loops
 from fastdecode.hf.runtime import Runtime
 from fastdecode.native import library
 
@@ -50,6 +51,7 @@ class Explanation:
     tracebacks: dict[str, str] = field(default_factory=dict)  # for each cause of a fallback that was an error
     prefills: tuple[Step, ...] = ()  # the captured ones, from `warmup`
     dependent_launch: bool = False  # the plain steps' kernels overlap their launches
+    stock_loop_calls: int = 0  # of `forward`, by a hand-written loop that continues a stock cache
 
     def __repr__(self) -> str:
         return self.text
@@ -120,6 +122,8 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
     if acceptance is not None:
         rows.append(("drafts", f"acceptance rate {acceptance:.0%}, of {report.drafted_tokens:,} tokens"))
     rows.append(("fast calls", str(report.fast_calls)))
+    if report.stock_loop_calls:
+        rows.append(("stock loop calls", f"{report.stock_loop_calls}: to make them fast, {loops.ADVICE}"))
     rows += [("fallback", f"{cause} ({count}×)") for cause, count in report.fallbacks.items()] or [
         ("fallbacks", "none")
     ]
@@ -131,6 +135,7 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
         compilations=runtime.programs.compilations,
         cache_bytes=cache_bytes,
         fast_calls=report.fast_calls,
+        stock_loop_calls=report.stock_loop_calls,
         fallbacks=dict(report.fallbacks),
         acceptance=acceptance,
         prefix_bytes=prefix_bytes,

@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 from fastdecode.errors import Unsupported
-from fastdecode.hf import inputs, served
+from fastdecode.hf import inputs, loops, served
 from fastdecode.hf.batching.entry import Batches
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.forward import forward as forward_with_our_cache
@@ -28,12 +28,16 @@ class Patched:
     """Overrides of a model's methods, other than those for generating."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(type(self), STOCK):  # a wrapper has kept this method since before `unpatch`
+            return type(self).forward(self, *args, **kwargs)
         stock = stock_class(self)
         if isinstance(kwargs.get("cache"), PagedAttentionCache):  # stock's continuous batching has its own use for that
             return stock.forward(self, *args, **kwargs)
         if (cache := inputs.take_cache(kwargs)) is not None:
             kwargs[self.fastdecode_cache_name] = cache
         if not any(isinstance(value, Cache) for value in (*args, cache)):
+            if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                loops.notice(self, (*args, cache), kwargs)
             return stock.forward(self, *args, **kwargs)
         kwargs.update(zip(list(inspect.signature(stock.forward).parameters)[1:] if args else (), args, strict=False))
         run = forward_with_our_cache

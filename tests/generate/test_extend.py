@@ -60,6 +60,30 @@ def test_a_wrong_description_is_refused(monkeypatch):
         extend.register("llama", families.READERS["llama"])
 
 
+@pytest.mark.parametrize(
+    "block, attribute",
+    [("attention", "q_proj"), ("mamba2", "time_step_limit"), ("mamba", "dt_proj"), ("delta_net", "norm")],
+)
+def test_a_block_names_the_attribute_that_is_missing(block, attribute):
+    with pytest.raises(ValueError, match=rf"extend\.{block} needs the attribute '{attribute}', which Identity doesn't"):
+        getattr(extend, block)(nn.RMSNorm(4), nn.Identity())
+
+
+def test_patch_names_what_is_missing():
+    model, norm, linear = hybrid(), nn.RMSNorm(4), nn.Linear(4, 4)
+    mixer = next(module for module in model.modules() if hasattr(module, "dt_bias"))
+    del mixer.n_groups
+    with pytest.raises(ValueError, match=r"^fastdecode: extend\.mamba2 needs .*'n_groups', which Mamba2Mixer"):
+        fastdecode.patch(model)
+    del model.norms
+    with pytest.raises(ValueError, match=r"^fastdecode: the reader of .* needs the attribute 'norms', which Hybrid"):
+        fastdecode.patch(model)
+    with pytest.raises(ValueError, match=r"extend\.decoder needs the attribute 'rope_type', which Linear"):
+        extend.decoder(nn.Embedding(4, 4), [], norm, linear, rotary=linear)
+    with pytest.raises(ValueError, match=r"extend\.mlp takes a module as up, got Parameter"):
+        extend.mlp(norm, linear.weight, linear, nn.SiLU())
+
+
 class NemotronHForCausalLM(PreTrainedModel, GenerationMixin):
     """The layout of NVIDIA's class: layers under `backbone`, its names for their kinds, and a cache it never fills."""
 
