@@ -39,7 +39,7 @@ class Attention(Mixer):
         mixed = self.mix_and_keep_inputs(project(x, self.qkv, context, norm=self.norm), state, context)
         return add_back(mixed, self.out, self.last_norm, residual, context)
 
-    def _split(self, joined: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def split(self, joined: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows, group = joined.shape[:2], self.heads // self.kv_heads
         if self.interleaved:
             joined = joined.view(*rows, self.kv_heads, group + 2, self.head_dim)
@@ -59,7 +59,7 @@ class Attention(Mixer):
 
     def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         assert context.lengths is not None
-        rows, (q, k, v) = projected.shape[:2], self._split(projected)
+        rows, (q, k, v) = projected.shape[:2], self.split(projected)
         mixed = attention(
             q=q[..., : self.head_dim],
             k=k,
@@ -88,7 +88,7 @@ class Attention(Mixer):
 
     def commit(self, projected: Tensor, state: State, context: Pass) -> None:
         assert context.lengths is not None
-        _, k, v = self._split(projected)
+        _, k, v = self.split(projected)
         append(
             k=k,
             v=v,

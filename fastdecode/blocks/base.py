@@ -1,13 +1,46 @@
 """The base classes of blocks, and `Pass`, the context in which they run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastdecode.blocks.frame import Frame
 from fastdecode.cache.layout import Spec
+from fastdecode.ops.pointwise import join
 
 State = dict[str, Tensor]
+
+
+class Records(NamedTuple):
+    """What a pass gives besides its tokens."""
+
+    logits: bool = False
+    scores: bool = False  # the logits after the row's sampling settings
+    # Places in the residual stream: 0 is the embedding, 2i + 1 and 2i + 2 are layer i's input and output, and the one
+    # after those is the last norm's output.
+    points: tuple[int, ...] = ()
+    states: tuple[int, ...] = ()  # the layers whose SSM state and Δ are kept for every token
+
+    @property
+    def of_prompts(self) -> bool:
+        return bool(self.points or self.states)
+
+
+NO_RECORDS = Records()
+
+
+@dataclass(frozen=True)
+class Source:
+    """The module that a block or a norm was read from, where users put their hooks.
+
+    The block's normed input and its result are the module's own times these scales.
+    """
+
+    module: torch.nn.Module
+    input_scale: float = 1.0
+    output_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +60,10 @@ class Pass:
     slots: Tensor | None = None  # (batch,) indices into recurrent state and windowed caches. -1 skips a row.
     pages: Tensor | None = None  # (batch, any) the page table of the layers without a window
     frequencies: Tensor | None = None  # (batch, half) RoPE's, from which the decoder computes `rotations`
+    records: Records = NO_RECORDS
+    notes: State | None = None  # in a layer of `records.states`, its mixer writes "dt" and "ssm" here
+    frame: Frame | None = None  # without one, no tap calls its hooks
+    normed: State | None = None  # the results of this layer's hooked norms
 
     @property
     def coarse(self) -> bool:
@@ -37,8 +74,16 @@ class Pass:
     def commits(self) -> bool:
         return self.pending is None
 
+    def note_dt(self, dt: Tensor) -> None:
+        """`dt` is (batch, T, any), as `Mixer.step_sizes` takes it."""
+        if self.notes is not None:
+            self.notes["dt"] = join([dt[:, :, None]], backend=self.backend)
 
+
+@dataclass(frozen=True)
 class Block:
+    source: Source | None = field(default=None, compare=False, kw_only=True)
+
     def mixers(self) -> tuple["Mixer", ...]:
         """The parts of this block that keep state, in the order in which they run."""
         return ()
@@ -66,7 +111,25 @@ class Mixer(Block):
     def mix_and_keep_inputs(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         if context.pending is not None:
             context.pending.append(projected)
+        if context.notes is not None and projected.shape[1] > 1 and "ssm" in self.states():
+            return self._mix_token_by_token(projected, state, context)
         return self.mix(projected, state, context)
+
+    def _mix_token_by_token(self, projected: Tensor, state: State, context: Pass) -> Tensor:
+        """A scan keeps only its last state. This can't be captured, so it serves prompts alone."""
+        assert context.notes is not None and context.counts is not None
+        results, notes = [], []
+        for token in range(projected.shape[1]):
+            note: State = {}
+            one = replace(context, counts=(context.counts > token).int(), notes=note, normed=None)
+            results.append(self.mix(projected[:, token : token + 1].contiguous(), state, one))
+            notes.append(note | {"ssm": state["ssm"][context.slots, None]})
+        context.notes.update({name: torch.cat([note[name] for note in notes], dim=1) for name in notes[0]})
+        return torch.cat(results, dim=1)
+
+    def step_sizes(self, dt: Tensor) -> Tensor:
+        """The Δ that the recurrence uses, from what it passed to `Pass.note_dt`."""
+        raise NotImplementedError
 
     def commit(self, projected: Tensor, state: State, context: Pass) -> None:
         """Feed the first `context.counts` tokens that a verifying pass has run."""

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.base import Block, Pass
+from fastdecode.blocks.base import Block, Pass, State
 from fastdecode.blocks.positions import Alibi, Rotary
 from fastdecode.blocks.projection import Norm, Plain, Projection, project
+from fastdecode.blocks.tap import Tap
 from fastdecode.cache.layout import Layout, Spec
 from fastdecode.cache.store import Layers
 from fastdecode.errors import Unsupported
 from fastdecode.native.tape import in_python
 from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
-from fastdecode.ops.pointwise import scale
+from fastdecode.ops.pointwise import add, scale
 from fastdecode.ops.rope import rope
 
 
@@ -24,6 +25,23 @@ from fastdecode.ops.rope import rope
 class Layer:
     blocks: tuple[Block, ...]
     parallel: int = 1  # this many blocks, from the first, read the layer's input
+    tap: Tap | None = None
+    added: tuple[Tensor, ...] = ()  # steering vectors, for the layer's output
+
+    def __call__(self, hidden: Tensor, state: State, context: Pass) -> tuple[Tensor, Tensor]:
+        """The layer's input as any pre-hooks left it, and its output."""
+        inputs = []
+
+        def compute(given: Tensor) -> Tensor:
+            inputs.append(hidden := given)
+            for index, block in enumerate(self.blocks):
+                hidden = block(given if index < self.parallel else hidden, hidden, state, context)
+            return hidden
+
+        hidden = self.tap.around([hidden], compute, context) if self.tap else compute(hidden)
+        for vector in self.added:
+            hidden = add(hidden, vector, context.backend)
+        return inputs[0], hidden
 
     def states(self) -> dict[str, Spec]:
         named = [item for block in self.blocks for mixer in block.mixers() for item in mixer.states().items()]
@@ -45,6 +63,8 @@ class Decoder:
     other_positions: tuple[Rotary, ...] = ()  # further RoPEs, with fixed frequencies; see `Attention.rotation`
     input_scale: float = 1.0  # unlike the embedding's own scale, it applies to `inputs_embeds` too
     logit_cap: float = 0.0
+    hooked: bool = False  # a pass calls hooks of the user's
+    last: Norm | None = None  # takes the place of a hooked `norm`, which has to see every token
     unused: tuple[torch.nn.Module, ...] = field(default=(), compare=False)  # modules that stock code never calls
 
     def layout(self) -> Layout:
@@ -89,7 +109,7 @@ class Decoder:
 
         def look_up(ids: Tensor) -> Tensor:
             assert not isinstance(table, Plain)
-            return table.module(ids.clamp(0, table.outputs - 1)).float().contiguous()
+            return table(ids.clamp(0, table.outputs - 1), context).float().contiguous()
 
         if isinstance(table, Plain):
             rows = embed(ids=ids, weight=table.weight, backend=context.backend)
@@ -104,22 +124,48 @@ class Decoder:
         tables += [(rotary.base.expand(len(lengths), -1), rotary.scale) for rotary in self.other_positions]
         return tuple(rope(lengths, frequencies, tokens, factor, context.backend) for frequencies, factor in tables)
 
-    def run(self, hidden: Tensor, states: Layers, context: Pass, pending: list[Tensor] | None = None) -> Tensor:
+    def run(
+        self,
+        hidden: Tensor,
+        states: Layers,
+        context: Pass,
+        pending: list[Tensor] | None = None,
+        found: dict[tuple[str, int], Tensor] | None = None,
+    ) -> Tensor:
         """Feed the first context.counts[row] tokens of `hidden` (batch, T, width) to the state, through every layer.
 
-        With `pending` the state stays as it is, and the list gains what `commit` needs.
+        With `pending` the state stays as it is, and the list gains what `commit` needs. `found` gains what
+        `context.records` asks for: each ("point", number), ("dt", layer) and, if T is above 1, ("ssm", layer).
         """
         hidden = scale(hidden, self.input_scale, 0.0, context.backend)
         context = replace(
             context, rotations=self._rotations(context, hidden.shape[1]), embedded=hidden, pending=pending
         )
-        for layer, state in zip(self.layers, states, strict=True):
-            given = hidden
-            for index, block in enumerate(layer.blocks):
-                hidden = block(given if index < layer.parallel else hidden, hidden, state, context)
+        found, records = {} if found is None else found, context.records
+
+        def keep(point: int, value: Tensor) -> None:
+            if point in records.points:
+                found["point", point] = value
+
+        keep(0, hidden)
+        for index, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
+            notes: State | None = {} if index in records.states else None
+            own = replace(context, notes=notes, normed={}) if self.hooked or notes is not None else context
+            given, hidden = layer(hidden, state, own)
+            keep(2 * index + 1, given)
+            keep(2 * index + 2, hidden)
+            for name, value in (notes or {}).items():
+                found[name, index] = value
+        hidden = self.last(hidden, context) if self.last else hidden
+        if (point := 2 * len(self.layers) + 1) in records.points:
+            keep(point, self.norm(hidden, context))
         if pending is None:
             _advance(context)
         return hidden
+
+    def step_sizes(self, layer: int, dt: Tensor) -> Tensor:
+        mixers = (mixer for block in self.layers[layer].blocks for mixer in block.mixers())
+        return next(mixer for mixer in mixers if "ssm" in mixer.states()).step_sizes(dt)
 
     def commit(self, pending: Sequence[Tensor], states: Layers, context: Pass) -> None:
         """Feed the first context.counts[row] tokens that a verifying pass has run, without the large weights."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode.blocks.base import Mixer, Pass, State
@@ -45,9 +46,13 @@ class DeltaNet(Mixer):
         pieces = wide.view(by_head).split([self.key_dim, self.key_dim, values, values], 3)
         return join([*pieces, *narrow.view(by_head).chunk(2, dim=3)], backend=context.backend)
 
+    def step_sizes(self, dt: Tensor) -> Tensor:
+        return F.softplus(dt.float() + self.dt_bias)
+
     def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         rows, keys, values = projected.shape[:2], self.key_heads * self.key_dim, self.heads * self.value_dim
         qkv, _, b, a = projected.split([2 * keys + values, values, self.heads, self.heads], 2)
+        context.note_dt(a)
         q, k, v = self.conv(qkv, state, context).split([keys, keys, values], 2)
         q, k, a, b = (part.view(*rows, self.key_heads, -1) for part in (q, k, a, b))
         y = delta(

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode.blocks.base import Mixer, Pass, State
@@ -33,6 +34,9 @@ class Mamba(Mixer):
         mixed = self.mix_and_keep_inputs(project(x, [self.into], context, norm=self.norm), state, context)
         return project(mixed, [self.out], context, residual=residual)
 
+    def step_sizes(self, dt: Tensor) -> Tensor:
+        return F.softplus(dt.float())
+
     def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         channels, size = self.A_log.shape
         head_dim = math.gcd(channels, HEAD_DIM)
@@ -40,9 +44,10 @@ class Mamba(Mixer):
         x, z = projected.chunk(2, dim=2)
         x = self.conv(x, state, context)
         low, B, C = project(x, [self.select], context).split([self.select.outputs - 2 * size, size, size], 2)
+        dt = project(low, [self.widen], context, norm=self.inner_norms[0] if self.inner_norms else None)
         if self.inner_norms is not None:
             B, C = self.inner_norms[1](B, context), self.inner_norms[2](C, context)
-        dt = project(low, [self.widen], context, norm=self.inner_norms[0] if self.inner_norms else None)
+        context.note_dt(dt)
         y = ssm(
             x=x.view(by_head),
             state=state["ssm"].view(-1, channels // head_dim, head_dim, size),

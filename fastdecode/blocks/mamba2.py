@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode.blocks.base import Mixer, Pass, State
@@ -39,11 +40,15 @@ class Mamba2(Mixer):
             y, norm = norm(y, context, gate=projected[:, :, : y.shape[2]]), None
         return project(y, [self.out], context, norm=norm, residual=residual)
 
+    def step_sizes(self, dt: Tensor) -> Tensor:
+        return F.softplus(dt.float() + self.dt_bias[:, 0]).clamp(*self.dt_limit)
+
     def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         inner, shared = self.heads * self.head_dim, self.groups * self.state_size
         by_head, by_group = (*projected.shape[:2], self.heads, -1), (*projected.shape[:2], self.groups, -1)
         z, xBC, dt = projected.split([inner, inner + 2 * shared, self.heads], 2)
         x, B, C = self.conv(xBC, state, context).split([inner, shared, shared], 2)
+        context.note_dt(dt)
         y = ssm(
             x=x.view(by_head),
             state=state["ssm"],

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastdecode.blocks.base import Block, Pass, State
-from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.projection import Norm, Plain, Projection, project
 from fastdecode.ops.experts import experts
 from fastdecode.ops.pointwise import cast, gate
@@ -48,7 +47,8 @@ class Moe(Block):
     down: Plain
     activation: str
     gated: bool
-    shared: Mlp | None = None  # an expert that every token gets
+    shared: Block | None = None  # an expert that every token gets
+    holds_shared: bool = True  # that expert lies inside the module of `source`, and not beside it
     shared_gate: Projection | None = None
     latent: tuple[Projection, Projection] | None = None  # into the narrower space of the experts, and out of it
 

@@ -1,12 +1,12 @@
 """Projections, fused with the norm before them and the activation, gating and residual after them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.base import Pass
+from fastdecode.blocks.base import Pass, Source
 from fastdecode.native.tape import in_python
 from fastdecode.ops.linear import MAX_WEIGHTS, finish, linear
 from fastdecode.ops.norm import norm as norm_op
@@ -22,6 +22,8 @@ class Norm:
     center: bool = False
     factor: float = 1.0  # the scale is weight·factor + offset
     offset: float = 0.0
+    gate_last: bool = True  # otherwise a gate multiplies x before the norm
+    source: Source | None = field(default=None, compare=False)
 
     def __call__(
         self, x: Tensor, context: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None
@@ -37,7 +39,7 @@ class Norm:
             factor=self.factor,
             offset=self.offset,
             gate=gate,
-            gate_last=True,
+            gate_last=self.gate_last,
             residual=residual,
             backend=context.backend,
         )
@@ -74,6 +76,10 @@ class Foreign:
     outputs: int
     adapters: tuple[Adapter, ...] = ()
     scale: float = 1.0
+
+    def __call__(self, x: Tensor, context: Pass) -> Tensor:
+        frame = context.frame
+        return self.module(x) if frame is None else frame.gather(self.module(frame.spread(x)), x.shape[1])
 
 
 Projection = Plain | Foreign
@@ -142,7 +148,7 @@ def project(
     def one(x: Tensor, part: Projection, bias: Tensor | None) -> Tensor:
         if isinstance(part, Plain):
             return project(x, [Plain(part.weight, bias=bias, scale=part.scale)], context, dtype=result)
-        y = part.module(x.to(context.model_dtype, copy=True)).to(result, copy=True)  # copies: a hook may keep either
+        y = part(x.to(context.model_dtype, copy=True), context).to(result, copy=True)  # copies: a hook may keep either
         y = y if bias is None else y + bias
         return y if part.scale == 1 else y * part.scale
 

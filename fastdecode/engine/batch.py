@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.base import Pass
+from fastdecode.blocks.base import NO_RECORDS, Pass, Records
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.frame import Frame
 from fastdecode.cache.store import Store
 from fastdecode.engine.row import Row, Sampling
 from fastdecode.ops.pick import SEEN, SETTINGS, STOP, pick
@@ -61,7 +62,7 @@ class Batch:
     hidden states and picks nothing.
     """
 
-    def __init__(self, store: Store, size: int, width: int, logprobs: bool = False, hidden: int = 0) -> None:
+    def __init__(self, store: Store, size: int, width: int, logprobs: bool = False, hidden: int = 0, records: Records = NO_RECORDS) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=store.layout.device)
 
@@ -73,6 +74,8 @@ class Batch:
         self.logits = zeros(size, width, self._vocabulary, dtype=torch.float32)
         self.hidden = zeros(size, width, hidden, dtype=torch.float32) if hidden else None
         self.pending: list[Tensor] = []  # what a verifying step leaves for its commit
+        self.records, self.recorded = records, dict[tuple[str, int], Tensor]()  # the first call allocates these
+        self.frame: Frame | None = None
         # The arguments of `ops.pick`.
         picks = size * width
         self.picks = self.tokens if width == 1 else zeros(picks, 1, dtype=torch.int64)
@@ -82,6 +85,7 @@ class Batch:
         self.settings = zeros(picks, SETTINGS, dtype=torch.float32).add_(1)
         self.uniform = zeros(picks, dtype=torch.float32)
         self.logprobs = zeros(picks, dtype=torch.float32) if logprobs else None
+        self.scores = zeros(picks, self._vocabulary, dtype=torch.float32) if records.scores else None
 
         # A step leaves a CPU's caches cold, and then reading through numpy is several times faster than through torch.
         self._picks_on_cpu = (
@@ -94,10 +98,11 @@ class Batch:
         self._numbers, self._drawn = self.uniform[:0], 0
 
     def tensors(self) -> list[Tensor]:
-        return [*(value for value in vars(self).values() if isinstance(value, Tensor)), *self.pending]
+        own = (value for value in vars(self).values() if isinstance(value, Tensor))
+        return [*own, *self.pending, *self.recorded.values()]
 
     def placed(self, context: Pass, key_bias: Tensor | None) -> Pass:
-        names = ("lengths", "counts", "slots", "pages", "frequencies")
+        names = ("lengths", "counts", "slots", "pages", "frequencies", "records", "frame")
         return replace(context, key_bias=key_bias, **{name: getattr(self, name) for name in names})
 
     def pick(self, logits: Tensor, backend: str, sampled: bool) -> None:
@@ -111,6 +116,7 @@ class Batch:
             settings=self.settings,
             uniform=self.uniform if sampled else None,
             logprobs=self.logprobs,
+            scores=self.scores,
             backend=backend,
         )
 

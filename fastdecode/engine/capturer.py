@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.base import Pass
+from fastdecode.blocks.base import NO_RECORDS, Pass, Records
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.frame import Frame
 from fastdecode.blocks.moe import Router
 from fastdecode.cache.store import Layers, Store
 from fastdecode.engine import dependent, selfcheck
@@ -35,6 +36,7 @@ class Kind(NamedTuple):
     sampled: bool = False
     logprobs: bool = False
     prefills: bool = False
+    records: Records = NO_RECORDS
 
     @property
     def verifies(self) -> bool:
@@ -120,7 +122,9 @@ class Capturer:
     def batch(self, store: Store, kind: Kind) -> Batch:
         batches, key = self._of(store).batches, kind._replace(sampled=False)
         if key not in batches:
-            batches[key] = Batch(store, kind.size, kind.width, kind.logprobs, self._decoder.width * kind.prefills)
+            hidden = self._decoder.width * kind.prefills
+            batches[key] = Batch(store, kind.size, kind.width, kind.logprobs, hidden, kind.records)
+            batches[key].frame = Frame() if self._decoder.hooked else None
         return batches[key]
 
     def smallest_prefill(self, store: Store, rows: int, width: int) -> Step | None:
@@ -145,7 +149,7 @@ class Capturer:
         """`code` is the step's functions, which are captured on its first use."""
         if step := self._of(store).steps.get(kind):
             return step
-        shape = Shape(kind.size, kind.width, page_size=store.page_size, logprobs=kind.logprobs)
+        shape = Shape(kind.size, kind.width, page_size=store.page_size, logprobs=kind.logprobs, scores=kind.records.scores)
         changes: dict[str, Any] = (
             {"logits": kind.width, "verifies": True} if kind.verifies else {"capacity": store.capacity}
         )
@@ -164,7 +168,7 @@ class Capturer:
             key_bias = [] if (table := self.key_bias(store)) is None else [table]
             mark_static([*self._decoder.weights(), *state, *batch.tensors(), *key_bias])
             sizes = (*(tensor.shape for tensor in state), store.capacity, batch.tokens.shape, batch.logprobs is None)
-            shapes = (self._decoder.signature(addresses=False), sizes, self.context.backend, sampled)
+            shapes = (self._decoder.signature(addresses=False), sizes, self.context.backend, sampled, batch.records)
             return self._programs.traced(function, shapes, self._device)
 
         if self.has_foreign_modules:  # any other graph would freeze their Python

@@ -42,6 +42,7 @@ class Row:
     embeddings: Tensor | None = None  # (any, width), given in place of the last tokens until those are fed
     wanted: Tensor | None = None  # the positions whose logits the prefill should give, if not just the last
     hidden: Tensor | None = None  # (wanted, width): the last layer's output there, until the head has run
+    columns: tuple[Tensor, Tensor] | None = None  # the padded ids and the mask that its unfed tokens came in
     reread: bool = False  # the text was read again from its start, for LongRoPE
     sampling: Sampling = field(default_factory=Sampling)
     start: int = 0  # where the prompt ends, and the generated tokens begin
@@ -70,4 +71,4 @@ class Row:
 
     def drop_unfed(self) -> None:
         del self.tokens[self.fed :]
-        self.embeddings = self.wanted = self.hidden = self.ends = None
+        self.embeddings = self.wanted = self.hidden = self.columns = self.ends = None

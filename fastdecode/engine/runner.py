@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.base import Pass
+from fastdecode.blocks.base import NO_RECORDS, Pass, Records
 from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.frame import Frame
 from fastdecode.cache.layout import graph_bucket, step_bucket
 from fastdecode.cache.paged import PagedStore
 from fastdecode.cache.pool import Pool
@@ -32,10 +33,17 @@ from fastdecode.ops.pointwise import copy
 PREFILL_TOKENS = {"cuda": (64, 128, 256, 512)}
 QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the one before it runs
 
+Found = dict[tuple[str, int], Tensor]
+
 
 def decode(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
-    """Feed each row's token, fill `batch.logits`, and pick the next tokens."""
-    logits = decoder.logits(decoder.run(decoder.embed(batch.tokens, context), layers, context), context)
+    """Feed each row's token, fill `batch.logits` and `batch.recorded`, and pick the next tokens."""
+    found: Found = {}
+    logits = decoder.logits(decoder.run(decoder.embed(batch.tokens, context), layers, context, found=found), context)
+    for key, value in found.items():
+        if key not in batch.recorded:
+            batch.recorded[key] = value.new_empty(value.shape)
+        copy(batch.recorded[key], value, context.backend)
     copy(batch.logits, logits, context.backend)
     batch.pick(logits, context.backend, sampled)
 
@@ -74,6 +82,7 @@ class Plan:
     rows: list[Row]
     tokens: list[list[int]] = field(default_factory=list)  # to feed to each row: its unfed tokens, then any draft
     picks: bool = False  # the next tokens are picked on the device
+    records: Records = NO_RECORDS
 
     @property
     def width(self) -> int:
@@ -89,24 +98,26 @@ class Result:
     values: Tensor  # (rows, columns, any): a prefill's hidden states, or logits. The next pass may overwrite them.
     picks: Callable[[], Picks] | None = None  # waits for the device
     step: Step | None = None
+    # Copies of what `Plan.records` asks for, each (rows, T, ...): "logits", "scores", "points", and by layer "dt" and "ssm".
+    recorded: Found = field(default_factory=dict)
 
 
 class Runner:
     """A decoder at fixed addresses, with its idle stores and captured steps. Call it under `plain_modes`.
 
-    With `hooked`, a user's hooks watch the foreign modules: those are called eagerly, on the whole batch and prompt.
+    With `hooked`, a pass calls hooks of the user's. It isn't compiled, and takes the whole batch and prompt at once.
     """
 
-    def __init__(self, decoder: Decoder, options: Options, report: Report, programs: Programs, hooked: bool) -> None:
-        self.decoder, self.layout, self.report, self.hooked = decoder, decoder.layout(), report, hooked
+    def __init__(self, decoder: Decoder, options: Options, report: Report, programs: Programs) -> None:
+        self.decoder, self.layout, self.report, self.hooked = decoder, decoder.layout(), report, decoder.hooked
         wanted = self.layout.device.type == "cuda" if options.compile is None else options.compile
-        self.capturer = Capturer(decoder, options.backend, wanted and not hooked, report, programs)
+        self.capturer = Capturer(decoder, options.backend, wanted and not self.hooked, report, programs)
         self.pool = Pool(self.layout, options.max_length, pads_batches=self.capturer.compiles)
         self.prefixes = Prefixes(self.layout, options.prefix_cache_bytes)
         # The ops' Python is several times faster in one go than between kernels, which empty the CPU's caches. But
         # Ctrl-C has to wait for a tape to end, and in a large model the Python doesn't matter.
         small = sum(weight.nbytes for weight in decoder.weights()) <= 1 << 32
-        self._tapes_prefills = small and not self.capturer.has_foreign_modules
+        self._tapes_prefills = small and not self.capturer.has_foreign_modules and not self.hooked
 
     @property
     def can_run_ahead(self) -> bool:
@@ -116,13 +127,15 @@ class Runner:
         if self.hooked:  # a hook may look at the cache, when it is too late to do this
             store.wipe_unfilled([row.fed for row in plan.rows])
         if plan.kind == "prefill":
-            return Result(self._prefill(store, plan))
+            return self._prefill(store, plan)
         if plan.kind == "head":
             hidden = torch.stack([row.hidden for row in plan.rows if row.hidden is not None])
             logits = self.decoder.logits(hidden, self.capturer.checked(Shape(len(hidden), logits=hidden.shape[1])))
-            return Result(logits, self.pick(store, plan.rows, logits[:, -1]) if plan.picks else None)
-        step = self.step(store, len(plan.rows), plan.width, plan.sampled, plan.rows[0].sampling.logprobs)
+            return self.pick(store, plan.rows, logits[:, -1], plan.records) if plan.picks else Result(logits)
+        step = self.step(store, len(plan.rows), plan.width, plan.sampled, plan.rows[0].sampling.logprobs, plan.records)
         step.batch.load(self.decoder, store, plan.rows, plan.tokens)
+        if step.batch.frame:
+            _begin(step.batch.frame, store, plan)
         return self.run_loaded(store, plan, step)
 
     def run_loaded(self, store: Store, plan: Plan, step: Step) -> Result:
@@ -135,9 +148,20 @@ class Runner:
         step.captures[0]()
         store.updating = False
         batch.note_step()
+        recorded = {} if plan.records == NO_RECORDS else self._recorded(store, plan, batch.recorded)
         if plan.picks:
-            return Result(batch.logits, batch.read_later(), step)
-        return Result(batch.logits[: len(plan.rows)], None, step)
+            return Result(batch.logits, batch.read_later(), step, recorded | _outputs(batch, len(plan.rows)))
+        return Result(batch.logits[: len(plan.rows)], None, step, recorded)
+
+    def _recorded(self, store: Store, plan: Plan, found: Found) -> Found:
+        rows, recorded = len(plan.rows), {}
+        if points := plan.records.points:
+            recorded["points", 0] = torch.stack([found["point", point] for point in points]).movedim(0, 2)[:rows]
+        for layer in plan.records.states:
+            recorded["dt", layer] = self.decoder.step_sizes(layer, found["dt", layer][:rows])
+            latest = (store.layers[layer]["ssm"][row.slot, None] for row in plan.rows)
+            recorded["ssm", layer] = found["ssm", layer] if plan.width > 1 else torch.stack(list(latest))
+        return recorded
 
     def commit(self, store: Store, step: Step, counts: list[int], weights_may_have_moved: bool) -> None:
         """Feed the first counts[i] tokens of row i, out of those that a verifying step has run."""
@@ -146,20 +170,23 @@ class Runner:
         (step.functions if weights_may_have_moved else step.captures)[1]()
         store.updating = False
 
-    def pick(self, store: Store, rows: Sequence[Row], logits: Tensor) -> Callable[[], Picks]:
+    def pick(self, store: Store, rows: Sequence[Row], logits: Tensor, records: Records = NO_RECORDS) -> Result:
         """Pick each row's next token from `logits` (rows, vocabulary)."""
-        batch = self.capturer.batch(store, Kind(self._size(store, len(rows))))
+        kind = Kind(self._size(store, len(rows)), logprobs=rows[0].sampling.logprobs, records=records)
+        batch = self.capturer.batch(store, kind)
         batch.load_for_pick(self.decoder, store, rows)
         batch.logits[: len(rows), 0] = logits
         if sampled := any(row.sampling.temperature > 0 for row in rows):
             batch.draw(fed=0)
-        batch.pick(batch.logits, self.capturer.checked(Shape(batch.size)).backend, sampled)
-        return batch.read_later()
+        shape = Shape(batch.size, logprobs=kind.logprobs, scores=records.scores)
+        batch.pick(batch.logits, self.capturer.checked(shape).backend, sampled)
+        return Result(batch.logits, batch.read_later(), recorded=_outputs(batch, len(rows)))
 
-    def step(self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False) -> Step:
+    def step(self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False, records: Records = NO_RECORDS) -> Step:
         """The captured step for at least this many rows and tokens."""
         functions, width = ((decode,), 1) if width <= 1 else ((verify, commit), width_for(width))
-        return self.capturer.step(store, Kind(self._size(store, rows), width, sampled, logprobs), functions)
+        kind = Kind(self._size(store, rows), width, sampled, logprobs, records=records)
+        return self.capturer.step(store, kind, functions)
 
     def capture_prefills(self, store: Store, rows: int) -> None:
         """Capture short chunks for this many rows. A prefill uses these if it can, and never waits for a capture."""
@@ -179,22 +206,23 @@ class Runner:
             return store.slots if self.hooked else min(store.slots, step_bucket(rows))
         return min(store.slots, graph_bucket(rows)) if isinstance(store, PagedStore) else store.slots
 
-    def _prefill(self, store: Store, plan: Plan) -> Tensor:
+    def _prefill(self, store: Store, plan: Plan) -> Result:
         rows, width, device = plan.rows, plan.width, self.layout.device
         from_ids = all(row.embeddings is None for row in rows)
-        if from_ids and (step := self.capturer.smallest_prefill(store, len(rows), width)):
+        if from_ids and not plan.records.of_prompts and (step := self.capturer.smallest_prefill(store, len(rows), width)):
             assert step.batch.hidden is not None
             step.batch.load(self.decoder, store, rows, plan.tokens)
             store.updating = True
             step.captures[0]()
             store.updating = False
-            return step.batch.hidden[: len(rows)]
+            return Result(step.batch.hidden[: len(rows)])
         places = locate(self.decoder, rows, list(map(len, plan.tokens)), len(rows))
         moved: dict[str, Any] = {name: values.to(device) for name, values in places.items()}
         pages = moved["slots"].new_zeros(len(rows), store.table_width)
         moved["pages"] = copy_page_table(pages, store, [row.slot for row in rows])
         context = self.capturer.checked(Shape(len(rows), width, capacity=store.capacity, page_size=store.page_size))
-        context = replace(context, key_bias=self.capturer.key_bias(store), **moved)
+        frame = _begin(Frame(), store, plan) if self.hooked else None
+        context = replace(context, key_bias=self.capturer.key_bias(store), records=plan.records, frame=frame, **moved)
         # Where in this chunk each row's given embeddings begin.
         starts = [row.unfed - (0 if row.embeddings is None else len(row.embeddings)) for row in rows]
         if any(start > 0 for start in starts):
@@ -205,8 +233,25 @@ class Runner:
             if row.embeddings is not None and start < len(tokens):
                 hidden[index, max(0, start) : len(tokens)] = row.embeddings[max(0, -start) : len(tokens) - start]
         tape, store.updating = Tape(), True
-        with tape.recording() if self._tapes_prefills and context.backend == "native" else nullcontext():
-            result = self.decoder.run(hidden, store.layers, context)
+        found: Found = {}
+        tapes = self._tapes_prefills and context.backend == "native" and not plan.records.states
+        with tape.recording() if tapes else nullcontext():
+            result = self.decoder.run(hidden, store.layers, context, found=found)
         tape.replay()
         store.updating = False
-        return result
+        return Result(result, recorded=self._recorded(store, plan, found))
+
+
+def _outputs(batch: Batch, rows: int) -> Found:
+    """Copies of the logits and the scores of the latest pick, where they are wanted."""
+    wanted = {"logits": batch.logits if batch.records.logits else None, "scores": batch.scores}
+    return {(name, 0): each.view(batch.size, 1, -1)[:rows].clone() for name, each in wanted.items() if each is not None}
+
+
+def _begin(frame: Frame, store: Store, plan: Plan) -> Frame:
+    given, columns = [row.columns for row in plan.rows], None
+    if all(given):
+        ids, masks = zip(*filter(None, given), strict=True)
+        columns = torch.stack(ids), torch.stack(masks)
+    frame.begin([row.fed for row in plan.rows], list(map(len, plan.tokens)), columns, store.cache)
+    return frame

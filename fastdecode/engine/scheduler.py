@@ -11,11 +11,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fastdecode.blocks.base import NO_RECORDS, Records
 from fastdecode.cache.store import Store
 from fastdecode.engine.drafters import Drafter
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import UNKNOWN, Row
-from fastdecode.engine.runner import Plan, Result, Runner
+from fastdecode.engine.runner import Found, Plan, Result, Runner
 from fastdecode.engine.sharing import Sharing
 
 # Tokens in a prefill's chunk, over all rows: enough to reach the device's arithmetic peak. They bound the activations.
@@ -33,6 +34,7 @@ class Scheduler:
     runs_ahead: queue the next step before reading this one's tokens. A row must then end by its own settings alone.
     shares: read equal prompts once, and use the runner's prefix cache.
     longest_step: up to this many unfed tokens go through a captured step, and more through a prefill.
+    records: what each pass adds to `recorded`. It excludes drafts.
     """
 
     def __init__(
@@ -45,10 +47,13 @@ class Scheduler:
         runs_ahead: bool = False,
         shares: bool = False,
         longest_step: int = 1,
+        records: Records = NO_RECORDS,
     ) -> None:
         self.runner, self.store = runner, store
         self.rows: list[Row] = []
-        self.sharing = Sharing(runner, store, runner.prefixes if shares and not runner.hooked else None)
+        self.records, self.recorded = records, list[tuple[Plan, Found]]()  # whoever reads that list empties it
+        shares = shares and not runner.hooked and not records.of_prompts
+        self.sharing = Sharing(runner, store, runner.prefixes if shares else None)
         self.chunk_tokens = CHUNK_TOKENS.get(runner.layout.device.type, CHUNK_TOKENS["cpu"])
         self._drafter, self._runs_ahead, self._longest_step = drafter, runs_ahead and runner.can_run_ahead, longest_step
         self.queued: tuple[Plan, Result] | None = None  # a step that was started ahead
@@ -68,9 +73,12 @@ class Scheduler:
                 (plan, result), self.queued = self.queued, None
             else:
                 plan = self.plan(picks=choose is None)
+                plan = plan if self.records is NO_RECORDS else replace(plan, records=self.records)
                 result = self.runner.run(self.store, plan)
             if result.step and self._may_run_ahead(plan):
                 self.queued = (plan, self.runner.run_loaded(self.store, plan, result.step))
+        if result.recorded:
+            self.recorded.append((plan, result.recorded))
         running = set(self.rows)  # a step that was queued ahead also holds the rows that have ended since
         if plan.kind == "prefill":
             self._settle_prefill(plan, result.values)
@@ -159,17 +167,17 @@ class Scheduler:
         rows, verifies, whole = plan.rows, plan.width > 1, True
         counts = [row.unfed if row in running else 0 for row in rows]
         for row, count in zip(rows, counts, strict=True):
-            row.embeddings = row.wanted = row.hidden = None
+            row.embeddings = row.wanted = row.hidden = row.columns = None
             row.fed += 0 if verifies else count
         if result.picks:
             picked, logprobs = result.picks()
             for index, (row, picks) in enumerate(zip(rows, picked, strict=True)):
                 if row in running:
-                    row.append(picks[max(0, counts[index] - 1)])
-                    row.logprobs += logprobs[index] if logprobs else ()
+                    row.append(picks[first := max(0, counts[index] - 1)])
                     while verifies and self._follows_draft(row, plan.tokens[index], counts[index]):
                         row.append(picks[counts[index]])
                         counts[index] += 1
+                    row.logprobs += logprobs[index][first : max(1, counts[index])] if logprobs else ()
         elif choose and not verifies:
             choose(rows, result.values)
         elif choose:

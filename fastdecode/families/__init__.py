@@ -22,6 +22,7 @@ from fastdecode.families import (
     phi3,
     qwen2,
     qwen3_next,
+    taps,
     zamba2,
 )
 from fastdecode.families.audit import audit, audit_storage
@@ -67,17 +68,20 @@ def check_model_type(model_type: str | None, name: str) -> None:
         raise Unsupported(f"fastdecode does not support {name} (model_type {model_type!r}). {_supported()}")
 
 
-def _read_remote_nemotron(model: Any) -> Decoder:
-    try:
-        decoder = nemotron_h.read(model)
-        audit(model, decoder, own=False)
-    except (AttributeError, Unsupported, UnknownParameter) as error:
-        raise Unsupported(f"fastdecode does not recognise this {type(model).__name__} ({error}). {_NATIVE}") from error
+def _audited(model: Any, decoder: Decoder, own: bool) -> Decoder:
+    audit(model, decoder, own, tapped=taps.servable(model, decoder))
     return decoder
 
 
+def _read_remote_nemotron(model: Any) -> Decoder:
+    try:
+        return _audited(model, nemotron_h.read(model), own=False)
+    except (AttributeError, Unsupported, UnknownParameter) as error:
+        raise Unsupported(f"fastdecode does not recognise this {type(model).__name__} ({error}). {_NATIVE}") from error
+
+
 def read(model: Any) -> Decoder:
-    """Describe `model` as it is now. Raises `Unsupported` or `Obstacle` if that would leave anything out."""
+    """Describe `model` as it is now, without taps. Raises `Unsupported` or `Obstacle` if that would leave anything out."""
     model_type: Any = getattr(getattr(model, "config", None), "model_type", None)
     name = type(model).__name__
     check_model_type(model_type, name)
@@ -96,5 +100,4 @@ def read(model: Any) -> Decoder:
         raise Obstacle(f"a module was replaced: {error}") from error
     if not isinstance(decoder, Decoder):
         raise Unsupported(f"the reader of {model_type!r} must return fastdecode.extend.decoder(...), got {decoder!r}")
-    audit(model, decoder, own)
-    return decoder
+    return _audited(model, decoder, own)

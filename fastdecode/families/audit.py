@@ -114,8 +114,11 @@ def _audit_stock_code(model: Any, modules: dict[str, nn.Module]) -> None:
             raise Obstacle(f"{name} is a {cls.__name__}, which is not a class of this family")
 
 
-def audit(model: Any, decoder: Decoder, own: bool) -> None:
-    """Raise `Obstacle` if `decoder` misses anything in `model`. With `own`, a user's reader made the decoder."""
+def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> None:
+    """Raise `Obstacle` if `decoder` misses anything in `model`, other than the hooks of the modules in `tapped`.
+
+    With `own`, a user's reader made the decoder.
+    """
     devices = {parameter.device for parameter in model.parameters()}
     if torch.device("meta") in devices:
         raise Obstacle("some weights are offloaded, or on the meta device")
@@ -136,7 +139,7 @@ def audit(model: Any, decoder: Decoder, own: bool) -> None:
     stepped = {part.module for part in decoder.parts() if isinstance(part, Recurrence)}  # we call step, not forward
     modules = bypassed | {name: module for name, module in model.named_modules() if module in stepped}
     for name, module in modules.items():
-        if has_hooks(module):
+        if has_hooks(module) and module not in tapped:
             raise Obstacle(f"{name} has a forward hook, which the captured step would bypass")
         if uncompiled(module) is module and has_own_forward(module):
             raise Obstacle(f"{name} has its forward replaced, by a hook or a patch")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.base import Source
 from fastdecode.blocks.decoder import Decoder, Layer
 from fastdecode.blocks.positions import Alibi
 from fastdecode.families import parts
@@ -29,8 +30,10 @@ def _layer(layer: Any, config: Any) -> Layer:
         head_dim=module.head_dim,
         scale=module.inv_norm_factor,
         interleaved=True,
+        source=Source(module),
     )
-    mlp = parts.mlp(second, [layer.mlp.dense_h_to_4h], layer.mlp.dense_4h_to_h, layer.mlp.act, gated=False)
+    feed = layer.mlp
+    mlp = parts.mlp(second, [feed.dense_h_to_4h], feed.dense_4h_to_h, feed.act, gated=False, module=feed)
     return Layer((attention, mlp), parallel=1 + parallel)
 
 

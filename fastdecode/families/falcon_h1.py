@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from fastdecode.blocks.base import Source
 from fastdecode.blocks.decoder import Decoder, Layer
 from fastdecode.families import parts
 from fastdecode.families.parts import scaled
@@ -16,6 +17,7 @@ def _layer(layer: Any) -> Layer:
         norm=parts.norm(before, factor=mixer.ssm_in_multiplier),
         gains=parts.tensor(mixer.mup_vector).flatten(),
         out=scaled(mamba.out, layer.ssm_out_multiplier),
+        source=Source(mixer, float(mixer.ssm_in_multiplier), float(layer.ssm_out_multiplier)),
     )
     attention = parts.attention(before, layer.self_attn)
     q, k, v = attention.qkv
@@ -24,6 +26,7 @@ def _layer(layer: Any) -> Layer:
         norm=parts.norm(before, factor=layer.attention_in_multiplier),
         qkv=(q, scaled(k, layer.self_attn.key_multiplier), v),
         out=scaled(attention.out, layer.attn_out_multiplier),
+        source=Source(layer.self_attn, output_scale=float(layer.attn_out_multiplier)),
     )
     mlp = parts.gated_mlp(layer.pre_ff_layernorm, feed)
     gate, up = mlp.up

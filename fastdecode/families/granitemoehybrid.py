@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from fastdecode.blocks.base import Block
+from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.families import parts
 
@@ -11,15 +11,17 @@ from fastdecode.families import parts
 def _layer(layer: Any) -> tuple[Block, Block]:
     first, second, factor = layer.input_layernorm, layer.post_attention_layernorm, float(layer.residual_multiplier)
     mixer = parts.attention(first, layer.self_attn) if layer.mamba is None else parts.mamba2(first, layer.mamba)
-    mixer = replace(mixer, out=parts.scaled(mixer.out, factor))
+    source = Source(layer.self_attn if layer.mamba is None else layer.mamba, output_scale=factor)
+    mixer = replace(mixer, out=parts.scaled(mixer.out, factor), source=source)
     module = layer.shared_mlp
     mlp = parts.mlp(second, [module.input_linear], module.output_linear, module.activation, gated=True)
-    mlp = replace(mlp, down=parts.scaled(mlp.down, factor))
+    mlp = replace(mlp, down=parts.scaled(mlp.down, factor), source=Source(module, output_scale=factor))
     if not layer.has_experts:
         return mixer, mlp
-    router, experts = layer.block_sparse_moe.router, layer.block_sparse_moe.experts
-    moe = parts.moe(second, router, experts, choices=router.top_k, softmax=True, normalise=True, scale=factor)
-    return mixer, replace(moe, shared=mlp if mlp.up[0].outputs else None)
+    sparse = layer.block_sparse_moe
+    moe = parts.moe(second, sparse, sparse.router, choices=sparse.router.top_k, softmax=True, normalise=True, scale=factor)
+    shared = mlp if mlp.up[0].outputs else None
+    return mixer, replace(moe, shared=shared, holds_shared=False, source=Source(sparse, output_scale=factor))
 
 
 def read(model: Any) -> Decoder:

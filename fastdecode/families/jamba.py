@@ -12,7 +12,7 @@ def _layer(layer: Any) -> tuple[Block, Block]:
     mixer = parts.mamba(first, layer.mamba) if hasattr(layer, "mamba") else parts.attention(first, layer.self_attn)
     if not hasattr(feed, "experts"):
         return mixer, parts.gated_mlp(second, feed)
-    return mixer, parts.moe(second, feed.router, feed.experts, choices=feed.top_k, softmax=True, normalise=False)
+    return mixer, parts.moe(second, feed, feed.router, choices=feed.top_k, softmax=True, normalise=False)
 
 
 def read(model: Any) -> Decoder:

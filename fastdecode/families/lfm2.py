@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from fastdecode.blocks.base import Block
+from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.conv import ShortConv
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.families import parts
@@ -14,12 +14,13 @@ def _mixer(layer: Any) -> Block:
     if layer.is_attention_layer:
         return parts.attention(layer.operator_norm, layer.self_attn)
     into, out = parts.projection(layer.conv.in_proj), parts.projection(layer.conv.out_proj)
-    return ShortConv(parts.norm(layer.operator_norm), into, parts.conv(layer.conv.conv, silu=False), out)
+    conv = parts.conv(layer.conv.conv, silu=False)
+    return ShortConv(parts.norm(layer.operator_norm), into, conv, out, source=Source(layer.conv))
 
 
 def _layer(layer: Any) -> tuple[Block, Block]:
     feed = layer.feed_forward
-    return _mixer(layer), parts.mlp(layer.ffn_norm, [feed.w1, feed.w3], feed.w2, nn.SiLU(), gated=True)
+    return _mixer(layer), parts.mlp(layer.ffn_norm, [feed.w1, feed.w3], feed.w2, nn.SiLU(), gated=True, module=feed)
 
 
 def read(model: Any) -> Decoder:

@@ -16,7 +16,7 @@ from fastdecode.families import parts
 
 
 def _mlp(before: Any, module: Any) -> Mlp:
-    return parts.mlp(before, [module.up_proj], module.down_proj, module.act_fn, gated=False)
+    return parts.mlp(before, [module.up_proj], module.down_proj, module.act_fn, gated=False, module=module)
 
 
 def _moe(before: Any, module: Any) -> Block:
@@ -25,8 +25,8 @@ def _moe(before: Any, module: Any) -> Block:
         raise Unsupported("fastdecode does not support experts that are separate modules, only stacked weights")
     moe = parts.moe(
         before=before,
+        module=module,
         router=router,
-        experts=module.experts,
         choices=router.top_k,
         softmax=False,
         normalise=router.norm_topk_prob,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastdecode.blocks.attention import Attention
-from fastdecode.blocks.base import Block
+from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.families import parts
 
@@ -19,9 +19,10 @@ def _layer(layer: Any, config: Any) -> tuple[Block, Block]:
         head_dim=module.head_dim,
         scale=module.scaling,
         window=config.sliding_window,
+        source=Source(module),
     )
     before = layer.post_attention_layernorm
-    return attention, parts.mlp(before, [mlp.gate_up_proj], mlp.down_proj, mlp.activation_fn, gated=True)
+    return attention, parts.mlp(before, [mlp.gate_up_proj], mlp.down_proj, mlp.activation_fn, gated=True, module=mlp)
 
 
 def read(model: Any) -> Decoder:

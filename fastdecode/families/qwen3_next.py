@@ -18,7 +18,7 @@ def _feed_forward(before: Any, module: Any) -> Block:
     if not hasattr(module, "experts"):
         return parts.gated_mlp(before, module)
     router = module.gate
-    moe = parts.moe(before, router, module.experts, choices=router.top_k, softmax=True, normalise=router.norm_topk_prob)
+    moe = parts.moe(before, module, router, choices=router.top_k, softmax=True, normalise=router.norm_topk_prob)
     shared = parts.gated_mlp(before, module.shared_expert)
     return replace(moe, shared=shared, shared_gate=parts.projection(module.shared_expert_gate))
 

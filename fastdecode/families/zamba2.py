@@ -32,7 +32,7 @@ def _block(layer: Any, index: int) -> Block:
     feed = shared.feed_forward
     of_mlp, *of_qkv = (pairs[feed.layer_dic[index]] for pairs in _lists(shared))
     attention = parts.attention(shared.input_layernorm, shared.self_attn)
-    mlp = parts.mlp(shared.pre_ff_layernorm, [feed.gate_up_proj], feed.down_proj, feed.act_fn, gated=True)
+    mlp = parts.mlp(shared.pre_ff_layernorm, [feed.gate_up_proj], feed.down_proj, feed.act_fn, gated=True, module=feed)
     return Detour(
         replace(attention, qkv=tuple(map(_adapted, attention.qkv, of_qkv)) or attention.qkv),
         replace(mlp, up=(_adapted(mlp.up[0], of_mlp),)),

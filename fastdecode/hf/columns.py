@@ -20,7 +20,8 @@ class Columns:
         self.scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
         self.has_users_code = served.is_users_code([*processors, *criteria, streamer])
-        self.shows_logits = self.scores is not None or self.logits is not None or served.is_users_code(processors)
+        self.returns_logits = self.scores is not None or self.logits is not None
+        self.shows_logits = self.returns_logits or served.is_users_code(processors)
         self.tokens: list[list[int]] = []
         self.going_on = [True] * len(prompt)  # the rows whose text goes on after the latest column
         self.done = False
@@ -39,6 +40,11 @@ class Columns:
         if later := self.tokens[self._ids.shape[1] - self._prompt.shape[1] :]:
             self._ids = torch.cat([self._ids, torch.tensor(later, device=self._ids.device).T], dim=1)
         return self._ids
+
+    @property
+    def pads(self) -> bool:
+        """Whether a row can finish, and be padded while others go on."""
+        return self._pad is not None and len(self._prompt) > 1
 
     @property
     def ends_are_independent(self) -> bool:
@@ -66,6 +72,19 @@ class Columns:
         if self.scores is not None:
             self.scores += (scores,)
         return scores
+
+    def show(self, logits: Tensor | None, scores: Tensor | None) -> None:
+        """Keep the (batch, 1, vocabulary) outputs of a step that has applied the processors by itself."""
+        if self.logits is not None and logits is not None:
+            self.logits += (logits[:, 0].to(self._ids.device),)
+        if self.scores is not None and scores is not None:
+            self.scores += (scores[:, 0].to(self._ids.device),)
+
+    def logprobs(self, by_row: list[list[float]]) -> Tensor:
+        """(batch, columns), with 0 after a row's end."""
+        padded = [[*each, *[0.0] * len(self)][: len(self)] for each in by_row]
+        real = torch.tensor([[True] * len(by_row), *self._went_on[:-1]], device=self._ids.device).T
+        return torch.tensor(padded, dtype=torch.float32, device=self._ids.device).where(real, 0)
 
     def add(self, picks: Mapping[int, int]) -> None:
         """`picks` has a token for each row that goes on."""

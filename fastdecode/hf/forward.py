@@ -14,6 +14,7 @@ from fastdecode.hf import bridge, inputs, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.interrupts import all_or_nothing, uninterrupted
 from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.recording import STATES, Recording, check_stock_can_record
 from fastdecode.hf.runtime import runtime_of, stock_class
 
 
@@ -25,37 +26,43 @@ def forward(model: Any, kwargs: dict[str, Any]) -> Any:
     given: Any = embeddings if ids is None else ids
     inputs.check_shapes(given, None, 0)
     cache.check_fits(model, len(given))
+    states = kwargs.pop(STATES, None)
     try:
-        output = CausalLMOutputWithPast(logits=_fast(model, cache, given, kwargs), **{inputs.CACHE_FIELD: cache})
+        output = _fast(model, cache, given, kwargs, states)
         setattr(output, name, cache)
     except Obstacle as obstacle:
+        check_stock_can_record(states, obstacle)
         runtime_of(model).report.fall_back(str(obstacle))
         output = _through_stock(model, cache, given, kwargs)
     wants_dict = kwargs.get("return_dict")
     return output if (model.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
 
 
-def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
+def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any], states: Any) -> Any:
     runtime = runtime_of(model)
     served.check_forward_arguments(kwargs)
-    for flag in ("output_attentions", "output_hidden_states"):
-        if kwargs.get(flag) is None and getattr(model.config, flag, False):
-            raise Obstacle(f"config.{flag} is set")
-    runner = runtime.runner(model)
+    if kwargs.get("output_attentions") is None and getattr(model.config, "output_attentions", False):
+        raise Obstacle("config.output_attentions is set")
+    runner, selection = runtime.runner(model), kwargs.get("output_hidden_states")
+    selection = getattr(model.config, "output_hidden_states", False) if selection is None else selection
+    recording = Recording.of(runner, runtime.entries(model, selection) if selection else (), states)
     texts = cache.bind(model, runner, len(given))
     turn = inputs.read_turn(runner, texts.ledger, given, kwargs)
     longest = turn.longest(texts.ledger)
     inputs.check_length(longest, runtime.options.max_length)
     columns, wanted = given.shape[1], kwargs.get("logits_to_keep")
-    feed = partial(
-        texts.feed, runner, turn, min(wanted, columns) if isinstance(wanted, int) and wanted > 0 else columns
-    )
-    if columns == 1 and texts.ledger.columns and not turn.resumed.any() and not runner.capturer.has_foreign_modules:
+    kept = min(wanted, columns) if isinstance(wanted, int) and wanted > 0 else columns
+    feed, calls_out = partial(texts.feed, runner, turn, kept, recording), runner.capturer.has_foreign_modules
+    if columns == 1 and texts.ledger.columns and not (turn.resumed.any() or calls_out or runner.hooked):
         with uninterrupted():  # one short call that runs none of the user's code, so it needs no copy to go back to
             logits = feed()
     else:
         logits = all_or_nothing(feed, cache.checkpoint(None if runner.hooked else longest))
-    return logits if wanted is None else logits[:, slice(-wanted, None) if isinstance(wanted, int) else wanted]
+    logits = logits if wanted is None else logits[:, slice(-wanted, None) if isinstance(wanted, int) else wanted]
+    output = CausalLMOutputWithPast(logits=logits, **{inputs.CACHE_FIELD: cache})
+    if recording:
+        recording.add_to(output, by_step=False)
+    return output
 
 
 def _check_stock_can_go_on(layout: Layout, past: Ledger, new: Ledger) -> None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from fastdecode import families
+from fastdecode.blocks.base import NO_RECORDS
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import Row, Sampling, new_seeds
 from fastdecode.engine.scheduler import Scheduler
@@ -20,6 +22,7 @@ from fastdecode.hf import inputs, route, rules, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.columns import Columns
 from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.recording import check_stock_can_record
 from fastdecode.hf.request import Request
 from fastdecode.hf.route import Route
 from fastdecode.hf.runtime import runtime_of, stock_class
@@ -41,6 +44,8 @@ class Generates:
             inputs.check_shapes(prompt, kwargs.get("attention_mask"), cached)
         named = dict(zip(_PARAMETERS, args, strict=False)) | {key: kwargs[key] for key in _PARAMETERS if key in kwargs}
         kwargs[route.KEY] = chosen = Route()
+        if not isinstance(named.get("custom_generate"), str):
+            chosen.take_outputs(kwargs)
         try:
             served.check_generate_arguments(named)
             chosen.take_assistant(self, kwargs)
@@ -52,7 +57,7 @@ class Generates:
         # transformers 5.17 skips the cached tokens only if it finds the cache under the usual name.
         name = self.fastdecode_cache_name
         names = () if cache is None else (name, inputs.CACHE_FIELD) if isinstance(cache, Cache) else (name,)
-        return stock_class(self).generate(self, *args, **kwargs, **dict.fromkeys(names, cache))
+        return chosen.finish(stock_class(self).generate(self, *args, **kwargs, **dict.fromkeys(names, cache)))
 
     def _prepare_generation_config(self: Any, *args: Any, **kwargs: Any) -> Any:
         chosen = kwargs.pop(route.KEY, None)
@@ -90,13 +95,19 @@ class Generates:
                 **model_kwargs,
             )  # fmt: skip
         columns = Columns(input_ids, request.budget, logits_processor, stopping_criteria, generation_config, streamer)
-        request.serve(Generation(request, columns, chosen).run, not (columns.has_users_code or request.runner.hooked))
+        generation = Generation(request, columns, chosen)
+        request.serve(generation.run, not (columns.has_users_code or request.runner.hooked))
         if streamer is not None:
             streamer.end()
         if not generation_config.return_dict_in_generate:
             return columns.ids
         cache = {inputs.CACHE_FIELD: request.users_cache}
-        return GenerateDecoderOnlyOutput(columns.ids, columns.scores, columns.logits, **cache)
+        output = GenerateDecoderOnlyOutput(columns.ids, columns.scores, columns.logits, **cache)
+        if chosen.recording:
+            chosen.recording.add_to(output, by_step=True)
+        if chosen.logprobs:
+            output["logprobs"] = columns.logprobs(generation.logprobs)
+        return output
 
     def _beam_search(
         self: Any,
@@ -136,7 +147,10 @@ class Generation:
         self._users_code = columns.has_users_code or hooked
         self._watched = self._users_code and request.held  # the cache has to be current at every token
         # Stock code goes on feeding a finished row. So do we, if anyone can tell, and put its state back at the end.
-        self._feeds_finished = columns.shows_logits or hooked or (self._watched and request.mirror is not None)
+        shown = columns.shows_logits or hooked or chosen.recording is not None
+        self._feeds_finished = (shown and columns.pads) or (self._watched and request.mirror is not None)
+        self.logprobs: list[list[float]] = [[] for _ in self._rows]
+        self._scheduler: Scheduler | None = None
         self._put_back: dict[Row, Callable[[], None]] = {}
         self._model_changed = False
         self._first_turn = not self._texts.ledger.columns
@@ -149,6 +163,7 @@ class Generation:
         self._prompt = texts.begin(request.turn)
         scheduler, on_host = self._schedule()
         while not columns.done:
+            self._scheduler = scheduler
             scheduler.step(self._choose if on_host else None)
             if not on_host:
                 self._collect(scheduler)
@@ -156,7 +171,9 @@ class Generation:
                 if not self._follow_model():
                     self._finish_on_stock_code()
                     break
-                scheduler, on_host = Scheduler(request.runner, texts.store, self._rows_that_go_on()), True
+                records = self._route.recording.records if self._route.recording else NO_RECORDS
+                scheduler = Scheduler(request.runner, texts.store, self._rows_that_go_on(), records=records)
+                on_host = True
             self._park_finished()
         for put_back in dict.fromkeys(self._put_back.values()):
             put_back()
@@ -171,26 +188,35 @@ class Generation:
         runner, columns, budget = self._request.runner, self._columns, self._request.budget
         drafts = self._route.draft_tokens > 0 and not self._watched
         stretches = runner.decoder.stretches(max(len(row.tokens) for row in self._rows) + budget - 1)
-        if drafts and (runner.hooked or stretches):
-            cause = "a hook would see rejected tokens" if runner.hooked else "the text may pass RoPE's original length"
+        recording = self._route.recording
+        if drafts and (runner.hooked or recording or stretches):
+            seer = "a hook" if runner.hooked else "the recorded states" if recording else None
+            cause = f"{seer} would see rejected tokens" if seer else "the text may pass RoPE's original length"
             runner.report.warn(f"decoding without drafts, because {cause}")
             drafts = False
         # With drafts, rows run ahead of each other: a row's end must follow from its own tokens, and change no other's.
         independent = not self._users_code and columns.ends_are_independent
         in_step: list[Sampling] = []
-        if not (self._watched or runner.hooked or columns.shows_logits) and (independent or not drafts):
+        on_host = self._watched or served.is_users_code(columns.processors)
+        if not on_host and (not drafts or (independent and not columns.returns_logits)):
             in_step = rules.as_samplings(columns.processors, columns.stops, columns.ids, self._seeds)
         self._samplings = rules.as_samplings([], (), columns.ids, self._seeds)
         for row, sampling in zip(self._rows, in_step or self._samplings, strict=True):
+            sampling = replace(sampling, logprobs=True) if in_step and self._route.logprobs else sampling
             row.generate(sampling, budget, columns.end_of(row.slot) if drafts and in_step else None)
+            row.logprobs = self.logprobs[row.slot]
+        records = recording.records if recording else NO_RECORDS
+        if in_step and columns.returns_logits:
+            records = records._replace(logits=columns.logits is not None, scores=columns.scores is not None)
         runner.report.picks["in the step" if in_step else "on the host"] += 1
         scheduler = Scheduler(
             runner,
             self._texts.store,
             self._rows,
             drafter=self._route.drafter(runner, self._rows) if drafts else None,
-            runs_ahead=not columns.criteria and not self._users_code,
+            runs_ahead=not (columns.criteria or self._users_code or self._feeds_finished),
             shares=self._first_turn,
+            records=records,
         )
         return scheduler, not in_step
 
@@ -201,11 +227,26 @@ class Generation:
             live = [row for row, goes_on in zip(self._rows, columns.going_on, strict=True) if goes_on]
             if any(len(row.tokens) - row.start <= len(columns) for row in live):
                 return
+            self._take_records()
             columns.add({row.slot: row.tokens[row.start + len(columns)] for row in live})
-            for row in live if columns.has_users_code else ():  # a criterion may have edited the ids
-                row.tokens[-1] = columns.tokens[-1][row.slot]
-            scheduler.rows = [row for row in scheduler.rows if columns.going_on[row.slot]]
+            if self._feeds_finished:
+                scheduler.rows = self._rows_that_go_on()
+            else:
+                for row in live if columns.has_users_code else ():  # a criterion may have edited the ids
+                    row.tokens[-1] = columns.tokens[-1][row.slot]
+                scheduler.rows = [row for row in scheduler.rows if columns.going_on[row.slot]]
             self._notice_change()
+
+    def _take_records(self) -> None:
+        """Keep what the passes that led to the next column have recorded."""
+        scheduler, columns = self._scheduler, self._columns
+        if not (scheduler and scheduler.recorded):
+            return
+        latest = scheduler.recorded[-1][1]
+        columns.show(logits=latest.get(("logits", 0)), scores=latest.get(("scores", 0)))
+        if self._route.recording:
+            self._route.recording.take(scheduler, None if len(columns) else self._request.turn.new.fed)
+        scheduler.recorded.clear()
 
     def _choose(self, rows: list[Row], logits: Tensor) -> bool:
         """Pass one column's logits through the user's processors, and pick."""
@@ -220,7 +261,13 @@ class Generation:
         before, going_on, edits = texts.ledger.columns, columns.going_on, self._weight_edits()
         if self._watched and request.mirror:
             request.mirror.show()
-        columns.add(dict(enumerate(self._pick(columns.process(whole)))))
+        self._take_records()
+        picks = self._pick(scores := columns.process(whole))
+        if self._route.logprobs:
+            chances = scores.float().log_softmax(-1)[range(len(picks)), picks].tolist()
+            for found, chance in zip(self.logprobs, chances, strict=True):
+                found[len(columns) :] = [*[0.0] * (len(columns) - len(found)), chance]
+        columns.add(dict(enumerate(picks)))
         inputs.check_unmoved(before, texts.ledger.columns if request.cache.texts is texts else 0)
         if self._watched and request.mirror:
             request.mirror.take_edits()
@@ -243,7 +290,9 @@ class Generation:
         for row, sampling in zip(self._rows, self._samplings, strict=True):
             row.sampling = sampling
         with plain_modes(runner.layout.device):
-            return [token for (token,) in runner.pick(self._texts.store, self._rows, scores)()[0]]
+            read = runner.pick(self._texts.store, self._rows, scores).picks
+        assert read is not None
+        return [token for (token,) in read()[0]]
 
     def _give_latest(self, row: Row) -> None:
         columns = self._columns
@@ -284,10 +333,11 @@ class Generation:
             families.check_entry(request.model, calls_forward=False)
             request.runner = runtime.runner(request.model)
         except Obstacle as obstacle:
+            check_stock_can_record(self._route.states, obstacle)
             runtime.report.fall_back(str(obstacle))
             return False
         request.cache.bind(request.model, request.runner, len(self._rows))
-        self._feeds_finished |= request.runner.hooked
+        self._feeds_finished |= request.runner.hooked and self._columns.pads
         self._model_changed = False
         return True
 
@@ -298,4 +348,9 @@ class Generation:
             self._texts.follow(self._texts.ledger)
             ids = columns.ids[:, -1:].to(request.runner.layout.device)
             mask = torch.nn.functional.pad(self._texts.ledger.fed.long(), (0, 1), value=1).to(ids.device)
-            self._choose(self._rows, request.model(ids, attention_mask=mask, past_key_values=request.cache).logits)
+            recording = self._route.recording
+            options = {"output_hidden_states": True} if recording else {}
+            output = request.model(ids, attention_mask=mask, past_key_values=request.cache, **options)
+            if recording:
+                recording.take_stocks(output.hidden_states)
+            self._choose(self._rows, output.logits)

@@ -80,8 +80,6 @@ def read_turn(runner: Runner, past: Ledger, inputs: Tensor, kwargs: dict[str, An
     earlier, real = mask[:, : past.columns], mask[:, past.columns :]
     if (past.fed & ~earlier).any():
         raise Obstacle("the attention_mask hides tokens that the cache already holds")
-    if runner.hooked and not real.all():
-        raise Obstacle("a projection has a forward hook, which would see a padded batch in another layout")
     positions = kwargs.get("position_ids")
     if positions is not None and runner.layout.frequencies:
         shift = positions.cpu()[..., -columns:] - (mask.cumsum(1) - 1)[:, -columns:]

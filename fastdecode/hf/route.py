@@ -1,5 +1,6 @@
 """Decides whether the fast path serves a `generate` call, with which drafts, and prepares any fallback."""
 
+import copy
 import inspect
 import weakref
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
 from fastdecode.hf import inputs, rules, served
 from fastdecode.hf.cache import Cache
+from fastdecode.hf.recording import STATES, Recording, check_stock_can_record, logprobs_from_scores
 from fastdecode.hf.request import Request, open_request
 from fastdecode.hf.runtime import ATTRIBUTE, Runtime, inner_model, runtime_of, stock_class
 
@@ -44,6 +46,29 @@ class Route:
     draft_tokens: int = 0  # the longest draft
     assistant: Runner | None = None  # without one, drafts come from lookup
     cache_arguments: tuple[Any, ...] | None = None  # for stock's cache, which is made only if the call falls back
+    logprobs: bool = False
+    states: Any = None  # the layers whose SSM states are wanted
+    recording: Recording | None = None
+    config: Any = None  # set if stock code is to run: a copy of its generation config from before we changed it
+
+    def take_outputs(self, kwargs: dict[str, Any]) -> None:
+        """Remove the arguments that only a patched model knows."""
+        self.logprobs, self.states = bool(kwargs.pop("output_logprobs", False)), kwargs.pop(STATES, None)
+
+    def check_outputs(self, config: Any) -> None:
+        for name, asked in (("output_logprobs", self.logprobs), (STATES, self.states is not None)):
+            if asked and not config.return_dict_in_generate:
+                raise ValueError(f"fastdecode: {name} needs return_dict_in_generate=True")
+            if asked and config.num_beams > 1:
+                raise ValueError(f"fastdecode: {name} doesn't work with beam search")
+
+    def finish(self, output: Any) -> Any:
+        """After a fallback, the log-probabilities come from stock's scores."""
+        if self.logprobs and self.config is not None:
+            logprobs = logprobs_from_scores(output, self.config.eos_token_id)
+            output = type(output)(**{key: output[key] for key in output if key != "scores" or self.config.output_scores})
+            output["logprobs"] = logprobs
+        return output
 
     def take_assistant(self, model: Any, kwargs: dict[str, Any]) -> None:
         """Stock's speculation allows one row and no recurrent state, so we hide an assistant that we can run."""
@@ -72,6 +97,7 @@ class Route:
     def judge_config(self, model: Any, config: Any, kwargs: dict[str, Any], cache_arguments: tuple[Any, ...]) -> bool:
         """Whether the fast path may still serve the call. If not, the fallback is ready."""
         self.cache_arguments = cache_arguments
+        self.check_outputs(config)
         try:
             if self.obstacle:
                 raise self.obstacle
@@ -101,6 +127,9 @@ class Route:
             if beams and not isinstance(given, Cache | None) and served.is_users_code([*processors, *criteria]):
                 raise Obstacle("a beam search has both a stock cache and a processor or criterion that may look at it")
             max_length = float(config.max_length) if beams else rules.max_length(criteria)
+            runtime = runtime_of(model)
+            runner, shown = runtime.runner(model), config.return_dict_in_generate and config.output_hidden_states
+            self.recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
             return open_request(model, ids, given, config, max_length, kwargs)
         except Obstacle as obstacle:
             self._fall_back(model, config, kwargs, obstacle)
@@ -112,7 +141,10 @@ class Route:
         return Assistant(self.assistant, runner, rows, self.draft_tokens)
 
     def _fall_back(self, model: Any, config: Any, kwargs: dict[str, Any], obstacle: Obstacle) -> None:
+        check_stock_can_record(self.states, obstacle)
         runtime_of(model).report.fall_back(str(obstacle))
+        if self.logprobs:
+            self.config, config.output_scores = copy.copy(config), True
         arguments, self.cache_arguments, self.obstacle = self.cache_arguments or (), None, None
         _check_own_forward(model, config, kwargs)
         stock_class(model)._prepare_cache_for_generation(model, config, kwargs, *arguments)

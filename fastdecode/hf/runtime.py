@@ -13,7 +13,7 @@ from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle, Unsupported
-from fastdecode.families.hooks import has_hooks
+from fastdecode.families import hidden_states, taps
 from fastdecode.families.watch import Watch
 
 ATTRIBUTE = "_fastdecode"
@@ -49,10 +49,18 @@ class Runtime:
         self._runner: Runner | None = None
         self._signature: tuple[object, ...] = ()  # of the runner's decoder, with the addresses that it captures
         self._watch: Watch | None = None
+        self._entries: dict[str, tuple[hidden_states.Entry, ...]] = {}
 
     def clear_prefixes(self) -> None:
         if self._runner:
             self._runner.prefixes.clear()
+
+    def entries(self, model: Any, selection: Any) -> tuple[hidden_states.Entry, ...]:
+        """What `output_hidden_states=selection` returns. Call `runner` first."""
+        with self._lock:
+            if repr(selection) not in self._entries:
+                self._entries[repr(selection)] = hidden_states.entries(model, families.read(model), selection)
+            return self._entries[repr(selection)]
 
     def edits(self) -> int:
         return self._watch.edits() if self._watch else 0
@@ -75,20 +83,19 @@ class Runtime:
                 return self._runner
             self._watch = None
             try:
-                decoder = families.read(model)
+                decoder = taps.attach(model, families.read(model))
             except (Unsupported, Obstacle) as error:
                 self.release()
                 raise Obstacle(str(error)) from error
-            hooked = any(has_hooks(part) for module in decoder.foreign_modules() for part in module.modules())
             runner, signature = self._runner, decoder.signature(True)
             # The old decoder's aliases follow a storage that moves, and its captured steps don't. Both must be right.
-            if not (
-                runner and runner.hooked == hooked and self._signature == signature == runner.decoder.signature(True)
-            ):
+            if not (runner and self._signature == signature == runner.decoder.signature(True)):
                 self._runner = runner = None  # free the old stores before making new ones
-                runner = Runner(decoder, self.options, self.report, self.programs, hooked)
+                runner = Runner(decoder, self.options, self.report, self.programs)
             watch = Watch(model, runner.decoder.weights(), ATTRIBUTE)
-            runner.prefixes.follow(watch.tensors)  # what changed may lie inside a module that we only call
+            # What changed may lie inside a module that we only call.
+            runner.prefixes.follow([*watch.tensors, *(each for layer in decoder.layers for each in layer.added)])
+            self._entries.clear()
             self._signature = signature
             self._runner, self._watch = runner, watch
             return runner

@@ -14,7 +14,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 # Fields of `GenerationConfig`, by why they are served.
 _READ_BY_US = """do_sample num_beams num_return_sequences return_dict_in_generate output_scores output_logits
-    pad_token_id prompt_lookup_num_tokens num_assistant_tokens"""
+    output_hidden_states pad_token_id prompt_lookup_num_tokens num_assistant_tokens"""
 _APPLIED_BY_STOCK = """max_length max_new_tokens min_length min_new_tokens max_time stop_strings eos_token_id
     bos_token_id temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff repetition_penalty
     encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids renormalize_logits
@@ -35,7 +35,7 @@ BATCHING_FIELDS = frozenset(f"{_READ_WHEN_BATCHING} {_UNUSED_WHEN_BATCHING} {_NO
 # Of these fields, only some values are.
 VALUES: dict[str, tuple[object, ...]] = {
     "cache_implementation": ("dynamic", "static", "sliding_window", "hybrid", "hybrid_chunked"),
-    **dict.fromkeys(("output_attentions", "output_hidden_states", "is_assistant", "use_mtp", "low_memory"), (False,)),
+    **dict.fromkeys(("output_attentions", "is_assistant", "use_mtp", "low_memory"), (False,)),
 }
 MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
@@ -44,8 +44,8 @@ GENERATE_ARGUMENTS = frozenset(
     streamer negative_prompt_ids negative_prompt_attention_mask""".split()  # noqa: SIM905
 )
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")
-FORWARD_ARGUMENTS = frozenset({*_INPUTS, *CACHE_NAMES, "logits_to_keep", "use_cache", "return_dict"})
-_OFF_WHEN_FALSE = ("output_attentions", "output_hidden_states", "output_router_logits")
+FORWARD_ARGUMENTS = frozenset({*_INPUTS, *CACHE_NAMES, "logits_to_keep", "use_cache", "return_dict", "output_hidden_states"})
+_OFF_WHEN_FALSE = ("output_attentions", "output_router_logits")
 
 # Stock's own classes that call a user's function or the model.
 _CALL_OUT = (generation.PrefixConstrainedLogitsProcessor, generation.UnbatchedClassifierFreeGuidanceLogitsProcessor)

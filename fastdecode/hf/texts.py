@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdecode.blocks.base import NO_RECORDS
 from fastdecode.cache.layout import Layout
 from fastdecode.cache.pool import Pool
 from fastdecode.cache.store import Store
@@ -14,6 +15,7 @@ from fastdecode.engine.row import UNKNOWN, Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.ledger import Ledger, Turn
+from fastdecode.hf.recording import Recording
 
 
 class Texts:
@@ -27,14 +29,16 @@ class Texts:
         self.ledger = Ledger.empty(batch)
         self.model: Callable[[], Any] | None = None
         self.pool: Callable[[], Pool | None] = lambda: None
+        self._cache: Callable[[], Any] = lambda: None
         self.rope_limit: int | None = None  # a longer text was fed with LongRoPE's other frequencies
 
     def __del__(self) -> None:
         if self._store and (pool := self.pool()):
             pool.give_back(self._store)
 
-    def attach(self, model: Any, runner: Runner) -> None:
+    def attach(self, model: Any, runner: Runner, cache: Any = None) -> None:
         self.model, self.pool = weakref.ref(model), weakref.ref(runner.pool)
+        self._cache = weakref.ref(cache) if cache is not None else lambda: None
         self.rope_limit = getattr(runner.decoder.positions, "limit", None) if runner.decoder.positions_switch else None
 
     @property
@@ -109,13 +113,13 @@ class Texts:
         resumed = past.tokens(turn.resumed) if turn.resumed.any() else [[]] * len(self.rows)
         for row, earlier, tokens in zip(self.rows, resumed, new.tokens(new.fed), strict=True):
             row.tokens += earlier + tokens
-            row.start = len(row.tokens)
+            row.start, row.columns = len(row.tokens), (new.ids[row.slot], new.fed[row.slot])
             if turn.embeddings is not None:
                 row.embeddings = turn.embeddings[row.slot].detach()[new.fed[row.slot]]
-        self.reserve(max(1, *(len(row.tokens) for row in self.rows)))
+        self.reserve(max(1, *(len(row.tokens) for row in self.rows))).cache = self._cache
         return past.settled(turn.resumed) + new
 
-    def feed(self, runner: Runner, turn: Turn, columns: int = 1) -> Tensor:
+    def feed(self, runner: Runner, turn: Turn, columns: int = 1, recording: Recording | None = None) -> Tensor:
         """Feed a turn, and return the logits (batch, columns, vocabulary) of its last columns.
 
         A padding column gets the logits of the real token before it, if the turn has one.
@@ -124,7 +128,11 @@ class Texts:
             first, ledger = not self.ledger.columns, self.begin(turn)
             for row, counts in zip(self.rows, ledger.fed.cumsum(1), strict=True) if columns > 1 else ():
                 row.wanted = counts[-columns:] - 1
-            logits = Scheduler(runner, self.store, self.rows, shares=first).feed()
+            records = recording.records if recording else NO_RECORDS
+            scheduler = Scheduler(runner, self.store, self.rows, shares=first, records=records)
+            logits = scheduler.feed()
+            if recording:
+                recording.take(scheduler, turn.new.fed)
             self.ledger = ledger
         finally:
             for row in self.rows:

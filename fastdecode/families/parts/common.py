@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fastdecode.blocks.attention import Attention
-from fastdecode.blocks.base import Block
+from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.decoder import Decoder, Layer
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.positions import Alibi, Rotary
@@ -39,14 +39,14 @@ def norm(module: Any, groups: int = 1, factor: float = 1.0) -> Norm:
     """Read a norm. `factor` multiplies its result."""
     name = defining_class(module).__name__
     if type(module) is nn.LayerNorm and factor == 1:
-        return Norm(optional(module.weight), module.eps, optional(module.bias), center=True)
+        return Norm(optional(module.weight), module.eps, optional(module.bias), center=True, source=Source(module))
     if "RMSNorm" not in name:
         raise Obstacle(f"a norm was replaced by a {name}")
     eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
     weight = None if "Weightless" in name else optional(module.weight)
     offset = float(factor) if name in _SCALED_BY_ONE_PLUS else 0.0
     eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
-    return Norm(weight, eps, groups=groups, factor=float(factor), offset=offset)
+    return Norm(weight, eps, groups=groups, factor=float(factor), offset=offset, source=Source(module))
 
 
 def activation(module: Any) -> str:
@@ -58,18 +58,20 @@ def activation(module: Any) -> str:
     return _ACTIVATIONS[name]
 
 
-def mlp(before: Any, ups: Sequence[Any], down: Any, act: Any, *, gated: bool) -> Mlp:
+def mlp(before: Any, ups: Sequence[Any], down: Any, act: Any, *, gated: bool, module: Any = None) -> Mlp:
+    """`module` is the MLP that holds these, if there is one."""
     return Mlp(
         norm=norm(before),
         up=tuple(map(projection, ups)),
         down=projection(down),
         activation=activation(act),
         gated=gated,
+        source=None if module is None else Source(module),
     )
 
 
 def gated_mlp(before: Any, module: Any) -> Mlp:
-    return mlp(before, [module.gate_proj, module.up_proj], module.down_proj, module.act_fn, gated=True)
+    return mlp(before, [module.gate_proj, module.up_proj], module.down_proj, module.act_fn, gated=True, module=module)
 
 
 def attention(before: Any, module: Any, window: int | None = None, *, gated: bool = False) -> Attention:
@@ -87,6 +89,7 @@ def attention(before: Any, module: Any, window: int | None = None, *, gated: boo
         head_dim=width,
         scale=getattr(module, "scaling", width**-0.5),
         window=window,
+        source=Source(module),
     )
     for q_name, k_name in (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm")):
         if hasattr(module, q_name):

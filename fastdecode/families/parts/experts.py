@@ -2,14 +2,16 @@
 
 from typing import Any
 
+from fastdecode.blocks.base import Source
 from fastdecode.blocks.moe import Moe, Router
 from fastdecode.errors import Obstacle
 from fastdecode.families.parts.common import activation, norm
 from fastdecode.families.parts.weights import matrix, projection
 
 
-def moe(before: Any, router: Any, experts: Any, **routing: Any) -> Moe:
-    """`experts` holds its weights in stacks. `routing` are the fields of `Router`."""
+def moe(before: Any, module: Any, router: Any, **routing: Any) -> Moe:
+    """`module` holds the router, and the experts with their weights in stacks. `routing` are the fields of `Router`."""
+    experts = module.experts
     if hasattr(experts, "base_layer"):
         raise Obstacle("an adapter wraps the experts' stacked weights")
     gated = hasattr(experts, "gate_up_proj")
@@ -24,4 +26,5 @@ def moe(before: Any, router: Any, experts: Any, **routing: Any) -> Moe:
         down=down,
         activation=activation(experts.act_fn),
         gated=gated,
+        source=Source(module),
     )

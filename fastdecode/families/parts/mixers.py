@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fastdecode.blocks.base import Source
 from fastdecode.blocks.conv import Conv
 from fastdecode.blocks.delta import DeltaNet
 from fastdecode.blocks.mamba import Mamba
@@ -44,6 +45,7 @@ def mamba2(before: Any, mixer: Any, *, normed: bool = True) -> Mamba2:
         groups=mixer.n_groups,
         state_size=mixer.ssm_state_size,
         gate_last=normed and getattr(mixer.norm, "norm_before_gate", False),
+        source=Source(mixer),
     )
 
 
@@ -61,6 +63,7 @@ def mamba(before: Any, mixer: Any) -> Mamba:
         D=tensor(mixer.D),
         out=projection(mixer.out_proj),
         inner_norms=(norm(mixer.dt_layernorm), norm(mixer.b_layernorm), norm(mixer.c_layernorm)) if normed else None,
+        source=Source(mixer),
     )
 
 
@@ -82,4 +85,5 @@ def delta_net(before: Any, mixer: Any) -> DeltaNet:
         key_dim=mixer.head_k_dim,
         value_dim=mixer.head_v_dim,
         interleaved=interleaved,
+        source=Source(mixer),
     )

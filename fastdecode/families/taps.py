@@ -1,0 +1,200 @@
+"""Puts a tap into a decoder wherever a decoder layer, mixer, MLP or norm has forward hooks."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.base import Block, Source
+from fastdecode.blocks.decoder import Decoder, Layer, walk
+from fastdecode.blocks.frame import Frame
+from fastdecode.blocks.hooked import Both, Hooked, HookedHeads, HookedNorm, NoNorm
+from fastdecode.blocks.mamba2 import Mamba2
+from fastdecode.blocks.moe import Moe
+from fastdecode.blocks.projection import Norm
+from fastdecode.blocks.tap import Call, Form, Signature, Tap
+from fastdecode.errors import Obstacle
+from fastdecode.families import steering
+from fastdecode.families.hooks import _harmless, has_hooks
+from fastdecode.families.outline import TOKENS, Outline, Seen, first_tensor
+from fastdecode.families.parts.weights import tensor
+
+
+def layer_modules(model: nn.Module, decoder: Decoder) -> list[nn.Module]:
+    """The model's decoder layers, or [] if no list of its modules corresponds to the decoder's layers."""
+    owned = [{source.module for source in _sources(layer)} for layer in decoder.layers]
+    for found in model.modules():
+        if isinstance(found, nn.ModuleList) and len(found) >= len(owned):
+            pairs = list(zip(owned, found, strict=False))
+            if all(ours and ours <= set(theirs.modules()) - {theirs} for ours, theirs in pairs):
+                return [theirs for _, theirs in pairs]
+    return []
+
+
+def _sources(value: Any, kind: Any = (Block, Norm)) -> Iterator[Source]:
+    return (part.source for part in walk(value) if isinstance(part, kind) and part.source)
+
+
+def _only_steers(layer: nn.Module) -> bool:
+    hooks = (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
+    return sum(not _harmless(hook) for hook in hooks) == len(steering.vectors(layer))
+
+
+def servable(model: nn.Module, decoder: Decoder) -> set[nn.Module]:
+    """The hooked modules whose boundaries the decoder has."""
+    hooked = {module for module in model.modules() if has_hooks(module)}
+    return hooked and hooked & {*layer_modules(model, decoder), *(source.module for source in _sources(decoder))}
+
+
+def attach(model: nn.Module, decoder: Decoder) -> Decoder:
+    """The decoder with its taps and steering vectors. Raises `Obstacle` for a hook that a tap can't serve."""
+    calls_hooks = any(has_hooks(part) for module in decoder.foreign_modules() for part in module.modules())
+    if not (hooked := servable(model, decoder)):
+        return replace(decoder, hooked=calls_hooks)
+    layers = layer_modules(model, decoder)
+    steered = {layer for layer in hooked.intersection(layers) if _only_steers(layer)}
+    tapped = hooked - steered
+    taps = _taps(model, decoder, tapped) if tapped else {}
+
+    def finish(layer: Layer, module: nn.Module | None) -> Layer:
+        added = steering.vectors(module) if module in steered else []
+        if any(each.shape != (decoder.width,) or each.dtype != torch.float32 for each in added):
+            raise Obstacle("a steering vector was replaced by one of another shape or dtype")
+        moved = tuple(tensor(each) for each in added)
+        if any(each.device != decoder.device for each in moved):
+            raise Obstacle("the model has moved to another device than its steering vector")
+        return replace(_rewritten(layer, taps), tap=None if module is None else taps.get(module), added=moved)
+
+    norm = _rewritten(decoder.norm, taps)
+    return replace(
+        decoder,
+        layers=tuple(map(finish, decoder.layers, layers or [None] * len(decoder.layers))),
+        norm=NoNorm() if isinstance(norm, HookedNorm) else norm,
+        last=norm if isinstance(norm, HookedNorm) else None,
+        hooked=bool(tapped) or calls_hooks,
+    )
+
+
+def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[nn.Module, Tap]:
+    names = {module: name for name, module in model.named_modules() if module in modules}
+    inner = {source.module for source in _sources(decoder, Block)}
+    outline = Outline(model, decoder)
+    seen, _ = outline.probe(modules | inner)
+    signatures = {module: _signature(module, name, seen[module]) for module, name in names.items()}
+    varying = {module: names[module] for module, each in signatures.items() if each.constants is None}
+    rehearse = partial(outline.calls, varying)
+    if varying:
+        outline.skip({module: seen[module][0].output for module in inner if seen[module]})
+        _check_other_arguments(varying, signatures, rehearse, decoder)
+    return {
+        module: Tap(name, id(module), signatures[module], bool(module._forward_pre_hooks), module, rehearse)
+        for module, name in names.items()
+    }
+
+
+def _form(x: Tensor) -> Form:
+    heads_first = x.dim() == 4 and x.shape[2] == TOKENS and x.stride(1) < x.stride(2)
+    return Form(x.dtype, x.dim(), x.shape[-1], heads_first)
+
+
+def _signature(module: nn.Module, name: str, calls: list[Seen]) -> Signature:
+    if len(calls) != 1:
+        raise Obstacle(f"{name} has a forward hook, and stock code calls it {len(calls)} times in a pass")
+    args, kwargs, output = calls[0]
+    x, (y, *rest) = first_tensor(args, kwargs), output if isinstance(output, tuple) else (output,)
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or any(each is not None for each in rest):
+        raise Obstacle(f"{name} has a forward hook, which would be given more than we compute, such as attention weights")
+    inputs: list[tuple[int | str, Form]] = [(0 if args else "hidden_states", _form(x))]
+    if "Norm" in type(module).__name__ and len(args) == 2 and isinstance(args[1], Tensor):  # its gate
+        inputs.append((1, _form(args[1])))
+    sees_keywords = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs
+    fixed = all(type(each) is int for each in args[len(inputs) :]) and not (sees_keywords and kwargs)
+    blank = (None,) * min(len(args), len(inputs)) + args[len(inputs) :]
+    return Signature(tuple(inputs), _form(y), len(rest) + 1 if isinstance(output, tuple) else 0, (blank, {}) if fixed else None)
+
+
+def _constants(code: CodeType) -> Iterator[object]:
+    for constant in code.co_consts:
+        yield from _constants(constant) if isinstance(constant, CodeType) else tree_leaves(constant)
+
+
+def _check_other_arguments(
+    names: dict[nn.Module, str], signatures: dict[nn.Module, Signature], rehearse: Any, decoder: Decoder
+) -> None:
+    """The arguments beside the hidden states must be ones that we can give, and that no pre-hook means to change."""
+    frame = Frame()
+    frame.begin(fed=[1], counts=[1], columns=None, cache=lambda: None)
+    try:
+        with torch.no_grad():
+            calls: dict[str, Call] = rehearse(frame, torch.zeros(1, 1, decoder.width, device=decoder.device))
+    except Exception as error:
+        raise Obstacle(f"we couldn't prepare the arguments of a hook on {min(names.values())} ({error!r})") from error
+    for module, name in names.items():
+        others = dict(enumerate(calls[name][0])) | calls[name][1]
+        for key, _ in signatures[module].inputs:
+            del others[key]
+        if any(isinstance(each, Tensor) and each.isnan().any() for each in tree_leaves(others)):
+            raise Obstacle(f"{name} has a forward hook, which would be given more than we compute")
+        for key, hook in module._forward_pre_hooks.items():
+            function = hook.func if isinstance(hook, partial) else hook
+            code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+            named = {*_constants(code)} & others.keys() if code and key in module._forward_pre_hooks_with_kwargs else ()
+            if named := sorted(each for each in named if isinstance(each, str)):
+                raise Obstacle(f"a pre-hook on {name} uses {named[0]}, and our kernels couldn't follow a change to it")
+
+
+def _rewritten(value: Any, taps: dict[nn.Module, Tap]) -> Any:
+    """`value`, which is a layer or a part of one, with the taps in it."""
+    if not taps or not isinstance(value, tuple | Layer | Block | Norm):
+        return value
+    if isinstance(value, tuple):
+        return tuple(_rewritten(each, taps) for each in value)
+    source = getattr(value, "source", None)
+    tap = taps.get(source.module) if source else None
+    if isinstance(value, Norm):
+        return _hooked_norm(value, tap) if tap else value
+    assert is_dataclass(value)
+    block: Any = replace(value, **{each.name: _rewritten(getattr(value, each.name), taps) for each in fields(value)})
+    if isinstance(block, Mamba2) and isinstance(norm := block.gated_norm, HookedNorm):
+        inner = replace(norm.inner, gate_last=block.gate_last)
+        block = replace(block, gated_norm=replace(norm, inner=inner), gate_last=True)
+    if isinstance(value, Attention) and HookedNorm in (type(block.q_norm), type(block.k_norm)):
+        block = _hooked_heads(block)
+    return _hooked_block(block, source, tap) if source and tap else block
+
+
+def _hooked_norm(norm: Norm, tap: Tap) -> Norm:
+    inner = replace(norm, factor=1.0, offset=float(bool(norm.offset)))
+    return HookedNorm(inner=inner, tap=tap, factor=norm.factor)
+
+
+def _hooked_heads(block: Attention) -> Attention:
+    def by_head(norm: Norm, heads: int) -> Norm:
+        if isinstance(norm, HookedNorm):
+            return replace(norm, inner=by_head(norm.inner, heads))
+        return replace(norm, groups=heads)
+
+    kept = {each.name: getattr(block, each.name) for each in fields(block) if each.name not in ("q_norm", "k_norm")}
+    return HookedHeads(**kept, head_norms=(by_head(block.q_norm, block.heads), by_head(block.k_norm, block.kv_heads)))
+
+
+def _without_norm(block: Any) -> Block:
+    if isinstance(block, Moe) and block.shared is not None:
+        block = replace(block, shared=_without_norm(block.shared))
+    return replace(block, norm=NoNorm())  # type: ignore[no-any-return]
+
+
+def _hooked_block(block: Any, source: Source, tap: Tap) -> Block:
+    if not (source.input_scale and source.output_scale):
+        raise Obstacle(f"{tap.name} has a forward hook, and a multiplier of 0 that hides its values")
+    if isinstance(block, Moe) and block.shared is not None and not block.holds_shared:
+        return Both(_hooked_block(replace(block, shared=None), source, tap), block.shared)
+    last_norm = getattr(block, "last_norm", None)
+    inner = _without_norm(replace(block, last_norm=None) if last_norm else block)
+    return Hooked(block.norm, inner, last_norm, replace(tap, scales=(source.input_scale, source.output_scale)))

@@ -1,0 +1,64 @@
+"""`steer`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from fastdecode import families
+from fastdecode.errors import Obstacle
+from fastdecode.families.steering import AddVector
+from fastdecode.families.taps import layer_modules
+from fastdecode.hf.runtime import inner_model
+
+
+class Steering:
+    """Edit `vector` in place to steer otherwise with no new capture. `remove`, or leaving a `with` block, ends it."""
+
+    def __init__(self, vector: Tensor, handle: RemovableHandle) -> None:
+        self._vector, self._handle = vector, handle
+
+    @property
+    def vector(self) -> Tensor:
+        return self._vector
+
+    @vector.setter
+    def vector(self, values: Tensor) -> None:
+        self._vector.copy_(_checked(values, len(self._vector)))
+
+    def remove(self) -> None:
+        self._handle.remove()
+
+    def __enter__(self) -> "Steering":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+
+def _checked(vector: Any, width: int) -> Tensor:
+    values = torch.as_tensor(vector).detach()
+    if values.shape[-1:] != (width,) or values.numel() != width:
+        raise ValueError(f"fastdecode: a steering vector must have shape ({width},), got {tuple(values.shape)}")
+    return values.flatten()
+
+
+def steer(model: Any, layer: int, vector: Tensor) -> Steering:
+    """Add `vector` to the output of decoder layer `layer`, at every token, inside the captured step.
+
+    It is a forward hook too, so the model's ordinary forward and any fallback are steered alike. The vector is copied.
+    """
+    inner = inner_model(model)
+    try:
+        decoder = families.read(inner)
+    except Obstacle as obstacle:
+        raise ValueError(f"fastdecode: can't steer this model, because {obstacle}") from None
+    layers = layer_modules(inner, decoder)
+    if not layers:
+        raise ValueError("fastdecode: can't steer this model, because it has no list of decoder layers")
+    if isinstance(layer, bool) or not hasattr(layer, "__index__") or not -len(layers) <= layer < len(layers):
+        raise ValueError(f"fastdecode: layer must be an integer from 0 to {len(layers) - 1}, got {layer!r}")
+    with torch.inference_mode(False):
+        own = _checked(vector, decoder.width).to(decoder.device, torch.float32, copy=True).contiguous()
+    return Steering(own, layers[layer].register_forward_hook(AddVector(own)))
