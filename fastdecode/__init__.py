@@ -4,5 +4,6 @@ from fastdecode import extend, ops
 from fastdecode.hf.api import clear_prefix_cache, explain, patch, unpatch, warmup
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.quantize import quantize
+from fastdecode.hf.score import score
 
-__all__ = ["Cache", "clear_prefix_cache", "explain", "extend", "ops", "patch", "quantize", "unpatch", "warmup"]
+__all__ = ["Cache", "clear_prefix_cache", "explain", "extend", "ops", "patch", "quantize", "score", "unpatch", "warmup"]

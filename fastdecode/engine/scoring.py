@@ -1,0 +1,142 @@
+"""The log-probabilities of given tokens, from prefills. Neither logits nor state grow with the number of texts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdecode.cache.layout import bucket
+from fastdecode.cache.store import Store, free_bytes
+from fastdecode.engine.kernelcheck import Shape
+from fastdecode.engine.row import Row
+from fastdecode.engine.runner import Runner
+from fastdecode.engine.scheduler import CHUNK_TOKENS, Scheduler
+from fastdecode.engine.tree import Span, Tree
+
+UNWANTED = -1  # in place of a target
+MOST_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 26}  # values in one pass of the head
+_SHORT_SPAN = 8  # tokens: there are enough slots to fill a chunk with such spans
+_SHARE_FOR_SLOTS = 8  # they take at most one part in this many of the free memory
+
+
+class Scores:
+    """`targets` (texts, positions) holds the token to score after each position. The results have the same shape."""
+
+    def __init__(self, targets: np.ndarray, device: torch.device, with_greedy: bool) -> None:
+        self.targets = targets
+        with torch.inference_mode(False):
+            self.logprobs = torch.zeros(targets.shape, dtype=torch.float32, device=device)
+            self.greedy = torch.zeros(targets.shape, dtype=torch.bool, device=device) if with_greedy else None
+
+    def note(self, logits: Tensor, rows: np.ndarray, texts: np.ndarray, positions: np.ndarray) -> None:
+        """logits[rows[i]] are those after positions[i] of texts[i]."""
+        indices = torch.from_numpy(np.stack([rows, texts, positions, self.targets[texts, positions]]))
+        row, text, position, target = indices.to(self.logprobs.device)
+        logits = logits.to(self.logprobs.device)
+        self.logprobs[text, position] = logits.log_softmax(-1, dtype=torch.float32)[row, target]
+        if self.greedy is not None:
+            self.greedy[text, position] = logits.argmax(-1)[row] == target
+
+    def note_whole(self, text: int, logits: Tensor) -> None:
+        """`logits` (positions, vocabulary) are those after each of the text's tokens."""
+        positions = np.flatnonzero(self.targets[text] != UNWANTED)
+        self.note(logits, positions, np.full_like(positions, text), positions)
+
+
+class Head:
+    """Gathers the hidden states that have a target, and runs the head whenever they fill a pass."""
+
+    def __init__(self, runner: Runner, scores: Scores) -> None:
+        self._runner, self._scores = runner, scores
+        self._most = max(1, MOST_LOGITS.get(runner.layout.device.type, MOST_LOGITS["cpu"]) // runner.layout.vocabulary)
+        self._hidden: list[Tensor] = []
+        self._places: list[np.ndarray] = []  # the arguments of `Scores.note`
+        self._held = 0
+
+    def add(self, hidden: Tensor, texts: np.ndarray, start: int) -> None:
+        """`hidden` (tokens, width) belongs to all of these texts, from position `start`."""
+        wanted = self._scores.targets[texts, start : start + len(hidden)] != UNWANTED
+        columns = np.flatnonzero(wanted.any(0))
+        while len(columns):
+            taken, columns = np.split(columns, [self._most - self._held])
+            which, rows = np.nonzero(wanted[:, taken])
+            self._hidden.append(hidden[torch.from_numpy(taken).to(hidden.device)])
+            self._places.append(np.stack([rows + self._held, texts[which], taken[rows] + start]))
+            self._held += len(taken)
+            if self._held == self._most:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._held:
+            context = self._runner.capturer.checked(Shape(1, logits=self._held))
+            logits = self._runner.decoder.logits(torch.cat(self._hidden)[None], context)
+            self._scores.note(logits[0], *np.concatenate(self._places, axis=1))
+            self._hidden, self._places, self._held = [], [], 0
+
+
+class _Reader(Scheduler):
+    """Reads a tree depth first, with a row for each span. Where texts part, it keeps the state until each has begun."""
+
+    def __init__(self, runner: Runner, store: Store, slots: int, texts: Sequence[list[int]], tree: Tree) -> None:
+        super().__init__(runner, store)
+        self._texts, self._tree = texts, tree
+        self._free_slots = list(range(slots))
+        self._spans: dict[Row, Span] = {}
+        # Each with the state before it. The largest branch goes last, so few states are kept however deep the tree is.
+        self._waiting: list[tuple[Span, list[Tensor]]] = [(span, []) for span in tree.after(tree.root)]
+
+    def read(self, head: Head) -> None:
+        while self._waiting or self._spans:
+            while self._waiting and self._free_slots:
+                self._admit(self._free_slots.pop(), *self._waiting.pop())
+            plan = self.plan_prefill({row: span.end - row.fed for row, span in self._spans.items()})
+            hidden = self.runner.run(self.store, plan).values
+            for row, tokens, found in zip(plan.rows, plan.tokens, hidden, strict=True):
+                head.add(found[: len(tokens)], self._tree.texts(self._spans[row]), row.fed)
+                row.fed += len(tokens)
+                if row.fed == self._spans[row].end:
+                    self.retire(row)
+        head.flush()
+
+    def _admit(self, slot: int, span: Span, state: list[Tensor]) -> None:
+        if state:
+            self.store.write(slot, span.start, state)
+        else:
+            self.store.clear(slot)
+        self._begin(slot, span)
+
+    def _begin(self, slot: int, span: Span) -> None:
+        tokens = self._texts[self._tree.texts(span)[-1]]
+        self._spans[Row(slot, tokens, fed=span.start, start=len(tokens))] = span
+
+    def retire(self, row: Row) -> None:
+        if branches := self._tree.after(self._spans.pop(row)):
+            state = self.store.read(row.slot, row.fed)
+            self._begin(row.slot, branches.pop())
+            self._waiting += [(span, state) for span in branches]
+        else:
+            self._free_slots.append(row.slot)
+
+
+def _slots(runner: Runner, tokens: int) -> int:
+    device = runner.layout.device
+    most, free = CHUNK_TOKENS.get(device.type, CHUNK_TOKENS["cpu"]) // _SHORT_SPAN, free_bytes(device)
+    return most if free is None else max(1, min(most, free // _SHARE_FOR_SLOTS // runner.layout.nbytes(1, tokens)))
+
+
+def score_texts(runner: Runner, texts: Sequence[list[int]], scores: Scores, max_length: int | None) -> None:
+    """Fill `scores`. A text is read up to its last target, with the RoPE frequencies of its whole length."""
+    decoder = runner.decoder
+    ends = (int(np.flatnonzero(row != UNWANTED).max(initial=-1)) + 1 for row in scores.targets)
+    needed = [tuple(text[:end]) for text, end in zip(texts, ends, strict=True)]
+    kinds = [decoder.stretches(len(text)) * (1 if decoder.positions_switch else len(text)) for text in texts]
+    tree, longest = Tree(needed, kinds), max(map(len, needed))
+    if not longest:
+        return
+    slots = min(len(tree.root.leaves), _slots(runner, max_length or bucket(longest)))
+    store = runner.pool.take(slots, longest)
+    try:
+        _Reader(runner, store, slots, texts, tree).read(Head(runner, scores))
+    finally:
+        runner.pool.give_back(store)
