@@ -74,19 +74,29 @@ class Candidates {
   // The probability of the token that `sample` has returned.
   float chance_of_sample() const { return drawn_weight_ / kept_weight_; }
 
-  // Returns -1 if the logits describe no distribution.
-  Index sample(const Settings& settings, float uniform) {
+  // Copies the scores of a row that isn't sampled.
+  void show(float* scores) const { std::memcpy(scores, values_, count_ * sizeof(float)); }
+
+  // Returns -1 if the logits describe no distribution. Otherwise it also fills `scores`, unless that is null.
+  Index sample(const Settings& settings, float uniform, float* scores) {
     const float temperature = settings.temperature, top_k = settings.top_k, top_p = settings.top_p;
     const Index first = best();
     const float peak = values_[first];
     if (!std::isfinite(peak)) return -1;
+    const Index vocabulary = count_;
     if (top_k >= 1 && top_k < count_) {
       keep_from(threshold(-INFINITY, peak, top_k, true, [](Vec) { return splat(1.0f); }), -INFINITY);
     }
-    for (Index i = 0; i < count_; i += kLanes) store(values_ + i, exp((load(values_ + i) - peak) / temperature));
+    if (scores && thinned_) scatter(scores, vocabulary, temperature);
+    if (scores && !thinned_) {
+      weigh(peak, temperature, [&](Index i, Vec value) { store(scores + i, value / temperature, vocabulary - i); });
+    } else {
+      weigh(peak, temperature, [](Index, Vec) {});
+    }
     const auto mass = [](Vec weights) { return weights; };
     float floor = settings.min_p;
     if (top_p < 1) floor = std::fmax(floor, threshold(0.0f, 1.0f, top_p * measure(0.0f, mass), false, mass));
+    if (scores && floor > 0) rule_out(scores, floor);
     kept_weight_ = measure(floor, mass);
     return draw(floor, uniform * kept_weight_, first);
   }
@@ -98,6 +108,35 @@ class Candidates {
   static int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
   Index id(Index i) const { return thinned_ ? ids_[i] : i; }
+
+  // Replaces each score by its weight. `visit` sees the scores on the way, so that its stores overlap the arithmetic.
+  template <class Visit>
+  void weigh(float peak, float temperature, Visit visit) {
+    for (Index i = 0; i < count_; i += kLanes) {
+      const Vec value = load(values_ + i);
+      visit(i, value);
+      store(values_ + i, exp((value - peak) / temperature));
+    }
+  }
+
+  // Writes the scores that top-k has left, with -inf between them.
+  void scatter(float* scores, Index vocabulary, float temperature) const {
+    for (Index i = 0; i < vocabulary; i += kLanes) store(scores + i, splat(-INFINITY), vocabulary - i);
+    for (Index i = 0; i < count_; ++i) scores[ids_[i]] = values_[i] / temperature;
+  }
+
+  // Writes -inf for the candidates whose weight is under `floor`.
+  void rule_out(float* scores, float floor) const {
+    if (thinned_) {
+      for (Index i = 0; i < count_; ++i) {
+        if (values_[i] < floor) scores[ids_[i]] = -INFINITY;
+      }
+      return;
+    }
+    for (Index i = 0; i < count_; i += kLanes) {
+      store(scores + i, load(values_ + i) < floor ? splat(-INFINITY) : load(scores + i, count_ - i), count_ - i);
+    }
+  }
 
   // The sum of size(value) over the candidates whose value is at least `floor`.
   template <class Size>
@@ -172,6 +211,7 @@ void pick(const Call& call, Team& team) {
   const Tensor &tokens = call.tensors[0], &logits = call.tensors[1], &active = call.tensors[2];
   const Tensor &lengths = call.tensors[3], &min_lengths = call.tensors[4], &marks = call.tensors[5];
   const Tensor &settings = call.tensors[6], &uniform = call.tensors[7], &logprobs = call.tensors[8];
+  const Tensor& scores = call.tensors[9];
   const Index vocabulary = logits.size[1];
   Candidates candidates(vocabulary, team);
   team.run(logits.size[0], [&](Index row) {
@@ -180,7 +220,9 @@ void pick(const Call& call, Team& team) {
     candidates.fill(logits.at<float>(row), vocabulary);
     candidates.apply(marks.at<uint8_t>(row), own.penalty, *lengths.at<int32_t>(row) < *min_lengths.at<int32_t>(row));
     const bool sampled = uniform && own.temperature > 0;
-    const Index token = sampled ? candidates.sample(own, *uniform.at<float>(row)) : candidates.best();
+    float* const shown = scores ? scores.at<float>(row) : nullptr;
+    const Index token = sampled ? candidates.sample(own, *uniform.at<float>(row), shown) : candidates.best();
+    if (shown && !sampled) candidates.show(shown);
     *tokens.at<int64_t>(row) = token;
     if (logprobs) {
       *logprobs.at<float>(row) = std::log(sampled ? candidates.chance_of_sample() : candidates.chance_of_best(token));

@@ -30,6 +30,7 @@ def pick_scan(
     segment_peaks: tl.tensor,
     segment_masses: tl.tensor,
     totals: tl.tensor,
+    shown: tl.tensor,
     logits: tl.tensor,
     active: tl.tensor,
     lengths: tl.tensor,
@@ -48,7 +49,8 @@ def pick_scan(
 
     It writes their largest (infinity for NaN) to `peaks`, and that token's rank to `ranks`, both (rows, BLOCKS). If
     `scores` (rows, BLOCKS·BLOCK) is given it fills that too, with each segment's peak and its weight relative to that.
-    If `totals` (rows, BLOCKS) is given, it gets the block's sum of exp(score - largest).
+    If `totals` (rows, BLOCKS) is given, it gets the block's sum of exp(score - largest). If `shown` (rows, VOCABULARY)
+    is given, it gets the scores of the rows that aren't sampled.
     """
     wait_for_inputs(DEPENDENT)
     program = tl.program_id(0).to(tl.int64)
@@ -67,6 +69,10 @@ def pick_scan(
             found = tl.load(marks + row * marks_stride + ids, inside, 0).to(tl.int32) & wanted
             penalised = tl.where(values < 0, values * penalty, tl.div_rn(values, penalty))
             values = tl.where((found & _STOP) != 0, -INFINITY, tl.where((found & _SEEN) != 0, penalised, values))
+        if shown is not None:
+            sampled = False if scores is None else tl.load(settings) > 0
+            if not sampled:
+                tl.store(shown + row * VOCABULARY + ids, values, inside)
         invalid = values != values
         values = tl.where(invalid, INFINITY, values)
         tops = tl.max(values, 1)
@@ -83,36 +89,49 @@ def pick_scan(
 
 
 @triton.jit
-def _kept_weights(scores: tl.tensor, cut: tl.tensor, settings: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """The weights of a block of scores, with 0 for those under the cut or under min-p."""
-    values = tl.load(scores + tl.arange(0, BLOCK))
+def _weigh(values: tl.tensor, cut: tl.tensor, settings: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The weights of some scores, and which of them reach both the cut and min-p. The others weigh 0."""
     weights = weight_of(values, tl.load(cut), tl.load(settings))
-    return tl.where((values >= tl.load(cut + 1)) & (weights >= tl.load(settings + 3)), weights, 0.0)
+    kept = (values >= tl.load(cut + 1)) & (weights >= tl.load(settings + 3))
+    return tl.where(kept, weights, 0.0), kept
 
 
 @triton.jit(do_not_specialize=["settings_stride"], do_not_specialize_on_alignment=["active", "settings"])
 def pick_weigh(
     masses: tl.tensor,
+    shown: tl.tensor,
     peaks: tl.tensor,
     scores: tl.tensor,
     cuts: tl.tensor,
     active: tl.tensor,
     settings: tl.tensor,
     settings_stride: tl.tensor,
+    VOCABULARY: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """Writes each block's kept weight to `masses` (rows, BLOCKS). A program takes a block, unless all of it is cut."""
+    """Writes each block's kept weight to `masses` (rows, BLOCKS). A program takes a block, unless all of it is cut.
+
+    If `shown` (rows, VOCABULARY) is given, it gets the sampled rows' scores over the temperature, and -inf where cut.
+    """
     wait_for_inputs(DEPENDENT)
     program = tl.program_id(0).to(tl.int64)
     row = program // BLOCKS
     settings += row * settings_stride
     if (tl.load(active + row) > 0) & (tl.load(settings) > 0):
         mass = tl.zeros((), tl.float32)
+        result = tl.full((BLOCK,), -INFINITY, tl.float32)
         if tl.load(peaks + program) >= tl.load(cuts + 2 * row + 1):
-            mass = tl.sum(_kept_weights(scores + program * BLOCK, cuts + 2 * row, settings, BLOCK))
+            values = tl.load(scores + program * BLOCK + tl.arange(0, BLOCK))
+            weights, kept = _weigh(values, cuts + 2 * row, settings)
+            mass = tl.sum(weights)
+            if shown is not None:
+                result = tl.where(kept, tl.div_rn(values, tl.load(settings)), -INFINITY)
         tl.store(masses + program, mass)
+        if shown is not None:
+            ids = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+            tl.store(shown + row * VOCABULARY + ids, result, ids < VOCABULARY)
 
 
 @triton.jit
@@ -170,7 +189,8 @@ def pick_finish(
                 block = _first_past(shares, running, target)
                 if block < BLOCKS:
                     target -= tl.max(tl.where((places < block) & (shares > 0), running, 0.0))
-                    weights = _kept_weights(scores + (row * BLOCKS + block) * BLOCK, cuts + 2 * row, settings, BLOCK)
+                    values = tl.load(scores + (row * BLOCKS + block) * BLOCK + tl.arange(0, BLOCK))
+                    weights, _ = _weigh(values, cuts + 2 * row, settings)
                     # Rounding can leave the target past the block's total. The last token with weight is then taken.
                     last = tl.max(tl.where(weights > 0, tl.arange(0, BLOCK), 0))
                     token = block * BLOCK + tl.minimum(_first_past(weights, tl.cumsum(weights, 0), target), last)
@@ -198,6 +218,7 @@ def pick(
     settings: Tensor,
     uniform: Tensor | None,
     logprobs: Tensor | None = None,
+    scores: Tensor | None = None,
 ) -> None:
     """See `fastdecode.ops.pick.pick`. Two launches, or four with `uniform`."""
     rows, vocabulary = logits.shape
@@ -207,18 +228,19 @@ def pick(
     peaks = logits.new_empty((rows, count))
     ranks = active.new_empty((rows, count))
     totals = None if logprobs is None else logits.new_empty((rows, count))
-    scores = segment_peaks = segment_masses = cuts = masses = None
+    penalised = segment_peaks = segment_masses = cuts = masses = None
     if uniform is not None:
         sizes = (count * block, segments, segments, 2, count)
-        scores, segment_peaks, segment_masses, cuts, masses = (logits.new_empty((rows, size)) for size in sizes)
+        penalised, segment_peaks, segment_masses, cuts, masses = (logits.new_empty((rows, size)) for size in sizes)
     with torch.cuda.device_of(logits):
         launch(pick_scan, (rows * count,))(
             peaks=peaks,
             ranks=ranks,
-            scores=scores,
+            scores=penalised,
             segment_peaks=segment_peaks,
             segment_masses=segment_masses,
             totals=totals,
+            shown=scores,
             logits=logits,
             active=active,
             lengths=lengths,
@@ -238,7 +260,7 @@ def pick(
             candidates = logits.new_empty((rows, count * block))
             launch(pick_cut, (rows,))(
                 cuts=cuts,
-                scores=scores,
+                scores=penalised,
                 segment_peaks=segment_peaks,
                 segment_masses=segment_masses,
                 live=live,
@@ -249,17 +271,20 @@ def pick(
                 SEGMENTS=segments,
                 ALL_SEGMENTS=padded(segments),
                 TILE=padded(count * block, most=_SEARCH_TILE),
+                WEIGHTLESS=scores is not None,
                 num_warps=16,
                 **register_budget(128),
             )
             launch(pick_weigh, (rows * count,))(
                 masses=masses,
+                shown=scores,
                 peaks=peaks,
-                scores=scores,
+                scores=penalised,
                 cuts=cuts,
                 active=active,
                 settings=settings,
                 settings_stride=settings.stride(0),
+                VOCABULARY=vocabulary,
                 BLOCKS=count,
                 BLOCK=block,
                 num_warps=4,
@@ -273,7 +298,7 @@ def pick(
             ranks=ranks,
             totals=totals,
             masses=masses,
-            scores=scores,
+            scores=penalised,
             cuts=cuts,
             settings=settings,
             uniform=uniform,

@@ -109,6 +109,7 @@ def pick_cut(
     SEGMENTS: tl.constexpr,
     ALL_SEGMENTS: tl.constexpr,
     TILE: tl.constexpr,
+    WEIGHTLESS: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
     """Writes each sampled row's peak and lowest kept score to `cuts` (rows, 2).
@@ -118,6 +119,8 @@ def pick_cut(
 
     A program takes one row. It bounds the cut from the segments, reads only those that reach the bound, and searches
     a list of their scores that do. Top-k thus reads about k segments. A row with neither cut reads none.
+
+    Scores too low to have any weight are cut as well, unless WEIGHTLESS asks to keep those that the settings keep.
     """
     wait_for_inputs(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
@@ -135,6 +138,11 @@ def pick_cut(
         top_p = tl.load(settings + 2)
         has_k = (top_k >= 1) & (top_k < SEGMENTS * SEGMENT)
         has_p = top_p < 1
+        if WEIGHTLESS:  # top-p never keeps them
+            finite = peaks > -INFINITY
+            peaks_suffice = has_k & (tl.sum(tl.where(finite, 1.0, 0.0)) >= top_k)
+            lowest = tl.where(peaks_suffice, tl.min(tl.where(finite, peaks, INFINITY)), -_LARGEST)
+            floor = tl.where(has_p, floor, lowest)
         if (has_k | has_p) & (tl.abs(peak) < INFINITY):
             masses = tl.load(segment_masses + row * SEGMENTS + segments, segments < SEGMENTS, 0.0)
             # The selection keeps the product from fusing into the sum, which would give each thread its own rounding.

@@ -25,7 +25,8 @@ from fastdecode.engine.batch import Batch
 from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row, Sampling
 from fastdecode.ops.delta import SHORTEST_SCAN
-from fastdecode.ops.pointwise import copy
+from fastdecode.ops.pick import pick
+from fastdecode.ops.pointwise import add, copy
 from fastdecode.ops.registry import Observer, observing, triton_kernels
 
 # A larger pass takes the same kernels as one of these sizes.
@@ -52,6 +53,7 @@ class Shape:
     verifies: bool = False
     page_size: int = 0  # if a row has several pages
     logprobs: bool = False
+    scores: bool = False
 
     def bounded(self) -> "Shape":
         fewest = SHORTEST_SCAN if self.tokens >= SHORTEST_SCAN else 2
@@ -74,6 +76,7 @@ class Shape:
             self.verifies,
             self.page_size,
             self.logprobs,
+            self.scores,
         )
 
 
@@ -126,6 +129,23 @@ def _scratch_store(layout: Layout, slots: int, capacity: int, page_size: int) ->
     return store
 
 
+def _pick_with_scores(buffers: Batch, backend: str, sampled: bool) -> None:
+    logits = buffers.logits.flatten(0, 1)
+    pick(
+        tokens=buffers.picks,
+        logits=logits,
+        active=buffers.active,
+        lengths=buffers.positions,
+        min_lengths=buffers.min_lengths,
+        marks=buffers.marks,
+        settings=buffers.settings,
+        uniform=buffers.uniform if sampled else None,
+        logprobs=buffers.logprobs,
+        scores=torch.zeros_like(logits),
+        backend=backend,
+    )
+
+
 def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[], None]:
     """A pass on noise, with rows of all lengths and with padding. The user's random numbers stay untouched."""
     layout, batch, tokens = decoder.layout(), shape.batch, shape.tokens
@@ -156,11 +176,16 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
             decoder.run(decoder.embed(ids, context), store.layers, context, pending if shape.verifies else None)
         for result in (decoder.logits(ends, context), *pending):
             copy(torch.zeros_like(result), result, context.backend)
+        for added in (ends, ends[0, 0], ends.to(decoder.dtype), ends[0, 0].to(decoder.dtype)):
+            add(ends, added, context.backend)
         if shape.verifies:
             decoder.commit(pending, store.layers, context)
         for sampled in (False, True):
             buffers.active.fill_(1)
-            buffers.pick(buffers.logits, context.backend, sampled)
+            if shape.scores:
+                _pick_with_scores(buffers, context.backend, sampled)
+            else:
+                buffers.pick(buffers.logits, context.backend, sampled)
 
     return run
 
@@ -182,6 +207,8 @@ def _beside_reference(limit: float) -> Observer:
         result, actual = outcome(arguments)
         for ours, theirs in zip(actual, expected, strict=True):
             error = error_of(ours, theirs) if theirs.is_floating_point() else float(not ours.equal(theirs))
+            if ours is arguments.get("scores") and not ours.isneginf().equal(theirs.isneginf()):
+                error = 1.0  # a token that should have been cut
             if not error <= limit:
                 given = next(value for value in arguments.values() if isinstance(value, Tensor))
                 raise Mismatch(f"{op.__name__} on {tuple(given.shape)} differs from its reference by {error:.0%}")

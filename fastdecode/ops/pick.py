@@ -12,16 +12,17 @@ STOP, SEEN = 1, 2  # the bits of a token's mark: it ends the row, and the repeti
 SETTINGS = 5  # for each row: temperature, top-k, top-p, min-p and repetition penalty
 
 
-def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """The tokens, and the distributions that they come from."""
+def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens, the distributions that they come from, and the scores after temperature and cuts."""
     temperature, top_k, top_p, min_p, _ = settings.split(1, dim=1)
     vocabulary = scores.shape[1]
     ordered = scores.sort(descending=True).values
     peak = ordered[:, :1]
     last = top_k.where(top_k >= 1, vocabulary).clamp(max=vocabulary).long() - 1
-    mass = ((ordered - peak) / temperature).exp().where(ordered >= ordered.gather(1, last), 0)
+    in_top_k = ordered >= ordered.gather(1, last)
+    mass = ((ordered - peak) / temperature).exp().where(in_top_k, 0)
     running = mass.cumsum(1)
-    kept = (mass > 0) & (mass >= min_p) & ((running - mass < top_p * running[:, -1:]) | (top_p >= 1))
+    kept = in_top_k & (mass >= min_p) & ((running - mass < top_p * running[:, -1:]) | (top_p >= 1))
     floor = ordered.where(kept, peak).amin(1, keepdim=True)
 
     weights = ((scores - peak) / temperature).exp().where(scores >= floor, 0)
@@ -30,7 +31,7 @@ def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> tuple[Tensor, 
     passed = (running > uniform[:, None] * running[:, -1:]) & (weights > 0)
     first = torch.arange(vocabulary, device=scores.device).where(passed, vocabulary).amin(1)
     chosen = first.where(first < vocabulary, scores.argmax(1)).where(peak[:, 0].isfinite(), NO_TOKEN)
-    return chosen, weights / running[:, -1:]
+    return chosen, weights / running[:, -1:], (scores / temperature).where(scores >= floor, -torch.inf)
 
 
 def reference(
@@ -43,27 +44,32 @@ def reference(
     settings: Tensor,
     uniform: Tensor | None,
     logprobs: Tensor | None = None,
+    scores: Tensor | None = None,
 ) -> None:
     temperature, penalty = settings[:, 0], settings[:, 4:]
-    scores = logits.where(marks & SEEN == 0, (logits * penalty).where(logits < 0, logits / penalty))
-    scores.masked_fill_((marks & STOP != 0) & (lengths < min_lengths)[:, None], -torch.inf)
-    chosen, chances = scores.argmax(1), scores if logprobs is None else scores.softmax(1)
+    processed = logits.where(marks & SEEN == 0, (logits * penalty).where(logits < 0, logits / penalty))
+    processed.masked_fill_((marks & STOP != 0) & (lengths < min_lengths)[:, None], -torch.inf)
+    chosen, chances = processed.argmax(1), processed if logprobs is None else processed.softmax(1)
     if uniform is not None:
-        drawn, kept = _sample(scores, settings, uniform)
+        drawn, kept, cut = _sample(processed, settings, uniform)
         chosen, chances = drawn.where(temperature > 0, chosen), kept.where(temperature[:, None] > 0, chances)
+        processed = cut.where(temperature[:, None] > 0, processed)
     running = active > 0
     found = running & (chosen != NO_TOKEN)
     place = chosen.clamp(min=0)[:, None]
     if logprobs is not None:
         logprobs.copy_(chances.gather(1, place)[:, 0].log().where(running, logprobs))
+    if scores is not None:
+        scores.copy_(processed.where(running[:, None], scores))
     mark = marks.gather(1, place)
     marks.scatter_(1, place, (mark | SEEN).where(found[:, None], mark))
     tokens.copy_(chosen[:, None].where(running[:, None], tokens))
     active.copy_((found & (mark[:, 0] & STOP == 0)).int().where(running, active))
 
 
-@register(fake=lambda: None, mutates=("tokens", "active", "marks", "logprobs"))
+@register(fake=lambda: None, mutates=("tokens", "active", "marks", "logprobs", "scores"))
 def pick(
+    *,
     tokens: Tensor,
     logits: Tensor,
     active: Tensor,
@@ -73,18 +79,21 @@ def pick(
     settings: Tensor,
     uniform: Tensor | None,
     logprobs: Tensor | None,
+    scores: Tensor | None = None,
     backend: str,
 ) -> None:
     """Write each active row's next token to `tokens`, mark it SEEN, and clear `active` if it is a STOP or NO_TOKEN.
 
-    tokens: (rows, 1). logits and marks: (rows, vocabulary). settings: (rows, SETTINGS). The others: (rows,).
+    tokens: (rows, 1). logits, marks and scores: (rows, vocabulary). settings: (rows, SETTINGS). The others: (rows,).
 
     The repetition penalty comes first, and then stops are ruled out while lengths < min_lengths. A row is greedy
     without `uniform`, or at temperature 0: it takes the first of the largest, with NaN above everything. Otherwise
     temperature, top-k (0 for none), top-p and min-p are applied in that order, as in transformers, and tokens that tie
     at a cut are all kept. The token is where `uniform` falls in the cumulative distribution, in the vocabulary's order.
 
-    `logprobs`, if given, gets the token's log-probability after all of that. For NO_TOKEN it may be anything.
+    `logprobs`, if given, gets the token's log-probability after all of that. `scores`, if given, gets the logits after
+    all of that, as transformers' processors return them: -inf where a token is ruled out, and in a sampled row divided
+    by the temperature. It must not overlap `logits`. For NO_TOKEN both may be anything.
     """
     check = Check("pick", logits, backend)
     check.tensor("logits", logits, ("rows", "vocabulary"), FLOAT32)
@@ -97,8 +106,9 @@ def pick(
     check.tensor("settings", settings, (rows, SETTINGS), FLOAT32)
     check.tensor("uniform", uniform, (rows,), FLOAT32)
     check.tensor("logprobs", logprobs, (rows,), FLOAT32, "contiguous")
+    check.tensor("scores", scores, logits.shape, FLOAT32, "contiguous")
     if backend == "native":
-        native.call("pick", tokens, [logits, active, lengths, min_lengths, marks, settings, uniform, logprobs])
+        native.call("pick", tokens, [logits, active, lengths, min_lengths, marks, settings, uniform, logprobs, scores])
         return
     run = triton_kernels("pick").pick if backend == "triton" else reference
     run(
@@ -111,4 +121,5 @@ def pick(
         settings=settings,
         uniform=uniform,
         logprobs=logprobs,
+        scores=scores,
     )

@@ -101,6 +101,23 @@ def test_the_check_calls_no_module_of_the_users_and_draws_none_of_their_random_n
     assert torch.get_rng_state().equal(before)
 
 
+@pytest.mark.parametrize("faulty", [None, "pick", "add"])
+def test_the_check_covers_added_vectors_and_the_cuts_in_scores(faulty, monkeypatch):
+    right = triton_kernels("pick").pick
+
+    def uncut(scores, **others):
+        right(scores=scores, **others)
+        scores.nan_to_num_(neginf=0.0)
+
+    if faulty == "pick":
+        monkeypatch.setattr(triton_kernels("pick"), "pick", uncut)
+    if faulty == "add":
+        monkeypatch.setattr(triton_kernels("pointwise"), "add_into", lambda out, x, y: out.copy_(x))
+    decoder, shape = fastdecode.families.read(checked_pair()[0]), kernelcheck.Shape(2, scores=True)
+    with pytest.raises(kernelcheck.Mismatch, match=f"{faulty} on") if faulty else contextlib.nullcontext():
+        kernelcheck.check_kernels(decoder, decoder.on("triton"), shape, mock.MagicMock())
+
+
 def test_short_of_memory_a_large_batch_is_checked_with_fewer_rows(monkeypatch):
     batches = []
 

@@ -14,6 +14,7 @@ from fastdecode.kernels.attention import attention
 from fastdecode.kernels.conv import conv
 from fastdecode.kernels.delta import delta
 from fastdecode.kernels.linear import linear
+from fastdecode.kernels.pick import pick
 from fastdecode.kernels.ssm import ssm
 from fastdecode.ops.pointwise import add, join
 from fastdecode.quantization.formats import FORMATS
@@ -60,6 +61,14 @@ def every_kernel():
     # The shapes above launch this kernel, to convert a router's input, on only some of the stacks.
     join(pieces=torch.empty(2, 1, 16, 256, dtype=torch.bfloat16).chunk(2, dim=3), backend="triton")
     add(x=torch.empty(2, 1, 4096), y=torch.empty(4096, dtype=torch.bfloat16), backend="triton")
+    pick_with_scores(vocabulary=131072)
+
+
+def pick_with_scores(vocabulary):
+    logits, rows = torch.empty(2, vocabulary), torch.empty(2, dtype=torch.int32)
+    arguments = dict(tokens=rows.long()[:, None], logits=logits, active=rows, lengths=rows, min_lengths=rows)
+    for uniform in (None, torch.empty(2)):
+        pick(**arguments, marks=logits.byte(), settings=torch.empty(2, 5), uniform=uniform, scores=logits.clone())
 
 
 def recurrences_by_slot(tokens, commit):

@@ -15,7 +15,7 @@ def rule(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, penalty=1.0):
     return [temperature, top_k, top_p, min_p, penalty]
 
 
-def picked(backend, logits, settings, uniform=None, marks=None, active=None, lengths=None, logprobs=None):
+def picked(backend, logits, settings, uniform=None, marks=None, active=None, lengths=None, logprobs=None, scores=None):
     """The tokens for each row's settings, where a row may stop from a length of 5. Checks all that `pick` changes."""
     rows = len(settings)
     logits = logits.expand(rows, -1)
@@ -34,6 +34,7 @@ def picked(backend, logits, settings, uniform=None, marks=None, active=None, len
         settings=torch.tensor(settings, dtype=torch.float32, device=backend.device),
         uniform=None if uniform is None else torch.as_tensor(uniform, dtype=torch.float32, device=backend.device),
         logprobs=logprobs,
+        scores=scores,
         backend=backend.name,
     )
     tokens = tokens[:, 0].tolist()
@@ -47,7 +48,7 @@ def picked(backend, logits, settings, uniform=None, marks=None, active=None, len
     return tokens
 
 
-def stock_probabilities(logits, settings, marks=None, too_short=False):
+def stock_scores(logits, settings, marks=None, too_short=False):
     """One row through transformers' processors, in the order of `generate`, and after the penalty in float64."""
     temperature, top_k, top_p, min_p, penalty = settings
     marks = torch.zeros(len(logits), dtype=torch.uint8) if marks is None else marks
@@ -56,13 +57,18 @@ def stock_probabilities(logits, settings, marks=None, too_short=False):
     if too_short:
         scores = transformers.MinLengthLogitsProcessor(len(logits) + 1, stops)(seen, scores)
     if temperature == 0:
-        return torch.nn.functional.one_hot(scores.argmax(), len(logits)).double()
+        return scores[0]
     scores = transformers.TemperatureLogitsWarper(temperature)(seen, scores)
     if top_k:
         scores = transformers.TopKLogitsWarper(top_k)(seen, scores)
     if top_p < 1:
         scores = transformers.TopPLogitsWarper(top_p)(seen, scores)
-    return transformers.MinPLogitsWarper(min_p)(seen, scores)[0].softmax(0)
+    return transformers.MinPLogitsWarper(min_p)(seen, scores)[0]
+
+
+def stock_probabilities(logits, settings, marks=None, too_short=False):
+    scores = stock_scores(logits, settings, marks, too_short)
+    return scores.softmax(0) if settings[0] else torch.nn.functional.one_hot(scores.argmax(), len(logits)).double()
 
 
 def assert_drawn(token, probabilities, uniform):
@@ -193,6 +199,7 @@ def test_the_penalty_is_that_of_transformers_to_the_last_bit(backend):
         ({"marks": torch.zeros(2, 9, dtype=torch.bool)}, "marks must be torch.uint8"),
         ({"marks": torch.zeros(9, dtype=torch.uint8).expand(2, 9)}, "marks must not be expanded"),
         ({"logits": torch.zeros(2, 9).half()}, "logits must be torch.float32"),
+        ({"scores": torch.zeros(2, 10)[:, :9]}, "scores must be contiguous"),
         ({"uniform": torch.zeros(3)}, r"uniform must have shape \(2\)"),
     ],
 )
@@ -218,3 +225,24 @@ def test_the_logprob_is_that_of_stocks_processed_scores(backend, sampled):
         applied = each if sampled and each[0] else rule(penalty=each[4])
         assert logprob == pytest.approx(math.log(stock_probabilities(logits, applied, marks, True)[token]), abs=1e-4)
     assert logprobs[-1] == 7
+
+
+# At these temperatures most tokens have no weight in fp32, and stock still shows those that no setting cuts.
+COLD = [rule(0.01), rule(0.01, 20), rule(0.01, 500), rule(0.01, 3000), rule(0.01, 20, 0.9), rule(0.01, min_p=1e-6)]
+
+
+@pytest.mark.parametrize(("vocabulary", "sampled"), [(101, True), (ODD, True), (ODD, False)])
+def test_the_scores_are_those_of_stocks_processors(backend, vocabulary, sampled):
+    generator, settings = torch.Generator().manual_seed(0), [*RULES, *COLD, rule()]
+    rows = len(settings)
+    logits = 3 * torch.randn(rows, vocabulary, generator=generator)
+    logits[::2, 2048:4096], logits[1::3, 50] = -torch.inf, torch.finfo(torch.float16).min
+    marks = torch.randint(4, logits.shape, generator=generator, dtype=torch.uint8)
+    uniform, lengths = torch.rand(rows, generator=generator) if sampled else None, [4, 5, 5] * rows
+    scores = torch.full(logits.shape, 7.0, device=backend.device)
+    tokens = picked(backend, logits, settings, uniform, marks, [1] * (rows - 1) + [0], lengths[:rows], scores=scores)
+    for row, each in enumerate(settings[:-1]):
+        stock = (logits[row], each if sampled else rule(0.0, penalty=each[4]), marks[row], lengths[row] < 5)
+        torch.testing.assert_close(scores[row].cpu().double(), stock_scores(*stock), rtol=2e-7, atol=0)
+        assert_drawn(tokens[row], stock_probabilities(*stock), uniform[row] if sampled else 0.5)
+    assert (scores[-1] == 7).all()

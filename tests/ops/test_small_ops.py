@@ -4,7 +4,6 @@ import torch
 from fastdecode.native import library
 from fastdecode.native.tape import Tape
 from fastdecode.ops.advance import advance
-from fastdecode.ops.pick import pick
 from fastdecode.ops.pointwise import add, cast, converted, copy, gate, join, scale, scaled
 from fastdecode.ops.rope import rope
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, each_dtype, exact
@@ -108,7 +107,8 @@ def test_advance(backend, rows):
 def _calls():
     x, ones = torch.randn(2, 3, 4, 5), torch.ones(2, dtype=torch.int32)
     marks, settings = torch.zeros(2, 9, dtype=torch.uint8), torch.ones(2, 5)
-    draws = (torch.rand(2), torch.zeros(2))  # the random numbers, and room for the log-probabilities
+    draws = (torch.rand(2), torch.zeros(2), torch.zeros(2, 9))  # random numbers, and room for logprobs and scores
+    pick = torch.ops.fastdecode.pick.default
     return [
         (rope, ones, torch.rand(2, 4), 3, 1.0),
         (scaled, x[0], 2.0, 3.0),
