@@ -5,5 +5,18 @@ from fastdecode.hf.api import clear_prefix_cache, explain, patch, unpatch, warmu
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.quantize import quantize
 from fastdecode.hf.score import score
+from fastdecode.hf.steer import steer
 
-__all__ = ["Cache", "clear_prefix_cache", "explain", "extend", "ops", "patch", "quantize", "score", "unpatch", "warmup"]
+__all__ = [
+    "Cache",
+    "clear_prefix_cache",
+    "explain",
+    "extend",
+    "ops",
+    "patch",
+    "quantize",
+    "score",
+    "steer",
+    "unpatch",
+    "warmup",
+]

@@ -62,7 +62,15 @@ class Batch:
     hidden states and picks nothing.
     """
 
-    def __init__(self, store: Store, size: int, width: int, logprobs: bool = False, hidden: int = 0, records: Records = NO_RECORDS) -> None:
+    def __init__(
+        self,
+        store: Store,
+        size: int,
+        width: int,
+        logprobs: bool = False,
+        hidden: int = 0,
+        records: Records = NO_RECORDS,
+    ) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=store.layout.device)
 

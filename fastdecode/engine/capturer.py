@@ -149,7 +149,9 @@ class Capturer:
         """`code` is the step's functions, which are captured on its first use."""
         if step := self._of(store).steps.get(kind):
             return step
-        shape = Shape(kind.size, kind.width, page_size=store.page_size, logprobs=kind.logprobs, scores=kind.records.scores)
+        shape = Shape(
+            kind.size, kind.width, page_size=store.page_size, logprobs=kind.logprobs, scores=kind.records.scores
+        )
         changes: dict[str, Any] = (
             {"logits": kind.width, "verifies": True} if kind.verifies else {"capacity": store.capacity}
         )

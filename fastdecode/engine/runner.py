@@ -182,7 +182,9 @@ class Runner:
         batch.pick(batch.logits, self.capturer.checked(shape).backend, sampled)
         return Result(batch.logits, batch.read_later(), recorded=_outputs(batch, len(rows)))
 
-    def step(self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False, records: Records = NO_RECORDS) -> Step:
+    def step(
+        self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False, records: Records = NO_RECORDS
+    ) -> Step:
         """The captured step for at least this many rows and tokens."""
         functions, width = ((decode,), 1) if width <= 1 else ((verify, commit), width_for(width))
         kind = Kind(self._size(store, rows), width, sampled, logprobs, records=records)
@@ -209,7 +211,11 @@ class Runner:
     def _prefill(self, store: Store, plan: Plan) -> Result:
         rows, width, device = plan.rows, plan.width, self.layout.device
         from_ids = all(row.embeddings is None for row in rows)
-        if from_ids and not plan.records.of_prompts and (step := self.capturer.smallest_prefill(store, len(rows), width)):
+        if (
+            from_ids
+            and not plan.records.of_prompts
+            and (step := self.capturer.smallest_prefill(store, len(rows), width))
+        ):
             assert step.batch.hidden is not None
             step.batch.load(self.decoder, store, rows, plan.tokens)
             store.updating = True

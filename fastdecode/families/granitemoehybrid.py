@@ -19,7 +19,9 @@ def _layer(layer: Any) -> tuple[Block, Block]:
     if not layer.has_experts:
         return mixer, mlp
     sparse = layer.block_sparse_moe
-    moe = parts.moe(second, sparse, sparse.router, choices=sparse.router.top_k, softmax=True, normalise=True, scale=factor)
+    moe = parts.moe(
+        second, sparse, sparse.router, choices=sparse.router.top_k, softmax=True, normalise=True, scale=factor
+    )
     shared = mlp if mlp.up[0].outputs else None
     return mixer, replace(moe, shared=shared, holds_shared=False, source=Source(sparse, output_scale=factor))
 

@@ -109,14 +109,18 @@ def _signature(module: nn.Module, name: str, calls: list[Seen]) -> Signature:
     args, kwargs, output = calls[0]
     x, (y, *rest) = first_tensor(args, kwargs), output if isinstance(output, tuple) else (output,)
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or any(each is not None for each in rest):
-        raise Obstacle(f"{name} has a forward hook, which would be given more than we compute, such as attention weights")
+        raise Obstacle(
+            f"{name} has a forward hook, which would be given more than we compute, such as attention weights"
+        )
     inputs: list[tuple[int | str, Form]] = [(0 if args else "hidden_states", _form(x))]
     if "Norm" in type(module).__name__ and len(args) == 2 and isinstance(args[1], Tensor):  # its gate
         inputs.append((1, _form(args[1])))
     sees_keywords = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs
     fixed = all(type(each) is int for each in args[len(inputs) :]) and not (sees_keywords and kwargs)
     blank = (None,) * min(len(args), len(inputs)) + args[len(inputs) :]
-    return Signature(tuple(inputs), _form(y), len(rest) + 1 if isinstance(output, tuple) else 0, (blank, {}) if fixed else None)
+    return Signature(
+        tuple(inputs), _form(y), len(rest) + 1 if isinstance(output, tuple) else 0, (blank, {}) if fixed else None
+    )
 
 
 def _constants(code: CodeType) -> Iterator[object]:

@@ -97,7 +97,9 @@ class Recording:
 
     def take_stocks(self, hidden_states: tuple[Tensor, ...]) -> None:
         """Add a group that stock code computed."""
-        self._hidden_states.append(tuple(entry and each for entry, each in zip(self._entries, hidden_states, strict=True)))
+        self._hidden_states.append(
+            tuple(entry and each for entry, each in zip(self._entries, hidden_states, strict=True))
+        )
 
     def add_to(self, output: Any, by_step: bool) -> None:
         """Without `by_step` there is one group, as in `forward`."""

@@ -66,7 +66,9 @@ class Route:
         """After a fallback, the log-probabilities come from stock's scores."""
         if self.logprobs and self.config is not None:
             logprobs = logprobs_from_scores(output, self.config.eos_token_id)
-            output = type(output)(**{key: output[key] for key in output if key != "scores" or self.config.output_scores})
+            output = type(output)(
+                **{key: output[key] for key in output if key != "scores" or self.config.output_scores}
+            )
             output["logprobs"] = logprobs
         return output
 

@@ -44,7 +44,9 @@ GENERATE_ARGUMENTS = frozenset(
     streamer negative_prompt_ids negative_prompt_attention_mask""".split()  # noqa: SIM905
 )
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position")
-FORWARD_ARGUMENTS = frozenset({*_INPUTS, *CACHE_NAMES, "logits_to_keep", "use_cache", "return_dict", "output_hidden_states"})
+FORWARD_ARGUMENTS = frozenset(
+    {*_INPUTS, *CACHE_NAMES, "logits_to_keep", "use_cache", "return_dict", "output_hidden_states"}
+)
 _OFF_WHEN_FALSE = ("output_attentions", "output_router_logits")
 
 # Stock's own classes that call a user's function or the model.

@@ -97,7 +97,7 @@ def test_hooks_act_on_a_padded_batch_and_its_next_turn(family):
 
 
 @pytest.mark.parametrize("family", ["nemotron_h_experts", "qwen3_5_text"])
-def test_hooks_in_triton(family, interpreter):
+def test_hooks_in_triton(family):
     model, stock = pair(family, {"hybrid_override_pattern": "ME"} if "nemo" in family else {}, backend="triton")
     for each in (model, stock):
         hook_everything(each, with_kwargs=False)

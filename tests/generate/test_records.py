@@ -70,7 +70,7 @@ def test_hidden_states_show_hooks_and_steering():
 
 
 @pytest.mark.parametrize("options", [{"backend": "triton"}, {"compile": True}], ids=["triton", "compiled"])
-def test_records_and_steering_come_from_the_step_of_a_gpu(options, interpreter):
+def test_records_and_steering_come_from_the_step_of_a_gpu(options, traced):
     model, stock = pair("nemotron_h", {"hybrid_override_pattern": "M*"}, **options)
     native, batch = pair("nemotron_h", {"hybrid_override_pattern": "M*"})[0], prompts(3, 2)
     for each in (model, stock, native):
