@@ -91,6 +91,11 @@ EXPORT int fastdecode_supports(const char* variant) {
   return is("portable");
 }
 
+// A prefetch never faults, so the addresses need not be valid.
+EXPORT void fastdecode_prefetch(const char* const* addresses, Index count) {
+  for (Index i = 0; i < count; ++i) __builtin_prefetch(addresses[i], 0, 2);
+}
+
 // Returns 1, having run nothing, if scratch allocation fails. `seconds`, if given, receives each call's time.
 EXPORT int fastdecode_run(const Call* calls, Index count, Index threads, double* seconds) {
   Index shared = 128, local = 0;

@@ -1,10 +1,20 @@
 """Remembers what some Python objects hold, so that a change to any of them is detected in microseconds."""
 
 import gc
+import operator
+import sys
+from array import array
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 Lookup = tuple[dict[str, Any], str]
+
+# A number that changes with each write to a dict. It rests on CPython's internals, so later Pythons do without it.
+dict_version: Any = getattr(torch._C._dynamo.guards, "dict_version", None) if sys.version_info < (3, 14) else None
+_END = (object(),)  # follows each container, so that an item that moves on to the next one shows
 
 
 def class_parts(cls: type) -> list[object]:
@@ -13,22 +23,57 @@ def class_parts(cls: type) -> list[object]:
 
 
 class Snapshot:
-    """Records the objects that `containers` refer to directly, and `lookups`: single keys of large dicts."""
+    """Records the objects that `containers` refer to directly, and `lookups`: single keys of large dicts.
+
+    Most containers are empty or plain dicts. Their contents are compared only once they have been written to.
+    """
 
     def __init__(self, containers: Iterable[object], lookups: Iterable[Lookup] = ()) -> None:
         self.containers = tuple({id(each): each for each in containers}.values())
         self.lookups = list({(id(space), key): (space, key) for space, key in lookups}.values())
         self._spaces = [space for space, _ in self.lookups]
         self._keys = [key for _, key in self.lookups]
-        self._held = self._read()
+        self._empty: list[object] = []
+        self._dicts: list[object] = []
+        others: list[object] = []
+        for each in self.containers:
+            if type(each) in (dict, OrderedDict, list, set) and not each:
+                self._empty.append(each)
+            elif type(each) is dict and dict_version:  # an OrderedDict keeps its version when it is reordered
+                self._dicts.append(each)
+            else:
+                others += (each, _END)
+        self._others = tuple(others)
+        self._versions = self._read_versions()
+        # The garbage collector's traversal is the one way to list many containers without a Python loop.
+        self._held, self._held_by_others = gc.get_referents(*self.containers), gc.get_referents(*self._others)
+        self._looked_up = self._look_up()
 
-    def _read(self) -> tuple[list[object], list[object]]:
-        """The garbage collector's traversal is the one way to list many containers without a Python loop."""
-        return gc.get_referents(*self.containers), list(map(dict.get, self._spaces, self._keys))
+    def _read_versions(self) -> "array[int]":
+        return array("Q", map(dict_version, self._dicts))
+
+    def _look_up(self) -> list[object]:
+        return list(map(dict.get, self._spaces, self._keys))
+
+    def _contents_differ(self) -> bool:
+        versions = self._read_versions()
+        if versions == self._versions and not any(self._empty):
+            return gc.get_referents(*self._others) != self._held_by_others
+        held = gc.get_referents(*self.containers)
+        if held != self._held:
+            return True
+        # An equal copy isn't a change, but it could be edited later, and no version that is read here would show that.
+        if all(map(operator.is_, held, self._held)):
+            self._versions = versions
+        return False
 
     def changed(self) -> bool:
         try:
-            return self._read() != self._held
+            return self._contents_differ() or self._look_up() != self._looked_up
         except Exception:
             # Lists call `==` only on items that aren't the same object, so an error there means that one was replaced.
             return True
+
+    def visited(self) -> list[object]:
+        """The objects that `changed` reads while nothing is written."""
+        return [*self.containers, *self._held_by_others, *self._spaces, *self._keys, *self._looked_up]

@@ -1,6 +1,7 @@
 """Notices any change to a model, quickly enough to run at every token."""
 
 import weakref
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
@@ -12,7 +13,8 @@ from transformers import PreTrainedConfig
 
 from fastdecode.digest import stored
 from fastdecode.families.audit import readings
-from fastdecode.families.snapshot import Snapshot, class_parts
+from fastdecode.families.snapshot import Snapshot, class_parts, dict_version
+from fastdecode.native.prefetch import prefetcher
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -93,17 +95,34 @@ class Watch:
         self._buffers = [buffer for buffer in model.buffers() if not buffer.is_inference()]
         self._seen_memory, self._seen_layouts = self._memory(), self._layouts()
         self._top = _Identities(self._top_values(model))
+        self._top_version: object = None
+        self._prefetch = prefetcher(self._addresses())
         self.note_entry(model)
 
-    def _memory(self) -> tuple[list[int], ...]:
-        sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
-        return list(map(Tensor.data_ptr, self._stored)), sizes, list(map(_VERSION, self._buffers))
+    def _addresses(self) -> Iterator[int]:
+        """Where `changed` reads: the heads of Python objects, and the C++ objects behind tensors and storages."""
+        for each in (*self._snapshot.visited(), *self._stored, *self._storages):
+            yield from (id(each), id(each) + 24)
+        for tensor, storage in zip(self._stored, self._storages, strict=True):
+            yield from (*range(tensor._cdata, tensor._cdata + 256, 64), storage._cdata, storage._cdata + 64)
+
+    def _memory(self) -> "tuple[array[int], ...]":
+        sizes = array("Q", map(torch.UntypedStorage.nbytes, self._storages))
+        return array("Q", map(Tensor.data_ptr, self._stored)), sizes, array("Q", map(_VERSION, self._buffers))
 
     def _layouts(self) -> list[list[Any]]:
         return [list(map(read, self._stored)) for read in (_SHAPE, _DTYPE, Tensor.stride)]
 
     def _top_values(self, model: Any) -> list[Any]:
         return [type(model), *_attributes(model, self._ignored), *(vars(model)[name] for name in _MEMBERS)]
+
+    def _top_differs(self, model: Any) -> bool:
+        version = (type(model), dict_version(vars(model))) if dict_version else None
+        if version is None or version != self._top_version:
+            if self._top.differ(self._top_values(model)):
+                return True
+            self._top_version = version
+        return False
 
     def _entry_values(self, model: Any) -> list[Any]:
         own = vars(model)
@@ -115,11 +134,7 @@ class Watch:
 
     def _differs(self, model: Any) -> bool:
         with suppress(RuntimeError):  # a tensor may have become one that has no storage
-            return (
-                self._top.differ(self._top_values(model))
-                or self._snapshot.changed()
-                or self._memory() != self._seen_memory
-            )
+            return self._top_differs(model) or self._snapshot.changed() or self._memory() != self._seen_memory
         return True
 
     def describes(self, model: Any) -> bool:
@@ -135,5 +150,6 @@ class Watch:
 
         Unlike `describes`, it covers the top module's hooks and forward, but not a weight's shape, strides or dtype.
         """
+        self._prefetch()  # a step has emptied the CPU's caches, and waiting for memory would be most of the time
         model = self._model()
         return model is None or self._entry.differ(self._entry_values(model)) or self._differs(model)
