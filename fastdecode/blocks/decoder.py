@@ -26,6 +26,7 @@ class Layer:
     blocks: tuple[Block, ...]
     parallel: int = 1  # this many blocks, from the first, read the layer's input
     tap: Tap | None = None
+    first: tuple[Norm, ...] = ()  # the hooked norms of the parallel blocks, which stock code calls before any of those
     added: tuple[Tensor, ...] = ()  # steering vectors, for the layer's output
 
     def __call__(self, hidden: Tensor, state: State, context: Pass) -> tuple[Tensor, Tensor]:
@@ -34,6 +35,8 @@ class Layer:
 
         def compute(given: Tensor) -> Tensor:
             inputs.append(hidden := given)
+            for norm in self.first:
+                norm(given, context)
             for index, block in enumerate(self.blocks):
                 hidden = block(given if index < self.parallel else hidden, hidden, state, context)
             return hidden

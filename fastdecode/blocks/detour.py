@@ -4,22 +4,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block, Mixer, Pass, State
-from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.projection import Projection, project
 from fastdecode.ops.pointwise import join
 
 
 @dataclass(frozen=True)
 class Detour(Block):
-    attention: Attention  # its input is the residual stream concatenated with the token's embedding
-    mlp: Mlp
+    attention: Block  # its input is the residual stream concatenated with the token's embedding
+    mlp: Block
     out: Projection
-    mixer: Mixer
+    mixer: Block
 
     def mixers(self) -> tuple[Mixer, ...]:
-        return (self.attention, self.mixer)
+        return (*self.attention.mixers(), *self.mixer.mixers())
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
         assert context.embedded is not None

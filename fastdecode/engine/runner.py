@@ -98,7 +98,8 @@ class Result:
     values: Tensor  # (rows, columns, any): a prefill's hidden states, or logits. The next pass may overwrite them.
     picks: Callable[[], Picks] | None = None  # waits for the device
     step: Step | None = None
-    # Copies of what `Plan.records` asks for, each (rows, T, ...): "logits", "scores", "points", and by layer "dt" and "ssm".
+    # Copies of what `Plan.records` asks for, each (rows, T, ...). The keys are ("logits", 0), ("scores", 0),
+    # ("points", 0), ("dt", layer) and ("ssm", layer).
     recorded: Found = field(default_factory=dict)
 
 

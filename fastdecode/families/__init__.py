@@ -81,7 +81,10 @@ def _read_remote_nemotron(model: Any) -> Decoder:
 
 
 def read(model: Any) -> Decoder:
-    """Describe `model` as it is now, without taps. Raises `Unsupported` or `Obstacle` if that would leave anything out."""
+    """Describe `model` as it is now. Raises `Unsupported` or `Obstacle` if that would leave anything out.
+
+    The result still lacks the hooks that `taps.attach` adds.
+    """
     model_type: Any = getattr(getattr(model, "config", None), "model_type", None)
     name = type(model).__name__
     check_model_type(model_type, name)

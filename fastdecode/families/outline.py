@@ -6,7 +6,7 @@ So what a hook is given, and which tensors `output_hidden_states` returns, need 
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,8 +35,10 @@ class Seen(NamedTuple):
 def _copy(module: nn.Module, copies: dict[nn.Module, nn.Module], top: bool = False) -> nn.Module:
     """It shares the weights, and has only the hooks with which transformers records outputs."""
     if module not in copies:
-        twin = copies[module] = object.__new__(defining_class(module) if top else type(module))
-        own = {key: value.copy() if isinstance(value, dict | set) else value for key, value in vars(module).items()}
+        copies[module] = object.__new__(defining_class(module) if top else type(module))
+        own: dict[str, Any] = {
+            key: value.copy() if isinstance(value, dict | set) else value for key, value in vars(module).items()
+        }
         for key in ("forward", "_old_forward", "_compiled_call_impl", "_fastdecode", "generate"):
             own.pop(key, None)
         own = {key: value for key, value in own.items() if not top or getattr(value, "__self__", None) is not module}
@@ -46,7 +48,7 @@ def _copy(module: nn.Module, copies: dict[nn.Module, nn.Module], top: bool = Fal
         own["_modules"] = {
             name: None if child is None else _copy(child, copies) for name, child in module._modules.items()
         }
-        vars(twin).update(own, training=False)
+        vars(copies[module]).update(own, training=False)
     return copies[module]
 
 
@@ -61,7 +63,7 @@ def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _unknown(output: Any, *args: Any, **kwargs: Any) -> Any:
     """An output like this one, for these inputs. It is all NaN, so that whatever depends on it shows."""
     like, rest = (output[0], [None] * len(output[1:])) if isinstance(output, tuple) else (output, None)
-    unknown = like.new_full((), math.nan).expand(*first_tensor(args, kwargs).shape[:-1], like.shape[-1])
+    unknown = like.new_full((*first_tensor(args, kwargs).shape[:-1], like.shape[-1]), math.nan)
     return unknown if rest is None else (unknown, *rest)
 
 
@@ -76,8 +78,9 @@ class Outline:
         self._parameters = inspect.signature(type(self._top).forward).parameters
         called = set(decoder.foreign_modules())
         for module, twin in copies.items():
-            if hasattr(module, "out_features") and (module in called or readable(module)):
-                vars(twin)["forward"] = partial(_zeros, module.out_features)
+            outputs: Any = getattr(module, "out_features", None)
+            if outputs and (module in called or readable(module)):
+                vars(twin)["forward"] = partial(_zeros, outputs)
 
     def _run(self, modules: Collection[nn.Module], **inputs: Any) -> tuple[dict[nn.Module, list[Seen]], Any]:
         """The calls of these modules, and the model's output."""
@@ -128,7 +131,10 @@ class Outline:
         for name in [name for name in ("cache", "past_key_values", "cache_params") if name in self._parameters][:1]:
             cache = inputs[name] = self._cache(len(mask), mask.shape[1] - columns)
         seen, _ = self._run(names, **inputs)
-        swap: Callable[[Any], Any] = lambda value: frame.cache() if value is cache is not None else value  # noqa: E731
+
+        def swap(value: Any) -> Any:
+            return frame.cache() if cache is not None and value is cache else value
+
         return {name: tree_map(swap, seen[module][0][:2]) for module, name in names.items()}
 
     def _cache(self, batch: int, columns: int) -> DynamicCache:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
+from itertools import starmap, zip_longest
 from types import CodeType
 from typing import Any
 
@@ -69,12 +70,15 @@ def attach(model: nn.Module, decoder: Decoder) -> Decoder:
         moved = tuple(tensor(each) for each in added)
         if any(each.device != decoder.device for each in moved):
             raise Obstacle("the model has moved to another device than its steering vector")
-        return replace(_rewritten(layer, taps), tap=None if module is None else taps.get(module), added=moved)
+        layer = _rewritten(layer, taps)
+        norms = [getattr(block, "norm", None) for block in layer.blocks[: layer.parallel] if layer.parallel > 1]
+        first = tuple(norm for norm in norms if isinstance(norm, HookedNorm))
+        return replace(layer, tap=None if module is None else taps.get(module), first=first, added=moved)
 
     norm = _rewritten(decoder.norm, taps)
     return replace(
         decoder,
-        layers=tuple(map(finish, decoder.layers, layers or [None] * len(decoder.layers))),
+        layers=tuple(starmap(finish, zip_longest(decoder.layers, layers))),
         norm=NoNorm() if isinstance(norm, HookedNorm) else norm,
         last=norm if isinstance(norm, HookedNorm) else None,
         hooked=bool(tapped) or calls_hooks,
@@ -108,7 +112,8 @@ def _signature(module: nn.Module, name: str, calls: list[Seen]) -> Signature:
         raise Obstacle(f"{name} has a forward hook, and stock code calls it {len(calls)} times in a pass")
     args, kwargs, output = calls[0]
     x, (y, *rest) = first_tensor(args, kwargs), output if isinstance(output, tuple) else (output,)
-    if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or any(each is not None for each in rest):
+    sees_more = any(each is not None for each in rest) and not all(map(_harmless, module._forward_hooks.values()))
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or sees_more:
         raise Obstacle(
             f"{name} has a forward hook, which would be given more than we compute, such as attention weights"
         )
@@ -148,8 +153,8 @@ def _check_other_arguments(
         for key, hook in module._forward_pre_hooks.items():
             function = hook.func if isinstance(hook, partial) else hook
             code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-            named = {*_constants(code)} & others.keys() if code and key in module._forward_pre_hooks_with_kwargs else ()
-            if named := sorted(each for each in named if isinstance(each, str)):
+            words = _constants(code) if code and key in module._forward_pre_hooks_with_kwargs else ()
+            if named := [word for word in words if isinstance(word, str) and word in others]:
                 raise Obstacle(f"a pre-hook on {name} uses {named[0]}, and our kernels couldn't follow a change to it")
 
 
@@ -191,7 +196,7 @@ def _hooked_heads(block: Attention) -> Attention:
 def _without_norm(block: Any) -> Block:
     if isinstance(block, Moe) and block.shared is not None:
         block = replace(block, shared=_without_norm(block.shared))
-    return replace(block, norm=NoNorm())  # type: ignore[no-any-return]
+    return replace(block, norm=NoNorm())
 
 
 def _hooked_block(block: Any, source: Source, tap: Tap) -> Block:

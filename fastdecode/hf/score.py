@@ -150,10 +150,13 @@ def _in_one_prefill(
     ids = torch.zeros_like(real, dtype=torch.int64)
     ids[real] = ids.new_tensor([token for text in texts for token in text])
     held, decoder = Texts(runner.layout, len(texts)), runner.decoder
+    calls_head = any(isinstance(part, torch.nn.Module) for part in walk(decoder.head))
+    if calls_head and not real.all():
+        raise Obstacle("the head has a forward hook, which would see a padded batch in another layout")
     held.attach(inner, runner)
     held.begin(inputs.read_turn(runner, held.ledger, ids, {"attention_mask": real}))
     hidden = runner.run(held.store, Plan("prefill", held.rows, [row.tokens for row in held.rows])).values
-    if any(isinstance(part, torch.nn.Module) for part in walk((decoder.norm, decoder.head))):
+    if calls_head:
         context = runner.capturer.checked(Shape(len(hidden), logits=hidden.shape[1]))
         for text, logits in enumerate(decoder.logits(hidden, context)):
             scores.note_whole(text, logits)

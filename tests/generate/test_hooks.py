@@ -14,7 +14,6 @@ from tests.models import EVERY_FAMILY, build, cache_of, generate, next_turn, ora
 BATCH = prompts(9, 4, 6)
 _KINDS = re.compile("Layer$|Block$|Mixer$|Attention$|MLP$|MoE$|Norm|DeltaNet$|ShortConv$")
 _NESTED = ("shared_transformer", "mamba_decoder")  # Zamba2's layers within a layer
-_OVERRIDES = {"gemma2": {"attn_implementation": "sdpa"}}  # eager attention would return its weights
 
 
 def boundaries(model):
@@ -47,7 +46,8 @@ def hook_everything(model, with_kwargs):
             return (bend(seen[-1][0]), *seen[-1][1:]) if isinstance(seen[-1], tuple) else bend(seen[-1])
 
         module.register_forward_pre_hook(before, with_kwargs=with_kwargs)
-        module.register_forward_hook(after, with_kwargs=with_kwargs)
+        if type(module).__name__ != "Gemma2Attention":  # it is eager, and returns its weights
+            module.register_forward_hook(after, with_kwargs=with_kwargs)
     return log
 
 
@@ -64,7 +64,7 @@ def assert_same_logs(ours, theirs):
 @pytest.mark.parametrize("with_kwargs", [False, True])
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_hooks_get_stocks_arguments_in_stocks_order(family, with_kwargs):
-    model, stock = pair(family, _OVERRIDES.get(family))
+    model, stock = pair(family)
     ours, theirs = (hook_everything(each, with_kwargs) for each in (model, stock))
     actual, expected = (generate(each, prompts(9, 9), steps=3, output_logits=True) for each in (model, stock))
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 5e-4
@@ -88,7 +88,7 @@ def assert_rows_match(model, stock, batch, **settings):
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_hooks_act_on_a_padded_batch_and_its_next_turn(family):
-    model, stock = pair(family, _OVERRIDES.get(family))
+    model, stock = pair(family)
     for each in (model, stock):
         hook_everything(each, with_kwargs=False)
     first = assert_rows_match(model, stock, BATCH)

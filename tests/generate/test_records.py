@@ -144,16 +144,14 @@ def test_scores_logits_and_logprobs_come_from_the_step(settings):
     batch, settings = prompts(5, 5), settings | {"min_new_tokens": 2, "output_scores": True, "output_logits": True}
     torch.manual_seed(0)
     settings["eos_token_id"] = int(generate(model, batch, **settings).sequences[0, 8])
+    settings["pad_token_id"] = 2
     torch.manual_seed(0)
     output = generate(model, batch, **settings, output_logprobs=True)
     assert fastdecode.explain(model).picks == {"in the step": 2}
-    assert output.sequences[0, -1] == 0
-
-    seen = []
+    assert output.sequences[:, -1].tolist().count(2) == 1
 
     def force(ids, scores):
         """Stock's criteria can edit the latest token, which makes stock follow our text."""
-        seen.append(ids.shape[1])
         ids[:, -1] = output.sequences[:, ids.shape[1] - 1]
         return torch.zeros(2, dtype=torch.bool)
 
