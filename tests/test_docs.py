@@ -1,5 +1,6 @@
 """Runs the Python blocks of each page of the manual, in order and in one namespace, and checks its links."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # A tiny random model of the same family, with SmolLM2's tokenizer, stands in for each checkpoint that CI lacks.
 STAND_INS = {"ibm-granite/granite-4.0-h-350m": "granitemoehybrid", "HuggingFaceTB/SmolLM2-1.7B-Instruct": "llama"}
+OPTIONAL = ("trl", "lm_eval")  # a block that needs one of these runs only where it is installed
 # What the examples of some pages must print, as regular expressions.
 PRINTED = {
     "README.md": "Paris",
@@ -65,7 +67,8 @@ def test_the_examples_run(page, monkeypatch, capsys):
         use_stand_ins(monkeypatch)
     namespace = {"__name__": "__main__"}
     for block in python_blocks(page):
-        exec(compile(block, str(page), "exec"), namespace)
+        if all(importlib.util.find_spec(name) for name in OPTIONAL if f"from {name}" in block):
+            exec(compile(block, str(page), "exec"), namespace)
     if page.name in PRINTED:
         assert re.search(PRINTED[page.name], capsys.readouterr().out, re.DOTALL)
 

@@ -40,6 +40,13 @@ def test_the_probe_finds_memory_in_each_mamba2_layer(run):
     assert all(float(divergence) > 1e-6 for _, divergence in found)
 
 
+def test_the_plot_of_memory_has_each_mamba2_layer(run, tmp_path):
+    found = re.findall(r"layer (\d): half-lives from (\S+) to (\S+)", run("ssm_memory.py", str(tmp_path / "out.png")))
+    assert [layer for layer, *_ in found] == ["0", "2", "4"]
+    assert all(0 < float(low) < float(high) for _, low, high in found)
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_own_hybrid_equals_its_uncached_forward(run, monkeypatch):
     monkeypatch.setattr("fastdecode.families.REGISTERED", {})
     assert "equal to the uncached forward: True" in run("own_hybrid.py")

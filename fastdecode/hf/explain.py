@@ -39,7 +39,7 @@ class Explanation:
     captures: int = 0  # steps captured so far
     compilations: int = 0  # how many of those needed new compiled code
     cache_bytes: int = 0  # kept between calls; caches that the user holds are not counted
-    fast_calls: int = 0  # of `generate`
+    fast_calls: int = 0  # of `generate` and `score`
     fallbacks: dict[str, int] = field(default_factory=dict)  # how often each cause came up
     acceptance: float | None = None  # the share of draft tokens that held, if there have been any
     prefix_bytes: int = 0  # in snapshots

@@ -142,12 +142,9 @@ SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "re
 def test_scores_logits_and_logprobs_come_from_the_step(settings):
     model, stock = pair("llama")
     batch, settings = prompts(5, 5), settings | {"min_new_tokens": 2, "output_scores": True, "output_logits": True}
-    torch.manual_seed(0)
-    settings["eos_token_id"] = int(generate(model, batch, **settings).sequences[0, 8])
-    settings["pad_token_id"] = 2
-    torch.manual_seed(0)
+    settings |= {"eos_token_id": list(range(10, 30)), "pad_token_id": 2}
     output = generate(model, batch, **settings, output_logprobs=True)
-    assert fastdecode.explain(model).picks == {"in the step": 2}
+    assert fastdecode.explain(model).picks == {"in the step": 1}
     assert output.sequences[:, -1].tolist().count(2) == 1
 
     def force(ids, scores):
@@ -161,7 +158,7 @@ def test_scores_logits_and_logprobs_come_from_the_step(settings):
     torch.testing.assert_close(output.scores[2:], free.scores[2:], atol=2e-4, rtol=2e-4)
     assert all(scores[:, settings["eos_token_id"]].isinf().all() for scores in output.scores[:2])
     expected = stock.compute_transition_scores(output.sequences, output.scores, normalize_logits=True)
-    ended = (output.sequences[:, 4:-1] == settings["eos_token_id"]).long()
+    ended = torch.isin(output.sequences[:, 4:-1], torch.arange(10, 30)).long()
     ended[:, 0] = 0
     torch.testing.assert_close(output.logprobs, expected.where(ended.cumsum(1) == 0, 0), atol=1e-5, rtol=1e-4)
 
