@@ -24,7 +24,9 @@ class TorchOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if op.namespace != "fastdecode" and not op.is_view and "empty" not in op.__name__:
+        # `to`, `reshape` and `contiguous` are declared as views, and may copy.
+        views = op.is_view and all(torch._C._is_alias_of(each, args[0]) for each in tree_leaves(result))
+        if op.namespace != "fastdecode" and not views and "empty" not in op.__name__:
             self._note(op, args, kwargs or {}, result)
         return result
 

@@ -24,6 +24,11 @@ class Records(NamedTuple):
     states: tuple[int, ...] = ()  # the layers whose SSM state and Δ are kept for every token
 
     @property
+    def captured(self) -> "Records":
+        """The part that changes a step. Every step leaves its logits."""
+        return self._replace(logits=False)
+
+    @property
     def of_prompts(self) -> bool:
         return bool(self.points or self.states)
 

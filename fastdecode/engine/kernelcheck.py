@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fastdecode.blocks.base import Pass
+from fastdecode.blocks.base import Pass, Records
 from fastdecode.blocks.decoder import Decoder, mapped, walk
 from fastdecode.blocks.projection import Foreign
 from fastdecode.blocks.recurrence import Recurrence
@@ -25,7 +25,6 @@ from fastdecode.engine.batch import Batch
 from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row, Sampling
 from fastdecode.ops.delta import SHORTEST_SCAN
-from fastdecode.ops.pick import pick
 from fastdecode.ops.pointwise import add, copy
 from fastdecode.ops.registry import Observer, observing, triton_kernels
 
@@ -129,23 +128,6 @@ def _scratch_store(layout: Layout, slots: int, capacity: int, page_size: int) ->
     return store
 
 
-def _pick_with_scores(buffers: Batch, backend: str, sampled: bool) -> None:
-    logits = buffers.logits.flatten(0, 1)
-    pick(
-        tokens=buffers.picks,
-        logits=logits,
-        active=buffers.active,
-        lengths=buffers.positions,
-        min_lengths=buffers.min_lengths,
-        marks=buffers.marks,
-        settings=buffers.settings,
-        uniform=buffers.uniform if sampled else None,
-        logprobs=buffers.logprobs,
-        scores=torch.zeros_like(logits),
-        backend=backend,
-    )
-
-
 def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[], None]:
     """A pass on noise, with rows of all lengths and with padding. The user's random numbers stay untouched."""
     layout, batch, tokens = decoder.layout(), shape.batch, shape.tokens
@@ -161,7 +143,7 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
     for row in rows:
         seen, stops = range(0, layout.vocabulary, 3), tuple(range(0, min(700, layout.vocabulary), 7))
         row.sampling = Sampling(0.8, 40, 0.9, 0.01, 1.3, seen[:1000], stops, row.slot % 2, seed=row.slot)
-    buffers = Batch(store, batch, 1, shape.logprobs)
+    buffers = Batch(store, batch, 1, shape.logprobs, records=Records(scores=shape.scores))
     buffers.load_for_pick(decoder, store, rows)
     buffers.draw(fed=0)
     buffers.logits.normal_(generator=generator)
@@ -182,10 +164,7 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
             decoder.commit(pending, store.layers, context)
         for sampled in (False, True):
             buffers.active.fill_(1)
-            if shape.scores:
-                _pick_with_scores(buffers, context.backend, sampled)
-            else:
-                buffers.pick(buffers.logits, context.backend, sampled)
+            buffers.pick(buffers.logits, context.backend, sampled)
 
     return run
 

@@ -151,7 +151,9 @@ class Runner:
         batch.note_step()
         recorded = {} if plan.records == NO_RECORDS else self._recorded(store, plan, batch.recorded)
         if plan.picks:
-            return Result(batch.logits, batch.read_later(), step, recorded | _outputs(batch, len(plan.rows)))
+            return Result(
+                batch.logits, batch.read_later(), step, recorded | _outputs(batch, len(plan.rows), plan.records)
+            )
         return Result(batch.logits[: len(plan.rows)], None, step, recorded)
 
     def _recorded(self, store: Store, plan: Plan, found: Found) -> Found:
@@ -173,7 +175,7 @@ class Runner:
 
     def pick(self, store: Store, rows: Sequence[Row], logits: Tensor, records: Records = NO_RECORDS) -> Result:
         """Pick each row's next token from `logits` (rows, vocabulary)."""
-        kind = Kind(self._size(store, len(rows)), logprobs=rows[0].sampling.logprobs, records=records)
+        kind = Kind(self._size(store, len(rows)), logprobs=rows[0].sampling.logprobs, records=records.captured)
         batch = self.capturer.batch(store, kind)
         batch.load_for_pick(self.decoder, store, rows)
         batch.logits[: len(rows), 0] = logits
@@ -181,14 +183,14 @@ class Runner:
             batch.draw(fed=0)
         shape = Shape(batch.size, logprobs=kind.logprobs, scores=records.scores)
         batch.pick(batch.logits, self.capturer.checked(shape).backend, sampled)
-        return Result(batch.logits, batch.read_later(), recorded=_outputs(batch, len(rows)))
+        return Result(batch.logits, batch.read_later(), recorded=_outputs(batch, len(rows), records))
 
     def step(
         self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False, records: Records = NO_RECORDS
     ) -> Step:
         """The captured step for at least this many rows and tokens."""
         functions, width = ((decode,), 1) if width <= 1 else ((verify, commit), width_for(width))
-        kind = Kind(self._size(store, rows), width, sampled, logprobs, records=records)
+        kind = Kind(self._size(store, rows), width, sampled, logprobs, records=records.captured)
         return self.capturer.step(store, kind, functions)
 
     def capture_prefills(self, store: Store, rows: int) -> None:
@@ -249,9 +251,9 @@ class Runner:
         return Result(result, recorded=self._recorded(store, plan, found))
 
 
-def _outputs(batch: Batch, rows: int) -> Found:
+def _outputs(batch: Batch, rows: int, records: Records) -> Found:
     """Copies of the logits and the scores of the latest pick, where they are wanted."""
-    wanted = {"logits": batch.logits if batch.records.logits else None, "scores": batch.scores}
+    wanted = {"logits": batch.logits if records.logits else None, "scores": batch.scores}
     return {(name, 0): each.view(batch.size, 1, -1)[:rows].clone() for name, each in wanted.items() if each is not None}
 
 

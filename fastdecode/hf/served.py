@@ -35,7 +35,7 @@ BATCHING_FIELDS = frozenset(f"{_READ_WHEN_BATCHING} {_UNUSED_WHEN_BATCHING} {_NO
 # Of these fields, only some values are.
 VALUES: dict[str, tuple[object, ...]] = {
     "cache_implementation": ("dynamic", "static", "sliding_window", "hybrid", "hybrid_chunked"),
-    **dict.fromkeys(("output_attentions", "is_assistant", "use_mtp", "low_memory"), (False,)),
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "is_assistant", "use_mtp", "low_memory"), (False,)),
 }
 MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 

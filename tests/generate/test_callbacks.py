@@ -109,7 +109,8 @@ CHANGES = {
     "moved": lambda model: [weight.share_memory_().data.mul_(1.2) for weight in model.parameters()],
     "attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 3.0),
     "hooked-projection": lambda model: model.model.layers[0].mlp.down_proj.register_forward_hook(negate),
-    "falls-back": lambda model: model.model.layers[0].mlp.register_forward_hook(negate),
+    "hooked-mlp": lambda model: model.model.layers[0].mlp.register_forward_hook(negate),
+    "falls-back": lambda model: model.model.layers[0].mlp.act_fn.register_forward_hook(negate),
 }
 
 

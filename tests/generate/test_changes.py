@@ -83,7 +83,7 @@ def harmless_name(patch, model):
     def make_inputs_require_grad(module, inputs, output):
         return 2 * output
 
-    model.model.norm.register_forward_hook(make_inputs_require_grad)
+    model.model.layers[0].mlp.act_fn.register_forward_hook(make_inputs_require_grad)
 
 
 def borrow_forward(patch, model):
@@ -133,7 +133,7 @@ CODE = {
     "mask function 'sdpa'": wrap_entry(MASKS, "sdpa"),
     "model.norm has its _call_impl replaced": shadow("model.norm", "_call_impl"),
     "mlp has its forward replaced": borrow_forward,
-    "model.norm has a forward hook": harmless_name,
+    "act_fn has a forward hook": harmless_name,
     "model.norm has a parametrization": lambda _, model: parametrize.register_parametrization(
         model.model.norm, "weight", nn.Identity()
     ),

@@ -125,7 +125,7 @@ def test_a_remote_layout_that_is_not_recognised_points_to_the_native_class():
 def test_a_forward_that_knows_no_cache_gets_the_whole_text_in_a_fallback():
     model = fastdecode.patch(hybrid())
     expected = generate(model, prompts(9))
-    model.norms[0].register_forward_hook(lambda *_: None)
+    model.register_forward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match="hook"):
         assert generate(model, prompts(9)).sequences.equal(expected.sequences)
     with pytest.raises(ValueError, match="doesn't take an attention_mask"):

@@ -63,10 +63,9 @@ def hook_model(model):
 
 CASES = {
     "output_attentions": (None, {"output_attentions": True}),
-    "output_hidden_states": (None, {"output_hidden_states": True}),
     "position_ids": (None, {"position_ids": 2 * torch.arange(7)[None]}),
-    "model.layers.1.mlp has a forward hook": (
-        lambda model: model.model.layers[1].mlp.register_forward_hook(double),
+    "model.layers.1.mlp.act_fn has a forward hook": (
+        lambda model: model.model.layers[1].mlp.act_fn.register_forward_hook(double),
         {},
     ),
     "the model has a forward hook": (hook_model, {}),
@@ -96,7 +95,7 @@ def test_stocks_result_with_one_warning_or_an_error_if_strict(cause):
 
 def test_the_fast_path_returns_with_the_cause_gone():
     model, stock = pair("llama", strict=False)
-    with one_warning("hook"), model.model.norm.register_forward_hook(double):
+    with one_warning("hook"), model.model.layers[0].mlp.act_fn.register_forward_hook(double):
         generate(model, prompts(4))
     model(prompts(4)["input_ids"], output_hidden_states=True)  # this leaves transformers' own hooks behind
     assert_matches_oracle(generate(model, prompts(4), output_logits=True), stock, prompts(4)["attention_mask"])
@@ -153,8 +152,11 @@ def test_our_cache_goes_through_stock_code_and_back(name):
     batch = prompts(9, 3)
     output = generate(model, batch, 3)
     cache = cache_of(output)
-    with one_warning("output_hidden_states"):
+    with one_warning("hook"):
         for hidden_states in (True, False):
+            hook = model.model.register_forward_hook(lambda *_: None)
+            if not hidden_states:
+                hook.remove()
             batch = next_turn(output.sequences, batch["attention_mask"], 0, 0)
             output = generate(
                 model, batch, 3, past_key_values=cache, output_logits=True, output_hidden_states=hidden_states
@@ -162,6 +164,7 @@ def test_our_cache_goes_through_stock_code_and_back(name):
             assert_matches_oracle(output, stock, batch["attention_mask"])
             assert (output.hidden_states is not None) == hidden_states
             assert cache_of(output) is cache
+            hook.remove()
 
 
 @pytest.mark.parametrize("name", EVERY_FAMILY)
@@ -176,7 +179,8 @@ def test_a_later_turn_that_falls_back_is_right_or_refused(name, turn):
     batch = next_turn(first.sequences, prompts(9, 3)["attention_mask"], *turn)
     settings = {"past_key_values": cache_of(first), "output_logits": True}
     try:
-        output = generate(model, batch, 3, output_hidden_states=True, **settings)
+        with model.base_model.register_forward_hook(lambda *_: None):
+            output = generate(model, batch, 3, **settings)
     except ValueError as error:
         assert "needs stock code" in str(error) and name != "llama" and turn != (0, 0)
         output = generate(model, batch, 3, **settings)
@@ -187,7 +191,7 @@ def test_a_hook_in_the_middle_of_a_hand_written_loop():
     model, stock = pair("nemotron_h", {"time_step_min": 1e-9}, strict=False)
     text, cache, seen = prompts(9)["input_ids"], fastdecode.Cache(), []
     model(text[:, :7], past_key_values=cache)
-    with one_warning("hook"), model.model.layers[0].register_forward_hook(lambda *_: seen.append(True)):
+    with one_warning("hook"), model.model.register_forward_hook(lambda *_: seen.append(True)):
         model(text[:, 7:8], past_key_values=cache)
     assert seen == [True]
     assert relative_error(model(text[:, 8:], past_key_values=cache).logits[0], oracle(stock, text[0], 1)) < 5e-4

@@ -130,8 +130,8 @@ def test_ctrl_c_in_the_middle_of_a_prefill(monkeypatch):
     model(text[:, :5], past_key_values=cache)
     untouched = copy.deepcopy(cache)
 
-    def run_once(*arguments):
-        run(*arguments)
+    def run_once(*arguments, **named):
+        run(*arguments, **named)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
