@@ -112,7 +112,7 @@ class Decoder:
 
         def look_up(ids: Tensor) -> Tensor:
             assert not isinstance(table, Plain)
-            return table(ids.clamp(0, table.outputs - 1), context).float().contiguous()
+            return table(ids.clamp(0, table.outputs - 1), ids.dtype, context).float().contiguous()
 
         if isinstance(table, Plain):
             rows = embed(ids=ids, weight=table.weight, backend=context.backend)

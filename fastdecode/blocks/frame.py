@@ -10,14 +10,14 @@ class Frame:
     """A captured step keeps one frame, and `begin` points it at each pass."""
 
     def __init__(self) -> None:
-        self.begin(fed=[], counts=[], columns=None, cache=None)
+        self.begin(fed=[], counts=[], columns=None)
 
-    def begin(self, fed: list[int], counts: list[int], columns: tuple[Tensor, Tensor] | None, cache: Any) -> None:
+    def begin(self, fed: list[int], counts: list[int], columns: tuple[Tensor, Tensor] | None) -> None:
         """Row i has fed[i] tokens and gains counts[i]. `columns` are the ids and the mask that the user gave for them.
 
         Where those aren't the tokens being fed, as when LongRoPE reads a text again, the rows are padded on the left.
         """
-        self._fed, self._width, self.cache = fed, max(counts, default=0), cache
+        self._fed, self._width = fed, max(counts, default=0)
         self.calls: dict[str, Any] = {}  # the arguments of each hooked module, as its pre-hooks left them
         self.stock_calls: dict[str, Any] | None = None  # the same as stock code prepares them, once a hook needs that
         self._counts, self._ids, self._real = counts, None, None

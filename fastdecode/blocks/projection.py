@@ -77,9 +77,16 @@ class Foreign:
     adapters: tuple[Adapter, ...] = ()
     scale: float = 1.0
 
-    def __call__(self, x: Tensor, context: Pass) -> Tensor:
-        frame = context.frame
-        return self.module(x) if frame is None else frame.gather(self.module(frame.spread(x)), x.shape[1])
+    def __call__(self, x: Tensor, dtype: torch.dtype, context: Pass) -> Tensor:
+        """The module gets a copy of x in `dtype`. A hook's edit of that reaches the projections that share x."""
+        frame, given = context.frame, x.to(dtype, copy=True)
+        if frame is None:
+            return self.module(given)
+        given = frame.spread(given)
+        version, y = given._version, self.module(given)
+        if given._version != version:
+            x.copy_(frame.gather(given, x.shape[1]))
+        return frame.gather(y, x.shape[1])
 
 
 Projection = Plain | Foreign
@@ -148,7 +155,7 @@ def project(
     def one(x: Tensor, part: Projection, bias: Tensor | None) -> Tensor:
         if isinstance(part, Plain):
             return project(x, [Plain(part.weight, bias=bias, scale=part.scale)], context, dtype=result)
-        y = part(x.to(context.model_dtype, copy=True), context).to(result, copy=True)  # copies: a hook may keep either
+        y = part(x, context.model_dtype, context).to(result, copy=True)  # a copy, since a hook may keep it
         y = y if bias is None else y + bias
         return y if part.scale == 1 else y * part.scale
 

@@ -1,5 +1,6 @@
 """Calls a module's forward hooks from between our kernels, with the arguments that stock code would give them."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from fastdecode.blocks.base import Pass
 from fastdecode.blocks.frame import Frame
@@ -47,6 +49,7 @@ class Tap:
     identity: int  # of the module
     signature: Signature
     has_pre_hooks: bool
+    follows_edits: bool  # a hook may edit its input in place
     module: nn.Module = field(compare=False)
     # Runs stock code without its arithmetic, on the first layer's input. Gives each hooked module's arguments, by name.
     rehearse: Callable[[Frame, Tensor], dict[str, Call]] = field(compare=False)
@@ -63,7 +66,12 @@ class Tap:
             return torch.stack(self._before(ours, frame, context))
 
         def after(y: Tensor, *ours: Tensor) -> Tensor:
-            return self._after(y, frame.calls.pop(self.name, None) or self._call(ours, frame, context), frame)
+            if self.name in frame.calls:
+                return self._after(y, frame.calls.pop(self.name), frame)
+            call = self._call(ours, frame, context)
+            result = self._after(y, call, frame)
+            self._follow_edits(self._split(*call)[0], ours, frame)
+            return result
 
         if self.has_pre_hooks:
             inputs = in_python(before, inputs, (len(inputs), *inputs[0].shape)).unbind()
@@ -83,24 +91,35 @@ class Tap:
     def _before(self, ours: Sequence[Tensor], frame: Frame, context: Pass) -> list[Tensor]:
         module, (args, kwargs) = self.module, self._call(ours, frame, context)
         given, others = self._split(args, kwargs)
-        marks = _marks(others)
+        marks, handles = _marks(others), RemovableHandle.next_id
         for key, hook in tuple(module._forward_pre_hooks.items()):
             if key in module._forward_pre_hooks_with_kwargs:
                 args, kwargs = hook(module, args, kwargs) or (args, kwargs)
             elif (result := hook(module, args)) is not None:
                 args = result if isinstance(result, tuple) else (result,)
         frame.calls[self.name] = args, kwargs
+        self._warn_of_new_hooks(handles)
         returned, left = self._split(args, kwargs)
         if _marks(left) != marks:
             raise ValueError(
                 f"fastdecode: a pre-hook on {self.name} changed an argument other than the hidden states, which our "
                 "kernels can't follow. Call fastdecode.unpatch(model) to run this hook."
             )
-        taken = []
-        for (_, form), x, shown, new in zip(self.signature.inputs, ours, given, returned, strict=True):
-            taken.append(self._take(new, x, form, self.scales[0], frame))
-            x.copy_(self._take(shown, x, form, self.scales[0], frame))  # an edit in place reaches the residual too
+        inputs = zip(self.signature.inputs, ours, returned, strict=True)
+        taken = [self._take(new, x, form, self.scales[0], frame) for (_, form), x, new in inputs]
+        self._follow_edits(given, ours, frame)
         return taken
+
+    def _follow_edits(self, given: Sequence[Tensor], ours: Sequence[Tensor], frame: Frame) -> None:
+        """In stock code an edit of an input reaches whatever else reads that tensor, such as the residual."""
+        for (_, form), x, shown in zip(self.signature.inputs, ours, given, strict=True):
+            if shown._version and not self.follows_edits:
+                raise ValueError(
+                    f"fastdecode: a hook on {self.name} edited its input in place, and other modules read that tensor "
+                    "too. Return the new input from a pre-hook instead."
+                )
+            if shown._version:
+                x.copy_(self._take(shown, x, form, self.scales[0], frame))
 
     def _split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[Any, Any]]:
         """The inputs that our blocks compute, and the other arguments. A hook may pass the first either way."""
@@ -113,13 +132,20 @@ class Tap:
         module, form, members = self.module, self.signature.output, self.signature.members
         output: Any = _show(y, form, self.scales[1], frame)
         output = (output, *[None] * (members - 1)) if members else output
+        handles = RemovableHandle.next_id
         for key, hook in tuple(module._forward_hooks.items()):
             arguments = call if key in module._forward_hooks_with_kwargs else call[:1]
             if (result := hook(module, *arguments, output)) is not None:
                 output = result
+        self._warn_of_new_hooks(handles)
         if members and not isinstance(output, tuple | list):
             raise ValueError(f"fastdecode: a hook on {self.name} must return a tuple, as the module does")
         return self._take(output[0] if members else output, y, form, self.scales[1], frame)
+
+    def _warn_of_new_hooks(self, handles: int) -> None:
+        if RemovableHandle.next_id != handles:
+            message = f"a hook on {self.name} added hooks. Any on this model act only from the next token."
+            warnings.warn(f"fastdecode: {message}", stacklevel=1)
 
     def _take(self, theirs: Any, ours: Tensor, form: Form, scale: float, frame: Frame) -> Tensor:
         """What a hook left, in our layout. A value that it didn't change keeps the precision that we hold it in."""

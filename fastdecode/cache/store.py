@@ -36,7 +36,6 @@ def fits(layout: Layout, slots: int, capacity: int, spare: bool = False) -> bool
 class Store:
     """Each slot has one page of `capacity` tokens, so a row's keys are contiguous and can be shown to the user."""
 
-    cache: Callable[[], Any] = staticmethod(lambda: None)  # a weak reference to what the user knows it as
     table_width = 1
     page_size = 0  # if a row has several pages
     table_version = 0  # it counts the changes to the page table

@@ -136,7 +136,7 @@ class Runner:
         step = self.step(store, len(plan.rows), plan.width, plan.sampled, plan.rows[0].sampling.logprobs, plan.records)
         step.batch.load(self.decoder, store, plan.rows, plan.tokens)
         if step.batch.frame:
-            _begin(step.batch.frame, store, plan)
+            _begin(step.batch.frame, plan)
         return self.run_loaded(store, plan, step)
 
     def run_loaded(self, store: Store, plan: Plan, step: Step) -> Result:
@@ -230,7 +230,7 @@ class Runner:
         pages = moved["slots"].new_zeros(len(rows), store.table_width)
         moved["pages"] = copy_page_table(pages, store, [row.slot for row in rows])
         context = self.capturer.checked(Shape(len(rows), width, capacity=store.capacity, page_size=store.page_size))
-        frame = _begin(Frame(), store, plan) if self.hooked else None
+        frame = _begin(Frame(), plan) if self.hooked else None
         context = replace(context, key_bias=self.capturer.key_bias(store), records=plan.records, frame=frame, **moved)
         # Where in this chunk each row's given embeddings begin.
         starts = [row.unfed - (0 if row.embeddings is None else len(row.embeddings)) for row in rows]
@@ -257,10 +257,10 @@ def _outputs(batch: Batch, rows: int, records: Records) -> Found:
     return {(name, 0): each.view(batch.size, 1, -1)[:rows].clone() for name, each in wanted.items() if each is not None}
 
 
-def _begin(frame: Frame, store: Store, plan: Plan) -> Frame:
+def _begin(frame: Frame, plan: Plan) -> Frame:
     given, columns = [row.columns for row in plan.rows], None
     if all(given):
         ids, masks = zip(*filter(None, given), strict=True)
         columns = torch.stack(ids), torch.stack(masks)
-    frame.begin([row.fed for row in plan.rows], list(map(len, plan.tokens)), columns, store.cache)
+    frame.begin([row.fed for row in plan.rows], list(map(len, plan.tokens)), columns)
     return frame

@@ -32,6 +32,18 @@ class Seen(NamedTuple):
     output: Any
 
 
+class NoCache:
+    """What a hook is given in place of the cache, which stock code would have updated layer by layer."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "layers" or (hasattr(DynamicCache, name) and not name.startswith("_")):
+            raise ValueError(
+                "fastdecode: a hook can't read the cache among its arguments on the fast path. Use position_ids, or "
+                "call fastdecode.unpatch(model)."
+            )
+        raise AttributeError(name)
+
+
 def _copy(module: nn.Module, copies: dict[nn.Module, nn.Module], top: bool = False) -> nn.Module:
     """It shares the weights, and has only the hooks with which transformers records outputs."""
     if module not in copies:
@@ -133,7 +145,7 @@ class Outline:
         seen, _ = self._run(names, **inputs)
 
         def swap(value: Any) -> Any:
-            return frame.cache() if cache is not None and value is cache else value
+            return NoCache() if cache is not None and value is cache else value
 
         return {name: tree_map(swap, seen[module][0][:2]) for module, name in names.items()}
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from itertools import starmap, zip_longest
-from types import CodeType
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.decoder import Decoder, Layer, walk
+from fastdecode.blocks.detour import Detour
 from fastdecode.blocks.frame import Frame
 from fastdecode.blocks.hooked import Both, Hooked, HookedHeads, HookedNorm, NoNorm
 from fastdecode.blocks.mamba2 import Mamba2
@@ -23,7 +23,8 @@ from fastdecode.blocks.tap import Call, Form, Signature, Tap
 from fastdecode.errors import Obstacle
 from fastdecode.families import steering
 from fastdecode.families.hooks import _harmless, has_hooks
-from fastdecode.families.outline import TOKENS, Outline, Seen, first_tensor
+from fastdecode.families.intent import check_hook
+from fastdecode.families.outline import TOKENS, NoCache, Outline, Seen, first_tensor
 from fastdecode.families.parts.weights import tensor
 
 
@@ -88,6 +89,9 @@ def attach(model: nn.Module, decoder: Decoder) -> Decoder:
 def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[nn.Module, Tap]:
     names = {module: name for name, module in model.named_modules() if module in modules}
     inner = {source.module for source in _sources(decoder, Block)}
+    for module, name in names.items():
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            check_hook(name, hook, ())
     outline = Outline(model, decoder)
     seen, _ = outline.probe(modules | inner)
     signatures = {module: _signature(module, name, seen[module]) for module, name in names.items()}
@@ -96,8 +100,21 @@ def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[n
     if varying:
         outline.skip({module: seen[module][0].output for module in inner if seen[module]})
         _check_other_arguments(varying, signatures, rehearse, decoder)
+    # Where blocks share an input, we may hold it twice, so an edit in place wouldn't reach them all.
+    shares = any(each.parallel > 1 for each in decoder.layers) or any(
+        type(each) in (Moe, Detour) for each in walk(decoder)
+    )
+    layers = [] if any(type(each) is Detour for each in walk(decoder)) else layer_modules(model, decoder)
     return {
-        module: Tap(name, id(module), signatures[module], bool(module._forward_pre_hooks), module, rehearse)
+        module: Tap(
+            name=name,
+            identity=id(module),
+            signature=signatures[module],
+            has_pre_hooks=bool(module._forward_pre_hooks),
+            follows_edits=not shares or module in layers,
+            module=module,
+            rehearse=rehearse,
+        )
         for module, name in names.items()
     }
 
@@ -128,17 +145,12 @@ def _signature(module: nn.Module, name: str, calls: list[Seen]) -> Signature:
     )
 
 
-def _constants(code: CodeType) -> Iterator[object]:
-    for constant in code.co_consts:
-        yield from _constants(constant) if isinstance(constant, CodeType) else tree_leaves(constant)
-
-
 def _check_other_arguments(
     names: dict[nn.Module, str], signatures: dict[nn.Module, Signature], rehearse: Any, decoder: Decoder
 ) -> None:
     """The arguments beside the hidden states must be ones that we can give, and that no pre-hook means to change."""
     frame = Frame()
-    frame.begin(fed=[1], counts=[1], columns=None, cache=lambda: None)
+    frame.begin(fed=[1], counts=[1], columns=None)
     try:
         with torch.no_grad():
             calls: dict[str, Call] = rehearse(frame, torch.zeros(1, 1, decoder.width, device=decoder.device))
@@ -150,12 +162,11 @@ def _check_other_arguments(
             del others[key]
         if any(isinstance(each, Tensor) and each.isnan().any() for each in tree_leaves(others)):
             raise Obstacle(f"{name} has a forward hook, which would be given more than we compute")
-        for key, hook in module._forward_pre_hooks.items():
-            function = hook.func if isinstance(hook, partial) else hook
-            code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-            words = _constants(code) if code and key in module._forward_pre_hooks_with_kwargs else ()
-            if named := [word for word in words if isinstance(word, str) and word in others]:
-                raise Obstacle(f"a pre-hook on {name} uses {named[0]}, and our kernels couldn't follow a change to it")
+        caches = [key for key, value in others.items() if isinstance(value, NoCache)]
+        for key in module._forward_pre_hooks_with_kwargs:
+            check_hook(name, module._forward_pre_hooks[key], others)
+        for key in module._forward_hooks_with_kwargs:
+            check_hook(name, module._forward_hooks[key], caches)
 
 
 def _rewritten(value: Any, taps: dict[nn.Module, Tap]) -> Any:

@@ -168,7 +168,7 @@ class Cache(transformers.Cache):
                 f"{len(mine.layers)} layers in {mine.dtype} on {mine.device}, and the model has "
                 f"{len(theirs.layers)} in {theirs.dtype} on {theirs.device}"
             )
-        self.texts.attach(model, runner, cache=self)
+        self.texts.attach(model, runner)
         return self.texts
 
     def checkpoint(self, longest: int | None) -> Callable[[], None]:

@@ -98,6 +98,8 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
         detail = f" ({library.variant()}, {library.threads()} threads)" if backend == "native" else ""
         rows.append(("backend", f"{backend}{detail}, {str(layout.dtype).removeprefix('torch.')} on {layout.device}"))
         rows += _projections(runner.decoder)
+        if steered := [str(index) for index, layer in enumerate(runner.decoder.layers) if layer.added]:
+            rows.append(("steered layers", ", ".join(steered)))
         if runner.prefixes.budget:
             prefix_bytes = runner.prefixes.nbytes
             held = f"{len(runner.prefixes)} snapshots in {prefix_bytes:,} of {runner.prefixes.budget:,} bytes"

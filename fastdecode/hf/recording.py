@@ -28,7 +28,7 @@ def _ssm_layers(runner: Runner, wanted: Any) -> tuple[int, ...]:
     listed = found if wanted is True else wanted.tolist() if hasattr(wanted, "tolist") else wanted
     listed = list(listed) if isinstance(listed, list | tuple | range | set) else [listed]
     known = all(type(each) is int and (each in found or each + len(layers) in found) for each in listed)
-    if not (found and known):
+    if not (listed and known):
         raise ValueError(
             f"fastdecode: {STATES} takes True or layers that have an SSM state, which here are "
             f"{', '.join(map(str, found)) or 'none'}; got {wanted!r}"

@@ -131,6 +131,8 @@ class Route:
             max_length = float(config.max_length) if beams else rules.max_length(criteria)
             runtime = runtime_of(model)
             runner, shown = runtime.runner(model), config.return_dict_in_generate and config.output_hidden_states
+            if runner.hooked and getattr(config, "prefill_chunk_size", None):
+                raise Obstacle("prefill_chunk_size is set, and hooks would see the whole prompt at once")
             self.recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
             return open_request(model, ids, given, config, max_length, kwargs)
         except Obstacle as obstacle:

@@ -104,6 +104,8 @@ def _check_ids(ids: Any) -> None:
 def _read_mask(name: str, mask: Any, ids: Tensor) -> Tensor:
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == ids.shape):
         raise ValueError(f"fastdecode: {name} must be a tensor of shape {tuple(ids.shape)}, got {_described(mask)}")
+    if mask is not None and ((mask != 0) & (mask != 1)).any():
+        raise ValueError(f"fastdecode: {name} must hold only 0 and 1")
     return inputs.read_mask(mask, *ids.shape)
 
 

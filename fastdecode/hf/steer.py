@@ -47,7 +47,8 @@ def _checked(vector: Any, width: int) -> Tensor:
 def steer(model: Any, layer: int, vector: Tensor) -> Steering:
     """Add `vector` to the output of decoder layer `layer`, at every token, inside the captured step.
 
-    It is a forward hook too, so the model's ordinary forward and any fallback are steered alike. The vector is copied.
+    It is a forward hook too, so the model's ordinary forward and any fallback are steered alike. The vector is copied,
+    so no gradient reaches it.
     """
     inner = inner_model(model)
     try:
@@ -61,4 +62,4 @@ def steer(model: Any, layer: int, vector: Tensor) -> Steering:
         raise ValueError(f"fastdecode: layer must be an integer from 0 to {len(layers) - 1}, got {layer!r}")
     with torch.inference_mode(False):
         own = _checked(vector, decoder.width).to(decoder.device, torch.float32, copy=True).contiguous()
-    return Steering(own, layers[layer].register_forward_hook(AddVector(own)))
+    return Steering(own, layers[layer].register_forward_hook(AddVector(own), prepend=True))

@@ -29,16 +29,14 @@ class Texts:
         self.ledger = Ledger.empty(batch)
         self.model: Callable[[], Any] | None = None
         self.pool: Callable[[], Pool | None] = lambda: None
-        self._cache: Callable[[], Any] = lambda: None
         self.rope_limit: int | None = None  # a longer text was fed with LongRoPE's other frequencies
 
     def __del__(self) -> None:
         if self._store and (pool := self.pool()):
             pool.give_back(self._store)
 
-    def attach(self, model: Any, runner: Runner, cache: Any = None) -> None:
+    def attach(self, model: Any, runner: Runner) -> None:
         self.model, self.pool = weakref.ref(model), weakref.ref(runner.pool)
-        self._cache = weakref.ref(cache) if cache is not None else lambda: None
         self.rope_limit = getattr(runner.decoder.positions, "limit", None) if runner.decoder.positions_switch else None
 
     @property
@@ -116,7 +114,7 @@ class Texts:
             row.start, row.columns = len(row.tokens), (new.ids[row.slot], new.fed[row.slot])
             if turn.embeddings is not None:
                 row.embeddings = turn.embeddings[row.slot].detach()[new.fed[row.slot]]
-        self.reserve(max(1, *(len(row.tokens) for row in self.rows))).cache = self._cache
+        self.reserve(max(1, *(len(row.tokens) for row in self.rows)))
         return past.settled(turn.resumed) + new
 
     def feed(self, runner: Runner, turn: Turn, columns: int = 1, recording: Recording | None = None) -> Tensor:

@@ -58,7 +58,7 @@ def assert_same_logs(ours, theirs):
             if isinstance(y, torch.Tensor):
                 torch.testing.assert_close(x, y, atol=2e-3, rtol=2e-3, msg=lambda text, name=mine[0]: f"{name}: {text}")
             else:
-                assert isinstance(x, fastdecode.Cache) if "Cache" in type(y).__name__ else x == y
+                assert type(x).__name__ == "NoCache" if "Cache" in type(y).__name__ else x == y
 
 
 @pytest.mark.parametrize("with_kwargs", [False, True])
@@ -66,7 +66,8 @@ def assert_same_logs(ours, theirs):
 def test_hooks_get_stocks_arguments_in_stocks_order(family, with_kwargs):
     model, stock = pair(family)
     ours, theirs = (hook_everything(each, with_kwargs) for each in (model, stock))
-    actual, expected = (generate(each, prompts(9, 9), steps=3, output_logits=True) for each in (model, stock))
+    batch = prompts(9) if family == "falcon_h1" else prompts(9, 9)  # transformers 5.17 decodes its batches wrongly
+    actual, expected = (generate(each, batch, steps=3, output_logits=True) for each in (model, stock))
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 5e-4
 
     def without_flags(log):
@@ -133,6 +134,8 @@ def test_edits_in_place_count_and_a_hook_that_only_looks_changes_nothing():
     for each in (model, stock):
         each.model.layers[0].register_forward_hook(lambda _, args, output: output.data.add_(0.3).sum().item() and None)
         each.model.layers[2].norm.register_forward_pre_hook(lambda _, args: args[0].mul_(0.5).sum().item() and None)
+        each.model.layers[3].norm.register_forward_hook(lambda _, args, y: args[0].mul_(0.5).sum().item() and None)
+        each.model.layers[1].mixer.q_proj.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
     assert_rows_match(model, stock, BATCH)
 
 
@@ -152,6 +155,52 @@ def test_a_hook_that_would_change_the_mask_or_read_attention_weights_falls_back(
     model.model.layers[0].self_attn.register_forward_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match="attention weights"):
         generate(model, BATCH)
+
+
+def read_the_cache(module, args, kwargs, output):
+    return output * (kwargs.get("cache") or kwargs["past_key_values"]).get_seq_length()
+
+
+def add_a_hook(module, args, kwargs, output):
+    module.mlp.register_forward_hook(lambda *_: None)
+
+
+def replace_a_weight(module, args, kwargs, output):
+    module.mlp.down_proj.weight.data = 2 * module.mlp.down_proj.weight.data
+
+
+@pytest.mark.parametrize(
+    ("hook", "cause"),
+    [
+        (read_the_cache, "uses (cache|past_key_values)"),
+        (add_a_hook, "adds hooks"),
+        (replace_a_weight, "assigns to .data"),
+    ],
+)
+def test_a_hook_that_needs_stock_code_falls_back(hook, cause):
+    model, _ = pair("llama")
+    model.model.layers[0].register_forward_hook(hook, with_kwargs=True)
+    with pytest.raises(RuntimeError, match=cause):
+        generate(model, BATCH)
+
+
+def assert_refused(model, error, message, **settings):
+    with pytest.raises(error, match=message):
+        generate(model, BATCH, **settings)
+
+
+def test_what_a_hook_does_through_other_functions_is_not_silent():
+    model, _ = pair("llama")
+    layer = model.model.layers[0]
+    with layer.register_forward_hook(lambda *seen: read_the_cache(*seen), with_kwargs=True):
+        assert_refused(model, ValueError, "can't read the cache")
+    with layer.register_forward_hook(lambda *seen: add_a_hook(*seen), with_kwargs=True):
+        with pytest.warns(UserWarning, match="added hooks"):
+            generate(model, BATCH, steps=1)
+        assert_refused(model, RuntimeError, "prefill_chunk_size", prefill_chunk_size=2)
+    model, _ = pair("falcon_7b")
+    model.transformer.h[0].self_attention.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
+    assert_refused(model, ValueError, "edited its input in place")
 
 
 def test_a_bad_result_names_the_module_and_loses_nothing():

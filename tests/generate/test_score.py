@@ -216,3 +216,9 @@ def test_lm_eval_gets_stocks_results(name, monkeypatch):
         assert ours._loglikelihood_tokens(tokens)[0] == pytest.approx(wanted[-2], abs=5e-4)
     with pytest.raises(ValueError, match="continuation of 1 to max_length=16"):
         FastdecodeLM(stock, **settings).loglikelihood(requests(("A", long)))
+
+
+def test_an_additive_mask_is_refused():
+    model, batch = pair("llama")[0], prompts(5, 3)
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        fastdecode.score(model, batch["input_ids"], (1 - batch["attention_mask"]) * -1e9)
