@@ -56,6 +56,8 @@ def assert_same_logs(ours, theirs):
     for mine, stocks in zip(ours, theirs, strict=True):
         for x, y in zip(tree_leaves(mine), tree_leaves(stocks), strict=True):
             if isinstance(y, torch.Tensor):
+                if mine[0].endswith("mamba.norm") and x.shape[1] == 1:  # Falcon-H1's has no axis of tokens in 5.17
+                    y = y.view(x.shape)
                 torch.testing.assert_close(x, y, atol=2e-3, rtol=2e-3, msg=lambda text, name=mine[0]: f"{name}: {text}")
             else:
                 assert type(x).__name__ == "NoCache" if "Cache" in type(y).__name__ else x == y
