@@ -62,6 +62,7 @@ class Plain:
     bias: Tensor | None = None
     adapters: tuple[Adapter, ...] = ()
     scale: float = 1.0  # of the result
+    order: int = 0  # equal for weights whose columns are in the same `Weight.order`, as those of one launch must be
 
     @property
     def outputs(self) -> int:
@@ -94,7 +95,7 @@ Projection = Plain | Foreign
 
 def _fusable(projections: Sequence[Projection]) -> list[Plain] | None:
     plain = [part for part in projections if isinstance(part, Plain)]
-    alike = all(part.weight.is_like(plain[0].weight) for part in plain)
+    alike = all(part.weight.is_like(plain[0].weight) and part.order == plain[0].order for part in plain)
     return plain if alike and len(plain) == len(projections) else None
 
 

@@ -13,13 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdecode.quantization.weight import PACKED_COLUMNS, Format, Rows, Shape, TensorSpec, Weight, take_rows
+from fastdecode.quantization.weight import Format, Rows, Shape, TensorSpec, Weight, nibbles, padded, take_rows
 
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}  # what stays in a CPU's cache, and what keeps a GPU busy
-
-
-def _padded(inputs: int) -> int:
-    return -(-inputs // PACKED_COLUMNS) * PACKED_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -35,14 +31,13 @@ class Affine(Format):
     def specs(self, shape: Shape) -> dict[str, TensorSpec]:
         outputs, inputs = shape
         return {
-            "codes": TensorSpec((outputs, _padded(inputs) * self.bits // 8), (torch.uint8,)),
-            "scales": TensorSpec((outputs, _padded(inputs) // self.group_columns, 2), (torch.float16,)),
+            "codes": TensorSpec((outputs, padded(inputs) * self.bits // 8), (torch.uint8,)),
+            "scales": TensorSpec((outputs, padded(inputs) // self.group_columns, 2), (torch.float16,)),
         }
 
     def dequantize(self, weight: Weight, rows: Rows) -> Tensor:
         codes = take_rows(weight["codes"], rows)
-        if self.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
+        codes = nibbles(codes) if self.bits == 4 else codes
         pairs = take_rows(weight["scales"].flatten(1), rows).unflatten(-1, (-1, 2))
         scales, offsets = pairs.float().split(1, dim=-1)
         values = codes.unflatten(-1, (-1, self.group_columns)) * scales + offsets
@@ -54,11 +49,11 @@ class Affine(Format):
         weight = self.empty((outputs, inputs), values.device)
         if values.is_meta:
             return weight
-        padded = _padded(inputs)
-        step = max(1, _ELEMENTS_AT_ONCE.get(values.device.type, _ELEMENTS_AT_ONCE["cpu"]) // padded)
+        columns = padded(inputs)
+        step = max(1, _ELEMENTS_AT_ONCE.get(values.device.type, _ELEMENTS_AT_ONCE["cpu"]) // columns)
         for first in range(0, outputs, step):
             rows = slice(first, first + step)
-            filled = F.pad(values[rows].float(), (0, padded - inputs), mode="replicate")
+            filled = F.pad(values[rows].float(), (0, columns - inputs), mode="replicate")
             codes, pairs = self._fit(filled.unflatten(1, (-1, self.group_columns)))
             codes = codes.flatten(1)
             weight["codes"][rows] = codes if self.bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4

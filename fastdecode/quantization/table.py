@@ -104,5 +104,5 @@ def from_bitsandbytes(parameter: Any) -> Weight | None:
     specs = chosen.specs(shape)
     if any(table.dtype not in specs[name].dtypes or table.device != parameter.device for name, table in tables.items()):
         return None
-    codes = parameter.data.as_subclass(Tensor).flatten().view(torch.uint8).view(specs["codes"].shape)
+    codes = parameter.data.as_subclass(Tensor).flatten().view(torch.uint8).view(outputs, inputs // 2)
     return chosen.weight(shape, codes=codes, **tables)

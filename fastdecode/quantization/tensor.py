@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,16 +11,23 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fastdecode.quantization import affine
+from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.weight import Rows, Weight
 
 aten = torch.ops.aten
 
 
 def rebuild(
-    codes: Tensor, scales: Tensor, packing: str, shape: tuple[int, ...], dtype: torch.dtype, parameter: bool
+    codes: Tensor,
+    scales: Tensor,
+    packing: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    parameter: bool,
+    extra: Tensor | None = None,
 ) -> Any:
     """Pickles of quantised models name this function: keep its name, its module and its arguments."""
-    tensor = PackedTensor(codes=codes, scales=scales, packing=packing, shape=shape, dtype=dtype)
+    tensor = PackedTensor(codes=codes, scales=scales, packing=packing, shape=shape, dtype=dtype, extra=extra)
     return torch.nn.Parameter(tensor, requires_grad=False) if parameter else tensor
 
 
@@ -37,29 +45,47 @@ class _Linear(torch.autograd.Function):
 
 
 class PackedTensor(Tensor):
-    """A matrix, or a stack of matrices, in a format of affine.py.
+    """A matrix, or a stack of matrices, in a format of affine.py, grouped.py or fp4.py.
 
-    Reading it unpacks it, and writing to it as a whole packs it again. A view of it is a copy.
+    Reading it unpacks it, and a view of it is a copy. In int8 or int4, writing to it as a whole packs it again.
     """
 
     codes: Tensor  # of all its rows, if it is a stack of matrices
     scales: Tensor
-    packing: str  # "int8" or "int4"
+    extra: Tensor | None  # the format's third tensor, if it has one
+    packing: str  # the format's name
 
-    def __new__(cls, codes: Tensor, scales: Tensor, packing: str, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+    def __new__(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        packing: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        extra: Tensor | None = None,
+    ) -> Any:
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
-        self.codes, self.scales, self.packing = codes, scales, packing
+        self.codes, self.scales, self.extra, self.packing = codes, scales, extra, packing
         return self
+
+    @staticmethod
+    def holding(weight: Weight, shape: tuple[int, ...], dtype: torch.dtype) -> "PackedTensor":
+        """`weight`'s own memory, passing for a tensor of this shape and dtype."""
+        return _assemble(weight.tensors, weight.format.name, shape, dtype)
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return (self.codes, self.scales) if self.extra is None else (self.codes, self.scales, self.extra)
 
     @staticmethod
     def of(weight: Tensor, packing: str) -> "PackedTensor":
         packed = affine.BY_NAME[packing].quantize(weight.detach().flatten(0, -2))
-        return PackedTensor(**packed.named_tensors(), packing=packing, shape=weight.shape, dtype=weight.dtype)
+        return PackedTensor.holding(packed, weight.shape, weight.dtype)
 
     def as_weight(self) -> Weight:
         """Its own memory, with a stack as one tall matrix."""
         shape = (math.prod(self.shape[:-1]), self.shape[-1])
-        return affine.BY_NAME[self.packing].weight(shape, codes=self.codes, scales=self.scales)
+        return Weight(format=FORMATS[self.packing], shape=shape, tensors=self.parts)
 
     def rows(self, rows: Rows) -> Tensor:
         return self.as_weight().dequantize(rows).to(self.dtype)
@@ -74,40 +100,52 @@ class PackedTensor(Tensor):
                 "Resize the model before quantising it."
             )
         new: Any = values
-        if not (isinstance(values, PackedTensor) and values.packing == self.packing):
+        alike = isinstance(values, PackedTensor) and values.packing == self.packing
+        if not (alike and [each.shape for each in new.parts] == [each.shape for each in self.parts]):
+            if self.packing not in affine.BY_NAME:
+                raise ValueError(
+                    f"fastdecode: a weight from a checkpoint in {FORMATS[self.packing].title} can't take new values. "
+                    "Leave adapters unmerged."
+                )
             warnings.warn(
                 f"fastdecode: new values are rounded to {self.packing}, so a small change, such as a merged adapter, "
                 "may be lost in part or in whole. Leave adapters unmerged, or merge them before quantising.",
                 stacklevel=1,  # so that it is shown once, and not for each weight
             )
             new = PackedTensor.of(values.values() if isinstance(values, PackedTensor) else values, self.packing)
-        self.codes.copy_(new.codes)
-        self.scales.copy_(new.scales)
+        for part, given in zip(self.parts, new.parts, strict=True):
+            part.copy_(given)
         return self
 
-    def _with(self, codes: Tensor, scales: Tensor, dtype: torch.dtype | None = None) -> "PackedTensor":
-        return PackedTensor(
-            codes=codes, scales=scales, packing=self.packing, shape=self.shape, dtype=dtype or self.dtype
-        )
+    def _with(self, parts: Iterable[Tensor], dtype: torch.dtype | None = None) -> "PackedTensor":
+        return _assemble(parts, self.packing, self.shape, dtype or self.dtype)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedTensor({self.packing}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         parameter = isinstance(self, torch.nn.Parameter)
-        return rebuild, (self.codes, self.scales, self.packing, tuple(self.shape), self.dtype, parameter)
+        return rebuild, (
+            self.codes,
+            self.scales,
+            self.packing,
+            tuple(self.shape),
+            self.dtype,
+            parameter,
+            *self.parts[2:],
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = self._with(self.codes.clone(), self.scales.clone())
+        twin = self._with(map(Tensor.clone, self.parts))
         return torch.nn.Parameter(twin, requires_grad=False) if isinstance(self, torch.nn.Parameter) else twin
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype]]:
-        return ["codes", "scales"], (self.packing, self.dtype)
+        return ["codes", "scales", "extra"][: len(self.parts)], (self.packing, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> "PackedTensor":
         packing, dtype = context
-        return PackedTensor(codes=inner["codes"], scales=inner["scales"], packing=packing, shape=shape, dtype=dtype)
+        return PackedTensor(**inner, packing=packing, shape=shape, dtype=dtype)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -132,7 +170,7 @@ class PackedTensor(Tensor):
             return None
         if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
             args[0].assign(args[1])
-            args = (args[0], args[0]._with(args[0].codes, args[0].scales, args[1].dtype))
+            args = (args[0], args[0]._with(args[0].parts, args[1].dtype))
         if func in _VIEWS and isinstance(args[0], cls):
             return func(args[0].values(), *args[1:], **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
@@ -142,11 +180,11 @@ class PackedTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if func in (aten.detach.default, aten.alias.default):
-            return first._with(first.codes, first.scales)
+            return first._with(first.parts)
         dtype = kwargs.get("dtype")
         if func in (aten.clone.default, aten._to_copy.default) and (dtype is None or dtype.is_floating_point):
             device = kwargs.get("device") or first.device
-            return first._with(first.codes.to(device, copy=True), first.scales.to(device, copy=True), dtype)
+            return first._with((part.to(device, copy=True) for part in first.parts), dtype)
         if func is aten.copy_.default and isinstance(first, cls):
             return first.assign(args[1] if args[1].shape == first.shape else args[1].expand(first.shape))
         plain_args, plain_kwargs = tree_map_only(cls, cls.values, (args, kwargs))
@@ -156,6 +194,11 @@ class PackedTensor(Tensor):
             if isinstance(first, cls) and result is plain_args[0] and func._schema.is_mutable
             else result
         )
+
+
+def _assemble(parts: Iterable[Tensor], packing: str, shape: tuple[int, ...], dtype: torch.dtype) -> PackedTensor:
+    named = dict(zip(("codes", "scales", "extra"), parts, strict=False))
+    return PackedTensor(**named, packing=packing, shape=shape, dtype=dtype)
 
 
 torch.serialization.add_safe_globals([rebuild])

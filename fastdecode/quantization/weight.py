@@ -10,7 +10,7 @@ from torch import Tensor
 
 # The ways in which the kernels can read a matrix: `load_tile` in kernels/packing.py goes by these names, and `Packing`
 # in csrc/weight.h has them in this order. Several formats may share one.
-PACKINGS = ("plain", "int8", "int4", "table4", "nested4")
+PACKINGS = ("plain", "int8", "int4", "table4", "nested4", "zero4", "zero8", "fp8", "fp4")
 PACKED_COLUMNS = 64  # the kernels read packed rows in multiples of this many codes
 
 Shape = tuple[int, int]  # outputs and inputs
@@ -20,7 +20,7 @@ Rows = Tensor | slice
 class TensorSpec(NamedTuple):
     """What a format requires of one of its tensors, which must also be contiguous."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int | str, ...]  # a name stands for any size
     dtypes: tuple[torch.dtype, ...]
 
 
@@ -65,7 +65,8 @@ class Format:
     def empty(self, shape: Shape, device: torch.device | str = "cpu") -> "Weight":
         """A weight in this format whose tensors have not been written."""
         specs = self.specs(shape).values()
-        tensors = tuple(torch.empty(spec.shape, dtype=spec.dtypes[0], device=device) for spec in specs)
+        sized = (([0 if isinstance(size, str) else size for size in shape], dtypes) for shape, dtypes in specs)
+        tensors = tuple(torch.empty(sizes, dtype=dtypes[0], device=device) for sizes, dtypes in sized)
         return Weight(format=self, shape=shape, tensors=tensors)
 
 
@@ -120,7 +121,15 @@ class Weight:
 
     def is_like(self, other: "Weight") -> bool:
         """Whether one launch of a kernel can read both."""
-        return self.format.packing == other.format.packing and self.matrix.dtype == other.matrix.dtype
+        mine, theirs = self.format, other.format
+        same_groups = mine.looks_up_codes or mine.name == theirs.name  # a table's block is passed for each weight
+        return mine.packing == theirs.packing and same_groups and self.matrix.dtype == other.matrix.dtype
+
+    @property
+    def order(self) -> Tensor | None:
+        """(matrices, inputs): the input that each stored column belongs to, unless the columns are in that order."""
+        order = self.named_tensors().get("order")
+        return order if order is not None and order.shape[0] else None
 
     def dequantize(self, rows: Rows = slice(None)) -> Tensor:
         """The values in `rows`, a slice or a tensor of indices: in fp32 if the weight is packed, else as they are."""
@@ -129,6 +138,15 @@ class Weight:
     def map(self, convert: Callable[[Tensor], Tensor]) -> "Weight":
         """The same weight, with each of its tensors converted."""
         return replace(self, tensors=tuple(convert(tensor) for tensor in self.tensors))
+
+
+def padded(inputs: int) -> int:
+    return -(-inputs // PACKED_COLUMNS) * PACKED_COLUMNS
+
+
+def nibbles(codes: Tensor) -> Tensor:
+    """Each byte's two codes, the low one first."""
+    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
 
 
 def take_rows(matrix: Tensor, rows: Rows) -> Tensor:

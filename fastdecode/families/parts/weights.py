@@ -42,7 +42,9 @@ def scaled(projection: Kind, factor: float) -> Kind:
 def matrix(weight: Any, bias: Any = None) -> Plain:
     """A weight, or a stack of them as one tall matrix."""
     if isinstance(weight, PackedTensor):
-        return Plain(weight.as_weight().map(tensor), bias=optional(bias))
+        packed = weight.as_weight().map(tensor)
+        order = 0 if packed.order is None or packed.order.is_meta else hash(packed.order.cpu().numpy().tobytes())
+        return Plain(packed, bias=optional(bias), order=order)
     if weight.dtype not in FLOATS:
         raise Obstacle(f"some weights are {weight.dtype}, and the kernels take float32, bfloat16 and float16")
     return Plain(plain(tensor(weight).flatten(0, -2)), bias=optional(bias))
