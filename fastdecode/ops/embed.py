@@ -23,7 +23,7 @@ def embed(*, ids: Tensor, weight: Weight, backend: str) -> Tensor:
     """Rows of `weight`, in fp32, for `ids` (batch, T). Those are clamped, since a finished row may hold any id."""
     check = Check("embed", ids, backend)
     check.tensor("ids", ids, ("batch", "T"), (torch.int64,), "any")
-    check_weight(check, name="weight", weight=weight, outputs=None, inputs=None)
+    check_weight(check, name="weight", weight=weight, outputs=None, inputs=None, orders=0)
     if backend == "native":
         result = native.empty((*ids.shape, weight.inputs))
         return native.call("embed", result, [ids, *weight.tensors], scalars=[weight.format.packing_number])

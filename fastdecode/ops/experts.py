@@ -59,7 +59,7 @@ def experts(
     x, residual and the result: (batch, T, width). ids (clamped) and shares: (batch, T, choices).
     up: (count·inner, width) and down: (count·width, inner), the matrices of all `count` experts one below another.
     If `gated`, an expert has 2·inner rows of `up`: first the ones to activate, then the ones that multiply them.
-    `coarse` is as in `ops.linear`.
+    Each expert has its own row of a weight's order. `coarse` is as in `ops.linear`.
     """
     check = Check("experts", x, backend)
     check.tensor("x", x, ("batch", "T", "width"), check.activations, "contiguous")
@@ -69,8 +69,8 @@ def experts(
     check.that(activation in ACTIVATIONS, f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
     check.that(count > 0, f"count must be positive, got {count}")
     width, inner = x.shape[2], max(1, up.outputs // count // (1 + gated))
-    check_weight(check, name="up", weight=up, outputs=count * inner * (1 + gated), inputs=width)
-    check_weight(check, name="down", weight=down, outputs=count * width, inputs=inner, like=up)
+    check_weight(check, name="up", weight=up, outputs=count * inner * (1 + gated), inputs=width, orders=count)
+    check_weight(check, name="down", weight=down, outputs=count * width, inputs=inner, like=up, orders=count)
     if backend == "native":
         tensors = [x, ids, shares, residual, *up.tensors, *down.tensors]
         scalars = [count, inner, list(ACTIVATIONS).index(activation), gated, up.format.packing_number, coarse]

@@ -121,11 +121,12 @@ def linear(
     """act(y)·gains + residual, where y joins the parts (norm(x) @ weights[i].T + biases[i])·scales[i].
 
     If `gated`, the first half of y is activated, and multiplied by the second.
-    x: (batch, T, in). weights: one to four of (out_i, in), of one packing and dtype, read in place.
+    x: (batch, T, in). weights: one to four of (out_i, in), of one packing and dtype, read in place. If their columns
+    have an order, it must be the same one: a kernel reads only the first weight's.
     biases: none, or one for each weight: None, (out_i,), or (batch, T, out_i), which is how an adapter comes in.
     The norm is `ops.norm`'s, and is skipped without `norm_weight`. gains: (out,). residual and the result:
     (batch, T, out), the result in `dtype`. Sums are fp32; a kernel may first round the normalised x to the weights'
-    dtype, or a packed weight to the model's. With `coarse`, it may round x to 8-bit integers for int4 weights.
+    dtype, or a packed weight to the model's. With `coarse`, it may round x to 8-bit integers for 4-bit integer weights.
     """
     check = Check("linear", x, backend)
     check.tensor("x", x, ("batch", "T", "in"), check.activations, "even rows")
@@ -143,6 +144,8 @@ def linear(
         if biases and (bias := biases[index]) is not None:
             each = (batch, tokens) if bias.dim() == 3 else ()
             check.tensor(f"biases[{index}]", bias, (*each, weight.outputs), layout="contiguous")
+    ordered = [weight.order is not None for weight in weights]
+    check.that(all(ordered) or not any(ordered), "either all weights have an order or none has")
     halves = gated and count == 1 and weights[0].outputs % 2 == 0
     check.that(
         not gated or count == 2 or halves, f"a gated projection needs 2 weights, or 1 with an even size, got {count}"

@@ -5,9 +5,19 @@ from fastdecode.quantization.weight import Weight
 
 
 def check_weight(
-    check: Check, *, name: str, weight: Weight, outputs: int | None, inputs: int | None, like: Weight | None = None
+    check: Check,
+    *,
+    name: str,
+    weight: Weight,
+    outputs: int | None,
+    inputs: int | None,
+    like: Weight | None = None,
+    orders: int = 1,
 ) -> None:
-    """A size of None stands for any positive one. `like` is a weight that the same launch reads."""
+    """A size of None stands for any positive one. `like` is a weight that the same launch reads.
+
+    `orders` is the number of rows that the weight's order must have, if it has any.
+    """
     expected = (weight.outputs if outputs is None else outputs, weight.inputs if inputs is None else inputs)
     if weight.shape != expected or min(expected) < 1:
         shape = f"({outputs or 'out'}, {inputs or 'in'})"
@@ -16,6 +26,9 @@ def check_weight(
         raise ValueError(f"{check.op}: {name} can't be in {weight.format.name}: {reason}")
     for (part, spec), tensor in zip(weight.format.specs(weight.shape).items(), weight.tensors, strict=True):
         check.tensor(f"the {part} of {name}" if weight.packed else name, tensor, spec.shape, spec.dtypes, "contiguous")
+    if (order := weight.order) is not None and order.shape[0] != orders:
+        allowed = f"0 or {orders}" if orders else "0"
+        raise ValueError(f"{check.op}: the order of {name} must have {allowed} rows, got {order.shape[0]}")
     if like is not None and not weight.is_like(like):
         raise TypeError(f"{check.op}: {name} must be {_storage(like)}, got {_storage(weight)}")
 
