@@ -25,10 +25,8 @@ def check_weight(
     if reason := weight.format.why_unfit(weight.shape):
         raise ValueError(f"{check.op}: {name} can't be in {weight.format.name}: {reason}")
     for (part, spec), tensor in zip(weight.format.specs(weight.shape).items(), weight.tensors, strict=True):
-        check.tensor(f"the {part} of {name}" if weight.packed else name, tensor, spec.shape, spec.dtypes, "contiguous")
-    if (order := weight.order) is not None and order.shape[0] != orders:
-        allowed = f"0 or {orders}" if orders else "0"
-        raise ValueError(f"{check.op}: the order of {name} must have {allowed} rows, got {order.shape[0]}")
+        sizes = ((0, orders) if orders else 0, weight.inputs) if part == "order" else spec.shape
+        check.tensor(f"the {part} of {name}" if weight.packed else name, tensor, sizes, spec.dtypes, "contiguous")
     if like is not None and not weight.is_like(like):
         raise TypeError(f"{check.op}: {name} must be {_storage(like)}, got {_storage(weight)}")
 

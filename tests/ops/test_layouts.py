@@ -122,13 +122,13 @@ def test_the_entries_of_an_order_are_clamped(backend, tokens):
 
 def test_an_order_that_does_not_fit_is_refused():
     weight, x, ids = weight_of("zero4/32", 4, 8), torch.ones(1, 1, 8), torch.zeros(1, 1, 1, dtype=torch.int32)
-    with pytest.raises(ValueError, match=r"linear: the order of weights\[0\] must have 0 or 1 rows, got 2"):
+    with pytest.raises(ValueError, match=r"linear: the order of weights\[0\] must have shape \(0 or 1, 8\), got \(2,"):
         linear(x=x, weights=[reordered(weight, matrices=2)], dtype=FLOAT32, backend="reference")
     with pytest.raises(ValueError, match="linear: either all weights have an order or none has"):
         linear(x=x, weights=[weight, reordered(weight)], dtype=FLOAT32, backend="reference")
-    with pytest.raises(ValueError, match="embed: the order of weight must have 0 rows, got 1"):
+    with pytest.raises(ValueError, match=r"embed: the order of weight must have shape \(0, 8\), got \(1,"):
         embed(ids=ids[0].long(), weight=reordered(weight), backend="reference")
     up, down = stacks("zero4/32", 8, 4, 3, gated=False)
     layers = dict(up=up, down=reordered(down), count=3, activation="relu2", gated=False)
-    with pytest.raises(ValueError, match="experts: the order of down must have 0 or 3 rows, got 1"):
+    with pytest.raises(ValueError, match=r"experts: the order of down must have shape \(0 or 3, 4\), got \(1,"):
         experts.experts(x=x, ids=ids, shares=ids.float(), **layers, backend="reference")
