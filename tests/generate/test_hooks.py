@@ -56,7 +56,7 @@ def assert_same_logs(ours, theirs):
     for mine, stocks in zip(ours, theirs, strict=True):
         for x, y in zip(tree_leaves(mine), tree_leaves(stocks), strict=True):
             if isinstance(y, torch.Tensor):
-                if mine[0].endswith("mamba.norm") and x.shape[1] == 1:  # Falcon-H1's has no axis of tokens in 5.17
+                if ".mamba" in mine[0] and x.dim() > y.dim():  # in 5.17, Falcon-H1 decodes without an axis of tokens
                     y = y.view(x.shape)
                 torch.testing.assert_close(x, y, atol=2e-3, rtol=2e-3, msg=lambda text, name=mine[0]: f"{name}: {text}")
             else:
