@@ -15,6 +15,7 @@ from fastdecode.blocks.moe import Moe
 from fastdecode.blocks.projection import Foreign, Plain
 from fastdecode.errors import Obstacle
 from fastdecode.hf.runtime import ATTRIBUTE, inner_model, runtime_of
+from fastdecode.hf.saving import mark_quantised
 from fastdecode.quantization.tensor import PackedTensor
 
 Model = TypeVar("Model")
@@ -24,10 +25,10 @@ _LARGEST = torch.finfo(torch.float16).max / 2
 
 
 def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    """Pickles of quantised models name this function: keep its name and its module."""
+    """Old pickles of quantised models name this function: keep its name and its module."""
     raise ValueError(
-        "fastdecode: a quantised model can't be saved, since transformers has no format for its weights. Nothing was "
-        "written. Keep the original checkpoint, and call fastdecode.quantize after loading it."
+        "fastdecode: a quantised model that an earlier release pickled can't be saved as it is. Nothing was written. "
+        "Call fastdecode.hf.saving.mark_quantised(model), and save it again."
     )
 
 
@@ -63,7 +64,7 @@ def quantize(model: Model, dtype: str) -> Model:
     """Quantise `model`'s weights in place, to "int8" or "int4", and return it. It needs no data.
 
     It works before or after `patch`. The original weights are freed, layer by layer. The model's ordinary forward
-    still works, and adapters can be trained on it; `save_pretrained` refuses it.
+    still works, adapters can be trained on it, and `save_pretrained` writes it packed.
     """
     if dtype not in PACKINGS:
         raise ValueError(f"fastdecode: quantize takes {' or '.join(map(repr, PACKINGS))}, got {dtype!r}")
@@ -82,10 +83,11 @@ def quantize(model: Model, dtype: str) -> Model:
     del parameter
     if ATTRIBUTE in vars(inner):
         runtime_of(inner).release()
-    vars(inner)["save_pretrained"] = refuse_to_save
+    mark_quantised(inner)  # first, so that an interrupted call leaves a model that saves
     with torch.inference_mode(False), torch.no_grad():
         for address, places in tqdm(owners.items(), f"fastdecode: quantising to {dtype}", unit=" weights", leave=False):
             packed = nn.Parameter(PackedTensor.of(getattr(*places[0]), plan[address]), requires_grad=False)
             for module, name in places:
                 setattr(module, name, packed)
+    inner.hf_quantizer.describe(inner)
     return model

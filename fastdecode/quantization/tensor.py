@@ -44,6 +44,15 @@ class _Linear(torch.autograd.Function):
         return (gradient @ context.weight.values().to(gradient.dtype)).to(context.dtype), None
 
 
+class _ElementSize(float):
+    """A fraction of bytes. Its product with a number of elements is a whole number, as callers expect."""
+
+    def __mul__(self, count: Any) -> Any:
+        return round(float(self) * count) if isinstance(count, int) else float(self) * count
+
+    __rmul__ = __mul__
+
+
 class PackedTensor(Tensor):
     """A matrix, or a stack of matrices, in a format of affine.py, grouped.py or fp4.py.
 
@@ -76,6 +85,14 @@ class PackedTensor(Tensor):
     @property
     def parts(self) -> tuple[Tensor, ...]:
         return (self.codes, self.scales) if self.extra is None else (self.codes, self.scales, self.extra)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return sum(part.nbytes for part in self.parts)
+
+    def element_size(self) -> Any:
+        """The bytes that it holds for each value, scales included. transformers works out a model's size from this."""
+        return _ElementSize(self.nbytes / max(1, self.numel()))
 
     @staticmethod
     def of(weight: Tensor, packing: str) -> "PackedTensor":
