@@ -1,5 +1,7 @@
 #include "packed_dots.h"
 
+#include "arrange.h"
+
 namespace fastdecode {
 namespace {
 
@@ -169,55 +171,23 @@ void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stri
   }
 }
 
-// Deinterleaves: lane i of vectors[k] gets element i·Count + k of the original vectors, taken as one array.
-template <int Count>
-INLINE void deal(Vec (&vectors)[Count]) {
-  UNROLL for (int round = 1; round < Count; round *= 2) {
-    Vec next[Count];
-    UNROLL for (int i = 0; i < Count / 2; ++i) {
-      next[i] = evens(vectors[2 * i], vectors[2 * i + 1]);
-      next[i + Count / 2] = odds(vectors[2 * i], vectors[2 * i + 1]);
-    }
-    UNROLL for (int i = 0; i < Count; ++i)
-      vectors[i] = next[i];
-  }
-}
-
 template <Packing P, bool Coarse>
 void arrange_as(const float* from, Index width, Index columns, Index pair_floats, float* to) {
   using Code = Codes<P>;
-  const auto at = [&](Index column) { return load(from + least(column, width), width - column); };
   // These are multiplied by each group's (scale, offset), so each group gets (0, the sum of its inputs).
   float* group_sums = to + columns;
   std::memset(group_sums, 0, pair_floats * sizeof(float));
   for (Index first = 0; first < columns; first += Code::kColumns, to += Code::kColumns) {
-    Vec vectors[Code::kSpan][Code::kPerWord], peak = splat(1e-30f), total{};
-    UNROLL for (int part = 0; part < Code::kSpan; ++part) {
-      UNROLL for (int k = 0; k < Code::kPerWord; ++k)
-        vectors[part][k] = at(first + (part * Code::kPerWord + k) * kLanes);
-      deal(vectors[part]);
-      for (const Vec vector : vectors[part]) peak = larger(larger(vector, -vector), peak);
-    }
+    Vec vectors[Code::kSpan][Code::kPerWord];
+    UNROLL for (int part = 0; part < Code::kSpan; ++part)
+      deal(from, first + part * Code::kPerWord * kLanes, width, vectors[part]);
     if constexpr (!is_affine(P)) {
       std::memcpy(to, vectors, sizeof vectors);
       continue;
     }
     constexpr int kBits = Coarse ? 8 : 16, kInputs = Code::kPerWord * kBits / 32;
-    constexpr float kLargest = (1 << (kBits - 1)) - 1;
-    const Vec unit = peak * (1.0f / kLargest), inverse = kLargest / peak;
-    const auto rounded = [&](Vec vector) {
-      vector = vector * inverse + 12582912.0f;  // adding 1.5·2^23 leaves the rounded integer in the low bits
-      total += vector - 12582912.0f;
-      return Words(vector);
-    };
-    UNROLL for (int i = 0; i < Code::kSpan * kInputs; ++i) {
-      Words joined{};
-      UNROLL for (int place = 0; place < 32 / kBits; ++place)
-        joined |= (rounded(vectors[i / kInputs][i % kInputs + place * kInputs]) & ((1u << kBits) - 1)) << place * kBits;
-      store(to + i * kLanes, Vec(joined));
-    }
+    const auto [unit, total] = store_rounded<kBits>(vectors, to);
     store(to + Code::kSpan * kInputs * kLanes, unit);
-    total *= unit;
     UNROLL for (int lane = 0; lane < kLanes; ++lane)
       group_sums[2 * ((first + lane * Code::kPerWord) / group_columns(P)) + 1] += total[lane];
   }

@@ -1,6 +1,7 @@
 #include "projection.h"
 
 #include "dots.h"
+#include "grouped_dots.h"
 #include "packed_dots.h"
 #include "panel.h"
 
@@ -14,7 +15,8 @@ constexpr Index kBlockDepth = 512;     // words; a block of weights and a slice 
 
 class Runner {
  public:
-  explicit Runner(const Projection& op) : op_(op), like_(op.weights[0]), width_(like_.width) {}
+  explicit Runner(const Projection& op)
+      : op_(op), like_(op.weights[0]), width_(like_.width), order_(like_.order()), spare_(order_ ? width_ : 0) {}
 
   // Few tokens. Each thread normalises its own copy of them, which is quicker than waiting for a shared one.
   template <class Multiplier>
@@ -23,7 +25,7 @@ class Runner {
     const Index rounds = ceil_div(outputs, team.threads() * most_rows);
     const Index share = round_up(ceil_div(outputs, team.threads() * rounds), kLanes);
     const Index room = round_up(least(outputs, most_rows), kLanes);
-    float* scratch = team.local<float>(most(width_, dots.scratch_floats()));
+    float* scratch = team.local<float>(most(width_ + spare_, dots.scratch_floats()));
     float* arranged = team.local<float>(tokens * dots.stride());
     float* sums = team.local<float>(tokens * room);
     float* ups = op_.gated ? team.local<float>(tokens * room) : sums;
@@ -52,7 +54,7 @@ class Runner {
     const Index panels = ceil_div(least(op_.tokens, kTokensAtOnce), kPanelLanes);
     const Index share = kBlockRows * ceil_div(outputs, kBlockRows * team.threads() * 8);
     Line* packed = team.shared<Line>(panels * depth);
-    float* scratch = team.local<float>(most(kLanes * width_, kBlockRows * kBlockDepth));
+    float* scratch = team.local<float>(most(kLanes * width_ + spare_, kBlockRows * kBlockDepth));
     Line* sums = team.local<Line>(panels * kBlockRows);
     Line* ups = op_.gated ? team.local<Line>(panels * kBlockRows) : sums;
     for (Index first = 0; first < op_.tokens; first += kTokensAtOnce) {
@@ -98,11 +100,15 @@ class Runner {
 
   Weight rows_of(Index weight, const Part& part) const { return op_.weights[weight].slice(part.row, part.rows); }
 
-  // The normalised input of a token, in `scratch` if it differs from x.
+  // The normalised input of a token, in the order of the columns. It is in `scratch` if it differs from x.
   const float* input(Index token, float* scratch) const {
     const float* x = op_.x + (op_.places ? op_.places[token] / op_.copies : token) * op_.x_stride;
-    if (!op_.norm) return x;
-    op_.norm->apply(x, scratch, width_);
+    if (op_.norm) {
+      op_.norm->apply(x, scratch + spare_, width_);
+      x = scratch + spare_;
+    }
+    if (!order_) return x;
+    for (Index i = 0; i < width_; ++i) scratch[i] = x[clamp(read<int32_t>(order_ + i), 0, width_ - 1)];
     return scratch;
   }
 
@@ -168,6 +174,8 @@ class Runner {
   const Projection& op_;
   const Weight& like_;
   const Index width_;
+  const int32_t* const order_;
+  const Index spare_;  // floats that `input` may use after its result
 };
 
 // Gives `Dots` the interface of `PackedDots`.
@@ -185,6 +193,7 @@ void Projection::run(Team& team) const {
   const Runner runner(*this);
   if (tokens > kFewTokens) return runner.tile(team);
   if (weights[0].packing == Packing::plain) return runner.stream(PlainDots(weights[0], tokens, batched), team);
+  if (is_grouped(weights[0].packing)) return runner.stream(GroupedDots(weights[0], tokens, coarse), team);
   runner.stream(PackedDots(weights[0], tokens, coarse), team);
 }
 

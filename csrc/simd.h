@@ -33,6 +33,8 @@ using Vec = float __attribute__((vector_size(kLanes * 4), may_alias));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4), may_alias));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4), may_alias));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 4), may_alias));
+using SignedHalves = int16_t __attribute__((vector_size(kLanes * 4), may_alias));
+using Bytes = int8_t __attribute__((vector_size(kLanes * 4), may_alias));
 using Shorts = uint16_t __attribute__((vector_size(kLanes * 2), may_alias));
 
 struct BFloat16 {
@@ -123,6 +125,34 @@ INLINE Ints load_bytes(const void* from) {
 #endif
 }
 
+INLINE Shorts load_signed_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Shorts(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  const int8_t* bytes = static_cast<const int8_t*>(from);
+  return Shorts{uint16_t(bytes[0]), uint16_t(bytes[1]), uint16_t(bytes[2]), uint16_t(bytes[3])};
+#endif
+}
+
+// Lane i gets values[(first + i) >> shift]. `first` is a multiple of kLanes, `shift` is positive, and `values` has
+// whole vectors.
+INLINE Vec repeated(const float* values, Index first, int shift) {
+#if defined(__AVX2__)
+  const Vec near = load(values + (first >> shift & -kLanes));
+  const Ints index = (lane_numbers() + int32_t(first)) >> shift;
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), near);
+#else
+  return _mm256_permutevar8x32_ps(near, __m256i(index));
+#endif
+#else
+  const float low = values[first >> shift], high = values[(first + 2) >> shift];
+  return Vec{low, low, high, high};
+#endif
+}
+
 INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
 
 // The lanes of `a` before the constant `first`, and those of `b` from there on.
@@ -154,10 +184,29 @@ INLINE Halves multiply_bytes(Halves a, Halves b) {
 #elif defined(__AVX2__)
   return Halves(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 #else
-  using Signed = int16_t __attribute__((vector_size(kLanes * 4)));
-  return (a & 255) * Halves(Signed(b << 8) >> 8) + (a >> 8) * Halves(Signed(b) >> 8);
+  return (a & 255) * Halves(SignedHalves(b << 8) >> 8) + (a >> 8) * Halves(SignedHalves(b) >> 8);
 #endif
 }
+
+// Look-ups in a table of sixteen entries, repeated to fill a vector. An index in a half may have any higher bits.
+#if defined(__AVX512F__)
+constexpr bool kLooksUpHalves = true, kLooksUpBytes = false;
+INLINE Halves look_up_halves(Halves table, Halves index) {
+  return Halves(_mm512_permutexvar_epi16(__m512i(index), __m512i(table)));
+}
+#elif defined(__AVX2__)
+constexpr bool kLooksUpHalves = false, kLooksUpBytes = true;
+INLINE Bytes look_up_bytes(Bytes table, Bytes index) {
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+}
+#elif defined(FASTDECODE_NEON)
+constexpr bool kLooksUpHalves = false, kLooksUpBytes = true;
+INLINE Bytes look_up_bytes(Bytes table, Bytes index) { return Bytes(vqtbl1q_s8(int8x16_t(table), uint8x16_t(index))); }
+#else
+constexpr bool kLooksUpHalves = false, kLooksUpBytes = false;
+#endif
+Halves look_up_halves(Halves table, Halves index);  // each is called only where it is defined
+Bytes look_up_bytes(Bytes table, Bytes index);
 
 // Sixteen floats, looked up by the lowest four bits of each lane.
 class Table {

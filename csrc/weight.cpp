@@ -1,18 +1,20 @@
 #include "weight.h"
 
+#include "small_floats.h"
+
 namespace fastdecode {
 namespace {
 
 // kLanes adjacent codes, one to a lane.
 template <Packing P>
 INLINE Ints unpack(const char* from) {
-  if constexpr (P == Packing::int8) return load_bytes(from);
+  if constexpr (code_bits(P) == 8) return load_bytes(from);
   Words words{};
   UNROLL for (int first = 0; first < kLanes; first += 8) {
     const uint32_t word = kLanes < 8 ? read<uint16_t>(from) : read<uint32_t>(from + first / 2);
     words = lane_numbers() >= first ? Words{} + word : words;
   }
-  const Ints nibble = (lane_numbers() & 7) ^ (P == Packing::int4 ? 0 : 1);
+  const Ints nibble = (lane_numbers() & 7) ^ (P == Packing::table4 ? 1 : 0);
   return Ints(words >> Words(4 * nibble) & 15);
 }
 
@@ -34,6 +36,29 @@ void widen_packed(const Weight& weight, Index index, Index column, Index count, 
   }
 }
 
+template <Packing P>
+void widen_grouped(const Weight& weight, Index index, Index column, Index count, float* to) {
+  constexpr Index kStep = P == Packing::fp4 ? 16 : 32;  // the smallest group
+  const char* codes = weight.row(index) + column * code_bits(P) / 8;
+  const auto* scales = weight.scales<std::conditional_t<P == Packing::fp4, uint8_t, uint32_t>>(index);
+  const float outer = P == Packing::fp4 ? weight.outer_scale(index) : 1.0f;
+  const int shift = weight.group_shift();
+  const Table table(kE2m1);
+  for (Index first = 0; first < count; first += kStep) {
+    const auto* stored = scales + ((column + first) >> shift);
+    const uint32_t word = P == Packing::fp4 ? *stored : read<uint32_t>(stored);
+    const uint32_t bits = has_zeros(P) ? word & ~255u : word;
+    const float scale = P == Packing::fp4 ? widen_one({uint16_t(word << 7)}) * kE4m3Unit * outer : read<float>(&bits);
+    UNROLL for (Index i = first; i < first + kStep; i += kLanes) {
+      const char* from = codes + i * code_bits(P) / 8;
+      const Vec value = P == Packing::fp8   ? load_e4m3(from) * kE4m3Unit
+                        : P == Packing::fp4 ? table[unpack<P>(from)]
+                                            : to_floats(unpack<P>(from) - int32_t(word & 255));
+      store(to + i, value * scale, count - i);
+    }
+  }
+}
+
 }  // namespace
 
 Weight::Weight(const Tensor* tensors, Packing packing, Index width)
@@ -42,9 +67,13 @@ Weight::Weight(const Tensor* tensors, Packing packing, Index width)
   if (packing == Packing::table4 || packing == Packing::nested4) {
     block_shift_ = __builtin_ctzll(rows * width / tensors[1].size[0]);
   }
+  while (is_grouped(packing) && scale_count() << block_shift_ < round_up(width, kPackedColumns)) ++block_shift_;
 }
 
 void Weight::widen(Index index, Index column, Index count, float* to) const {
+  if (is_grouped(packing)) {
+    return with_grouped_packing(packing, [&](auto kind) { widen_grouped<kind>(*this, index, column, count, to); });
+  }
   if (packing != Packing::plain) {
     return with_packing(packing, [&](auto kind) { widen_packed<kind>(*this, index, column, count, to); });
   }

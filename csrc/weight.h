@@ -6,25 +6,39 @@
 namespace fastdecode {
 
 // In the order of PACKINGS in fastdecode/quantization/weight.py.
-enum class Packing { plain, int8, int4, table4, nested4 };
+enum class Packing { plain, int8, int4, table4, nested4, zero4, zero8, fp8, fp4 };
 
 constexpr Index kPackedColumns = 64;  // a packed row holds a multiple of this many codes
 
-constexpr int code_bits(Packing packing) { return packing == Packing::int8 ? 8 : 4; }
+constexpr int code_bits(Packing packing) {
+  return packing == Packing::int8 || packing == Packing::zero8 || packing == Packing::fp8 ? 8 : 4;
+}
 constexpr Index group_columns(Packing packing) { return packing == Packing::int8 ? 64 : 32; }
 constexpr bool is_affine(Packing packing) { return packing == Packing::int8 || packing == Packing::int4; }
+constexpr bool has_zeros(Packing packing) { return packing == Packing::zero4 || packing == Packing::zero8; }
+// Whether the size of a group follows from the shape of the scales, and not from `group_columns`.
+constexpr bool is_grouped(Packing packing) { return packing >= Packing::zero4; }
 
 // How many tensors describe one weight.
 constexpr int tensors_of(Packing packing) {
-  return packing == Packing::plain ? 1 : is_affine(packing) ? 2 : packing == Packing::table4 ? 3 : 6;
+  if (is_affine(packing) || packing == Packing::fp8) return 2;
+  return packing == Packing::plain ? 1 : packing == Packing::nested4 ? 6 : 3;
 }
 
-// Calls `body` with `packing`, which isn't plain, as a compile-time constant. nested4 is passed as table4.
+// Calls `body` with `packing`, neither plain nor grouped, as a compile-time constant. nested4 is passed as table4.
 template <class Body>
 INLINE void with_packing(Packing packing, Body&& body) {
   if (packing == Packing::int8) return body(std::integral_constant<Packing, Packing::int8>{});
   if (packing == Packing::int4) return body(std::integral_constant<Packing, Packing::int4>{});
   body(std::integral_constant<Packing, Packing::table4>{});
+}
+
+template <class Body>
+INLINE void with_grouped_packing(Packing packing, Body&& body) {
+  if (packing == Packing::zero4) return body(std::integral_constant<Packing, Packing::zero4>{});
+  if (packing == Packing::zero8) return body(std::integral_constant<Packing, Packing::zero8>{});
+  if (packing == Packing::fp8) return body(std::integral_constant<Packing, Packing::fp8>{});
+  body(std::integral_constant<Packing, Packing::fp4>{});
 }
 
 class Weight {
@@ -50,13 +64,29 @@ class Weight {
   // A scale and an offset for each group of a row, in an affine packing.
   const Float16* pairs(Index index) const { return tensors_[1].at<Float16>() + (first_ + index) * 2 * groups(); }
 
-  // The 16 values that codes stand for, and the scale of the block that holds an element, in the other packings.
+  // The 16 values that codes stand for, and the scale of the block that holds an element, in table4 and nested4.
   const float* table() const { return tensors_[2].at<float>(); }
   float block_scale(Index index, Index column) const {
     const Index block = ((first_ + index) * width + column) >> block_shift_;
     if (packing == Packing::table4) return tensors_[1].at<float>()[block];
     const float code = tensors_[4].at<float>()[tensors_[1].at<uint8_t>()[block]];
     return code * tensors_[3].at<float>()[block / 256] + *tensors_[5].at<float>();
+  }
+
+  // In a grouped packing a row has `scale_count` scales, each for 2^group_shift columns. Only fp4 has outer scales.
+  int group_shift() const { return block_shift_; }
+  Index scale_count() const { return tensors_[1].size[1]; }
+  template <class T>
+  const T* scales(Index index) const {
+    return tensors_[1].at<T>() + (first_ + index) * scale_count();
+  }
+  float outer_scale(Index index) const { return read<float>(tensors_[2].at<float>() + first_ + index); }
+  Index rows_to_end() const { return tensors_->size[0] - first_; }
+
+  // The input that each column belongs to, or null if they are in order. The entries have not been checked.
+  const int32_t* order() const {
+    if (!has_zeros(packing) || !tensors_[2].size[0]) return nullptr;
+    return tensors_[2].at<int32_t>() + first_ / (tensors_->size[0] / tensors_[2].size[0]) * width;
   }
 
   // Writes `count` values of a row as floats. In a packed row, `column` is a multiple of kPackedColumns.

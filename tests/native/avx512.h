@@ -33,6 +33,10 @@ inline __m512 cvtph(int, __m256i a) { return LANES(__m512, float, _cvtsh_ss(at<u
 inline __m512 load(unsigned mask, const float* from) { return LANES(__m512, float, mask >> i & 1 ? from[i] : 0); }
 inline __m512 permute(int, __m512i index, __m512 a) { return LANES(__m512, float, a[at<uint32_t>(index, i) & 15]); }
 
+inline __m512i permute_halves(__m512i index, __m512i a) {
+  return LANES(__m512i, uint16_t, at<uint16_t>(a, at<uint16_t>(index, i) & 31));
+}
+
 inline __m256i cvtps(int, __m512 a, int) {
   return _mm256_set_m128i(_mm256_cvtps_ph(at<__m256>(a, 1), 0), _mm256_cvtps_ph(at<__m256>(a, 0), 0));
 }
@@ -61,6 +65,7 @@ inline __m512 dpbf16(__m512 total, __m512bh a, __m512bh b) {
 #define _mm512_maskz_cvtps_ph emulated::cvtps
 #define _mm512_maskz_loadu_ps emulated::load
 #define _mm512_maskz_permutexvar_ps emulated::permute
+#define _mm512_permutexvar_epi16 emulated::permute_halves
 #define _mm512_madd_epi16 emulated::madd
 #define _mm512_maddubs_epi16 emulated::maddubs
 #define _mm512_dpbf16_ps emulated::dpbf16

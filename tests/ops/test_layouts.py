@@ -6,6 +6,7 @@ import torch
 from fastdecode.ops import experts
 from fastdecode.ops.embed import embed
 from fastdecode.ops.linear import linear, reference
+from tests.ops import test_experts
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, exact
 from tests.ops.weights import DOWNLOADED, reordered, weight_of
 
@@ -29,6 +30,7 @@ def check_linear(backend, name, width, form, rows, dtype=FLOAT32, ordered=False)
         weights=in_one_order(weights) if ordered else weights,
         norm_weight=None if form == "halves" else backend.random(width, dtype=dtype),
         biases=[backend.random(size, dtype=dtype) for size in sizes],
+        residual=backend.random(*rows, sum(sizes) // (1 + options.get("gated", False)), dtype=kind),
         **options,
     )
     expected = reference(**exact(arguments), dtype=torch.float64)
@@ -78,17 +80,6 @@ def test_every_small_float_has_its_exact_value(backend, name):
     torch.testing.assert_close(rows[0], expected, rtol=1e-6, atol=0)
 
 
-def stacks(name, width, inner, count, gated, device="cpu"):
-    up = weight_of(name, count * inner * (1 + gated), width, device=device)
-    return up, weight_of(name, count * width, inner, device=device)
-
-
-def expert_arguments(backend, up, down, count, tokens, gated):
-    ids = torch.randint(count, (1, tokens, 2), dtype=torch.int32, device=backend.device)
-    layers = dict(up=up, down=down, count=count, activation="silu" if gated else "relu2", gated=gated)
-    return dict(x=backend.random(1, tokens, up.inputs), ids=ids, shares=backend.random(1, tokens, 2), **layers)
-
-
 @pytest.mark.parametrize("tokens", [1, 30])
 @pytest.mark.parametrize(
     ("name", "gated", "ordered"),
@@ -96,9 +87,9 @@ def expert_arguments(backend, up, down, count, tokens, gated):
     ids=str,
 )
 def test_experts_match_float64(backend, name, gated, ordered, tokens):
-    weights = stacks(name, 134, 37, 3, gated, backend.device)
-    up, down = (reordered(weight, matrices=3) if ordered else weight for weight in weights)
-    arguments = expert_arguments(backend, up, down, 3, tokens, gated)
+    arguments = test_experts.make(backend, tokens, gated, name, inner=37, count=3)
+    if ordered:
+        arguments |= {stack: reordered(arguments[stack], matrices=3) for stack in ("up", "down")}
     assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), FLOAT32)
 
 
@@ -128,7 +119,7 @@ def test_an_order_that_does_not_fit_is_refused():
         linear(x=x, weights=[weight, reordered(weight)], dtype=FLOAT32, backend="reference")
     with pytest.raises(ValueError, match=r"embed: the order of weight must have shape \(0, 8\), got \(1,"):
         embed(ids=ids[0].long(), weight=reordered(weight), backend="reference")
-    up, down = stacks("zero4/32", 8, 4, 3, gated=False)
+    up, down = weight_of("zero4/32", 3 * 4, 8), weight_of("zero4/32", 3 * 8, 4)
     layers = dict(up=up, down=reordered(down), count=3, activation="relu2", gated=False)
     with pytest.raises(ValueError, match=r"experts: the order of down must have shape \(0 or 3, 4\), got \(1,"):
         experts.experts(x=x, ids=ids, shares=ids.float(), **layers, backend="reference")
