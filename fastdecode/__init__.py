@@ -3,6 +3,7 @@
 from fastdecode import extend, ops
 from fastdecode.hf.api import clear_prefix_cache, explain, patch, unpatch, warmup
 from fastdecode.hf.cache import Cache
+from fastdecode.hf.load import load
 from fastdecode.hf.quantize import quantize
 from fastdecode.hf.score import score
 from fastdecode.hf.steer import steer
@@ -12,6 +13,7 @@ __all__ = [
     "clear_prefix_cache",
     "explain",
     "extend",
+    "load",
     "ops",
     "patch",
     "quantize",

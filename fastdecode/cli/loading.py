@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from fastdecode.families import check_model_type
+from fastdecode.hf.load import load
 from fastdecode.hf.quantize import PACKINGS, quantize
 from fastdecode.measure.shapes import SHAPES, random_model
 from fastdecode.ops.registry import BACKENDS
@@ -62,16 +62,7 @@ def load_unquantised(options: argparse.Namespace) -> Any:
     device = set_up_device(options)
     if is_shape(options.model):
         return random_model(options.model, DTYPES[options.dtype or "bfloat16"], device)
-    try:
-        config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
-    except OSError as error:
-        raise OSError(
-            f"{options.model!r} is no folder, built-in shape or model that can be downloaded: {error}"
-        ) from error
-    loaded = config.get_text_config() if config.model_type == "qwen3_5" else config  # its text model loads alone
-    check_model_type(loaded.model_type, options.model)  # before the download
-    dtype = DTYPES.get(options.dtype, "auto")
-    return AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, trust_remote_code=False).to(device)
+    return load(options.model, dtype=DTYPES.get(options.dtype, "auto"), device_map=device, backend=options.backend)
 
 
 def load_tokenizer(options: argparse.Namespace) -> Any:

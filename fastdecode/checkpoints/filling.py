@@ -1,0 +1,80 @@
+"""Gives a model on the meta device its buffers and parameters."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.logging import tqdm
+
+from fastdecode.checkpoints.parameters import Checkpoint
+from fastdecode.quantization.tensor import PackedTensor
+
+
+def _put(model: Any, name: str, value: Tensor) -> None:
+    module, _, last = name.rpartition(".")
+    setattr(model.get_submodule(module), last, value)
+
+
+def _mark_initialised(tensor: Any) -> None:
+    """transformers' initialisation leaves such a tensor alone."""
+    tensor._is_hf_initialized = True
+
+
+def _compute_buffers(model: Any, device: torch.device) -> None:
+    """Those that no checkpoint holds, such as RoPE's frequencies. The model's own initialisation computes them."""
+    stored = model.state_dict(keep_vars=True)
+    for tensor in stored.values():
+        _mark_initialised(tensor)
+    names = [name for name, _ in model.named_buffers(remove_duplicate=False) if name not in stored]
+    for name in names:
+        outline = model.get_buffer(name)
+        _put(model, name, torch.full_like(outline, torch.nan if outline.is_floating_point() else 0, device=device))
+    if names:
+        model.initialize_weights()
+    for name in names:
+        if model.get_buffer(name).isnan().any():
+            raise ValueError(f"fastdecode: {type(model).__name__}._init_weights doesn't compute its buffer {name}")
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    if isinstance(one, PackedTensor) and isinstance(other, PackedTensor):
+        return one.packing == other.packing and all(map(torch.equal, one.parts, other.parts))
+    return not isinstance(one, PackedTensor) and not isinstance(other, PackedTensor) and torch.equal(one, other)
+
+
+def _untie(model: Any, names: list[str]) -> None:
+    """The files give tied weights different values, as when only the head is quantised."""
+    for name in names:
+        model.all_tied_weights_keys.pop(name, None)
+    if not model.all_tied_weights_keys:
+        model.config.tie_word_embeddings = False
+
+
+def fill(model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
+    _compute_buffers(model, device)
+    outlines = model.state_dict(keep_vars=True)
+    tied: dict[int, list[str]] = defaultdict(list)
+    for name, outline in outlines.items():
+        tied[id(outline)].append(name)
+    for names in tied.values():
+        if not any(name in checkpoint.places for name in names):
+            raise checkpoint.files.error(names[0], "is missing")
+    # The largest come first, while there is the most room for their temporary copies.
+    for names in tqdm(sorted(tied.values(), key=lambda names: -outlines[names[0]].numel()), desc="Loading weights"):
+        first = None
+        for name in sorted(names, key=lambda name: name not in checkpoint.places):
+            value = first
+            if name in checkpoint.places:
+                value = checkpoint.parameter(name, device)
+                if isinstance(outline := outlines[name], nn.Parameter):
+                    value = nn.Parameter(value, outline.requires_grad and not isinstance(value, PackedTensor))
+                _mark_initialised(value)
+                if first is None:
+                    first = value
+                elif _is_same(first, value):
+                    value = first
+                else:
+                    _untie(model, names)
+            assert value is not None, "stored names come first"
+            _put(model, name, value)

@@ -1,0 +1,124 @@
+"""Finds the tensors of each of a model's parameters, by transformers' own mapping of names."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, rename_source_key
+
+from fastdecode.checkpoints.converters import ACTIVATION_PARTS, WEIGHT_PARTS
+from fastdecode.checkpoints.errors import CheckpointError
+from fastdecode.checkpoints.files import Files
+
+logger = logging.getLogger("fastdecode")
+
+_IRRELEVANT = (
+    rf"\.({'|'.join(ACTIVATION_PARTS)})$",
+    r"^(model\.)?mtp\.",  # heads that predict further tokens
+    r"^(model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\.",
+    r"rotary_emb\.inv_freq$",  # computed from the config
+)
+_STACK_SUFFIXES = {"_blocks": "blocks", "_scales": "scales", "_scale_inv": "weight_scale_inv"}
+_STACKINGS = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])  # experts; with gate and up joined
+
+
+@dataclass
+class Stored:
+    """What the files hold of one tensor of the unquantised checkpoint, which would call it `stem`."""
+
+    stem: str
+    keys: dict[str, str] = field(default_factory=dict)  # their names in the files, by last names such as `qzeros`
+
+    @property
+    def first_key(self) -> str:
+        return next(iter(self.keys.values()))
+
+    def key(self, part: str) -> str:
+        """The name that a part has in the files, or would have."""
+        if self.stem.endswith(".weight"):
+            return self.keys.get(part, self.stem.removesuffix("weight") + part)
+        return self.keys.get(part, f"{self.stem}_{part.removeprefix('weight_')}")
+
+
+@dataclass
+class Apart:
+    """A stack of experts that the files hold one by one, each in one piece or in two."""
+
+    patterns: list[str]  # the name of each piece, with * for the expert's number
+    pieces: dict[tuple[int, int], Stored] = field(default_factory=dict)  # by expert and piece
+
+
+def _stem_and_part(key: str) -> tuple[str, str]:
+    module, _, last = key.rpartition(".")
+    if last in WEIGHT_PARTS:
+        return f"{module}.weight", last
+    suffixes = ((key.removesuffix(suffix), part) for suffix, part in _STACK_SUFFIXES.items() if key.endswith(suffix))
+    return next(suffixes, (key, "weight"))
+
+
+def _gather(files: Files) -> Iterable[Stored]:
+    found: dict[str, Stored] = {}
+    for key in files.entries:
+        stem, part = _stem_and_part(key)
+        found.setdefault(stem, Stored(stem)).keys[part] = key
+    return found.values()
+
+
+def pass_over(model: Any, keys: Iterable[str], files: Files | None, source: str) -> None:
+    """Log the tensors that the model has no place for if they are known to be irrelevant, and else raise."""
+    irrelevant = re.compile("|".join([*_IRRELEVANT, *(model._keys_to_ignore_on_load_unexpected or ())]))
+    keys = sorted(keys)
+    if unknown := [key for key in keys if not irrelevant.search(key)]:
+        others = f", nor have {len(unknown) - 1} other tensors" if len(unknown) > 1 else ""
+        problem = f"has no place in {type(model).__name__}{others}"
+        raise files.error(unknown[0], problem) if files else CheckpointError(source, f"{unknown[0]} {problem}")
+    if keys:
+        kinds = sorted({re.sub(r"\.\d+\.", ".*.", key) for key in keys})
+        logger.info("fastdecode: %d tensors of %s aren't needed: %s", len(keys), source, ", ".join(kinds))
+
+
+def _is_zero_bias(key: str, files: Files) -> bool:
+    """AutoGPTQ writes one for each layer that has no bias."""
+    return key.endswith(".bias") and key.removesuffix("bias") + "qweight" in files.entries and not files.read(key).any()
+
+
+def locate(model: Any, files: Files, key_mapping: dict[str, str] | None = None) -> dict[str, Stored | Apart]:
+    """Where each parameter and buffer that the files hold is. Every tensor in them is accounted for."""
+    transforms = get_model_conversion_mapping(model, key_mapping)
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    state, unused = model.state_dict(), []
+    claims: dict[str, list[tuple[Stored, str | None]]] = defaultdict(list)
+    for stored in _gather(files):
+        name, pattern = rename_source_key(stored.stem, renamings, converters, model.base_model_prefix, state)
+        name, pattern = (stored.stem, None) if name not in state and stored.stem in state else (name, pattern)
+        if name in state:
+            claims[name].append((stored, pattern))
+        else:
+            unused += [key for key in stored.keys.values() if not _is_zero_bias(key, files)]
+    pass_over(model, unused, files, source=str(files.listing))
+    return {name: _place(name, found, by_pattern, files) for name, found in claims.items()}
+
+
+def _place(
+    name: str, claims: list[tuple[Stored, str | None]], converters: dict[str, Any], files: Files
+) -> Stored | Apart:
+    if len(claims) == 1 and claims[0][1] is None:
+        return claims[0][0]
+    apart = Apart(patterns=[])
+    for stored, pattern in claims:
+        if pattern is None:
+            raise files.error(stored.first_key, f"is not the only tensor that would fill {name}")
+        converter = converters[pattern]
+        if [(type(step), getattr(step, "dim", None)) for step in converter.operations] not in _STACKINGS:
+            raise files.error(stored.first_key, f"needs {converter.operations}, which packed weights don't allow")
+        apart.patterns = converter.source_patterns
+        position = int(re.findall(r"\.(\d+)(?=\.)", stored.stem)[-1]), apart.patterns.index(pattern)
+        if apart.pieces.setdefault(position, stored) is not stored:
+            raise files.error(stored.first_key, f"would fill the same part of {name} as another tensor")
+    return apart

@@ -1,0 +1,71 @@
+"""Loads a checkpoint in another library's quantised format, in place of `from_pretrained`."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from fastdecode.checkpoints.converters.parts import FLOATS
+from fastdecode.checkpoints.errors import CheckpointError
+from fastdecode.checkpoints.files import Files, open_files
+from fastdecode.checkpoints.filling import fill
+from fastdecode.checkpoints.parameters import Checkpoint
+from fastdecode.checkpoints.scheme import Scheme
+from fastdecode.checkpoints.source import Source
+
+_FOR_THE_MODEL = ("attn_implementation", "experts_implementation", "trust_remote_code", "code_revision")
+_FOR_THE_LOADER = ("dtype", "torch_dtype", "device_map", "variant", "key_mapping", "generation_config")
+_WITHOUT_EFFECT = ("low_cpu_mem_usage", "use_safetensors", "weights_only", "disable_mmap", "name_or_path", "_from_auto")
+_AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def _device(device_map: Any) -> torch.device:
+    if device_map is None:
+        return torch.get_default_device()
+    if device_map in _AUTOMATIC:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
+    if len(places) != 1 or "disk" in places:
+        raise ValueError(f"fastdecode: this checkpoint loads onto one device, but device_map is {device_map!r}")
+    return torch.device(places.pop())
+
+
+def _asked_dtype(arguments: dict[str, Any]) -> torch.dtype | None:
+    asked = arguments.get("dtype") or arguments.get("torch_dtype") or "auto"
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if asked != "auto" and dtype not in FLOATS:
+        raise ValueError(f"fastdecode: dtype must be 'auto', float32, bfloat16 or float16, got {asked!r}")
+    return dtype
+
+
+def _stored_dtype(files: Files) -> torch.dtype:
+    """That of the largest weight that isn't quantised."""
+    names = [name for name in files.entries if name.endswith(".weight") and files.dtype(name) in FLOATS]
+    largest = max(names, key=lambda name: torch.Size(files.entries[name].shape).numel(), default=None)
+    return files.dtype(largest) if largest else torch.bfloat16
+
+
+def load_packed(source: Source, config: Any, scheme: Scheme, arguments: dict[str, Any]) -> Any:
+    """`config` has no `quantization_config`, and `arguments` are those that neither it nor `source` has taken."""
+    known = (*_FOR_THE_MODEL, *_FOR_THE_LOADER, *_WITHOUT_EFFECT)
+    if unknown := [name for name, value in arguments.items() if name not in known and value not in (None, False)]:
+        raise ValueError(f"fastdecode: load doesn't take {', '.join(unknown)} for a checkpoint in {scheme.method}")
+    device, dtype = _device(arguments.get("device_map")), _asked_dtype(arguments)
+    if not (files := open_files(source, arguments.get("variant"))):
+        raise CheckpointError(source.label("model.safetensors"), "neither it nor an index of shards can be found")
+    options = {name: arguments[name] for name in _FOR_THE_MODEL if arguments.get(name) is not None}
+    with torch.inference_mode(False), torch.no_grad():
+        with torch.device("meta"):
+            dtype = dtype or config.dtype or _stored_dtype(files)
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+        with torch.device("cpu"):
+            fill(model, Checkpoint(model, files, scheme, arguments.get("key_mapping")), device)
+    model.adjust_generation_fn(
+        generation_config=arguments.get("generation_config"),
+        from_auto_class=True,
+        from_pipeline=None,
+        pretrained_model_name_or_path=source.name,
+        trust_remote_code=arguments.get("trust_remote_code"),
+        **source.hub,
+    )
+    return model.eval()

@@ -1,0 +1,109 @@
+"""`Checkpoint`, which makes one of a model's parameters at a time from the files."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdecode.checkpoints.converters import CODES, convert
+from fastdecode.checkpoints.converters.parts import FLOATS
+from fastdecode.checkpoints.errors import BadPart
+from fastdecode.checkpoints.files import Files
+from fastdecode.checkpoints.names import Apart, Stored, locate
+from fastdecode.checkpoints.scheme import Scheme
+from fastdecode.checkpoints.stacks import Stack
+from fastdecode.quantization.tensor import PackedTensor
+from fastdecode.quantization.weight import Shape, Weight
+
+
+class _Matrix(NamedTuple):
+    stored: Stored
+    index: int | None = None  # if the files hold a whole stack
+
+
+class Checkpoint:
+    def __init__(self, model: Any, files: Files, scheme: Scheme, key_mapping: dict[str, str] | None = None) -> None:
+        """`model` gives the names, shapes and dtypes, and may be on the meta device."""
+        self.files, self.scheme = files, scheme
+        self.places = locate(model, files, key_mapping)
+        self._outlines = model.state_dict()
+        self._dtypes = model._get_dtype_plan(model.config.dtype)  # for those that stay in fp32
+        self._transposed = {name for name, each in model.named_modules() if getattr(each, "is_transposed", False)}
+
+    def parameter(self, name: str, device: torch.device) -> Tensor:
+        """The value of the model's parameter or buffer `name`: a `PackedTensor` if the files hold it quantised."""
+        place, shape = self.places[name], tuple(self._outlines[name].shape)
+        planned = (dtype for pattern, dtype in self._dtypes.items() if re.search(pattern.replace("*", ".*"), name))
+        dtype = next(planned, self._outlines[name].dtype)
+        pieces = self._in_order(name, place, shape[0]) if isinstance(place, Apart) else [place]
+        each = (shape[0] * shape[1] // len(pieces), *shape[2:]) if isinstance(place, Apart) else shape
+        plain = [self._is_plain(piece, dtype) for piece in pieces]
+        if all(plain):
+            return self._plain(pieces, each, torch.empty(shape, dtype=dtype, device=device))
+        if any(plain):
+            raise self.files.error(pieces[plain.index(True)].first_key, f"isn't quantised, unlike the rest of {name}")
+        if len(shape) not in (2, 3) or name.rpartition(".")[0] in self._transposed:
+            raise self.files.error(pieces[0].first_key, f"is quantised, but {name} is no (outputs, inputs) matrix")
+        if len(shape) == 2:
+            weight = self._convert(_Matrix(pieces[0]), (shape[0], shape[1])).map(lambda tensor: tensor.to(device))
+        else:
+            matrices = self._split(place, shape[0]) if isinstance(place, Stored) else list(map(_Matrix, pieces))
+            weight = self._stack(matrices, (each[-2], each[-1]), experts=shape[0], device=device)
+        return PackedTensor.holding(weight, shape, dtype)
+
+    def _in_order(self, name: str, apart: Apart, experts: int) -> list[Stored]:
+        wanted = [(expert, piece) for expert in range(experts) for piece in range(len(apart.patterns))]
+        for position in apart.pieces.keys() - set(wanted):
+            raise self.files.error(apart.pieces[position].first_key, f"has no place among {experts} experts")
+        for expert, piece in wanted:
+            if (expert, piece) not in apart.pieces:
+                lost = apart.patterns[piece].replace("*", str(expert))
+                raise self.files.error(lost, f"is missing for {name}")
+        return [apart.pieces[position] for position in wanted]
+
+    def _is_plain(self, stored: Stored, dtype: torch.dtype) -> bool:
+        if list(stored.keys) != ["weight"]:
+            return False
+        return self.files.dtype(stored.first_key) in (dtype, torch.float64, *FLOATS)
+
+    def _plain(self, pieces: Sequence[Stored], shape: tuple[int, ...], target: Tensor) -> Tensor:
+        for piece, room in zip(pieces, target.view(len(pieces), *shape), strict=True):
+            if (found := self.files.entries[piece.first_key].shape) != shape:
+                raise self.files.error(piece.first_key, f"has the shape {list(found)}, expected {list(shape)}")
+            self.files.read_into(room, piece.first_key)
+        return target
+
+    def _split(self, stored: Stored, experts: int) -> list[_Matrix]:
+        """The matrices of a stack that the files hold as a whole, with the expert as each tensor's first axis."""
+        for part, key in stored.keys.items():
+            shape = self.files.entries[key].shape
+            shared = part == "weight_shape" or (part not in CODES and shape in ((), (1,)))
+            if not shared and shape[:1] != (experts,):
+                raise self.files.error(key, f"has the shape {list(shape)}, expected {experts} experts first")
+        return [_Matrix(stored, index) for index in range(experts)]
+
+    def _read(self, part: str, key: str, index: int | None) -> Tensor:
+        if index is None or self.files.entries[key].shape in ((), (1,)):
+            return self.files.read(key)
+        return self.files.read(key).flatten()[-2:] if part == "weight_shape" else self.files.read(key, index)
+
+    def _convert(self, matrix: _Matrix, shape: Shape) -> Weight:
+        stored = matrix.stored
+        parts = {part: self._read(part, key, matrix.index) for part, key in stored.keys.items()}
+        try:
+            return convert(parts, shape, self.scheme)
+        except BadPart as bad:
+            raise self.files.error(stored.key(bad.part), bad.problem, beside=stored.first_key) from None
+
+    def _stack(self, matrices: Sequence[_Matrix], shape: Shape, experts: int, device: torch.device) -> Weight:
+        stack = None
+        for matrix in matrices:
+            weight = self._convert(matrix, shape)
+            stack = stack or Stack(weight, experts=experts, pieces=len(matrices) // experts, device=device)
+            if problem := stack.why_unfit(weight):
+                raise self.files.error(matrix.stored.first_key, problem)
+            stack.add(weight)
+        assert stack is not None, "a stack has at least one expert"
+        return stack.weight()

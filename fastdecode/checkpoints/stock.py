@@ -1,0 +1,41 @@
+"""Loads a checkpoint through `from_pretrained`, and raises where that would only warn of missing or unused tensors."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import is_accelerate_available
+
+from fastdecode.checkpoints.errors import CheckpointError
+from fastdecode.checkpoints.files import Files, open_files
+from fastdecode.checkpoints.names import pass_over
+from fastdecode.checkpoints.source import Source
+
+
+def _name_in_files(name: str, files: Files | None) -> str:
+    """transformers reports tensors by their names in the model, whose first word may differ from the files'."""
+    if files is None or name in files.entries:
+        return name
+    return next((key for key in files.entries if key.endswith("." + name.partition(".")[2])), name)
+
+
+def load_stock(source: Source, arguments: dict[str, Any]) -> Any:
+    elsewhere = arguments.get("use_safetensors") is False or arguments.get("gguf_file") or source.hub["force_download"]
+    files = None if elsewhere else open_files(source, arguments.get("variant"))
+    device = None
+    if isinstance(arguments.get("device_map"), torch.device) and not is_accelerate_available():
+        device = arguments.pop("device_map")
+    resizing = arguments.get("ignore_mismatched_sizes")
+    arguments |= source.hub | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = AutoModelForCausalLM.from_pretrained(source.name, **arguments)
+
+    def error(name: str, problem: str) -> CheckpointError:
+        key = _name_in_files(name, files)
+        return files.error(key, problem) if files else CheckpointError(source.name, f"{key} {problem}")
+
+    pass_over(model, (_name_in_files(name, files) for name in report["unexpected_keys"]), files, source.name)
+    for name in sorted(report["missing_keys"]):
+        raise error(name, "is missing")
+    for name, found, expected in () if resizing else sorted(report["mismatched_keys"]):
+        raise error(name, f"has the shape {list(found)}, expected {list(expected)}")
+    return model if device is None else model.to(device)

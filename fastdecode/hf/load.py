@@ -1,0 +1,84 @@
+"""`load`."""
+
+import copy
+import inspect
+import os
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from fastdecode.checkpoints.packed import load_packed
+from fastdecode.checkpoints.scheme import Scheme, read_scheme
+from fastdecode.checkpoints.source import HUB_ARGUMENTS, Source, read_json
+from fastdecode.checkpoints.stock import load_stock
+from fastdecode.families import check_model_type
+from fastdecode.hf.api import patch
+from fastdecode.hf.saving import mark_quantised
+from fastdecode.quantization.tensor import PackedTensor
+
+_FOR_PATCH = list(inspect.signature(patch).parameters)[1:]
+# These are also attributes of a config, which would take them.
+_NOT_FOR_CONFIG = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "experts_implementation")
+_SETTINGS = ("quantization_config", "compression_config")  # compressed-tensors once used the second
+_SIDECAR = "hf_quant_config.json"
+
+
+def _read_config(source: Source, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config with the caller's changes, and the arguments that aren't such changes."""
+    rest = dict(arguments)
+    if isinstance(given := rest.pop("config", None), PreTrainedConfig):
+        return copy.deepcopy(given), rest
+    kept = {name: rest.pop(name) for name in _NOT_FOR_CONFIG if name in rest}
+    try:
+        config, unused = AutoConfig.from_pretrained(
+            given or source.name, return_unused_kwargs=True, **source.hub, **rest
+        )
+    except OSError as error:
+        raise OSError(
+            f"fastdecode: {source.name!r} is no folder with a model in it, or model that can be downloaded: {error}"
+        ) from error
+    remote = {name: rest[name] for name in ("trust_remote_code", "code_revision") if name in rest}
+    return config, {name: value for name, value in unused.items() if name in rest} | kept | remote
+
+
+def _language_config(config: Any) -> Any:
+    """The config of the model that gets built, which for some multimodal checkpoints is their text model alone."""
+    text = config.get_text_config()
+    built = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return text if getattr(built, "config_class", None) is type(text) else config
+
+
+def _take_scheme(source: Source, *configs: Any) -> Scheme | None:
+    """Remove the quantisation settings from the configs, and read them."""
+    found = [vars(config).pop(name, None) for config in configs for name in _SETTINGS]
+    settings: Any = next(filter(None, found), None)
+    settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    ours = not settings or (isinstance(settings, dict) and str(settings.get("quant_method", "modelopt")) == "modelopt")
+    if ours and (sidecar := source.find(_SIDECAR)):
+        return read_scheme(read_json(sidecar), file=source.label(_SIDECAR))
+    return read_scheme(settings, file=source.label("config.json")) if settings else None
+
+
+def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """Load a causal language model from a folder or the Hugging Face Hub, and return it patched.
+
+    It takes the arguments of `from_pretrained` and of `patch`. Weights in FP8, NVFP4, MXFP4, AWQ, GPTQ and
+    compressed-tensors stay packed, and activations aren't rounded. An unsupported model or format raises a ValueError
+    before the weights are downloaded. So does, afterwards, a tensor that is missing, damaged or left over.
+    """
+    options = {name: kwargs.pop(name) for name in _FOR_PATCH if name in kwargs}
+    hub = {name: kwargs.pop(name, None) or default for name, default in HUB_ARGUMENTS.items() if name != "token"}
+    source = Source(os.fspath(name_or_folder), hub | {"token": kwargs.pop("token", None)})
+    if kwargs.pop("output_loading_info", False):
+        raise ValueError("fastdecode: load has no output_loading_info, since it raises for whatever that would list")
+    kwargs["trust_remote_code"] = kwargs.get("trust_remote_code") or False
+    whole, rest = _read_config(source, kwargs)
+    config = _language_config(whole)
+    check_model_type(config.model_type, source.name)
+    if (scheme := _take_scheme(source, whole, config)) is None:
+        return patch(load_stock(source, kwargs), **options)
+    config.name_or_path, config.dtype = source.name, config.dtype or whole.dtype
+    model = load_packed(source, config, scheme, rest)
+    if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
+        mark_quantised(model)
+    return patch(model, **options)
