@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdecode.kernels.common import blocks, load_wide, padded, wait_for_inputs
 from fastdecode.kernels.launch import launch
-from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, tables_of
+from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, packing_of, tables_of
 from fastdecode.quantization.weight import Weight
 
 
@@ -67,7 +67,7 @@ def embed(*, ids: Tensor, weight: Weight) -> Tensor:
             tokens=ids.shape[1],
             vocabulary=weight.outputs,
             WIDTH=weight.inputs,
-            PACKING=weight.format.packing,
+            PACKING=packing_of(weight.format),
             COLUMNS=columns,
             num_warps=2 if weight.packed else 4,
         )

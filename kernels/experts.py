@@ -9,6 +9,7 @@ from fastdecode.kernels.common import blocks, load_wide, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear import FUSED_ROWS, each_by_its_expert
 from fastdecode.kernels.matmul import matmul
+from fastdecode.kernels.reorder import reorder
 from fastdecode.quantization.weight import Weight
 
 _BLOCK = 512
@@ -98,19 +99,25 @@ def experts(
     gated: bool,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """See `fastdecode.ops.experts.experts`. Three launches, and one to sort if tokens may share experts."""
+    """See `fastdecode.ops.experts.experts`. Three launches, one more to sort, and one for each order."""
     tokens, width, pairs = x.shape[:2].numel(), x.shape[2], ids.numel()
     rows, hidden = x.view(tokens, width), x.new_empty((pairs, down.inputs))
     results, out = x.new_empty((pairs, width), dtype=torch.float32), x.new_empty(x.shape, dtype=torch.float32)
+
+    def inputs(flat: Tensor, stack: Weight) -> Tensor:
+        order = stack.order
+        return flat if order is None else reorder(x=flat, order=order, dtype=flat.dtype, ids=ids)
+
     with torch.cuda.device_of(x):
+        rows = inputs(rows, up)
         # fp32 has no tensor cores, so a tile that is nearly empty would cost more than reading an expert twice.
         if tokens == 1 or (x.dtype == torch.float32 and pairs <= min(4 * FUSED_ROWS, count)):
             each_by_its_expert(out=hidden, x=rows, ids=ids, stack=up, experts=count, activation=activation, gated=gated)
-            each_by_its_expert(out=results, x=hidden, ids=ids, stack=down, experts=count)
+            each_by_its_expert(out=results, x=inputs(hidden, down), ids=ids, stack=down, experts=count)
         else:
             segments, choices = segments_of(ids, count), ids.shape[2]
             matmul(out=hidden, x=rows, stack=up, segments=segments, choices=choices, activation=activation, gated=gated)
-            matmul(out=results, x=hidden, stack=down, segments=segments, choices=choices)
+            matmul(out=results, x=inputs(hidden, down), stack=down, segments=segments, choices=choices)
         launch(experts_sum, (tokens * blocks(width, _BLOCK),))(
             out=out, results=results, shares=shares, residual=residual, WIDTH=width, CHOICES=ids.shape[2], BLOCK=_BLOCK
         )

@@ -16,8 +16,9 @@ from fastdecode.kernels.linear_narrow import MOST_OUTPUTS, project_narrow
 from fastdecode.kernels.linear_tiles import Tiles, project_tiles, tiles_for
 from fastdecode.kernels.norm import norm
 from fastdecode.kernels.packed_row import largest_code, run_columns
-from fastdecode.kernels.packing import SMALLEST_TILE, tables_of
+from fastdecode.kernels.packing import SMALLEST_TILE, packing_of, tables_of
 from fastdecode.kernels.pointwise import join_into
+from fastdecode.kernels.reorder import reorder
 from fastdecode.kernels.unpack import unpack
 from fastdecode.quantization.weight import Format, Weight
 
@@ -65,7 +66,7 @@ class _Layer(NamedTuple):
 
     @property
     def packing(self) -> str:
-        return self.weights[0].format.packing
+        return packing_of(self.weights[0].format)
 
     @property
     def in_words(self) -> bool:
@@ -116,6 +117,23 @@ class _Layer(NamedTuple):
             offset=self.offset,
             dtype=self.operand,
         )
+
+
+def _reordered(x: Tensor, layer: _Layer, order: Tensor) -> Tensor:
+    """x after the layer's norm, in the order of the weights' columns and in the operands' dtype."""
+    if layer.norm_weight is not None and layer.groups > 1:
+        x, layer = layer.normalise(x), layer.without_norm()
+    return reorder(
+        x=x.view(-1, x.shape[2]),
+        order=order,
+        dtype=layer.operand,
+        norm_weight=layer.norm_weight,
+        norm_bias=layer.norm_bias,
+        eps=layer.eps,
+        center=layer.center,
+        factor=layer.factor,
+        offset=layer.offset,
+    ).view(x.shape)
 
 
 def _row_stride(x: Tensor) -> int:
@@ -444,6 +462,8 @@ def linear(
         if _is_narrow(x, layer):
             out = x.new_empty((*x.shape[:2], weights[0].outputs), dtype=dtype)
             return project_narrow(out=out, x=x.view(-1, x.shape[2]), weight=weights[0].matrix)
+        if (order := weights[0].order) is not None:
+            x, layer = _reordered(x, layer, order), without_norm
         # A tile starts at each group of the norm, and must not start within a group of codes.
         if layer.packed and layer.groups > 1 and x.shape[2] // groups % SMALLEST_TILE:
             x, layer = layer.normalise(x), without_norm

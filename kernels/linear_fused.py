@@ -7,7 +7,7 @@ from fastdecode.kernels.common import load_wide, pick, wait_for_inputs
 from fastdecode.kernels.linear_epilogue import finish, locate
 from fastdecode.kernels.linear_prefetch import prefetch_first_tiles
 from fastdecode.kernels.norm import moments, norm_scales
-from fastdecode.kernels.packed_row import by_position, run_sums
+from fastdecode.kernels.packed_row import by_position, run_columns, run_sums
 from fastdecode.kernels.packing import load_tile
 
 
@@ -110,7 +110,7 @@ def linear_fused(
     x += row * x_stride
 
     if code_mask is not None:
-        zeros = tl.zeros((BLOCK_OUT, BLOCK_IN // (16 if PACKING == "int8" else 32)), tl.float32)
+        zeros = tl.zeros((BLOCK_OUT, BLOCK_IN // run_columns(PACKING)), tl.float32)
     elif BLOCK_ROWS == 1:
         zeros = tl.zeros((BLOCK_OUT, BLOCK_IN // 8), tl.float32)
     else:

@@ -13,7 +13,7 @@ from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, pick, regist
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import finish, locate, output_sizes
 from fastdecode.kernels.matmul import most_packed_rows, weight_tile
-from fastdecode.kernels.packing import SMALLEST_TILE, tables_of
+from fastdecode.kernels.packing import SMALLEST_TILE, packing_of, tables_of
 from fastdecode.quantization.weight import Weight
 
 _MOST_SPLITS = 16
@@ -168,7 +168,7 @@ def project_tiles(
         rows=rows,
         steps=blocks(blocks(width, tiles.inputs), tiles.splits),
         WIDTH=width,
-        PACKING=weights[0].format.packing,
+        PACKING=packing_of(weights[0].format),
         SECOND_ROW=sizes[0] if halves else 0,
         WHOLE_BLOCKS=all(size % tiles.outputs == 0 for size in sizes),
         BLOCK_ROWS=tiles.rows,

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import activate
-from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, tables_of
+from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, packing_of, tables_of
 from fastdecode.quantization.weight import Weight
 
 _FEW_TOKENS = 256
@@ -184,7 +184,7 @@ def matmul(
         WIDTH=width,
         COPIES=pairs // len(x),
         EXPERTS=count,
-        PACKING=stack.format.packing,
+        PACKING=packing_of(stack.format),
         ACTIVATION=activation,
         GATED=gated,
         BLOCK_EXPERTS=padded(count),

@@ -4,16 +4,28 @@ from collections.abc import Sequence
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fastdecode.kernels.common import pick
-from fastdecode.quantization.weight import PACKED_COLUMNS, Weight
+from fastdecode.kernels.layouts import layout_of, layout_tile
+from fastdecode.quantization.weight import PACKED_COLUMNS, Format, Weight
 
 SMALLEST_TILE = PACKED_COLUMNS
 
 
+def packing_of(form: Format) -> str:
+    """The kernels' PACKING. Where they are compiled for each size of group, it is the format's name."""
+    return form.name if layout_of(form.name) else form.packing
+
+
+def _scale_tables(weight: Weight) -> tuple[Tensor, ...]:
+    """An order, the last of the tables that have one, is applied to the inputs and not by the products."""
+    return weight.tables[:1] if weight.format.packing in ("zero4", "zero8") else weight.tables
+
+
 def tables_of(weights: Sequence[Weight]) -> tuple | None:
     """The `tables` of `load_tile`: tables[i][j] is the i-th table of weight j. The format's scalars come last."""
-    each = [(*weight.tables, *weight.format.triton_scalars()) for weight in weights]
+    each = [(*_scale_tables(weight), *weight.format.triton_scalars()) for weight in weights]
     return tuple(zip(*each, strict=True)) or None
 
 
@@ -37,7 +49,7 @@ def block_scales(
 
 
 @triton.jit
-def load_tile(
+def _affine_or_table_tile(
     weight: tl.tensor,
     tables: tl.tuple,
     part: tl.tensor,
@@ -48,11 +60,7 @@ def load_tile(
     PACKING: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """(rows, COLUMNS) packed values as fp32, from column `start`, a multiple of 64. Past the width, any finite value.
-
-    rows (64-bit) and owned: (rows, 1). `part` says which of the weights that `tables` describes this is.
-    The codes are loaded as (rows, groups, bytes), so that a thread holds whole groups and needs only their scales.
-    """
+    """`load_tile` for the affine formats and those with a table, as (rows, groups, columns)."""
     GROUP: tl.constexpr = 64 if PACKING == "int8" else 32
     BYTES: tl.constexpr = 64 if PACKING == "int8" else 16
     GROUPS: tl.constexpr = (WIDTH + 63) // 64 * 64 // GROUP
@@ -69,4 +77,28 @@ def load_tile(
     else:
         values = tl.load(pick(tables[1], part) + tl.interleave(codes >> 4, codes & 15).to(tl.int32))
         values *= block_scales(tables, part=part, elements=index * GROUP, mask=mask, NESTED=PACKING == "nested4")
+    return values
+
+
+@triton.jit
+def load_tile(
+    weight: tl.tensor,
+    tables: tl.tuple,
+    part: tl.tensor,
+    rows: tl.tensor,
+    owned: tl.tensor,
+    start: tl.tensor,
+    WIDTH: tl.constexpr,
+    PACKING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """(rows, COLUMNS) packed values as fp32, from column `start`, a multiple of 64. Past the width, any finite value.
+
+    rows (64-bit) and owned: (rows, 1). `part` says which of the weights that `tables` describes this is.
+    The codes are loaded as (rows, groups, bytes), so that a thread holds whole groups and needs only their scales.
+    """
+    if layout_of(PACKING) != "":
+        values = layout_tile(weight, tables, part, rows, owned, start, WIDTH, PACKING, COLUMNS)
+    else:
+        values = _affine_or_table_tile(weight, tables, part, rows, owned, start, WIDTH, PACKING, COLUMNS)
     return tl.reshape(values, (rows.shape[0], COLUMNS))

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastdecode.kernels.common import blocks
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.matmul import weight_tile
-from fastdecode.kernels.packing import tables_of
+from fastdecode.kernels.packing import packing_of, tables_of
 from fastdecode.quantization.weight import Weight
 
 _BLOCK_OUT = 16
@@ -40,7 +40,7 @@ def unpack_tiles(
 
 
 def unpack(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """A scratch copy of the weight's values, rounded to `dtype`."""
+    """A scratch copy of the weight's values, rounded to `dtype`. Its columns stay in their stored order."""
     out = weight.matrix.new_empty(weight.shape, dtype=dtype)
     launch(unpack_tiles, (blocks(weight.outputs, _BLOCK_OUT) * blocks(weight.inputs, _BLOCK_IN),))(
         out=out,
@@ -48,7 +48,7 @@ def unpack(weight: Weight, dtype: torch.dtype) -> Tensor:
         tables=tables_of([weight]),
         size=weight.outputs,
         WIDTH=weight.inputs,
-        PACKING=weight.format.packing,
+        PACKING=packing_of(weight.format),
         BLOCK_OUT=_BLOCK_OUT,
         BLOCK_IN=_BLOCK_IN,
     )
