@@ -10,6 +10,7 @@ import fastdecode
 from fastdecode.cli import check, loading
 from fastdecode.cli.main import main
 from fastdecode.measure import bandwidth, shapes
+from tests.checkpoints.writers import write
 from tests.models import CONFIGS, build
 from tests.support import needs_native, smollm2
 
@@ -36,6 +37,11 @@ def test_check_passes_a_sound_model(folder, dtype, capsys):
 def test_check_takes_a_quantised_model(tmp_path, weights):
     build("falcon_alibi").bfloat16().save_pretrained(tmp_path)
     assert main(["check", str(tmp_path), "--quantize", weights, "--max-new-tokens", "8"]) == 0
+
+
+def test_check_takes_a_checkpoint_in_another_library_s_format(tmp_path):
+    write(tmp_path, "nemotron_h", "modelopt-nvfp4")
+    assert main(["check", str(tmp_path), "--max-new-tokens", "4"]) == 0
 
 
 def test_check_shows_the_cost_of_quantising_apart_from_the_error_of_the_kernels(folder, monkeypatch, capsys):

@@ -93,7 +93,7 @@ class Files:
             file.seek(entry.start + first * dtype.itemsize)
             for part in target.view(-1).split(_VALUES_AT_ONCE) if target.numel() else ():
                 landing = part if direct else room[: len(part)]
-                if file.readinto(landing.view(torch.uint8).numpy()) != landing.nbytes:
+                if file.readinto(landing.view(torch.uint8).numpy().data) != landing.nbytes:
                     raise self.error(name, "is truncated")
                 if not direct:
                     part.copy_(landing)

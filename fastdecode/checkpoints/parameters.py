@@ -20,7 +20,7 @@ from fastdecode.quantization.weight import Shape, Weight
 
 class _Matrix(NamedTuple):
     stored: Stored
-    index: int | None = None  # if the files hold a whole stack
+    expert: int | None = None  # if the files hold a whole stack
 
 
 class Checkpoint:
@@ -82,16 +82,16 @@ class Checkpoint:
             shared = part == "weight_shape" or (part not in CODES and shape in ((), (1,)))
             if not shared and shape[:1] != (experts,):
                 raise self.files.error(key, f"has the shape {list(shape)}, expected {experts} experts first")
-        return [_Matrix(stored, index) for index in range(experts)]
+        return [_Matrix(stored, expert) for expert in range(experts)]
 
-    def _read(self, part: str, key: str, index: int | None) -> Tensor:
-        if index is None or self.files.entries[key].shape in ((), (1,)):
+    def _read(self, part: str, key: str, expert: int | None) -> Tensor:
+        if expert is None or self.files.entries[key].shape in ((), (1,)):
             return self.files.read(key)
-        return self.files.read(key).flatten()[-2:] if part == "weight_shape" else self.files.read(key, index)
+        return self.files.read(key).flatten()[-2:] if part == "weight_shape" else self.files.read(key, expert)
 
     def _convert(self, matrix: _Matrix, shape: Shape) -> Weight:
         stored = matrix.stored
-        parts = {part: self._read(part, key, matrix.index) for part, key in stored.keys.items()}
+        parts = {part: self._read(part, key, matrix.expert) for part, key in stored.keys.items()}
         try:
             return convert(parts, shape, self.scheme)
         except BadPart as bad:

@@ -1,0 +1,147 @@
+"""Looks at a model that `from_pretrained` has loaded from a quantised checkpoint: takes over its packed modules, and
+finds the weights that it has loaded wrongly."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdecode.checkpoints.converters import ACTIVATION_PARTS, WEIGHT_PARTS, convert
+from fastdecode.checkpoints.errors import BadPart, CheckpointError
+from fastdecode.checkpoints.files import open_files
+from fastdecode.checkpoints.names import Apart
+from fastdecode.checkpoints.parameters import Checkpoint
+from fastdecode.checkpoints.scheme import Scheme, read_scheme
+from fastdecode.checkpoints.source import HUB_ARGUMENTS, Source, read_json
+from fastdecode.errors import Unsupported
+from fastdecode.families.origin import defining_class, source_of, within
+from fastdecode.quantization.tensor import PackedTensor
+
+_GARBAGE = 0.5  # a relative error that no fine-tuning explains
+_ROUNDING = 0.02  # and one that expanding to 16 bits doesn't
+_LARGEST_MEAN = 4.0  # of a real weight's magnitudes. FP8 codes without their scales have about 80.
+_ROWS = 1024  # compared at a time
+
+
+def _refuse(name: str, problem: str) -> Unsupported:
+    return Unsupported(
+        f"fastdecode: from_pretrained has loaded {name} wrongly from this quantised checkpoint: {problem}. Load the "
+        "model with fastdecode.load instead."
+    )
+
+
+def packed_modules(model: Any) -> dict[str, PackedTensor]:
+    """The weights of compressed-tensors' modules, by the modules' names, or {} unless the kernels can read them all."""
+    if "ct_decompress_hook" not in vars(model):  # the first forward expands the weights, and removes this
+        return {}
+    found, dtype = {}, model.config.dtype
+    with suppress(BadPart, CheckpointError):
+        scheme = read_scheme(model.config.quantization_config.to_dict())
+        for name, module in model.named_modules():
+            if getattr(module, "quantization_scheme", None) is None or not _has_codes(module):
+                continue
+            wrapper = getattr(vars(module).get("forward"), "__func__", None)
+            if scheme is None or type(module) is not nn.Linear or not within(source_of(wrapper), "compressed_tensors"):
+                return {}
+            parts = {key: value.detach() for key, value in module._parameters.items() if key != "bias"}
+            if any(part.is_meta for part in parts.values()):
+                return {}
+            shape, device = (module.out_features, module.in_features), next(iter(parts.values())).device
+            weight = convert({key: part.cpu() for key, part in parts.items()}, shape, scheme)
+            found[name] = PackedTensor.holding(weight.map(lambda part, to=device: part.to(to)), shape, dtype)  # type: ignore[misc]
+        return found
+    return {}
+
+
+def _has_codes(module: nn.Module) -> bool:
+    return "weight_scale" in module._parameters
+
+
+def take_over(model: Any, weights: dict[str, PackedTensor]) -> None:
+    """Make the modules plain linear layers with these weights, and remove all that compressed-tensors has added."""
+    for name, module in model.named_modules():
+        if vars(module).pop("quantization_scheme", None) is None:
+            continue
+        for key in ("forward", "quantization_status"):
+            vars(module).pop(key, None)
+        for key in (*(WEIGHT_PARTS if name in weights else ()), *ACTIVATION_PARTS):
+            module._parameters.pop(key, None)
+        if name in weights:
+            module.weight = nn.Parameter(weights[name], requires_grad=False)
+    vars(model).pop("ct_decompress_hook").remove()
+    for key in ("hf_quantizer", "is_quantized", "quantization_method"):
+        vars(model).pop(key, None)
+    vars(model.config).pop("_is_quantized", None)
+
+
+def _checkpoint(model: Any) -> Checkpoint | None:
+    """The files that the model came from, if they are on this machine and in a format that `load` reads itself."""
+    source = Source(str(model.config.name_or_path), HUB_ARGUMENTS | {"local_files_only": True})
+    if not source.name:
+        return None
+    with suppress(OSError, ValueError):
+        sidecar, config = source.find("hf_quant_config.json"), source.find("config.json")
+        settings = read_json(sidecar) if sidecar else read_json(config).get("quantization_config") if config else None
+        scheme: Scheme | None = read_scheme(settings) if settings else None
+        if scheme and (files := open_files(source)):
+            plain = copy.copy(model.config)
+            vars(plain).pop("quantization_config", None)
+            with torch.device("meta"):
+                return Checkpoint(defining_class(model)._from_config(copy.deepcopy(plain)), files, scheme)  # type: ignore[attr-defined]
+    return None
+
+
+def _pieces(weight: Tensor) -> Iterator[Tensor]:
+    """The first matrix, some rows at a time."""
+    for first in range(0, weight.shape[-2], _ROWS):
+        rows = slice(first, min(weight.shape[-2], first + _ROWS))
+        yield (weight.rows(rows) if isinstance(weight, PackedTensor) else weight.flatten(0, -2)[rows]).float().cpu()
+
+
+def _error(ours: Tensor, stored: Tensor) -> float:
+    pairs = [
+        ((one - other).square().sum(), other.square().sum())
+        for one, other in zip(_pieces(ours), _pieces(stored), strict=True)
+    ]
+    wrong, whole = map(sum, zip(*pairs, strict=True))
+    return float(wrong / max(whole, 1e-30)) ** 0.5
+
+
+def check_weights(model: Any, packed: dict[str, PackedTensor]) -> None:
+    """Raise `Unsupported` if stock has dropped or misplaced a checkpoint's scales. `packed` is from `packed_modules`.
+
+    One weight of each kind that stock has expanded, or has packed though the files don't, is compared with the files.
+    """
+    weights = {
+        name: each.detach() for name, each in model.named_parameters() if each.dim() in (2, 3) and not each.is_meta
+    }
+    weights |= {f"{name}.weight": weight for name, weight in packed.items()}
+    if (checkpoint := _checkpoint(model)) is None:
+        settings = getattr(model.config, "quantization_config", None)
+        for name, weight in weights.items() if isinstance(settings, dict) else ():  # no quantizer has read those
+            if weight.is_floating_point() and next(_pieces(weight))[:1].abs().mean() > _LARGEST_MEAN:
+                raise _refuse(name, "its scales were dropped")
+        return
+    seen = set()
+    for name, weight in weights.items():
+        place = checkpoint.places.get(name)
+        stored = next(iter(place.pieces.values())) if isinstance(place, Apart) else place
+        is_packed = isinstance(weight, PackedTensor)
+        kind = (weight.shape, is_packed, *name.split(".")[-2:])
+        if stored is None or is_packed == (len(stored.keys) > 1) or weight.itemsize < 2 or kind in seen:
+            continue
+        seen.add(kind)
+        try:
+            expected = checkpoint.parameter(name, torch.device("cpu"))
+        except CheckpointError:
+            continue
+        if expected.shape != weight.shape:
+            continue
+        # Stock takes the size of FP8's blocks from the number of scales, which is wrong if the last block is partial.
+        blocks = [(rule.rows or 1, rule.columns or 1) for rule in checkpoint.scheme.rules if rule.kind == "fp8"]
+        ragged = any(size % block for rule in blocks for size, block in zip(weight.shape[-2:], rule, strict=True))
+        if not (error := _error(weight, expected)) <= (_ROUNDING if ragged else _GARBAGE):
+            raise _refuse(name, f"its scales were dropped or misplaced, and it differs from the files by {error:.0%}")

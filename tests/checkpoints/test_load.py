@@ -1,0 +1,162 @@
+import json
+import logging
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+import fastdecode
+from fastdecode.quantization.tensor import PackedTensor
+from tests.checkpoints.writers import FORMATS, configure, save, tensors_in, write
+from tests.models import EVERY_FAMILY, assert_matches_oracle, build, generate, prompts
+
+
+def load(folder, **arguments):
+    return fastdecode.load(folder, **{"strict": True, "backend": "reference"} | arguments)
+
+
+def assert_is_twin(model, twin):
+    """The same tensors, computed buffers included, and the same logits on the fast path."""
+    ours, theirs = (dict(each.named_buffers()) | each.state_dict() for each in (model, twin))
+    ours = {name: each.values() if isinstance(each, PackedTensor) else each for name, each in ours.items()}
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=0)
+    assert len(list(model.parameters())) == len(list(twin.parameters()))
+    batch = prompts(5, 3)
+    assert_matches_oracle(generate(model, batch, steps=2, output_logits=True), twin, batch["attention_mask"])
+
+
+def packed_names(model):
+    return {name for name, each in model.named_parameters() if isinstance(each, PackedTensor)}
+
+
+_KINDS = ["modelopt-nvfp4", "gptq-act-order", "fp8-block", "awq", "ct-w4-zeros", "modelopt-mixed"]
+_CASES = [
+    (family, _KINDS[number % 5]) for number, family in enumerate(EVERY_FAMILY) if family not in ("jamba", "qwen3_next")
+]
+_CASES += [
+    ("nemotron_h_experts", "gptq-act-order"),
+    ("nemotron_h", "modelopt-mixed"),
+    ("granitemoehybrid", "modelopt-fp8"),
+]
+_CASES += [("qwen3_next", "modelopt-nvfp4"), ("qwen3_next", "gptq"), ("jamba", "fp8-block")]
+
+
+@pytest.mark.parametrize(("family", "kind"), list(dict.fromkeys(_CASES)))
+def test_every_family_loads_packed_and_matches_its_twin(tmp_path, family, kind):
+    twin = write(tmp_path, family, kind, shards=3)
+    model = load(tmp_path)
+    assert_is_twin(model, twin)
+    stacks = {name for name, each in model.named_parameters() if ".experts." in name}
+    assert packed_names(model) > stacks and not model.training
+    assert all(each.requires_grad != isinstance(each, PackedTensor) for each in model.parameters())
+
+
+def test_gate_and_up_share_an_act_order_and_some_experts_have_none(tmp_path):
+    write(tmp_path, "qwen3_next", "gptq")
+    tensors, before = tensors_in(tmp_path), load(tmp_path).model.layers[0].mlp.experts.gate_up_proj.values()
+    for name in ("gate", "up"):
+        key = f"model.layers.0.mlp.experts.2.{name}_proj.g_idx"
+        tensors[key] = tensors[key].flip(0)
+    save(tmp_path, tensors)
+    stack = load(tmp_path).model.layers[0].mlp.experts.gate_up_proj
+    assert stack.as_weight().order.shape == (6, 36)
+    changed = stack.values() != before
+    assert changed.any(2).any(1).tolist() == [False, False, True, False, False, False]
+    assert not changed[2, :, 4:32].any()  # these inputs are in the first group either way
+
+
+def test_a_sidecar_alone_tells_of_the_scheme(tmp_path):
+    twin = write(tmp_path, "nemotron_h", "modelopt-fp8")
+    configure(tmp_path, quantization_config=None)
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert_is_twin(load(tmp_path), twin)
+
+
+def test_the_text_model_of_a_multimodal_checkpoint_and_the_log_of_what_is_left(tmp_path, caplog):
+    twin = write(tmp_path, "qwen3_5_text", "awq")
+    tensors = {key.replace("model.", "model.language_model."): each for key, each in tensors_in(tmp_path).items()}
+    left = [
+        "model.visual.blocks.0.attn.qkv.weight",
+        "mtp.fc.qweight",
+        "model.language_model.layers.1.self_attn.k_scale",
+    ]
+    save(tmp_path, tensors | {key: torch.ones(2) for key in left})
+    config = AutoConfig.for_model("qwen3_5", text_config=twin.config.to_dict(), quantization_config=FORMATS["awq"][0])
+    config.save_pretrained(tmp_path)
+    with caplog.at_level(logging.INFO, logger="fastdecode"):
+        model = load(tmp_path)
+    assert_is_twin(model, twin)
+    (message,) = (record.getMessage() for record in caplog.records if record.name == "fastdecode")
+    assert all(word in message for word in ("3 tensors", "visual", "mtp.fc", "k_scale"))
+
+
+def test_tied_weights_stay_tied_unless_the_files_differ(tmp_path):
+    twin = write(tmp_path, "llama_biased_tied", "ct-fp8", quantised=r"(proj|embed_tokens)\.weight$")
+    model = load(tmp_path)
+    assert_is_twin(model, twin)
+    assert model.lm_head.weight is model.model.embed_tokens.weight and "model.embed_tokens.weight" in packed_names(
+        model
+    )
+    tensors = tensors_in(tmp_path)
+    copies = {f"lm_head.{part}": tensors[f"model.embed_tokens.{part}"].clone() for part in ("weight", "weight_scale")}
+    save(tmp_path, tensors | copies)
+    assert_is_twin(load(tmp_path), twin)
+    save(tmp_path, tensors | {"lm_head.weight": (head := torch.randn(twin.lm_head.weight.shape))})
+    model = load(tmp_path)
+    model.tie_weights()
+    assert torch.equal(model.lm_head.weight, head)
+
+
+def test_the_zero_biases_of_autogptq_are_passed_over(tmp_path):
+    twin = write(tmp_path, "llama", "gptq")
+    save(tmp_path, tensors_in(tmp_path) | {"model.layers.0.mlp.up_proj.bias": torch.zeros(50)})
+    assert_is_twin(load(tmp_path), twin)
+
+
+@pytest.mark.parametrize("quantised", [False, True], ids=["plain", "packed"])
+def test_the_arguments_of_from_pretrained_and_of_patch(tmp_path, quantised):
+    folder = tmp_path / "inner"
+    twin = write(folder, "nemotron_h_experts", "awq")
+    if not quantised:
+        twin.save_pretrained(folder)
+    GenerationConfig(max_new_tokens=3, pad_token_id=0).save_pretrained(folder)
+    stock = {"dtype": "bfloat16", "attn_implementation": "eager", "routed_scaling_factor": 1.5}
+    model = load(tmp_path, subfolder="inner", device_map="cpu", revision=None, token=False, max_length=16, **stock)
+    twin.save_pretrained(tmp_path / "twin")
+    twin = AutoModelForCausalLM.from_pretrained(tmp_path / "twin", **stock)
+    ours, theirs = (dict(each.named_buffers()) | each.state_dict() for each in (model, twin))
+    assert {name: each.dtype for name, each in ours.items()} == {name: each.dtype for name, each in theirs.items()}
+    assert (model.config._attn_implementation, model.config.routed_scaling_factor) == ("eager", 1.5)
+    assert model.name_or_path == str(tmp_path) and bool(packed_names(model)) == quantised
+    assert model.generate(**prompts(4)).shape == (1, 7)
+    with pytest.raises(ValueError, match="max_length"):
+        model.generate(**prompts(20))
+
+
+def test_a_repository_in_the_cache_of_the_hub(tmp_path):
+    repository, commit = tmp_path / "models--someone--tiny", "1" * 40
+    twin = write(repository / "snapshots" / commit, "llama", "ct-w4", shards=2)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "four-bits").write_text(commit)
+    assert_is_twin(load("someone/tiny", revision="four-bits", cache_dir=tmp_path, local_files_only=True), twin)
+
+
+def test_a_config_without_a_dtype_takes_that_of_the_files(tmp_path):
+    write(tmp_path, "llama", "awq")
+    save(tmp_path, {key: each.half() if ".weight" in key else each for key, each in tensors_in(tmp_path).items()})
+    configure(tmp_path, dtype=None)
+    assert load(tmp_path).dtype == torch.float16
+
+
+def test_a_loaded_model_saves_in_our_own_format(tmp_path):
+    twin = write(tmp_path, "nemotron_h_experts", "modelopt-nvfp4")
+    load(tmp_path).save_pretrained(tmp_path / "again")
+    assert AutoConfig.from_pretrained(tmp_path / "again").quantization_config["quant_method"] == "fastdecode"
+    assert_is_twin(load(tmp_path / "again"), twin)
+
+
+def test_a_plain_checkpoint_in_a_pickle(tmp_path):
+    twin = build("llama")
+    twin.config.save_pretrained(tmp_path)
+    torch.save(twin.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_is_twin(load(tmp_path), twin)
