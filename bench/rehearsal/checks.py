@@ -16,7 +16,7 @@ from bench.rehearsal import compiler
 from bench.rehearsal import inductor as lowering
 from bench.rehearsal import launches as launching
 from bench.rehearsal import replay as replaying
-from bench.rehearsal.models import shallow, toy, unwritten_decoder
+from bench.rehearsal.models import ORDERED, shallow, toy, unwritten_decoder
 from bench.rehearsal.steps import PAGE_SIZE
 from bench.stages.setting import Setting
 from fastdecode import families
@@ -31,22 +31,34 @@ PACKED = {
     "Nemotron-3-Nano-30B-A3B": ("int4",),
     "Falcon-7B": ("table4",),
 }
+# The layouts of downloaded checkpoints. All are launched on each of these shapes, and each shape compiles its own.
+DOWNLOADED = {
+    "Llama-3.2-1B": ("zero8/row",),
+    "Nemotron-H-8B": ("fp8/128",),
+    "Nemotron-3-Nano-30B-A3B": ("fp4", "zero4/128" + ORDERED),
+}
 HEADLINE = ("Nemotron-H-8B", "Llama-3.2-1B")  # always compiled for an H100
 DRAFTED = ("Nemotron-H-8B", "Qwen3.5-0.8B")
 
 
+def _layouts(shape: str) -> list[str]:
+    return list(itertools.chain(*DOWNLOADED.values())) if shape in DOWNLOADED else []
+
+
 def launches(setting: Setting) -> Iterator[Row]:
     for shape in setting.shapes:
-        decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu")
-        (counts, first), (_, second) = (launching.count(decoder, batch) for batch in (1, 16))
-        _, paged = launching.count(decoder, 16, page_size=PAGE_SIZE)
-        _, large = launching.count(decoder, launching.LARGE_BATCH)
-        yield {"shape": shape, "faults": "; ".join(dict.fromkeys(first + second + paged + large)), **counts}
+        for packing in ("plain", *_layouts(shape)):
+            decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu", packing)
+            counts, found = launching.count(decoder, 1)
+            found += launching.count(decoder, 16)[1] + launching.count(decoder, 16, page_size=PAGE_SIZE)[1]
+            if packing == "plain":  # a packed product of a large batch may be split, which takes another launch
+                found += launching.count(decoder, launching.LARGE_BATCH)[1]
+            yield {"shape": shape, "packing": packing, "faults": "; ".join(dict.fromkeys(found)), **counts}
 
 
 def loose(setting: Setting) -> Iterator[Row]:
     for shape in setting.shapes:
-        for packing in ("plain", *PACKED.get(shape, ())):
+        for packing in ("plain", *PACKED.get(shape, ()), *_layouts(shape)):
             decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu", packing)
             found = [launching.loose_ops(decoder, *size) for size in ((1, 1), (8, 1), (64, 1), (1, 4), (8, 4))]
             found.append(launching.loose_ops(decoder, 4, page_size=PAGE_SIZE))
@@ -139,12 +151,18 @@ def compile_job(job: Job) -> Row:
 def compilation(setting: Setting) -> Iterator[Row]:
     """Unless it is exhaustive, shapes take turns at the targets, differently in each version of Triton."""
     jobs, targets, turn = [], list(compiler.TARGETS), int(triton.__version__.split(".")[1])
+    usual = ["batch 1", "batch 8, paged", "prompt", *["batch 64"] * setting.exhaustive]
     for shape in setting.shapes:
         for index, packing in enumerate(("plain", *PACKED.get(shape, ())), list(SHAPES).index(shape) + turn):
-            passes = ["batch 1", "batch 8, paged", "prompt", *["batch 64"] * setting.exhaustive]
-            passes += ["draft"] * (shape in DRAFTED and packing == "plain")
+            passes = usual + ["draft"] * (shape in DRAFTED and packing == "plain")
             passes += ["paged prompt"] * (packing == "plain" and (setting.exhaustive or shape in HEADLINE + DRAFTED))
             own = {targets[index % len(targets)], *["sm_90"] * (shape in HEADLINE)}
             jobs += [Job(shape, packing, each, tuple(passes)) for each in targets if setting.exhaustive or each in own]
+    # On a target that the shape already has, and after its other jobs, these compile only the kernels that read weights.
+    for shape in setting.shapes:
+        used = [job.target for job in jobs if job.shape == shape]
+        for index, packing in enumerate(DOWNLOADED.get(shape, ())):
+            chosen = targets if setting.exhaustive else [used[index % len(used)]]
+            jobs += [Job(shape, packing, each, tuple(usual)) for each in chosen]
     with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         yield from pool.map(compile_job, jobs)

@@ -9,12 +9,13 @@ from bench.rehearsal.graphs import TorchOps
 from bench.rehearsal.steps import Rig
 from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block
-from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.decoder import Decoder, walk
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.moe import Moe
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.runner import commit, decode, verify
 from fastdecode.kernels.linear import FUSED_ROWS
+from fastdecode.quantization.weight import Weight
 
 # A Llama layer is the first two.
 # A norm or a gate after a block, a shared expert, and a batch's sort by expert add theirs.
@@ -53,6 +54,13 @@ def loose_ops(decoder: Decoder, batch: int, tokens: int = 1, page_size: int = 0)
     return [f"the step calls {op} at batch {batch}" for op in sorted(found)]
 
 
+def _reorderings(block: Block) -> int:
+    """An order takes a launch before its product, which also does the norm unless that has groups, as in Mamba2."""
+    if not any(isinstance(part, Weight) and part.order is not None for part in walk(block)):
+        return 0
+    return 2 + (type(block).__name__ == "Mamba2") + 2 * (isinstance(block, Moe) and block.shared is not None)
+
+
 def _limit(block: Block, batch: int) -> int:
     own = LIMITS[type(block).__name__] + bool(getattr(block, "last_norm", None))
     if isinstance(block, Moe):
@@ -72,7 +80,7 @@ def count(decoder: Decoder, batch: int, page_size: int = 0) -> tuple[dict[str, i
                 block(x, x, state, rig.context)
             name = type(block).__name__
             counts[name] = len(launches)
-            if len(launches) > (limit := _limit(block, batch)):
+            if len(launches) > (limit := _limit(block, batch) + _reorderings(block)):
                 faults.add(f"{name} takes {len(launches)} launches at batch {batch}, and the limit is {limit}")
             if batch <= FUSED_ROWS and any(launch.kernel == LIBRARY for launch in launches):
                 faults.add(f"{name} calls cuBLAS at batch {batch}")

@@ -1,21 +1,23 @@
 """The published shapes, read into the product's own blocks, with tensors that hold no memory."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fastdecode import families
 from fastdecode.blocks.decoder import Decoder, mapped
-from fastdecode.blocks.moe import Router
+from fastdecode.blocks.moe import Moe, Router
 from fastdecode.blocks.projection import Plain
 from fastdecode.measure.shapes import SHAPES, skeleton
 from fastdecode.quantization import affine
 from fastdecode.quantization.formats import FORMATS
+from fastdecode.quantization.weight import Weight
 
 OWN = ("smollm2-135m", "hybrid-250m", "mistral-135m", "hybrid-moe-500m")
 PUBLISHED = [shape for shape in SHAPES if shape not in OWN]
+ORDERED = ", ordered"  # after a format's name, gives each matrix an order of its columns
 _TOY = {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 4}
 _TOY_WHERE_PRESENT = {
     **dict.fromkeys(("intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size"), 96),
@@ -46,8 +48,25 @@ def toy(shape: str) -> dict[str, Any]:
     return settings | {name: size for name, size in _TOY_WHERE_PRESENT.items() if settings.get(name)}
 
 
+def _with_orders(decoder: Decoder) -> Decoder:
+    def ordered(weight: Weight, matrices: int = 1) -> Weight:
+        if not weight.packed:
+            return weight
+        order = torch.empty(matrices, weight.inputs, dtype=torch.int32)
+        return weight.format.weight(weight.shape, **weight.named_tensors() | {"order": order})
+
+    def for_each_expert(block: Moe) -> Moe:
+        count = block.router.logits.outputs
+        up, down = (mapped(stack, Weight, lambda each: ordered(each, count)) for stack in (block.up, block.down))
+        return dataclasses.replace(block, up=up, down=down)
+
+    return cast(Decoder, mapped(mapped(decoder, Weight, ordered), Moe, for_each_expert))
+
+
 def _packed(decoder: Decoder, name: str) -> Decoder:
     """Routers stay plain, and so do weights whose shape the format can't hold."""
+    if name.endswith(ORDERED):
+        return _with_orders(_packed(decoder, name.removesuffix(ORDERED)))
     chosen = FORMATS[name]
 
     def pack(part: Plain | Router) -> Plain | Router:

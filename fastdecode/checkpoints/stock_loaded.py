@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastdecode.checkpoints.converters import ACTIVATION_PARTS, WEIGHT_PARTS, convert
 from fastdecode.checkpoints.errors import BadPart, CheckpointError
 from fastdecode.checkpoints.files import open_files
-from fastdecode.checkpoints.names import Apart
+from fastdecode.checkpoints.names import Apart, Stored
 from fastdecode.checkpoints.parameters import Checkpoint
 from fastdecode.checkpoints.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.source import HUB_ARGUMENTS, Source, read_json
@@ -46,7 +46,7 @@ def packed_modules(model: Any) -> dict[str, PackedTensor]:
             wrapper = getattr(vars(module).get("forward"), "__func__", None)
             if scheme is None or type(module) is not nn.Linear or not within(source_of(wrapper), "compressed_tensors"):
                 return {}
-            parts = {key: value.detach() for key, value in module._parameters.items() if key != "bias"}
+            parts = {key: value.detach() for key, value in module.named_parameters() if key != "bias"}
             if any(part.is_meta for part in parts.values()):
                 return {}
             shape, device = (module.out_features, module.in_features), next(iter(parts.values())).device
@@ -110,28 +110,39 @@ def _error(ours: Tensor, stored: Tensor) -> float:
     return float(wrong / max(whole, 1e-30)) ** 0.5
 
 
-def check_weights(model: Any, packed: dict[str, PackedTensor]) -> None:
-    """Raise `Unsupported` if stock has dropped or misplaced a checkpoint's scales. `packed` is from `packed_modules`.
+def check_weights(model: Any) -> None:
+    """Raise `Unsupported` if stock has dropped or misplaced a checkpoint's scales.
 
-    One weight of each kind that stock has expanded, or has packed though the files don't, is compared with the files.
+    One weight of each kind that stock has expanded is compared with the files.
     """
     weights = {
         name: each.detach() for name, each in model.named_parameters() if each.dim() in (2, 3) and not each.is_meta
     }
-    weights |= {f"{name}.weight": weight for name, weight in packed.items()}
     if (checkpoint := _checkpoint(model)) is None:
         settings = getattr(model.config, "quantization_config", None)
         for name, weight in weights.items() if isinstance(settings, dict) else ():  # no quantizer has read those
-            if weight.is_floating_point() and next(_pieces(weight))[:1].abs().mean() > _LARGEST_MEAN:
+            if (
+                weight.itemsize > 1
+                and weight.is_floating_point()
+                and next(_pieces(weight))[:1].abs().mean() > _LARGEST_MEAN
+            ):
                 raise _refuse(name, "its scales were dropped")
         return
+    for name in (name for name, module in model.named_modules() if _has_codes(module)):
+        if isinstance(place := checkpoint.places.get(f"{name}.weight"), Stored) and len(place.keys) == 1:
+            raise _refuse(name, "the files hold it unquantised, and it was left with random values")
     seen = set()
     for name, weight in weights.items():
         place = checkpoint.places.get(name)
         stored = next(iter(place.pieces.values())) if isinstance(place, Apart) else place
-        is_packed = isinstance(weight, PackedTensor)
-        kind = (weight.shape, is_packed, *name.split(".")[-2:])
-        if stored is None or is_packed == (len(stored.keys) > 1) or weight.itemsize < 2 or kind in seen:
+        kind = (weight.shape, *name.split(".")[-2:])
+        if (
+            stored is None
+            or len(stored.keys) == 1
+            or isinstance(weight, PackedTensor)
+            or weight.itemsize < 2
+            or kind in seen
+        ):
             continue
         seen.add(kind)
         try:
@@ -143,5 +154,5 @@ def check_weights(model: Any, packed: dict[str, PackedTensor]) -> None:
         # Stock takes the size of FP8's blocks from the number of scales, which is wrong if the last block is partial.
         blocks = [(rule.rows or 1, rule.columns or 1) for rule in checkpoint.scheme.rules if rule.kind == "fp8"]
         ragged = any(size % block for rule in blocks for size, block in zip(weight.shape[-2:], rule, strict=True))
-        if not (error := _error(weight, expected)) <= (_ROUNDING if ragged else _GARBAGE):
-            raise _refuse(name, f"its scales were dropped or misplaced, and it differs from the files by {error:.0%}")
+        if not _error(weight, expected) <= (_ROUNDING if ragged else _GARBAGE):
+            raise _refuse(name, "its scales were dropped or misplaced, and it is not what the files hold")

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from fastdecode.blocks.base import Pass, Records
-from fastdecode.blocks.decoder import Decoder, mapped, walk
-from fastdecode.blocks.projection import Foreign
+from fastdecode.blocks.decoder import Decoder, Layer, mapped, walk
+from fastdecode.blocks.projection import Foreign, Plain
 from fastdecode.blocks.recurrence import Recurrence
 from fastdecode.cache.layout import SMALLEST_BUCKET, Layout
 from fastdecode.cache.paged import PagedStore, Sizes
@@ -108,10 +108,15 @@ def _one_layer_of_each_kind(decoder: Decoder) -> Decoder:
             return (part.shape, part.stride(), part.dtype, part.data_ptr() % 16)
         return part if isinstance(part, bool | int | float | str) else type(part)
 
+    def kind(layer: Layer) -> tuple[object, ...]:
+        seen: dict[int, int] = {}  # which of a layer's weights share an order matters, and not what the order is
+        layer = mapped(layer, Plain, lambda part: replace(part, order=seen.setdefault(part.order, len(seen))))
+        return tuple(map(describe, walk(layer)))
+
     def without_module(part: Foreign | Recurrence) -> Foreign | Recurrence:
         return replace(part, module=_StandIn(getattr(part, "outputs", 0)))
 
-    kinds = {tuple(map(describe, walk(layer))): layer for layer in decoder.layers}
+    kinds = {kind(layer): layer for layer in decoder.layers}
     sample = mapped(replace(decoder, layers=tuple(kinds.values())), (Foreign, Recurrence), without_module)
     if isinstance(sample.embedding, Foreign):
         return replace(sample, embedding=replace(sample.embedding, module=_StandIn(sample.width)))

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import torch
 from tqdm.auto import tqdm
 
 from fastdecode import families
+from fastdecode.checkpoints import stock_loaded
 from fastdecode.engine.kernelcheck import MOST_TOKENS, Shape
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.options import Options
@@ -19,6 +21,7 @@ from fastdecode.hf import inputs
 from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
 from fastdecode.hf.runtime import ATTRIBUTE, STOCK, Runtime, inner_model, runtime_of
+from fastdecode.hf.saving import mark_quantised
 from fastdecode.hf.subclass import patched_class
 from fastdecode.ops.registry import BACKENDS, choose_backend
 
@@ -46,6 +49,16 @@ def _set_class(model: Any, cls: Any) -> None:
 def _check_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ValueError(f"fastdecode: {name} must be a positive integer, got {value!r}")
+
+
+def _take_over_checkpoint(model: Any) -> None:
+    """Serve what stock has left packed of a quantised checkpoint, or refuse what it has loaded wrongly."""
+    families.check_model_type(getattr(getattr(model, "config", None), "model_type", None), type(model).__name__)
+    with plain_modes(torch.device("cpu")):
+        stock_loaded.check_weights(model)
+        if packed := stock_loaded.packed_modules(model):
+            stock_loaded.take_over(model, packed)
+            mark_quantised(model)
 
 
 def patch(
@@ -76,6 +89,8 @@ def patch(
         _check_count("max_length", max_length)
     if prefix_cache_bytes not in (None, 0):
         _check_count("prefix_cache_bytes", prefix_cache_bytes)
+    if _stock_class(inner) is None:
+        _take_over_checkpoint(inner)
     with suppress(Obstacle):  # it may be gone by the first call, which warns if it isn't
         choose_backend(backend, families.read(inner).layout().device)
     if inner.config.model_type in families.REGISTERED:

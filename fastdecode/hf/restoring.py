@@ -1,4 +1,4 @@
-"""The two steps around transformers' reading of a saved quantised model: making room for the parts, and joining them."""
+"""The steps around transformers' reading of a saved quantised model: making room for the parts, and joining them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -38,13 +38,16 @@ def make_room(model: Any, config: FastdecodeConfig, files: Sequence[str] | None)
     """
     if not files:
         raise ValueError("fastdecode: a quantised model loads from its safetensors files, and not from a state_dict")
+    if getattr(model.config, "distributed_config", None) is not None:
+        raise ValueError("fastdecode: quantised weights can't be sharded. Load without a distributed_config.")
     plain, prefix = model.state_dict(), f"{model.base_model_prefix}."
     whole = type(model).__name__ in (model.config.architectures or ())
 
     def own_name(name: str) -> str:
         return name.removeprefix(prefix) if model.base_model is model else name
 
-    outlines, parts, reordered = {}, {}, set(config.reordered)
+    parts: dict[str, Tensor] = {}
+    outlines, reordered = {}, set(config.reordered)
     for packing, names in config.formats.items():
         for stored in names:
             if (name := own_name(stored)) in plain and plain[name].dim() > 1:

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
-from fastdecode.hf import restoring
+from fastdecode.hf import adapter_saving, restoring
 from fastdecode.hf.runtime import inner_model
 from fastdecode.hf.stored_weights import METHOD, FastdecodeConfig, split
 from fastdecode.quantization.tensor import PackedTensor
@@ -71,8 +71,10 @@ class FastdecodeQuantizer(HfQuantizer):
         self._outlines = restoring.make_room(model, self.quantization_config, files=kwargs.get("checkpoint_files"))
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
-        restoring.assemble(model, vars(self).pop("_outlines"))
+        restoring.assemble(model, self._outlines)
+        del self._outlines
         self.describe(model)
+        adapter_saving.install(model)
         return model
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
@@ -87,10 +89,10 @@ def _own_config(model: Any) -> None:
     copies: dict[int, Any] = {}
     original = model.config  # kept alive, so that no other object takes its id
     copy.deepcopy(original, copies)
-    for attributes in map(vars, model.modules()):
-        for name, value in attributes.items():
+    for module in model.modules():
+        for name, value in vars(module).items():
             if isinstance(value, PreTrainedConfig):
-                attributes[name] = copies.get(id(value), value)
+                vars(module)[name] = copies.get(id(value), value)
 
 
 def mark_quantised(model: Any) -> None:
@@ -100,6 +102,7 @@ def mark_quantised(model: Any) -> None:
     vars(model).pop("save_pretrained", None)  # the refusal in a model from an old pickle
     model.hf_quantizer = FastdecodeQuantizer(FastdecodeConfig.listing({}))
     model.hf_quantizer.describe(model)
+    adapter_saving.install(model)
 
 
 # transformers' `register_` functions would raise if this module is loaded twice.

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -93,6 +93,13 @@ class PackedTensor(Tensor):
     def element_size(self) -> Any:
         """The bytes that it holds for each value, scales included. transformers works out a model's size from this."""
         return _ElementSize(self.nbytes / max(1, self.numel()))
+
+    def storage(self) -> NoReturn:
+        """safetensors asks for this before it writes a tensor."""
+        raise ValueError(
+            "fastdecode: a quantised weight can't be written as one plain tensor. Save the model with save_pretrained, "
+            "and an adapter without save_embedding_layers=True."
+        )
 
     @staticmethod
     def of(weight: Tensor, packing: str) -> "PackedTensor":

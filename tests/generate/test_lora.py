@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import fastdecode
+from tests.checkpoints.test_saving import in_every_format
 from tests.generate.test_libraries import WIDE, four_bits, replace_linears
 from tests.models import assert_matches_oracle, build, generate, prompts
 from tests.support import TRITON
@@ -85,3 +87,26 @@ def test_variants_are_called_as_modules(options):
     model = fastdecode.patch(peft.get_peft_model(build("llama_biased_tied"), config(**options)), strict=True)
     check(model)
     assert "called as modules" in fastdecode.explain(model)
+
+
+@pytest.mark.parametrize("wrapped", [True, False], ids=["get_peft_model", "add_adapter"])
+def test_an_adapter_over_every_packed_format_trains_saves_and_loads(wrapped, tmp_path):
+    in_every_format(build("llama")).save_pretrained(tmp_path / "base")
+    model = fastdecode.patch(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), strict=True, backend="reference")
+    adapter = config(["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"])
+    if wrapped:
+        model = peft.get_peft_model(model, adapter)
+    else:
+        model.add_adapter(adapter)
+    untrained = check(model)
+    assert "15 × adapter" in fastdecode.explain(model) and "called as modules" not in fastdecode.explain(model)
+    options = {"max_steps": 1, "learning_rate": 0.05, "gradient_checkpointing": True, "use_cpu": True, "report_to": []}
+    texts = [dict.fromkeys(("input_ids", "labels"), BATCH["input_ids"][0])] * 2
+    Trainer(model, TrainingArguments(tmp_path, **options), train_dataset=texts).train()
+    trained = check(model.eval(), untrained)
+    model.load_state_dict(model.state_dict())
+
+    saved = tmp_path / "checkpoint-1"
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    for loaded in (AutoModelForCausalLM.from_pretrained(saved), peft.PeftModel.from_pretrained(base, saved)):
+        torch.testing.assert_close(check(fastdecode.patch(loaded, strict=True, backend="reference")), trained)

@@ -60,14 +60,12 @@ def test_refitting_beats_rounding_to_the_nearest_level():
     assert PackedTensor.of(constant, "int4").values().equal(constant)
 
 
-def test_it_can_be_copied_pickled_cast_and_edited_but_not_saved(tmp_path):
+def test_it_can_be_copied_pickled_cast_and_edited(tmp_path):
     model = fastdecode.patch(fastdecode.quantize(build("llama"), "int8"), strict=True)
     text = generate(model, prompts(5)).sequences
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert generate(twin, prompts(5)).sequences.equal(text)
-        with pytest.raises(ValueError, match="can't be saved"):
-            twin.save_pretrained(tmp_path / "model")
-    assert not list(tmp_path.iterdir())
+    assert twin.half().float().dtype == torch.float32
     assert twin.bfloat16().lm_head.weight.dtype == torch.bfloat16 and generate(twin, prompts(5))
     with torch.inference_mode():
         assert twin(text).logits.dtype == torch.bfloat16

@@ -11,10 +11,11 @@ from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
 from fastdecode.ops.pick import SEEN, STOP, pick
 from fastdecode.ops.rope import rope
+from fastdecode.quantization import fp4, grouped
 from fastdecode.quantization.plain import plain
 from tests.ops import test_attention_pages
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
-from tests.ops.weights import PACKED, weight_of
+from tests.ops.weights import PACKED, reordered, weight_of
 
 pytestmark = pytest.mark.usefixtures("every_build")
 CASES = 40
@@ -269,6 +270,24 @@ def test_packed_linear(draws):
         assert_near(linear.linear(**arguments, dtype=FLOAT32, backend="native"), expected, FLOAT32)
         coarse = linear.linear(**arguments, dtype=FLOAT32, coarse=True, backend="native")
         assert_near(coarse, expected, BFLOAT16 if packing == "int4" else FLOAT32)
+
+
+def test_layouts_of_checkpoints(draws):
+    for draw in draws:
+        packing = draw.choice(["zero4", "zero8", "fp8", "fp4"])
+        layout = fp4.FP4 if packing == "fp4" else grouped.grouped(packing, draw.choice(grouped.GROUPS))
+        weight = weight_of(layout.name, draw.size(140), draw.choice([draw.size(2700), draw.randint(1, 2700)]))
+        rows = embed(ids=torch.arange(weight.outputs)[None], weight=weight, backend="native")
+        assert_near(rows[0], weight.dequantize(), FLOAT32)
+        if packing.startswith("zero") and draw.random() < 0.5:
+            weight = reordered(weight)
+        # Rounding these inputs to integers changes nothing, even with `coarse`.
+        x = torch.randint(-1, 2, (1, draw.size(20), weight.inputs)) * 0.7
+        expected = exact(x) @ exact(weight.dequantize()).T
+        x[0, 1:2, draw.randrange(weight.inputs)] = expected[0, 1:2] = torch.nan
+        for coarse in (False, True):
+            result = linear.linear(x=x, weights=[weight], dtype=FLOAT32, coarse=coarse, backend="native")
+            assert_near(result, expected, FLOAT32)
 
 
 def test_route_and_experts(draws):

@@ -83,7 +83,7 @@ def test_every_small_float_has_its_exact_value(backend, name):
 @pytest.mark.parametrize("tokens", [1, 30])
 @pytest.mark.parametrize(
     ("name", "gated", "ordered"),
-    [("zero4/32", True, True), ("zero8/row", False, False), ("fp8/128", False, False), ("fp4", True, False)],
+    [("zero4/32", True, True), ("zero8/row", False, False), ("fp8/128", True, False), ("fp4", False, False)],
     ids=str,
 )
 def test_experts_match_float64(backend, name, gated, ordered, tokens):

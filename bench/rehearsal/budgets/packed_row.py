@@ -1,5 +1,6 @@
 """One row times a packed weight: the instructions and barriers that the loop spends on each weight."""
 
+import re
 from collections.abc import Iterator
 from unittest import mock
 
@@ -14,6 +15,7 @@ from fastdecode.quantization.formats import FORMATS
 WIDTH = 4096
 # For each format: the weights in 16 bytes, the most instructions a weight, and the most barriers for 256 weights.
 LIMITS = {"int4": (32, 5.0, 20), "int8": (16, 5.5, 24), "table4": (32, 8.5, 36)}
+LIMITS |= {"zero4/128": (32, 5.0, 20), "zero8/row": (16, 5.5, 24), "fp8/128": (16, 5.7, 20), "fp4": (32, 5.5, 20)}
 
 
 def _measure(name: str) -> Row:
@@ -32,6 +34,8 @@ def _measure(name: str) -> Row:
         faults.append(f"{name} takes {instructions:.1f} instructions a weight, and the limit is {most_instructions}")
     if barriers > most_barriers:
         faults.append(f"{name} takes {barriers:.0f} barriers for 256 weights, and the limit is {most_barriers}")
+    if re.search(r"\bF(MUL|FMA)\.FTZ", loop.text):
+        faults.append(f"{name} flushes subnormal numbers to zero, and small FP8 and FP4 codes are read as such")
     return {
         "case": f"one row, {name}",
         "instructions a weight": round(instructions, 1),

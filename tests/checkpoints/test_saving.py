@@ -1,0 +1,191 @@
+"""`save_pretrained` and `from_pretrained` for models with packed weights."""
+
+import copy
+import itertools
+import json
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+import fastdecode
+from fastdecode.hf.quantize import refuse_to_save
+from fastdecode.hf.saving import mark_quantised
+from fastdecode.quantization.tensor import PackedTensor
+from tests.models import EVERY_FAMILY, assert_matches_oracle, build, generate, prompts
+from tests.ops.weights import DOWNLOADED, reordered, weight_of
+
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+def in_every_format(model):
+    """Give the weights that `quantize` would pack random values, in each format in turn."""
+    torch.manual_seed(0)
+    formats = itertools.cycle(["int8", *DOWNLOADED, "int4"])
+    for module in fastdecode.quantize(model, "int8").modules():
+        packed = {name: each for name, each in module._parameters.items() if isinstance(each, PackedTensor)}
+        packing = next(formats) if packed else None  # the two stacks of a layer's experts must be alike
+        for name, old in packed.items():
+            weight = weight_of(packing, *old.as_weight().shape)
+            weight = reordered(weight, old.shape[:-2].numel()) if packing in ("zero4/32", "zero8/row") else weight
+            new = PackedTensor.holding(weight, old.shape, old.dtype)
+            setattr(module, name, torch.nn.Parameter(new, requires_grad=False))
+    mark_quantised(model)
+    return model
+
+
+def load(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", **options)
+
+
+def contents(model):
+    """Everything that the model holds, and which of its weights are tied."""
+
+    def held(tensor):
+        parts = tensor.parts if isinstance(tensor, PackedTensor) else [tensor]
+        return getattr(tensor, "packing", None), tensor.dtype, [(each.shape, each.tolist()) for each in parts]
+
+    return {name: held(tensor) for name, tensor in model.state_dict().items()}, sorted(dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("name", [*EVERY_FAMILY, "llama_biased_tied"])
+def test_every_family_comes_back_without_being_expanded(name, tmp_path, monkeypatch):
+    model = fastdecode.quantize(build(name), "int4")
+    monkeypatch.delattr(PackedTensor, "rows")
+    model.save_pretrained(tmp_path)
+    assert contents(load(tmp_path)) == contents(model)
+
+
+@pytest.mark.parametrize("name", ["jamba", "zamba2", "gemma2_default"])
+def test_a_patched_model_saves_in_shards_and_generates_the_same(name, tmp_path):
+    model, batch = fastdecode.quantize(fastdecode.patch(build(name), strict=True), "int4"), prompts(9, 3)
+    before = generate(model, batch, output_logits=True)
+    model.save_pretrained(tmp_path, max_shard_size="10KB")
+    for each in (model, fastdecode.patch(load(tmp_path, device_map="cpu"), strict=True)):
+        assert contents(each) == contents(model)
+        torch.testing.assert_close(generate(each, batch, output_logits=True).logits, before.logits)
+
+
+def test_every_format_survives_a_cast_a_pickle_and_a_second_save_and_its_size_is_true(tmp_path):
+    model = in_every_format(build("nemotron_h_experts"))
+    model.save_pretrained(tmp_path / "first", max_shard_size="10KB")
+    loaded = load(tmp_path / "first", device_map="auto")
+    output = generate(fastdecode.patch(loaded, strict=True, backend="reference"), prompts(5), 2, output_logits=True)
+    assert_matches_oracle(output, model, torch.ones(1, 5))
+    pickle.loads(pickle.dumps(copy.deepcopy(loaded))).save_pretrained(tmp_path / "second")
+    assert contents(load(tmp_path / "second")) == contents(model)
+
+    index = json.loads((tmp_path / "first/model.safetensors.index.json").read_text())["metadata"]
+    stored = sum(each.nbytes for file in tmp_path.glob("first/*.safetensors") for each in load_file(file).values())
+    assert index["total_size"] == stored == loaded.get_memory_footprint() == model.get_memory_footprint()
+    assert type(model.get_memory_footprint()) is int
+    assert index["total_parameters"] == loaded.num_parameters() == build("nemotron_h_experts").num_parameters()
+
+    cast = load(tmp_path / "first", dtype=torch.bfloat16)
+    assert cast.dtype == torch.bfloat16
+    assert contents(cast.bfloat16()) == contents(model.bfloat16())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    fastdecode.quantize(build("llama", hidden_size=192, intermediate_size=64), "int8").save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_stock_fails_even_where_codes_are_as_many_as_values(tmp_path, monkeypatch):
+    model = build("llama", hidden_size=64, intermediate_size=64, num_attention_heads=4, head_dim=16)
+    fastdecode.quantize(model, "int8").save_pretrained(tmp_path)
+    monkeypatch.delitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "fastdecode")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        load(tmp_path)
+
+
+def test_other_heads_load_over_it_and_it_can_be_expanded_again(saved):
+    model = load(saved)
+    for body in (AutoModel.from_pretrained(saved), AutoModelForSequenceClassification.from_pretrained(saved).model):
+        assert contents(body) == contents(model.model)
+    values = model.lm_head.weight.values()
+    model.dequantize().save_pretrained(saved / "plain")
+    assert load_file(saved / "plain/model.safetensors")["lm_head.weight"].equal(values)
+    assert "quantization_config" not in (saved / "plain/config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (UP, None, "is missing from"),
+        (UP + "_scales", None, "is missing from"),
+        ("model.norm.weight", None, "is missing from"),
+        (UP, lambda codes: codes[1:], "calls for U8 of shape"),
+        (UP + "_scales", torch.Tensor.bfloat16, "calls for F16 of shape"),
+        ("model.norm.weight", lambda weight: weight[:1], "calls for floats of shape"),
+        (UP + "_order", lambda _: torch.ones(3), "has no place"),
+    ],
+)
+def test_a_damaged_tensor_is_named_with_its_file(saved, name, change, message):
+    tensors = load_file(saved / "model.safetensors")
+    old = tensors.pop(name, None)
+    save_file(tensors | ({name: change(old)} if change else {}), saved / "new")
+    (saved / "new").replace(saved / "model.safetensors")
+    with pytest.raises(ValueError, match=message) as error:
+        load(saved)
+    assert f"{name} " in str(error.value) and "model.safetensors" in str(error.value)
+
+
+def test_a_damaged_order_is_refused(tmp_path):
+    model = in_every_format(build("llama"))
+    model.model.layers[0].self_attn.q_proj.weight.extra[0, 0] = 1000
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"q_proj\.weight_order is damaged"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2, "formats": "anything", "novelty": 1}, "version 2 .* Upgrade fastdecode"),
+        ({"formats": {"int3": [UP]}}, f"unknown format 'int3' for {UP}"),
+        ({"formats": {"int8": ["absent.weight"]}}, "lists absent.weight"),
+        ({"formats": {}}, "is U8 of shape"),
+        ({"formats": None}, "doesn't list"),
+    ],
+)
+def test_a_config_that_we_cannot_follow_is_refused(saved, change, message):
+    config = json.loads((saved / "config.json").read_text())
+    config["quantization_config"] |= change
+    (saved / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=message):
+        load(saved)
+
+
+def test_offloading_and_a_truncated_file_are_refused(saved):
+    with pytest.raises(ValueError, match="can't be offloaded"):
+        load(saved, device_map={"model": "cpu", "lm_head": "disk"}, offload_folder=saved / "offloaded")
+    file = saved / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(ValueError, match=r"model\.safetensors is cut short"):
+        load(saved)
+
+
+def test_a_model_that_shares_the_config_is_left_alone():
+    other = build("jamba")
+    before = copy.deepcopy(vars(other.config))
+    model = fastdecode.quantize(type(other)(other.config), "int8")
+    assert vars(other.config) == before
+    assert all(module.config is model.config for module in model.modules() if hasattr(module, "config"))
+
+
+def test_a_model_from_an_old_pickle_saves_once_it_is_marked(tmp_path):
+    model = build("llama")
+    model.lm_head.weight = torch.nn.Parameter(PackedTensor.of(model.lm_head.weight, "int8"), requires_grad=False)
+    vars(model)["save_pretrained"] = refuse_to_save
+    with pytest.raises(ValueError, match="mark_quantised"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="one plain tensor"):
+        save_file(model.state_dict(), tmp_path / "model.safetensors")
+    mark_quantised(model)
+    model.save_pretrained(tmp_path)
+    assert contents(load(tmp_path)) == contents(model)
