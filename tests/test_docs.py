@@ -44,7 +44,9 @@ def downloads(page):
 def use_stand_ins(monkeypatch):
     real, load_model, load_tokenizer = smollm2(), AutoModelForCausalLM.from_pretrained, AutoTokenizer.from_pretrained
 
-    def model(name):
+    def model(name, **options):
+        if Path(name).is_dir():
+            return load_model(name, **options)
         assert name == real or name in STAND_INS, f"CI can't download {name}: add it to STAND_INS"
         return load_model(real) if name == real else build(STAND_INS[name], vocab_size=len(load_tokenizer(real)))
 
