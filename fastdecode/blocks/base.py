@@ -11,6 +11,7 @@ from fastdecode.cache.layout import Spec
 from fastdecode.ops.pointwise import join
 
 State = dict[str, Tensor]
+PLACEMENT = ("lengths", "counts", "slots", "pages", "frequencies")  # the fields of a `Pass` that say where its rows are
 
 
 class Records(NamedTuple):
@@ -78,6 +79,10 @@ class Pass:
     @property
     def commits(self) -> bool:
         return self.pending is None
+
+    def to(self, device: torch.device) -> "Pass":
+        held = {name: getattr(self, name) for name in (*PLACEMENT, "key_bias")}
+        return replace(self, **{name: each.to(device) for name, each in held.items() if each is not None})
 
     def note_dt(self, dt: Tensor) -> None:
         """`dt` is (batch, T, any), as `Mixer.step_sizes` takes it."""

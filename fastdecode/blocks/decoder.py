@@ -69,8 +69,14 @@ class Decoder:
     hooked: bool = False  # a pass calls hooks of the user's
     last: Norm | None = None  # takes the place of a hooked `norm`, which has to see every token
     unused: tuple[torch.nn.Module, ...] = field(default=(), compare=False)  # modules that stock code never calls
+    # On several devices, a decoder runs as `stages`. Each is a decoder with the layers from number `first` on.
+    stages: tuple["Decoder", ...] = field(default=(), compare=False)
+    first: int = 0
+    begins: bool = True  # it runs the embedding
+    ends: bool = True  # it runs the head
 
     def layout(self) -> Layout:
+        places = tuple(stage.device for stage in self.stages for _ in stage.layers)
         return Layout(
             layers=tuple(layer.states() for layer in self.layers),
             vocabulary=self.head.outputs,
@@ -78,7 +84,12 @@ class Decoder:
             biased_heads=self.positions.heads if isinstance(self.positions, Alibi) else 0,
             dtype=self.dtype,
             device=self.device,
+            places=places if set(places) - {self.device} else (),
         )
+
+    def own(self, states: Layers) -> Layers:
+        """A stage's part of the whole model's state."""
+        return states[self.first : self.first + len(self.layers)]
 
     def stretches(self, tokens: int) -> bool:
         """Whether a text this long is past the original length, where dynamic RoPE and LongRoPE change frequencies."""
@@ -108,7 +119,7 @@ class Decoder:
         return Pass(backend, torch.float32 if wide else self.dtype, self.dtype)
 
     def embed(self, ids: Tensor, context: Pass) -> Tensor:
-        table = self.embedding
+        table, ids = self.embedding, ids.to(self.stages[0].device) if self.stages else ids
 
         def look_up(ids: Tensor) -> Tensor:
             assert not isinstance(table, Plain)
@@ -140,6 +151,10 @@ class Decoder:
         With `pending` the state stays as it is, and the list gains what `commit` needs. `found` gains what
         `context.records` asks for: each ("point", number), ("dt", layer) and, if T is above 1, ("ssm", layer).
         """
+        if self.stages:
+            for stage in self.stages:
+                hidden = stage.run(hidden.to(stage.device), stage.own(states), context.to(stage.device), pending, found)
+            return hidden
         hidden = scale(hidden, self.input_scale, 0.0, context.backend)
         context = replace(
             context, rotations=self._rotations(context, hidden.shape[1]), embedded=hidden, pending=pending
@@ -150,8 +165,9 @@ class Decoder:
             if point in records.points:
                 found["point", point] = value
 
-        keep(0, hidden)
-        for index, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
+        if self.begins:
+            keep(0, hidden)
+        for index, (layer, state) in enumerate(zip(self.layers, states, strict=True), self.first):
             notes: State | None = {} if index in records.states else None
             own = replace(context, notes=notes, normed={}) if self.hooked or notes is not None else context
             given, hidden = layer(hidden, state, own)
@@ -160,10 +176,10 @@ class Decoder:
             for name, value in (notes or {}).items():
                 found[name, index] = value
         hidden = self.last(hidden, context) if self.last else hidden
-        if (point := 2 * len(self.layers) + 1) in records.points:
+        if self.ends and (point := 2 * (self.first + len(self.layers)) + 1) in records.points:
             keep(point, self.norm(hidden, context))
         if pending is None:
-            _advance(context)
+            self._advance(context)
         return hidden
 
     def step_sizes(self, layer: int, dt: Tensor) -> Tensor:
@@ -177,7 +193,13 @@ class Decoder:
         mixers = [(mixer, state) for layer, state in layers for block in layer.blocks for mixer in block.mixers()]
         for (mixer, state), projected in zip(mixers, pending, strict=True):
             mixer.commit(projected, state, context)
-        _advance(context)
+        self._advance(context)
+
+    def _advance(self, context: Pass) -> None:
+        """Earlier stages get the lengths anew for each pass."""
+        assert context.lengths is not None and context.counts is not None
+        if self.ends:
+            advance(lengths=context.lengths, counts=context.counts, backend=context.backend)
 
     def logits(self, hidden: Tensor, context: Pass) -> Tensor:
         logits = project(hidden, [self.head], context, norm=self.norm, dtype=torch.float32)
@@ -202,11 +224,6 @@ class Decoder:
             return id(part) if isinstance(part, torch.nn.Module) else type(part) if is_dataclass(part) else part
 
         return tuple(map(describe, self.parts()))
-
-
-def _advance(context: Pass) -> None:
-    assert context.lengths is not None and context.counts is not None
-    advance(lengths=context.lengths, counts=context.counts, backend=context.backend)
 
 
 def walk(value: object) -> Iterator[object]:

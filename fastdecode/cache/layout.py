@@ -41,7 +41,20 @@ class Layout:
     frequencies: int  # RoPE's, for each row
     biased_heads: int  # heads that have a bias for each key's position
     dtype: torch.dtype
-    device: torch.device
+    device: torch.device  # of the logits, and of all state unless there are `places`
+    places: tuple[torch.device, ...] = ()  # each layer's device, in a model that is on several
+
+    def device_of(self, layer: int) -> torch.device:
+        return self.places[layer] if self.places else self.device
+
+    def by_device(self) -> list["Layout"]:
+        """What each device holds."""
+
+        def part(device: torch.device) -> Layout:
+            layers = tuple(layer for layer, place in zip(self.layers, self.places, strict=True) if place == device)
+            return replace(self, layers=layers, vocabulary=self.vocabulary * (device == self.device), device=device, places=())
+
+        return list(map(part, dict.fromkeys((self.device, *self.places)))) if self.places else [self]
 
     def dtype_of(self, spec: Spec) -> torch.dtype:
         return self.dtype if isinstance(spec, KV) else torch.float32

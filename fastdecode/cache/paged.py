@@ -46,8 +46,8 @@ class PagedStore(Store):
     def _shape(self, spec: Spec, capacity: int) -> tuple[int, ...]:
         return self.sizes.shape(spec)
 
-    def _nbytes(self, capacity: int) -> int:
-        return self.sizes.nbytes(self.layout)
+    def _nbytes(self, layout: Layout, capacity: int) -> int:
+        return self.sizes.nbytes(layout)
 
     def release_all(self) -> None:
         self._pages: list[list[int]] = [[] for _ in range(self.slots)]
@@ -98,7 +98,8 @@ class PagedStore(Store):
 
     def _places(self, slot: int, tokens: int) -> tuple[Tensor, slice, Tensor]:
         """The index that takes (tokens, heads, head_dim) from a pool."""
-        positions = torch.arange(tokens if self._has_pages else 0, device=self.layout.device)
+        device = "cpu" if self.layout.places else self.layout.device  # an index on the host serves every device
+        positions = torch.arange(tokens if self._has_pages else 0, device=device)
         pages = positions.new_tensor(self._pages[slot])
         return pages[positions // self.sizes.page_size], slice(None), positions % self.sizes.page_size
 

@@ -24,6 +24,7 @@ def dump(store: Store, lengths: list[int]) -> dict[str, Any]:
         "frequencies": layout.frequencies,
         "biased_heads": layout.biased_heads,
         "like": torch.empty(0, dtype=layout.dtype, device=layout.device),  # torch.load's map_location moves it too
+        "places": [torch.empty(0, device=device) for device in layout.places],
     }
 
 
@@ -34,7 +35,10 @@ def describe(stored: dict[str, Any]) -> tuple[Layout, list[int]]:
 
     layers = tuple({name: spec(entry) for name, entry in layer.items()} for layer in stored["layers"])
     sizes = (stored["vocabulary"], stored["frequencies"], stored["biased_heads"])
-    return Layout(layers, *sizes, stored["like"].dtype, stored["like"].device), stored["lengths"]
+    places = tuple(like.device for like in stored.get("places", ()))
+    if set(places) == {stored["like"].device}:  # map_location has put them all on one device
+        places = ()
+    return Layout(layers, *sizes, stored["like"].dtype, stored["like"].device, places), stored["lengths"]
 
 
 def load(stored: dict[str, Any], store: Store) -> None:

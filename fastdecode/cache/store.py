@@ -29,8 +29,8 @@ def free_bytes(device: torch.device) -> int | None:
 
 def fits(layout: Layout, slots: int, capacity: int, spare: bool = False) -> bool:
     """With `spare`, whether it also leaves a good part of the memory free."""
-    free = free_bytes(layout.device)
-    return free is None or layout.nbytes(slots, capacity) <= (_SHARE_FOR_LATER if spare else 1) * free
+    share, rooms = _SHARE_FOR_LATER if spare else 1, ((part, free_bytes(part.device)) for part in layout.by_device())
+    return all(free is None or part.nbytes(slots, capacity) <= share * free for part, free in rooms)
 
 
 class Store:
@@ -47,32 +47,34 @@ class Store:
         self._check_memory(capacity)
         self.capacity = capacity
         self.layers: Layers = tuple(
-            {name: self._allocate(spec, capacity) for name, spec in layer.items()} for layer in layout.layers
+            {name: self._allocate(spec, capacity, layout.device_of(index)) for name, spec in layer.items()}
+            for index, layer in enumerate(layout.layers)
         )
 
     def _check_memory(self, capacity: int) -> None:
         """A CPU would grant too much memory, and kill the process when it is first used."""
-        device, nbytes = self.layout.device, self._nbytes(capacity)
-        if (free := free_bytes(device)) is not None and nbytes > free:
-            raise (MemoryError if device.type == "cpu" else torch.OutOfMemoryError)(
-                f"fastdecode: a cache for {self.slots} rows of {capacity:,} tokens needs {nbytes / 1e9:,.1f} GB of "
-                f"memory, and {device} has {free / 1e9:,.1f} GB free"
-            )
+        for part in self.layout.by_device():
+            device, nbytes = part.device, self._nbytes(part, capacity)
+            if (free := free_bytes(device)) is not None and nbytes > free:
+                raise (MemoryError if device.type == "cpu" else torch.OutOfMemoryError)(
+                    f"fastdecode: a cache for {self.slots} rows of {capacity:,} tokens needs {nbytes / 1e9:,.1f} GB of "
+                    f"memory, and {device} has {free / 1e9:,.1f} GB free"
+                )
 
     def _shape(self, spec: Spec, capacity: int) -> tuple[int, ...]:
         return spec.shape(self.slots, capacity)
 
-    def _nbytes(self, capacity: int) -> int:
-        return self.layout.nbytes(self.slots, capacity)
+    def _nbytes(self, layout: Layout, capacity: int) -> int:
+        return layout.nbytes(self.slots, capacity)
 
-    def _allocate(self, spec: Spec, capacity: int) -> Tensor:
+    def _allocate(self, spec: Spec, capacity: int, device: torch.device) -> Tensor:
         new = torch.empty if isinstance(spec, KV) else torch.zeros  # a key is never read before it is written
         with torch.inference_mode(False):
-            return new(self._shape(spec, capacity), dtype=self.layout.dtype_of(spec), device=self.layout.device)
+            return new(self._shape(spec, capacity), dtype=self.layout.dtype_of(spec), device=device)
 
     @property
     def nbytes(self) -> int:
-        return self._nbytes(self.capacity)
+        return self._nbytes(self.layout, self.capacity)
 
     def each(self) -> Iterator[tuple[Spec, Tensor]]:
         for specs, tensors in zip(self.layout.layers, self.layers, strict=True):
@@ -92,12 +94,15 @@ class Store:
         capacity = self.layout.capacity_for(bucket(max(needed + min(more, MAX_RESERVED), 3 * self.capacity // 2)))
         if not fits(self.layout, self.slots, capacity, spare=True):
             capacity = self.layout.capacity_for(bucket(needed))
+        self.grow(capacity)
+
+    def grow(self, capacity: int) -> None:
         self._check_memory(capacity)
 
         def grown(spec: Spec, old: Tensor) -> Tensor:
             if spec.shape(self.slots, capacity) == old.shape:
                 return old
-            new = self._allocate(spec, capacity)
+            new = self._allocate(spec, capacity, old.device)
             new[:, :, : self.capacity] = old
             return new
 
@@ -117,7 +122,7 @@ class Store:
         """Copy the first `tokens` tokens' state from slots of `source`, which may be this store."""
         read, written = (torch.tensor(slots, device=self.layout.device) for slots in (sources, targets))
         for mine, theirs in zip(self.filled(slice(None), tokens), source.filled(slice(None), tokens), strict=True):
-            mine[written] = theirs[read]
+            mine[written.to(mine.device)] = theirs[read.to(theirs.device)].to(mine.device)
 
     def fork(self, source: int, targets: Sequence[int], tokens: int) -> None:
         self.copy(self, [source], targets, tokens)
@@ -145,10 +150,11 @@ class Store:
 
         It saves only what those tokens can overwrite. With None it saves the whole texts, which may be read again.
         """
-        slots, starts = (torch.tensor(list(each), device=self.layout.device) for each in (lengths, lengths.values()))
+        rows = torch.tensor([list(lengths), list(lengths.values())], device=self.layout.device)
         longest = max(lengths.values())
 
         def at_risk(spec: Spec, tensor: Tensor) -> tuple[Any, ...] | None:
+            slots, starts = rows.to(tensor.device)
             if not isinstance(spec, KV):
                 return (slots,)
             if more is not None and not (spec.window and longest + more > spec.window):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.base import NO_RECORDS, Pass, Records
+from fastdecode.blocks.base import NO_RECORDS, PLACEMENT, Pass, Records
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.frame import Frame
 from fastdecode.cache.store import Store
@@ -70,9 +70,10 @@ class Batch:
         logprobs: bool = False,
         hidden: int = 0,
         records: Records = NO_RECORDS,
+        device: torch.device | None = None,
     ) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=store.layout.device)
+            return torch.zeros(shape, dtype=dtype, device=device or store.layout.device)
 
         self.size, self.width, self._vocabulary = size, width, 0 if hidden else store.layout.vocabulary
         self.tokens = zeros(size, width, dtype=torch.int64)
@@ -84,6 +85,8 @@ class Batch:
         self.pending: list[Tensor] = []  # what a verifying step leaves for its commit
         self.records, self.recorded = records, dict[tuple[str, int], Tensor]()  # the first call allocates these
         self.frame: Frame | None = None
+        self.earlier: list[Batch] = []  # on several devices, those of the stages before the last
+        self.incoming: Tensor | None = None  # the hidden states from the stage before
         # The arguments of `ops.pick`.
         picks = size * width
         self.picks = self.tokens if width == 1 else zeros(picks, 1, dtype=torch.int64)
@@ -105,12 +108,24 @@ class Batch:
         self._latest: list[list[int]] | None = None  # `tokens`, if the host has read them since the last step
         self._numbers, self._drawn = self.uniform[:0], 0
 
+    def prepare(self, decoder: Decoder, store: Store) -> "Batch":
+        """Add what the decoder's hooks and stages need."""
+        self.earlier = [
+            Batch(store, self.size, self.width, hidden=decoder.width, records=self.records, device=stage.device)
+            for stage in decoder.stages[:-1]
+        ]
+        frame = Frame() if decoder.hooked else None
+        for index, batch in enumerate((*self.earlier, self)):
+            batch.frame = frame
+            batch.incoming = batch.logits.new_zeros(self.size, self.width, decoder.width) if index else None
+        return self
+
     def tensors(self) -> list[Tensor]:
         own = (value for value in vars(self).values() if isinstance(value, Tensor))
         return [*own, *self.pending, *self.recorded.values()]
 
     def placed(self, context: Pass, key_bias: Tensor | None) -> Pass:
-        names = ("lengths", "counts", "slots", "pages", "frequencies", "records", "frame")
+        names = (*PLACEMENT, "records", "frame")
         return replace(context, key_bias=key_bias, **{name: getattr(self, name) for name in names})
 
     def pick(self, logits: Tensor, backend: str, sampled: bool) -> None:

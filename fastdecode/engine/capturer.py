@@ -13,14 +13,14 @@ from torch import Tensor
 
 from fastdecode.blocks.base import NO_RECORDS, Pass, Records
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.blocks.frame import Frame
 from fastdecode.blocks.moe import Router
 from fastdecode.cache.store import Layers, Store
-from fastdecode.engine import dependent, selfcheck
+from fastdecode.engine import dependent, relay, selfcheck
 from fastdecode.engine.batch import Batch
 from fastdecode.engine.capture import RECORDING, Capture, Eager, Graphed, Taped
 from fastdecode.engine.compiled import Opaque, Programs, mark_static
 from fastdecode.engine.kernelcheck import Shape, check_kernels
+from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.report import Launches, Report
 from fastdecode.errors import Obstacle
 from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kernels, why_unavailable
@@ -48,7 +48,7 @@ class Step:
     """A plain step or a prefill has one function and capture. A verifying step has a second, its commit."""
 
     batch: Batch
-    functions: Sequence["partial[None]"]
+    functions: Sequence[Capture]  # eager
     captures: Sequence[Capture]
 
 
@@ -98,7 +98,9 @@ class Capturer:
             return self.context
         with self._lock:
             try:
-                check_kernels(self._decoder, self.context, shape, self._report)
+                for stage in self._decoder.stages or [self._decoder]:
+                    with plain_modes(stage.device):
+                        check_kernels(stage, self.context, shape, self._report)
                 self._checked.add(shape.kind(self._has_experts))
             except (MemoryError, torch.OutOfMemoryError):
                 raise
@@ -123,8 +125,8 @@ class Capturer:
         batches, key = self._of(store).batches, kind._replace(sampled=False)
         if key not in batches:
             hidden = self._decoder.width * kind.prefills
-            batches[key] = Batch(store, kind.size, kind.width, kind.logprobs, hidden, kind.records)
-            batches[key].frame = Frame() if self._decoder.hooked else None
+            batch = Batch(store, kind.size, kind.width, kind.logprobs, hidden, kind.records)
+            batches[key] = batch.prepare(self._decoder, store)
         return batches[key]
 
     def smallest_prefill(self, store: Store, rows: int, width: int) -> Step | None:
@@ -157,28 +159,32 @@ class Capturer:
         )
         context, batch = self.checked(replace(shape, **changes)), self.batch(store, kind)
         context = batch.placed(context, self.key_bias(store))
-        functions = [partial(function, self._decoder, store.layers, batch, context, kind.sampled) for function in code]
+        functions = [relay.bind(function, self._decoder, store.layers, batch, context, kind.sampled) for function in code]
         with self._lock, RECORDING if self.compiles else nullcontext(), self._report.timing("capturing"):
             captures = self._as_graphs(store, batch, functions, kind) if self.compiles else None
-            captures = captures or [Taped(each) if context.backend == "native" else Eager(each) for each in functions]
+            method = Taped if context.backend == "native" else Eager
+            captures = captures or [relay.capture(each, method) for each in functions]
             self._report.captures += 1
-        return self._of(store).steps.setdefault(kind, Step(batch, functions, captures))
+        return self._of(store).steps.setdefault(kind, Step(batch, [*map(relay.capture, functions)], captures))
 
-    def _methods(self, store: Store, batch: Batch, sampled: bool) -> dict[str, Method]:
+    def _methods(self, store: Store) -> dict[str, Method]:
         def traced(function: "partial[None]") -> Capture:
-            state = [tensor for _, tensor in store.each()]
-            key_bias = [] if (table := self.key_bias(store)) is None else [table]
-            mark_static([*self._decoder.weights(), *state, *batch.tensors(), *key_bias])
+            stage, layers, batch, context, sampled = function.args
+            state = [tensor for layer in layers for tensor in layer.values()]
+            key_bias = [] if context.key_bias is None else [context.key_bias]
+            mark_static([*stage.weights(), *state, *batch.tensors(), *key_bias])
             sizes = (*(tensor.shape for tensor in state), store.capacity, batch.tokens.shape, batch.logprobs is None)
-            shapes = (self._decoder.signature(addresses=False), sizes, self.context.backend, sampled, batch.records)
-            return self._programs.traced(function, shapes, self._device)
+            shapes = (stage.signature(addresses=False), sizes, context.backend, sampled, batch.records)
+            return self._programs.traced(function, shapes, stage.device)
 
         if self.has_foreign_modules:  # any other graph would freeze their Python
             return {"torch.compile": traced}
         plain: dict[str, Method] = {Graphed.method: Graphed} if self._device.type == "cuda" else {}
-        return {"torch.compile": lambda function: self._programs.opaque(function, self._device), **plain}
+        return {"torch.compile": lambda function: self._programs.opaque(function, function.args[0].device), **plain}
 
     def _may_try_dependent(self) -> bool:
+        if self._decoder.stages:
+            self._why_plain = "the model is on several devices"
         self._why_plain = self._why_plain or dependent.why_unavailable(
             self.context.backend, self._device, traced=self.has_foreign_modules
         )
@@ -196,24 +202,24 @@ class Capturer:
         )
 
     def _as_graphs(
-        self, store: Store, batch: Batch, functions: Sequence["partial[None]"], kind: Kind
+        self, store: Store, batch: Batch, functions: Sequence[list["partial[None]"]], kind: Kind
     ) -> list[Capture] | None:
-        methods = self._methods(store, batch, kind.sampled)
+        methods = self._methods(store)
         what = (
             "a prefill's capture" if kind.prefills else "the verifying step's capture" if kind.verifies else "capture"
         )
         outcome = partial(selfcheck.outcome, self._decoder, store, batch)
         remaining = [name for name in methods if (name, what) not in self._failed]
-        expected = outcome(functions) if remaining else {}
+        expected = outcome([*map(relay.capture, functions)]) if remaining else {}
         for name, instead in zip(remaining, [*remaining[1:], "the step without it"], strict=False):
             try:
-                captures = [methods[name](each) for each in functions]
+                captures = [relay.capture(each, methods[name]) for each in functions]
                 if self.has_foreign_modules and self._has_experts:
                     expected = outcome(captures)  # Inductor's rounding can choose other experts than eager's
                 selfcheck.compare(outcome(captures), expected, self._decoder.dtype)
                 selfcheck.prove(captures, self._device)
                 if kind.width == 1 and self._may_try_dependent():
-                    captures = [self._fastest(store, batch, functions[0], captures[0])]
+                    captures = [self._fastest(store, batch, functions[0][0], captures[0])]
                     selfcheck.compare(outcome(captures), expected, self._decoder.dtype)  # a failed trial spoilt nothing
                 return captures
             except (MemoryError, torch.OutOfMemoryError):

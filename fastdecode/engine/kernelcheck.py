@@ -156,18 +156,20 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
     context = replace(buffers.placed(context, decoder.key_bias(capacity)), counts=counts)
     ids = torch.randint(decoder.embedding.outputs, (batch, tokens), generator=generator, device=layout.device)
     ends = buffers.logits.new_empty(batch, shape.logits, decoder.width).normal_(generator=generator)
+    incoming = ends.new_empty(batch, 0 if decoder.begins else tokens, decoder.width).normal_(generator=generator)
 
     def run() -> None:
         pending: list[Tensor] = []
         if tokens:
-            decoder.run(decoder.embed(ids, context), store.layers, context, pending if shape.verifies else None)
-        for result in (decoder.logits(ends, context), *pending):
+            hidden = decoder.embed(ids, context) if decoder.begins else incoming
+            decoder.run(hidden, store.layers, context, pending if shape.verifies else None)
+        for result in (decoder.logits(ends, context) if decoder.ends else ends, *pending):
             copy(torch.zeros_like(result), result, context.backend)
         for added in (ends, ends[0, 0], ends.to(decoder.dtype), ends[0, 0].to(decoder.dtype)):
             add(ends, added, context.backend)
         if shape.verifies:
             decoder.commit(pending, store.layers, context)
-        for sampled in (False, True):
+        for sampled in (False, True) if decoder.ends else ():
             buffers.active.fill_(1)
             buffers.pick(buffers.logits, context.backend, sampled)
 

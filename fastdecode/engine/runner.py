@@ -36,22 +36,37 @@ QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the
 Found = dict[tuple[str, int], Tensor]
 
 
-def decode(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
-    """Feed each row's token, fill `batch.logits` and `batch.recorded`, and pick the next tokens."""
-    found: Found = {}
-    logits = decoder.logits(decoder.run(decoder.embed(batch.tokens, context), layers, context, found=found), context)
-    for key, value in found.items():
-        if key not in batch.recorded:
-            batch.recorded[key] = value.new_empty(value.shape)
-        copy(batch.recorded[key], value, context.backend)
+def _run(
+    decoder: Decoder, layers: Layers, batch: Batch, context: Pass, pending: list[Tensor] | None, found: Found | None
+) -> Tensor:
+    hidden = decoder.embed(batch.tokens, context) if decoder.begins else batch.incoming
+    assert hidden is not None
+    return decoder.run(hidden, layers, context, pending, found)
+
+
+def _finish(decoder: Decoder, batch: Batch, hidden: Tensor, context: Pass, sampled: bool) -> None:
+    """Fill `batch.logits` and pick. A prefill, and a stage before the last, fill `batch.hidden` instead."""
+    if batch.hidden is not None:
+        return copy(batch.hidden, hidden, context.backend)
+    logits = decoder.logits(hidden, context)
     copy(batch.logits, logits, context.backend)
     batch.pick(logits, context.backend, sampled)
 
 
+def decode(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Feed each row's token, fill `batch.logits` and `batch.recorded`, and pick the next tokens."""
+    found: Found = {}
+    hidden = _run(decoder, layers, batch, context, pending=None, found=found)
+    for key, value in found.items():
+        if key not in batch.recorded:
+            batch.recorded[key] = value.new_empty(value.shape)
+        copy(batch.recorded[key], value, context.backend)
+    _finish(decoder, batch, hidden, context, sampled)
+
+
 def prefill(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
     """Feed a chunk of each row's prompt, and fill `batch.hidden`."""
-    assert batch.hidden is not None
-    copy(batch.hidden, decoder.run(decoder.embed(batch.tokens, context), layers, context), context.backend)
+    _finish(decoder, batch, _run(decoder, layers, batch, context, pending=None, found=None), context, sampled)
 
 
 def verify(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
@@ -61,11 +76,10 @@ def verify(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sample
     each mixer's inputs, and `commit` runs the mixers again on the accepted ones, without the large weights.
     """
     pending: list[Tensor] = []
-    logits = decoder.logits(decoder.run(decoder.embed(batch.tokens, context), layers, context, pending), context)
-    batch.pick(logits, context.backend, sampled)
+    _finish(decoder, batch, _run(decoder, layers, batch, context, pending, found=None), context, sampled)
     if not batch.pending:
         batch.pending.extend(inputs.new_empty(inputs.shape) for inputs in pending)
-    for kept, found in zip((batch.logits, *batch.pending), (logits, *pending), strict=True):
+    for kept, found in zip(batch.pending, pending, strict=True):
         copy(kept, found, context.backend)
 
 
@@ -118,7 +132,7 @@ class Runner:
         # The ops' Python is several times faster in one go than between kernels, which empty the CPU's caches. But
         # Ctrl-C has to wait for a tape to end, and in a large model the Python doesn't matter.
         small = sum(weight.nbytes for weight in decoder.weights()) <= 1 << 32
-        self._tapes_prefills = small and not self.capturer.has_foreign_modules and not self.hooked
+        self._tapes_prefills = small and not (self.capturer.has_foreign_modules or self.hooked or decoder.stages)
 
     @property
     def can_run_ahead(self) -> bool:
@@ -149,7 +163,10 @@ class Runner:
         step.captures[0]()
         store.updating = False
         batch.note_step()
-        recorded = {} if plan.records == NO_RECORDS else self._recorded(store, plan, batch.recorded)
+        recorded: Found = {}
+        if plan.records != NO_RECORDS:
+            found = {key: value for each in (*batch.earlier, batch) for key, value in each.recorded.items()}
+            recorded = self._recorded(store, plan, found)
         if plan.picks:
             return Result(
                 batch.logits, batch.read_later(), step, recorded | _outputs(batch, len(plan.rows), plan.records)
@@ -159,7 +176,8 @@ class Runner:
     def _recorded(self, store: Store, plan: Plan, found: Found) -> Found:
         rows, recorded = len(plan.rows), {}
         if points := plan.records.points:
-            recorded["points", 0] = torch.stack([found["point", point] for point in points]).movedim(0, 2)[:rows]
+            gathered = [found["point", point].to(self.layout.device) for point in points]
+            recorded["points", 0] = torch.stack(gathered).movedim(0, 2)[:rows]
         for layer in plan.records.states:
             recorded["dt", layer] = self.decoder.step_sizes(layer, found["dt", layer][:rows])
             latest = (store.layers[layer]["ssm"][row.slot, None] for row in plan.rows)

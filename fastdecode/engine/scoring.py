@@ -121,8 +121,11 @@ class _Reader(Scheduler):
 
 def _slots(runner: Runner, tokens: int) -> int:
     device = runner.layout.device
-    most, free = CHUNK_TOKENS.get(device.type, CHUNK_TOKENS["cpu"]) // _SHORT_SPAN, free_bytes(device)
-    return most if free is None else max(1, min(most, free // _SHARE_FOR_SLOTS // runner.layout.nbytes(1, tokens)))
+    most = CHUNK_TOKENS.get(device.type, CHUNK_TOKENS["cpu"]) // _SHORT_SPAN
+    for part in runner.layout.by_device():
+        if (free := free_bytes(part.device)) is not None:
+            most = min(most, free // _SHARE_FOR_SLOTS // max(1, part.nbytes(1, tokens)))
+    return max(1, most)
 
 
 def score_texts(runner: Runner, texts: Sequence[list[int]], scores: Scores, max_length: int | None) -> None:

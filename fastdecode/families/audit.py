@@ -122,8 +122,8 @@ def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> No
     devices = {parameter.device for parameter in model.parameters()}
     if torch.device("meta") in devices:
         raise Obstacle("some weights are offloaded, or on the meta device")
-    if len(devices) > 1:
-        raise Obstacle(f"the model is split over several devices ({', '.join(sorted(map(str, devices)))})")
+    if len({device.type for device in devices}) > 1:
+        raise Obstacle(f"the model is on several kinds of device ({', '.join(sorted(map(str, devices)))})")
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         raise Obstacle("a global forward hook is registered")
     if getattr(model.config, "is_causal", True) is False:

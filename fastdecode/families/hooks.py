@@ -33,7 +33,7 @@ def has_hooks(module: nn.Module) -> bool:
     return not all(map(_harmless, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())))
 
 
-def _only_moves_inputs(module: Any, forward: Any) -> bool:
+def only_moves_inputs(module: Any, forward: Any) -> bool:
     hook: Any = getattr(module, "_hf_hook", None)
     if type(forward) is not partial or source_of(forward.func) != "accelerate.hooks" or forward.args != (module,):
         return False
@@ -51,7 +51,7 @@ def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
     while True:
         if isinstance(forward, MethodType) and forward.__self__ is module:
             forward = forward.__func__
-        elif _only_moves_inputs(module, forward):
+        elif only_moves_inputs(module, forward):
             forward = module._old_forward
         elif forward is type(module).forward or forward is vars(defining_class(module))["forward"]:
             return False

@@ -20,6 +20,7 @@ from fastdecode.blocks.frame import Frame
 from fastdecode.blocks.tap import Call
 from fastdecode.engine.modes import plain_modes
 from fastdecode.errors import Obstacle
+from fastdecode.families.hooks import only_moves_inputs
 from fastdecode.families.origin import defining_class, source_of
 from fastdecode.families.parts.weights import readable
 
@@ -61,7 +62,14 @@ def _copy(module: nn.Module, copies: dict[nn.Module, nn.Module], top: bool = Fal
             name: None if child is None else _copy(child, copies) for name, child in module._modules.items()
         }
         vars(copies[module]).update(own, training=False)
+        if not top and only_moves_inputs(module, vars(module).get("forward")):
+            vars(copies[module])["forward"] = partial(_on_its_device, copies[module])
     return copies[module]
+
+
+def _on_its_device(twin: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = twin._hf_hook.pre_forward(twin, *args, **kwargs)
+    return type(twin).forward(twin, *args, **kwargs)
 
 
 def _zeros(outputs: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

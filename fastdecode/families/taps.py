@@ -19,6 +19,7 @@ from fastdecode.blocks.hooked import Both, Hooked, HookedHeads, HookedNorm, NoNo
 from fastdecode.blocks.mamba2 import Mamba2
 from fastdecode.blocks.moe import Moe
 from fastdecode.blocks.projection import Norm
+from fastdecode.blocks.stages import device_of
 from fastdecode.blocks.tap import Call, Form, Signature, Tap
 from fastdecode.errors import Obstacle
 from fastdecode.families import steering
@@ -69,7 +70,7 @@ def attach(model: nn.Module, decoder: Decoder) -> Decoder:
         if any(each.shape != (decoder.width,) or each.dtype != torch.float32 for each in added):
             raise Obstacle("a steering vector was replaced by one of another shape or dtype")
         moved = tuple(tensor(each) for each in added)
-        if any(each.device != decoder.device for each in moved):
+        if any(each.device != device_of(layer, "a steered layer") for each in moved):
             raise Obstacle("the model has moved to another device than its steering vector")
         layer = _rewritten(layer, taps)
         norms = [getattr(block, "norm", None) for block in layer.blocks[: layer.parallel] if layer.parallel > 1]

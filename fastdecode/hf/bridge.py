@@ -109,7 +109,7 @@ def read(stock: Any, texts: Texts, fed: Tensor, config: Any) -> None:
         if where is None:
             ours.copy_(theirs.detach())
         else:
-            row, place, column = where
+            row, place, column = (index.cpu() for index in where)
             ours[row, :, place] = theirs.detach()[row, :, column].to(ours)
 
 
@@ -135,8 +135,8 @@ def write(texts: Texts, ledger: Ledger, stock: Any, config: Any, start: int) -> 
         tensors = {name: tensor[: len(fed)] for name, tensor in layer.items()}
         if "keys" in tensors:
             size = tensors["keys"].shape[2]
-            held = (fed & (position >= lengths - size))[:, None, :, None]
-            place = (position % size)[:, None, :, None]
+            held = (fed & (position >= lengths - size))[:, None, :, None].to(tensors["keys"].device)
+            place = (position % size)[:, None, :, None].to(held.device)
             new = (tensors[name].take_along_dim(place, 2).where(held, 0) for name in ("keys", "values"))
             stock.update(*(tensor.repeat_interleave(_copies(config), 1) for tensor in new), index)
         if "conv" in tensors:

@@ -96,7 +96,8 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
         backend, layout = runner.capturer.context.backend, runner.layout
         cache_bytes = sum(store.nbytes for store in runner.pool.idle)
         detail = f" ({library.variant()}, {library.threads()} threads)" if backend == "native" else ""
-        rows.append(("backend", f"{backend}{detail}, {str(layout.dtype).removeprefix('torch.')} on {layout.device}"))
+        where = " → ".join(str(stage.device) for stage in runner.decoder.stages or [runner.decoder])
+        rows.append(("backend", f"{backend}{detail}, {str(layout.dtype).removeprefix('torch.')} on {where}"))
         rows += _projections(runner.decoder)
         if steered := [str(index) for index, layer in enumerate(runner.decoder.layers) if layer.added]:
             rows.append(("steered layers", ", ".join(steered)))

@@ -8,6 +8,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from fastdecode import families
+from fastdecode.blocks import stages
 from fastdecode.engine.compiled import Programs
 from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
@@ -84,6 +85,7 @@ class Runtime:
             self._watch = None
             try:
                 decoder = taps.attach(model, families.read(model))
+                decoder = stages.staged(decoder, stages.places(decoder))
             except (Unsupported, Obstacle) as error:
                 self.release()
                 raise Obstacle(str(error)) from error

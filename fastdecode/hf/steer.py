@@ -60,6 +60,7 @@ def steer(model: Any, layer: int, vector: Tensor) -> Steering:
         raise ValueError("fastdecode: can't steer this model, because it has no list of decoder layers")
     if isinstance(layer, bool) or not hasattr(layer, "__index__") or not -len(layers) <= layer < len(layers):
         raise ValueError(f"fastdecode: layer must be an integer from 0 to {len(layers) - 1}, got {layer!r}")
+    device = next(layers[layer].parameters()).device
     with torch.inference_mode(False):
-        own = _checked(vector, decoder.width).to(decoder.device, torch.float32, copy=True).contiguous()
+        own = _checked(vector, decoder.width).to(device, torch.float32, copy=True).contiguous()
     return Steering(own, layers[layer].register_forward_hook(AddVector(own), prepend=True))

@@ -151,7 +151,8 @@ class Batcher:
 
     def wait_for_device(self) -> None:
         if self._runner.layout.device.type == "cuda":
-            torch.cuda.synchronize(self._runner.layout.device)
+            for part in self._runner.layout.by_device():
+                torch.cuda.synchronize(part.device)
 
     def release_memory(self) -> int:
         """Free the store, and return its size. The requests read their texts again."""
