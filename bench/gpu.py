@@ -51,6 +51,7 @@ CHECKS = {
         "loose": "loose",
         "replay": "replay",
         "inductor": "inductor",
+        "devices": "several_devices",
         "tracing": "tracing",
         "compilation": "compilation",
         "budgets": "budgets",

@@ -31,12 +31,13 @@ template <int Bits, int Span, int PerWord>
 INLINE Rounded store_rounded(const Vec (&vectors)[Span][PerWord], float* to) {
   constexpr int kInputs = PerWord * Bits / 32;
   constexpr float kLargest = (1 << (Bits - 1)) - 1;
-  Vec peak = splat(1e-30f), total{};
+  Vec peak{}, total{};
   UNROLL for (int i = 0; i < Span * PerWord; ++i) {
     const Vec vector = vectors[i / PerWord][i % PerWord];
     peak = larger(larger(vector, -vector), peak);
   }
-  const Vec unit = peak * (1.0f / kLargest), inverse = kLargest / peak;
+  // Zeros, as after a ReLU, get a unit of 0. A tiny one would make subnormal products, which stall Intel's CPUs.
+  const Vec unit = peak * (1.0f / kLargest), inverse = kLargest / larger(peak, splat(1e-30f));
   const auto rounded = [&](Vec vector) {
     vector = vector * inverse + 12582912.0f;  // adding 1.5·2^23 leaves the rounded integer in the low bits
     total += vector - 12582912.0f;

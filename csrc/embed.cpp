@@ -6,11 +6,18 @@ namespace fastdecode {
 
 void embed(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &ids = call.tensors[1];
-  const Index tokens = ids.size[1], width = out.size[2];
+  const Index tokens = ids.size[1], width = out.size[2], first = Index(call.scalars[1]);
   const Weight table(&call.tensors[2], Packing(int(call.scalars[0])), width);
   team.each(ids.size[0] * tokens, 16, [&](Index index) {
-    const Index id = clamp(*ids.at<int64_t>(index / tokens, index % tokens), 0, table.rows - 1);
-    table.widen(id, 0, width, out.at<float>() + index * width);
+    const Index id = *ids.at<int64_t>(index / tokens, index % tokens);
+    float* row = out.at<float>() + index * width;
+    if (first < 0) {
+      table.widen(clamp(id, 0, table.rows - 1), 0, width, row);
+    } else if (id >= first && id - first < table.rows) {
+      table.widen(id - first, 0, width, row);
+    } else {
+      for (Index column = 0; column < width; ++column) row[column] = 0;
+    }
   });
 }
 

@@ -12,7 +12,8 @@ from fastdecode.quantization.weight import Weight
 
 
 @triton.jit(
-    do_not_specialize=["row_stride", "token_stride", "tokens", "vocabulary"], do_not_specialize_on_alignment=["ids"]
+    do_not_specialize=["row_stride", "token_stride", "tokens", "vocabulary", "first"],
+    do_not_specialize_on_alignment=["ids"],
 )
 def embed_rows(
     out: tl.tensor,
@@ -23,6 +24,7 @@ def embed_rows(
     token_stride: tl.tensor,
     tokens: tl.tensor,
     vocabulary: tl.tensor,
+    first: tl.tensor,
     WIDTH: tl.constexpr,
     PACKING: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -32,7 +34,8 @@ def embed_rows(
     wait_for_inputs(DEPENDENT)
     place = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * COLUMNS
-    token = tl.load(ids + place // tokens * row_stride + place % tokens * token_stride)
+    token = tl.load(ids + place // tokens * row_stride + place % tokens * token_stride) - tl.maximum(first, 0)
+    held = (first < 0) | ((token >= 0) & (token < vocabulary))
     rows = tl.zeros((1, 1), tl.int64) + tl.minimum(tl.maximum(token, 0), vocabulary - 1)
     columns = start + tl.arange(0, COLUMNS)[None, :]
     if PACKING == "plain":
@@ -49,10 +52,10 @@ def embed_rows(
             PACKING=PACKING,
             COLUMNS=COLUMNS,
         )
-    tl.store(out + place * WIDTH + columns, values, columns < WIDTH)
+    tl.store(out + place * WIDTH + columns, tl.where(held, values, 0.0), columns < WIDTH)
 
 
-def embed(*, ids: Tensor, weight: Weight) -> Tensor:
+def embed(*, ids: Tensor, weight: Weight, first: int = -1) -> Tensor:
     """See `fastdecode.ops.embed.embed`. One launch."""
     out = ids.new_empty((*ids.shape, weight.inputs), dtype=torch.float32)
     columns = padded(weight.inputs, least=SMALLEST_TILE, most=1024)
@@ -66,6 +69,7 @@ def embed(*, ids: Tensor, weight: Weight) -> Tensor:
             token_stride=ids.stride(1),
             tokens=ids.shape[1],
             vocabulary=weight.outputs,
+            first=first,
             WIDTH=weight.inputs,
             PACKING=packing_of(weight.format),
             COLUMNS=columns,

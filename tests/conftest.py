@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("trito
     guards.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with Ctrl-C ignored
 
 
 def pytest_addoption(parser):
@@ -30,3 +32,16 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Dynamo with no Inductor behind it, which is quick. Yields the graphs that it captures."""
+    captured, compile_for_real = [], torch.compile
+
+    def compile_eagerly(function, *, mode, **options):
+        assert mode == "reduce-overhead" and options["fullgraph"]
+        return compile_for_real(function, backend=lambda graph, _: captured.append(graph) or graph, **options)
+
+    monkeypatch.setattr(torch, "compile", compile_eagerly)
+    return captured

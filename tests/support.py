@@ -1,4 +1,9 @@
-"""Marks for what a machine may lack."""
+"""Marks for what a machine may lack, and a way to start several ranks."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +20,19 @@ def _needs(backend):
 needs_native = _needs("native")
 NATIVE = pytest.param("native", marks=needs_native)
 TRITON = pytest.param("triton", marks=_needs("triton"))
+
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def torchrun(ranks, *arguments):
+    """Gloo processes on the CPU, over 127.0.0.1."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *arguments]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")} | LOOPBACK
+    return subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True, timeout=1200
+    )
 
 
 def slow(*values):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import smollm2
+from tests.support import smollm2, torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -50,3 +50,10 @@ def test_the_plot_of_memory_has_each_mamba2_layer(run, tmp_path):
 def test_the_own_hybrid_equals_its_uncached_forward(run, monkeypatch):
     monkeypatch.setattr("fastdecode.families.REGISTERED", {})
     assert "equal to the uncached forward: True" in run("own_hybrid.py")
+
+
+@pytest.mark.download
+def test_a_trained_model_on_three_ranks():
+    smollm2()
+    done = torchrun(3, str(EXAMPLES / "tensor_parallel.py"))
+    assert done.returncode == 0 and done.stdout.count("Paris") == 1, done.stderr[-4000:]

@@ -12,7 +12,7 @@ import triton
 
 from bench.rehearsal import budgets as budgeted
 from bench.rehearsal import cold_start as starting
-from bench.rehearsal import compiler
+from bench.rehearsal import compiler, devices
 from bench.rehearsal import inductor as lowering
 from bench.rehearsal import launches as launching
 from bench.rehearsal import replay as replaying
@@ -38,6 +38,7 @@ DOWNLOADED = {
     "Nemotron-3-Nano-30B-A3B": ("fp4", "zero4/128" + ORDERED),
 }
 HEADLINE = ("Nemotron-H-8B", "Llama-3.2-1B")  # always compiled for an H100
+SPLIT = ("Nemotron-H-8B", "Nemotron-3-Nano-30B-A3B", "Falcon-40B", "Llama-3.2-1B", "Mistral-7B-v0.1", "Qwen3.5-0.8B")
 DRAFTED = ("Nemotron-H-8B", "Qwen3.5-0.8B")
 
 
@@ -89,6 +90,17 @@ def inductor(setting: Setting) -> Iterator[Row]:
         for part, packing in cases + [(part, "plain") for part in ("sampled", "verify", "commit") if shape in DRAFTED]:
             row = {"shape": shape, "step": f"traced, {part}", "packing": packing}
             yield _lowered(row, lowering.lower(shallow(shape), part, packing))
+
+
+def several_devices(setting: Setting) -> Iterator[Row]:
+    if not lowering.available():
+        yield {"note": lowering.SKIPPED}
+        return
+    for shape in setting.shapes:
+        for packing in ("plain", *PACKED.get(shape, ())[:1]):
+            yield {"shape": shape, "how": f"device_map, {packing}"} | devices.in_stages(shallow(shape), packing)
+        if shape in SPLIT:
+            yield {"shape": shape, "how": "tp_size=2"} | devices.as_a_rank(shallow(shape), lowers=True)
 
 
 def tracing(setting: Setting) -> Iterator[Row]:
@@ -158,7 +170,7 @@ def compilation(setting: Setting) -> Iterator[Row]:
             passes += ["paged prompt"] * (packing == "plain" and (setting.exhaustive or shape in HEADLINE + DRAFTED))
             own = {targets[index % len(targets)], *["sm_90"] * (shape in HEADLINE)}
             jobs += [Job(shape, packing, each, tuple(passes)) for each in targets if setting.exhaustive or each in own]
-    # On a target that the shape already has, and after its other jobs, these compile only the kernels that read weights.
+    # On a target that the shape already has, and after its other jobs, only the kernels that read weights are new.
     for shape in setting.shapes:
         used = [job.target for job in jobs if job.shape == shape]
         for index, packing in enumerate(DOWNLOADED.get(shape, ())):

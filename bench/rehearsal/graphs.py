@@ -41,8 +41,12 @@ class TorchOps(TorchDispatchMode):
 
 
 def _again(op: Any, args: Any, kwargs: Any, recorded: Any) -> None:
-    for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
-        old.copy_(new)
+    results = zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True)
+    for old, new in reversed(list(results)):  # a collective's last result is its `Work`
+        if isinstance(old, torch.Tensor):
+            old.copy_(new)
+        elif op.namespace == "c10d":
+            new.wait()
 
 
 def _record(function: Callable[[], Any]) -> tuple[list[Callable[[], object]], Any]:

@@ -28,6 +28,7 @@ from fastdecode.blocks.projection import Foreign
 from fastdecode.engine import compiled
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.runner import commit, decode, verify
+from fastdecode.parallel.link import Group
 
 SKIPPED = "skipped: needs a CUDA build"
 _WITHOUT_A_DRIVER = {"shape_padding": False, "joint_graph_constant_folding": False, "force_disable_caches": True}
@@ -70,7 +71,7 @@ def available() -> bool:
 
 
 @contextmanager
-def _imaginary_card() -> Iterator[None]:
+def imaginary_card() -> Iterator[None]:
     answers = [
         (torch.cuda, "get_device_properties", _H100),
         (torch.cuda, "get_device_capability", (9, 0)),
@@ -160,19 +161,21 @@ class _Called(torch.nn.Linear):
 
 
 def _with_foreign_head(decoder: Decoder) -> Decoder:
-    module = _Called(decoder.width, decoder.head.outputs, False, "meta")
-    module.weight = torch.nn.Parameter(decoder.head.weight.matrix, requires_grad=False)  # type: ignore[union-attr]
+    module, weight = _Called(decoder.width, decoder.head.outputs, False, "meta"), decoder.head.weight.matrix  # type: ignore[union-attr]
+    module.weight = torch.nn.Parameter(weight.new_empty(module.weight.shape), requires_grad=False)
     return replace(decoder, head=Foreign(module, decoder.head.outputs))
 
 
-def lower(settings: dict[str, Any], part: str = "opaque", packing: str = "plain") -> Lowered:
+def lower(
+    settings: dict[str, Any], part: str = "opaque", packing: str = "plain", group: Group | None = None
+) -> Lowered:
     """Send one of the engine's own programs through torch.compile, as far as the generated code.
 
     part: "opaque", or the traced "greedy", "sampled", "verify" or "commit" of a model whose head is a foreign module.
     """
-    on_cpu = unwritten_decoder(settings, torch.bfloat16, "cpu", packing)  # the audit would refuse the mocks below
+    on_cpu = unwritten_decoder(settings, torch.bfloat16, "cpu", packing, group)  # before the mocks, for the audit
     pending = _pending(on_cpu) if part in ("verify", "commit") else []
-    with _imaginary_card():
+    with imaginary_card():
         with FakeTensorMode():
             decoder = unwritten_copy(on_cpu, "cuda:0")
             decoder = _with_foreign_head(decoder) if part != "opaque" and packing == "plain" else decoder

@@ -46,11 +46,17 @@ def _pass(decoder: Decoder, batch: int, tokens: int, verifies: bool, page_size: 
     return plain_modes(decoder.device)(run)
 
 
-def loose_ops(decoder: Decoder, batch: int, tokens: int = 1, page_size: int = 0) -> list[str]:
-    """The faults of a step, or with more tokens of a verifying step: torch ops in it, cuBLAS's product aside."""
-    run, found = _pass(decoder, batch, tokens, tokens > 1, page_size), set()
-    with counting(), TorchOps(lambda op, *_: found.add(str(op))).watching():
+def torch_ops(decoder: Decoder, batch: int, tokens: int = 1, page_size: int = 0) -> list[str]:
+    """Each call of one of torch's own ops in a step, or with more tokens in a verifying step."""
+    run, found = _pass(decoder, batch, tokens, tokens > 1, page_size), []
+    with counting(), TorchOps(lambda op, *_: found.append(str(op))).watching():
         run()
+    return found
+
+
+def loose_ops(decoder: Decoder, batch: int, tokens: int = 1, page_size: int = 0) -> list[str]:
+    """The step's faults: torch ops in it, cuBLAS's product aside."""
+    found = set(torch_ops(decoder, batch, tokens, page_size))
     return [f"the step calls {op} at batch {batch}" for op in sorted(found)]
 
 

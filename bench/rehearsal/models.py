@@ -11,6 +11,9 @@ from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Moe, Router
 from fastdecode.blocks.projection import Plain
 from fastdecode.measure.shapes import SHAPES, skeleton
+from fastdecode.parallel.link import Group
+from fastdecode.parallel.narrowing import narrow
+from fastdecode.parallel.plan import Plan
 from fastdecode.quantization import affine
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.weight import Weight
@@ -79,9 +82,24 @@ def _packed(decoder: Decoder, name: str) -> Decoder:
     return packed if name in affine.BY_NAME else dataclasses.replace(decoder, layers=packed.layers)
 
 
-def unwritten_decoder(settings: dict[str, Any], dtype: torch.dtype, device: str, packing: str = "plain") -> Decoder:
-    """A decoder whose weights are never written, so they take up no memory."""
-    model = skeleton(settings, dtype).to_empty(device="cpu")
+def _keep_one_part(model: Any, group: Group) -> None:
+    plan = Plan(model, families.READERS[model.config.model_type](model), group.rank, group.size, lambda _: 1)
+    plan.check()
+    for name, cut in plan.cuts.items():
+        path, _, last = name.rpartition(".")
+        whole = getattr(module := model.get_submodule(path), last)
+        setattr(module, last, torch.nn.Parameter(cut.of(whole)) if last in module._parameters else cut.of(whole))
+    narrow(model, plan, group)
+
+
+def unwritten_decoder(
+    settings: dict[str, Any], dtype: torch.dtype, device: str, packing: str = "plain", group: Group | None = None
+) -> Decoder:
+    """A decoder whose weights are never written, so they take up no memory. With `group`, one rank's part."""
+    model = skeleton(settings, dtype)
+    if group:
+        _keep_one_part(model, group)
+    model.to_empty(device="cpu")
     model.tie_weights()
     for name, buffer in model.named_buffers():
         buffer.fill_(2.0 if name.endswith("embed_scale") else 0.0)

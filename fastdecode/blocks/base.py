@@ -73,8 +73,8 @@ class Pass:
 
     @property
     def coarse(self) -> bool:
-        """Whether kernels may round activations to about 8 bits, as a half-precision model does anyway."""
-        return self.model_dtype != torch.float32
+        """Whether kernels may round activations to about 8 bits, as a bf16 model does anyway."""
+        return self.model_dtype == torch.bfloat16
 
     @property
     def commits(self) -> bool:

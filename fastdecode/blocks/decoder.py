@@ -10,6 +10,7 @@ from torch import Tensor
 from fastdecode.blocks.base import Block, Pass, State
 from fastdecode.blocks.positions import Alibi, Rotary
 from fastdecode.blocks.projection import Norm, Plain, Projection, project
+from fastdecode.blocks.split import summed
 from fastdecode.blocks.tap import Tap
 from fastdecode.cache.layout import Layout, Spec
 from fastdecode.cache.store import Layers
@@ -19,6 +20,7 @@ from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
 from fastdecode.ops.pointwise import add, scale
 from fastdecode.ops.rope import rope
+from fastdecode.parallel.link import Group
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,10 @@ class Decoder:
             places=places if set(places) - {self.device} else (),
         )
 
+    def group(self) -> Group | None:
+        """The ranks among which it is split, if it is."""
+        return next((part for part in self.parts() if isinstance(part, Group)), None)
+
     def own(self, states: Layers) -> Layers:
         """A stage's part of the whole model's state."""
         return states[self.first : self.first + len(self.layers)]
@@ -125,7 +131,10 @@ class Decoder:
             assert not isinstance(table, Plain)
             return table(ids.clamp(0, table.outputs - 1), ids.dtype, context).float().contiguous()
 
-        if isinstance(table, Plain):
+        if isinstance(table, Plain) and table.split:
+            first = table.split.group.rank * table.weight.outputs
+            rows = summed(embed(ids=ids, weight=table.weight, first=first, backend=context.backend), table.split.group)
+        elif isinstance(table, Plain):
             rows = embed(ids=ids, weight=table.weight, backend=context.backend)
         else:
             rows = in_python(look_up, [ids], (*ids.shape, self.width))

@@ -1,15 +1,18 @@
 """A mixture of experts. They are chosen on the device, and the host never reads the choice."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fastdecode.blocks.base import Block, Pass, State
+from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.projection import Norm, Plain, Projection, project
+from fastdecode.blocks.split import summed
 from fastdecode.ops.experts import experts
-from fastdecode.ops.pointwise import cast, gate
+from fastdecode.ops.pointwise import cast, gate, scale
 from fastdecode.ops.route import route
+from fastdecode.parallel.link import Group
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,40 @@ class Moe(Block):
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
         normed = self.norm(x, context)
-        if self.shared is not None and self.shared_gate is None:
-            residual = self.shared(x, residual, state, context)
-        if self.shared is not None and self.shared_gate is not None:
-            logit = project(normed, [self.shared_gate], context)
-            shared = self.shared(x, None, state, context)
-            residual = gate(x=shared[:, :, None], by=logit[:, :, None], residual=residual, backend=context.backend)
+        if self.down.split:
+            return self._across_ranks(self.down.split.group, x, normed, residual, state, context)
+        return self._add_routed(normed, self._add_shared(x, normed, residual, state, context), context)
+
+    def _across_ranks(
+        self, group: Group, x: Tensor, normed: Tensor, residual: Tensor | None, state: State, context: Pass
+    ) -> Tensor:
+        """One all-reduce serves the shared and the routed experts. Only rank 0 adds what every rank has whole."""
+
+        def once(whole: Tensor | None) -> Tensor | None:
+            return scale(whole, 0.0, 0.0, context.backend) if group.rank and whole is not None else whole
+
+        own, shared = self, self.shared
+        if self.latent and isinstance(self.latent[1], Plain):
+            own = replace(own, latent=(self.latent[0], self.latent[1].share_of_sum(group)))
+        elif self.latent:  # a module that we call has to get the whole input
+            return self._add_routed(normed, self._add_shared(x, normed, residual, state, context), context, group)
+        if type(shared) is Mlp and isinstance(shared.down, Plain):
+            own = replace(own, shared=replace(shared, down=shared.down.share_of_sum(group)))
+            residual = own._add_shared(x, normed, once(residual), state, context)
+        else:
+            residual = once(self._add_shared(x, normed, residual, state, context))
+        return summed(own._add_routed(normed, residual, context), group)
+
+    def _add_shared(
+        self, x: Tensor, normed: Tensor, residual: Tensor | None, state: State, context: Pass
+    ) -> Tensor | None:
+        if self.shared is None or self.shared_gate is None:
+            return residual if self.shared is None else self.shared(x, residual, state, context)
+        logit, shared = project(normed, [self.shared_gate], context), self.shared(x, None, state, context)
+        return gate(x=shared[:, :, None], by=logit[:, :, None], residual=residual, backend=context.backend)
+
+    def _add_routed(self, normed: Tensor, residual: Tensor | None, context: Pass, group: Group | None = None) -> Tensor:
+        """With `group`, the experts' results are summed over it before they leave the latent space."""
         ids, shares = self.router(normed, context)
         if self.latent is None:
             inputs = cast(normed, dtype=context.dtype, backend=context.backend)
@@ -80,6 +111,5 @@ class Moe(Block):
         )
         if self.latent is None:
             return y
-        return project(
-            cast(y, dtype=context.dtype, backend=context.backend), self.latent[1:], context, residual=residual
-        )
+        y = cast(summed(y, group) if group else y, dtype=context.dtype, backend=context.backend)
+        return project(y, self.latent[1:], context, residual=residual)

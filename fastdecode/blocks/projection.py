@@ -1,15 +1,18 @@
 """Projections, fused with the norm before them and the activation, gating and residual after them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from fastdecode.blocks.base import Pass, Source
+from fastdecode.blocks.split import Split, gathered, mean_square, renormalised, summed, summed_and_renormalised
 from fastdecode.native.tape import in_python
 from fastdecode.ops.linear import MAX_WEIGHTS, finish, linear
 from fastdecode.ops.norm import norm as norm_op
+from fastdecode.ops.pointwise import add, cast
+from fastdecode.parallel.link import Group
 from fastdecode.quantization.weight import Weight
 
 
@@ -45,6 +48,27 @@ class Norm:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class SharedNorm(Norm):
+    """An RMSNorm whose channels are split among ranks."""
+
+    group: Group
+
+    @property
+    def local(self) -> Norm:
+        return Norm(self.weight, self.eps, factor=self.factor, offset=self.offset, gate_last=self.gate_last)
+
+    def __call__(
+        self, x: Tensor, context: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        assert residual is None, "it lies inside a mixer"
+
+        def correct(y: Tensor) -> Tensor:
+            return renormalised(y, mean_square(x, None if self.gate_last else gate, self.eps), self.group)
+
+        return in_python(correct, [self.local(x, context, gate=gate)], x.shape)
+
+
 @dataclass(frozen=True)
 class Adapter:
     """Adds scale·up @ down @ x to a projection."""
@@ -63,10 +87,15 @@ class Plain:
     adapters: tuple[Adapter, ...] = ()
     scale: float = 1.0  # of the result
     order: int = 0  # equal for weights whose columns are in the same `Weight.order`, as those of one launch must be
+    split: Split | None = None
 
     @property
     def outputs(self) -> int:
-        return self.weight.outputs
+        return self.weight.outputs * (self.split.group.size if self.split and not self.split.sums else 1)
+
+    def share_of_sum(self, group: Group) -> "Plain":
+        """What this rank contributes to a sum over the ranks, which must count the bias once."""
+        return replace(self, split=None, bias=None if group.rank else self.bias)
 
 
 @dataclass(frozen=True)
@@ -94,7 +123,7 @@ Projection = Plain | Foreign
 
 
 def _fusable(projections: Sequence[Projection]) -> list[Plain] | None:
-    plain = [part for part in projections if isinstance(part, Plain)]
+    plain = [part for part in projections if isinstance(part, Plain) and not part.split]
     alike = all(part.weight.is_like(plain[0].weight) and part.order == plain[0].order for part in plain)
     return plain if alike and len(plain) == len(projections) else None
 
@@ -126,8 +155,11 @@ def project(
 ) -> Tensor:
     """`ops.linear`, in one launch if the kernels can read all the weights together."""
     result = dtype or (context.dtype if residual is None else residual.dtype)
+    first, alone = projections[0], len(projections) == 1 and activation == "none" and not gated and gains is None
+    if alone and isinstance(first, Plain) and first.split:
+        return _across_ranks(x, first, first.split, context, norm=norm, residual=residual, dtype=result)
     plain = _fusable(projections)
-    if norm is not None and (plain is None or norm.weight is None):
+    if norm is not None and (plain is None or norm.weight is None or isinstance(norm, SharedNorm)):
         x, norm = norm(x, context), None
     biases = _biases(x, projections, context, norm=norm)
     if plain is not None:
@@ -155,7 +187,9 @@ def project(
 
     def one(x: Tensor, part: Projection, bias: Tensor | None) -> Tensor:
         if isinstance(part, Plain):
-            return project(x, [Plain(part.weight, bias=bias, scale=part.scale)], context, dtype=result)
+            return project(
+                x, [Plain(part.weight, bias=bias, scale=part.scale, split=part.split)], context, dtype=result
+            )
         y = part(x, context.model_dtype, context).to(result, copy=True)  # a copy, since a hook may keep it
         y = y if bias is None else y + bias
         return y if part.scale == 1 else y * part.scale
@@ -166,6 +200,37 @@ def project(
 
     outputs = sum([part.outputs for part in projections]) // (1 + gated)
     return in_python(one_by_one, [x], (*x.shape[:2], outputs))
+
+
+def _across_ranks(
+    x: Tensor,
+    part: Plain,
+    split: Split,
+    context: Pass,
+    *,
+    norm: Norm | None,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """A split projection, with one collective."""
+    group, backend, inputs = split.group, context.backend, part.weight.inputs
+    if not split.sums:
+        y = gathered(project(x, [replace(part, split=None)], context, norm=norm, dtype=dtype), group, backend)
+        return y if residual is None else add(cast(y, torch.float32, backend), residual, backend)
+    if x.shape[2] != inputs:  # every rank has the whole input
+        x, norm = (norm(x, context) if norm else x)[:, :, group.rank * inputs : (group.rank + 1) * inputs], None
+    if not isinstance(norm, SharedNorm):
+        own = None if group.rank else residual
+        y = project(x, [part.share_of_sum(group)], context, norm=norm, residual=own, dtype=torch.float32)
+        return cast(summed(y, group), dtype, backend)
+
+    def combine(y: Tensor) -> Tensor:
+        y = summed_and_renormalised(y, mean_square(x, None, norm.eps), group)
+        y = y if part.bias is None else y + part.bias * part.scale
+        return (y if residual is None else y + residual).to(dtype)
+
+    y = project(x, [replace(part, split=None, bias=None)], context, norm=norm.local, dtype=torch.float32)
+    return in_python(combine, [y], y.shape)
 
 
 def add_back(x: Tensor, out: Projection, norm: Norm | None, residual: Tensor | None, context: Pass) -> Tensor:

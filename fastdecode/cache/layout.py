@@ -52,7 +52,9 @@ class Layout:
 
         def part(device: torch.device) -> Layout:
             layers = tuple(layer for layer, place in zip(self.layers, self.places, strict=True) if place == device)
-            return replace(self, layers=layers, vocabulary=self.vocabulary * (device == self.device), device=device, places=())
+            return replace(
+                self, layers=layers, vocabulary=self.vocabulary * (device == self.device), device=device, places=()
+            )
 
         return list(map(part, dict.fromkeys((self.device, *self.places)))) if self.places else [self]
 

@@ -4,12 +4,14 @@ safetensors checks each file, but its reader maps the whole of it, and pages tha
 their copies. So the bytes are read straight into their tensors.
 """
 
+import copy
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -76,6 +78,22 @@ class Files:
         if (stored := self.entries[name].dtype_name) not in _DTYPES:
             raise self.error(name, f"has the dtype {stored}, and fastdecode reads {', '.join(_DTYPES)}")
         return _DTYPES[stored]
+
+    def nbytes(self, name: str) -> int:
+        return math.prod(self.entries[name].shape) * self.dtype(name).itemsize
+
+    def without(self, names: Collection[str]) -> "Files":
+        others = copy.copy(self)
+        others.entries = {name: entry for name, entry in self.entries.items() if name not in names}
+        return others
+
+    def mapped(self, name: str) -> Tensor:
+        """The tensor in its file. Only the pages that are used get read, and they are let go with the tensor."""
+        entry, nbytes = self.entries[name], self.nbytes(name)
+        if not nbytes:
+            return self.read(name)
+        data = np.memmap(entry.file, np.uint8, mode="c", offset=entry.start, shape=nbytes)
+        return torch.from_numpy(data).view(self.dtype(name)).view(entry.shape)
 
     def read(self, name: str, index: int | None = None) -> Tensor:
         """The tensor in the CPU's memory, or one entry along its first axis."""

@@ -1,12 +1,15 @@
 """Gives a model on the meta device its buffers and parameters."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
+from fastdecode.checkpoints.cuts import Cut
+from fastdecode.checkpoints.names import name_in_files
 from fastdecode.checkpoints.parameters import Checkpoint
 from fastdecode.quantization.tensor import PackedTensor
 
@@ -21,7 +24,7 @@ def _mark_initialised(tensor: Any) -> None:
     tensor._is_hf_initialized = True
 
 
-def _compute_buffers(model: Any, device: torch.device) -> None:
+def _compute_buffers(model: Any, device_of: Callable[[str], torch.device], cuts: Mapping[str, Cut]) -> None:
     """Those that no checkpoint holds, such as RoPE's frequencies. The model's own initialisation computes them."""
     stored = model.state_dict(keep_vars=True)
     for tensor in stored.values():
@@ -29,12 +32,13 @@ def _compute_buffers(model: Any, device: torch.device) -> None:
     names = [name for name, _ in model.named_buffers(remove_duplicate=False) if name not in stored]
     for name in names:
         outline = model.get_buffer(name)
-        _put(model, name, torch.full_like(outline, torch.nan if outline.is_floating_point() else 0, device=device))
+        _put(model, name, torch.full_like(outline, torch.nan if outline.is_floating_point() else 0, device="cpu"))
     if names:
         model.initialize_weights()
     for name in names:
-        if model.get_buffer(name).isnan().any():
+        if (buffer := model.get_buffer(name)).isnan().any():
             raise ValueError(f"fastdecode: {type(model).__name__}._init_weights doesn't compute its buffer {name}")
+        _put(model, name, (cuts[name].of(buffer) if name in cuts else buffer).to(device_of(name)))
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
@@ -51,22 +55,30 @@ def _untie(model: Any, names: list[str]) -> None:
         model.config.tie_word_embeddings = False
 
 
-def fill(model: Any, checkpoint: Checkpoint, device: torch.device) -> None:
-    _compute_buffers(model, device)
+def fill(model: Any, checkpoint: Checkpoint, device_of: Callable[[str], torch.device], cuts: Mapping[str, Cut]) -> None:
+    """A tensor that has one of `cuts` gets only that part. Tied weights go to the device of their first name."""
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        _compute_buffers(model, device_of, cuts)
+        _read_parameters(model, checkpoint, device_of, cuts)
+
+
+def _read_parameters(
+    model: Any, checkpoint: Checkpoint, device_of: Callable[[str], torch.device], cuts: Mapping[str, Cut]
+) -> None:
     outlines = model.state_dict(keep_vars=True)
     tied: dict[int, list[str]] = defaultdict(list)
     for name, outline in outlines.items():
         tied[id(outline)].append(name)
     for names in tied.values():
         if not any(name in checkpoint.places for name in names):
-            raise checkpoint.files.error(names[0], "is missing")
+            raise checkpoint.files.error(name_in_files(names[0], checkpoint.files), "is missing")
     # The largest come first, while there is the most room for their temporary copies.
     for names in tqdm(sorted(tied.values(), key=lambda names: -outlines[names[0]].numel()), desc="Loading weights"):
         first = None
         for name in sorted(names, key=lambda name: name not in checkpoint.places):
             value = first
             if name in checkpoint.places:
-                value = checkpoint.parameter(name, device)
+                value = checkpoint.parameter(name, device_of(names[0]), cuts.get(name))
                 if isinstance(outline := outlines[name], nn.Parameter):
                     value = nn.Parameter(value, outline.requires_grad and not isinstance(value, PackedTensor))
                 _mark_initialised(value)

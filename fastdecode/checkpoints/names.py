@@ -68,6 +68,17 @@ def _gather(files: Files) -> Iterable[Stored]:
     return found.values()
 
 
+def name_in_files(name: str, files: Files | None) -> str:
+    """A tensor's name in the model, with the first word that the files have for it or for its neighbours."""
+    if files is None or name in files.entries:
+        return name
+    first, _, rest = name.partition(".")
+    if found := next((key for key in files.entries if key.endswith("." + rest) and "." in rest), None):
+        return found
+    firsts = {key.partition(".")[0] for key in files.entries} - {"lm_head", "mtp"}
+    return f"{firsts.pop()}.{rest}" if len(firsts) == 1 and first != "lm_head" else name
+
+
 def pass_over(model: Any, keys: Iterable[str], files: Files | None, source: str) -> None:
     """Log the tensors that the model has no place for if they are known to be irrelevant, and else raise."""
     irrelevant = re.compile("|".join([*_IRRELEVANT, *(model._keys_to_ignore_on_load_unexpected or ())]))
@@ -75,6 +86,8 @@ def pass_over(model: Any, keys: Iterable[str], files: Files | None, source: str)
     if unknown := [key for key in keys if not irrelevant.search(key)]:
         others = f", nor have {len(unknown) - 1} other tensors" if len(unknown) > 1 else ""
         problem = f"has no place in {type(model).__name__}{others}"
+        if unknown[0].rpartition(".")[2] in WEIGHT_PARTS[1:]:
+            problem += ". It is part of a quantised weight: config.json must have that weight's quantization_config."
         raise files.error(unknown[0], problem) if files else CheckpointError(source, f"{unknown[0]} {problem}")
     if keys:
         kinds = sorted({re.sub(r"\.\d+\.", ".*.", key) for key in keys})

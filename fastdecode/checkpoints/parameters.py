@@ -9,18 +9,39 @@ from torch import Tensor
 
 from fastdecode.checkpoints.converters import CODES, convert
 from fastdecode.checkpoints.converters.parts import FLOATS
+from fastdecode.checkpoints.cuts import Cut
 from fastdecode.checkpoints.errors import BadPart
 from fastdecode.checkpoints.files import Files
 from fastdecode.checkpoints.names import Apart, Stored, locate
 from fastdecode.checkpoints.scheme import Scheme
 from fastdecode.checkpoints.stacks import Stack
+from fastdecode.checkpoints.windows import convert_part
+from fastdecode.quantization.grouped import GROUPS
 from fastdecode.quantization.tensor import PackedTensor
 from fastdecode.quantization.weight import Shape, Weight
+
+_LARGEST_MEAN = 4.0  # of a real weight's magnitudes. FP8 codes without their scales have about 80.
+
+
+def looks_like_codes(name: str, weight: Tensor) -> bool:
+    """Whether a plain matrix holds quantised codes that were cast to floats, and have lost their scales."""
+    plain = type(weight) is Tensor and weight.itemsize > 1 and weight.is_floating_point() and weight.numel() > 0
+    is_matrix = weight.dim() in (2, 3) and weight.shape[-2] > 1 and not name.endswith("A_log")
+    return plain and is_matrix and bool(weight.flatten(0, -2)[:8].float().abs().mean() > _LARGEST_MEAN)
 
 
 class _Matrix(NamedTuple):
     stored: Stored
     expert: int | None = None  # if the files hold a whole stack
+    cut: Cut | None = None
+
+
+def _of_each_matrix(cut: Cut | None, shape: tuple[int, ...], matrices: int) -> list[Cut | None]:
+    """The cuts of a stack's matrices. An expert may have two, one below the other."""
+    if cut is None or cut.dim == 2:
+        return [cut and cut._replace(dim=1)] * matrices
+    rows = shape[0] * shape[1] // matrices
+    return [cut.within(index * rows % shape[1], rows)._replace(dim=0) for index in range(matrices)]
 
 
 class Checkpoint:
@@ -32,26 +53,46 @@ class Checkpoint:
         self._dtypes = model._get_dtype_plan(model.config.dtype)  # for those that stay in fp32
         self._transposed = {name for name, each in model.named_modules() if getattr(each, "is_transposed", False)}
 
-    def parameter(self, name: str, device: torch.device) -> Tensor:
-        """The value of the model's parameter or buffer `name`: a `PackedTensor` if the files hold it quantised."""
+    def grain(self, name: str) -> int:
+        """The weight's columns can be cut at the multiples of this."""
+        place = self.places.get(name)
+        stored = next(iter(place.pieces.values())) if isinstance(place, Apart) else place
+        if stored is None or self._is_plain(stored, torch.float32):
+            return 1
+        scales = {self.files.dtype(key) for part, key in stored.keys.items() if part == "weight_scale"}
+        rules = [rule for rule in self.scheme.rules if (rule.kind == "nvfp4") == (scales == {torch.float8_e4m3fn})]
+        return max((min(rule.columns, GROUPS[0]) or 8 // rule.bits for rule in rules), default=1)
+
+    def parameter(self, name: str, device: torch.device, cut: Cut | None = None) -> Tensor:
+        """The model's parameter or buffer `name`, or a part of it: a `PackedTensor` if the files hold it quantised."""
         place, shape = self.places[name], tuple(self._outlines[name].shape)
         planned = (dtype for pattern, dtype in self._dtypes.items() if re.search(pattern.replace("*", ".*"), name))
         dtype = next(planned, self._outlines[name].dtype)
         pieces = self._in_order(name, place, shape[0]) if isinstance(place, Apart) else [place]
         each = (shape[0] * shape[1] // len(pieces), *shape[2:]) if isinstance(place, Apart) else shape
         plain = [self._is_plain(piece, dtype) for piece in pieces]
+        kept = cut.shape(shape) if cut else shape
         if all(plain):
-            return self._plain(pieces, each, torch.empty(shape, dtype=dtype, device=device))
+            cuts = _of_each_matrix(cut, shape, len(pieces)) if isinstance(place, Apart) else [cut]
+            value = self._plain(pieces, each, cuts, torch.empty(kept, dtype=dtype, device=device))
+            if self.scheme.rules and looks_like_codes(name, value):
+                problem = "holds quantised codes without their scales, as stock's save_pretrained leaves them"
+                raise self.files.error(pieces[0].first_key, f"{problem}. Load the original checkpoint.")
+            return value
         if any(plain):
             raise self.files.error(pieces[plain.index(True)].first_key, f"isn't quantised, unlike the rest of {name}")
         if len(shape) not in (2, 3) or name.rpartition(".")[0] in self._transposed:
             raise self.files.error(pieces[0].first_key, f"is quantised, but {name} is no (outputs, inputs) matrix")
         if len(shape) == 2:
-            weight = self._convert(_Matrix(pieces[0]), (shape[0], shape[1])).map(lambda tensor: tensor.to(device))
+            weight = self._convert(_Matrix(pieces[0], cut=cut), (shape[0], shape[1])).map(
+                lambda tensor: tensor.to(device)
+            )
         else:
             matrices = self._split(place, shape[0]) if isinstance(place, Stored) else list(map(_Matrix, pieces))
+            cuts = _of_each_matrix(cut, shape, len(matrices))
+            matrices = [matrix._replace(cut=own) for matrix, own in zip(matrices, cuts, strict=True)]
             weight = self._stack(matrices, (each[-2], each[-1]), experts=shape[0], device=device)
-        return PackedTensor.holding(weight, shape, dtype)
+        return PackedTensor.holding(weight, kept, dtype)
 
     def _in_order(self, name: str, apart: Apart, experts: int) -> list[Stored]:
         wanted = [(expert, piece) for expert in range(experts) for piece in range(len(apart.patterns))]
@@ -68,11 +109,16 @@ class Checkpoint:
             return False
         return self.files.dtype(stored.first_key) in (dtype, torch.float64, *FLOATS)
 
-    def _plain(self, pieces: Sequence[Stored], shape: tuple[int, ...], target: Tensor) -> Tensor:
-        for piece, room in zip(pieces, target.view(len(pieces), *shape), strict=True):
+    def _plain(
+        self, pieces: Sequence[Stored], shape: tuple[int, ...], cuts: Sequence[Cut | None], target: Tensor
+    ) -> Tensor:
+        for piece, cut, room in zip(pieces, cuts, target.view(len(pieces), target.numel() // len(pieces)), strict=True):
             if (found := self.files.entries[piece.first_key].shape) != shape:
                 raise self.files.error(piece.first_key, f"has the shape {list(found)}, expected {list(shape)}")
-            self.files.read_into(room, piece.first_key)
+            if cut:
+                room.copy_(cut.of(self.files.mapped(piece.first_key)).flatten())
+            else:
+                self.files.read_into(room, piece.first_key)
         return target
 
     def _split(self, stored: Stored, experts: int) -> list[_Matrix]:
@@ -84,16 +130,23 @@ class Checkpoint:
                 raise self.files.error(key, f"has the shape {list(shape)}, expected {experts} experts first")
         return [_Matrix(stored, expert) for expert in range(experts)]
 
-    def _read(self, part: str, key: str, expert: int | None) -> Tensor:
-        if expert is None or self.files.entries[key].shape in ((), (1,)):
-            return self.files.read(key)
-        return self.files.read(key).flatten()[-2:] if part == "weight_shape" else self.files.read(key, expert)
+    def _read(self, part: str, key: str, matrix: _Matrix) -> Tensor:
+        expert = None if self.files.entries[key].shape in ((), (1,)) else matrix.expert
+        if expert is not None and part == "weight_shape":
+            return self.files.read(key).flatten()[-2:]
+        if matrix.cut:
+            return self.files.mapped(key) if expert is None else self.files.mapped(key)[expert]
+        return self.files.read(key, expert)
 
     def _convert(self, matrix: _Matrix, shape: Shape) -> Weight:
         stored = matrix.stored
-        parts = {part: self._read(part, key, matrix.expert) for part, key in stored.keys.items()}
+        parts = {part: self._read(part, key, matrix) for part, key in stored.keys.items()}
         try:
-            return convert(parts, shape, self.scheme)
+            return (
+                convert_part(parts, shape, self.scheme, matrix.cut)
+                if matrix.cut
+                else convert(parts, shape, self.scheme)
+            )
         except BadPart as bad:
             raise self.files.error(stored.key(bad.part), bad.problem, beside=stored.first_key) from None
 

@@ -7,16 +7,9 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import is_accelerate_available
 
 from fastdecode.checkpoints.errors import CheckpointError
-from fastdecode.checkpoints.files import Files, open_files
-from fastdecode.checkpoints.names import pass_over
+from fastdecode.checkpoints.files import open_files
+from fastdecode.checkpoints.names import name_in_files, pass_over
 from fastdecode.checkpoints.source import Source
-
-
-def _name_in_files(name: str, files: Files | None) -> str:
-    """transformers reports tensors by their names in the model, whose first word may differ from the files'."""
-    if files is None or name in files.entries:
-        return name
-    return next((key for key in files.entries if key.endswith("." + name.partition(".")[2])), name)
 
 
 def load_stock(source: Source, arguments: dict[str, Any]) -> Any:
@@ -30,10 +23,10 @@ def load_stock(source: Source, arguments: dict[str, Any]) -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(source.name, **arguments)
 
     def error(name: str, problem: str) -> CheckpointError:
-        key = _name_in_files(name, files)
+        key = name_in_files(name, files)
         return files.error(key, problem) if files else CheckpointError(source.name, f"{key} {problem}")
 
-    pass_over(model, (_name_in_files(name, files) for name in report["unexpected_keys"]), files, source.name)
+    pass_over(model, (name_in_files(name, files) for name in report["unexpected_keys"]), files, source.name)
     for name in sorted(report["missing_keys"]):
         raise error(name, "is missing")
     for name, found, expected in () if resizing else sorted(report["mismatched_keys"]):

@@ -13,7 +13,7 @@ from fastdecode.checkpoints.converters import ACTIVATION_PARTS, WEIGHT_PARTS, co
 from fastdecode.checkpoints.errors import BadPart, CheckpointError
 from fastdecode.checkpoints.files import open_files
 from fastdecode.checkpoints.names import Apart, Stored
-from fastdecode.checkpoints.parameters import Checkpoint
+from fastdecode.checkpoints.parameters import Checkpoint, looks_like_codes
 from fastdecode.checkpoints.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.source import HUB_ARGUMENTS, Source, read_json
 from fastdecode.errors import Unsupported
@@ -22,7 +22,6 @@ from fastdecode.quantization.tensor import PackedTensor
 
 _GARBAGE = 0.5  # a relative error that no fine-tuning explains
 _ROUNDING = 0.02  # and one that expanding to 16 bits doesn't
-_LARGEST_MEAN = 4.0  # of a real weight's magnitudes. FP8 codes without their scales have about 80.
 _ROWS = 1024  # compared at a time
 
 
@@ -115,18 +114,16 @@ def check_weights(model: Any) -> None:
 
     One weight of each kind that stock has expanded is compared with the files.
     """
+    if getattr(getattr(model.config, "quantization_config", None), "quant_method", None) == "fastdecode":
+        return
     weights = {
         name: each.detach() for name, each in model.named_parameters() if each.dim() in (2, 3) and not each.is_meta
     }
+    unread = isinstance(getattr(model.config, "quantization_config", None), dict)  # by any quantizer
+    for name, weight in weights.items() if unread else ():
+        if looks_like_codes(name, weight):
+            raise _refuse(name, "its scales were dropped")
     if (checkpoint := _checkpoint(model)) is None:
-        settings = getattr(model.config, "quantization_config", None)
-        for name, weight in weights.items() if isinstance(settings, dict) else ():  # no quantizer has read those
-            if (
-                weight.itemsize > 1
-                and weight.is_floating_point()
-                and next(_pieces(weight))[:1].abs().mean() > _LARGEST_MEAN
-            ):
-                raise _refuse(name, "its scales were dropped")
         return
     for name in (name for name, module in model.named_modules() if _has_codes(module)):
         if isinstance(place := checkpoint.places.get(f"{name}.weight"), Stored) and len(place.keys) == 1:

@@ -68,7 +68,10 @@ def load_unquantised(options: argparse.Namespace) -> Any:
 def load_tokenizer(options: argparse.Namespace) -> Any:
     if is_shape(options.model):
         raise ValueError(f"{options.model} is a shape with random weights and no tokenizer: use it with bench or check")
-    return AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
+    try:
+        return AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(f"{options.model} has no tokenizer that can be read: {error}") from error
 
 
 def encode(tokenizer: Any, text: str, chat: bool) -> torch.Tensor:

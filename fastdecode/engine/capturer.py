@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdecode.blocks.base import NO_RECORDS, Pass, Records
-from fastdecode.blocks.decoder import Decoder
+from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Router
 from fastdecode.cache.store import Layers, Store
 from fastdecode.engine import dependent, relay, selfcheck
@@ -22,8 +22,10 @@ from fastdecode.engine.compiled import Opaque, Programs, mark_static
 from fastdecode.engine.kernelcheck import Shape, check_kernels
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.report import Launches, Report
+from fastdecode.engine.team import Team
 from fastdecode.errors import Obstacle
 from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kernels, why_unavailable
+from fastdecode.parallel.link import Group, RanksError
 
 Method = Callable[["partial[None]"], Capture]
 
@@ -74,6 +76,7 @@ class Capturer:
         self.stores: weakref.WeakKeyDictionary[Store, Captured] = weakref.WeakKeyDictionary()
         self._decoder, self._device, self._report, self._programs = decoder, decoder.device, report, programs
         self._has_experts = any(isinstance(part, Router) for part in decoder.parts())
+        self.team, self._is_new = Team(decoder.group()), True
         self._lock = threading.RLock()
         self._failed: set[tuple[str, str]] = set()  # a method, and what it failed to capture
         self._checked: set[tuple[object, ...]] = set()
@@ -105,10 +108,25 @@ class Capturer:
             except (MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                self._report.fall_back("the Triton kernels failed their check", "the reference ops", error)
-                self.context = replace(self.context, backend="reference")
-                self.stores.clear()
+                self._use_reference_ops("the Triton kernels failed their check", error)
             return self.context
+
+    def _use_reference_ops(self, cause: str, error: Exception | None = None) -> None:
+        self._report.fall_back(cause, "the reference ops", error)
+        self.context = replace(self.context, backend="reference")
+        self.stores.clear()
+
+    def agree(self, store: Store, doing: str, details: object) -> None:
+        """Ranks call this once they are ready for a pass. Afterwards they have the same capacity, ops and tuning."""
+        slow = self.context.backend == "reference"
+        numbers = self.team.most(doing, [store.capacity, slow, self._is_new], details=(details, store.slots))
+        if numbers[0] > store.capacity:
+            store.grow(numbers[0])
+        if numbers[1] and not slow:
+            self._use_reference_ops("another rank uses the reference ops")
+        if numbers[2] and self.team.share_tuning(self._device):
+            self.stores.clear()
+        self._is_new = False
 
     def _of(self, store: Store) -> Captured:
         """Growth moves a store's tensors, and so can a user who holds them, with `share_memory_` for one."""
@@ -138,19 +156,24 @@ class Capturer:
     def tune(self, store: Store, batch: Batch, decode: Callable[..., None]) -> None:
         """Find the fastest launches for a plain step. Whatever was captured with others is captured again."""
         context = self.checked(Shape(batch.size, 1, capacity=store.capacity))
-        if context.backend != "triton" or not self.compiles:
+        if not self.team.all("tunes", context.backend == "triton" and self.compiles):
             return
-        step = partial(decode, context=batch.placed(context, self.key_bias(store)))
+        # Tuning takes each rank its own time, so none may wait for another.
+        alone = mapped(self._decoder, Group, lambda group: replace(group, name="")) if self.team else self._decoder
+        step = partial(decode, alone, store.layers, batch, batch.placed(context, self.key_bias(store)), sampled=False)
         with self._lock, RECORDING, self._report.timing("tuning"), triton_kernels("tuning").enabled() as tuning:
             selfcheck.outcome(self._decoder, store, batch, [step])
-        if tuning.tuned:
+        if self.team.share_tuning(self._device) or tuning.tuned:
             self._checked.clear()
             self._of(store).steps.clear()
 
     def step(self, store: Store, kind: Kind, code: Sequence[Callable[..., None]]) -> Step:
         """`code` is the step's functions, which are captured on its first use."""
-        if step := self._of(store).steps.get(kind):
+        step = self._of(store).steps.get(kind)
+        # Checking a graph runs its collectives, so the ranks capture together.
+        if (self.team.all("looks for a captured step", bool(step)) if self.compiles else True) and step:
             return step
+        self._of(store).steps.pop(kind, None)
         shape = Shape(
             kind.size, kind.width, page_size=store.page_size, logprobs=kind.logprobs, scores=kind.records.scores
         )
@@ -159,7 +182,11 @@ class Capturer:
         )
         context, batch = self.checked(replace(shape, **changes)), self.batch(store, kind)
         context = batch.placed(context, self.key_bias(store))
-        functions = [relay.bind(function, self._decoder, store.layers, batch, context, kind.sampled) for function in code]
+        if self.compiles:
+            self.team.most("has checked its kernels", [])
+        functions = [
+            relay.bind(function, self._decoder, store.layers, batch, context, kind.sampled) for function in code
+        ]
         with self._lock, RECORDING if self.compiles else nullcontext(), self._report.timing("capturing"):
             captures = self._as_graphs(store, batch, functions, kind) if self.compiles else None
             method = Taped if context.backend == "native" else Eager
@@ -183,7 +210,7 @@ class Capturer:
         return {"torch.compile": lambda function: self._programs.opaque(function, function.args[0].device), **plain}
 
     def _may_try_dependent(self) -> bool:
-        if self._decoder.stages:
+        if self._decoder.stages or self.team:
             self._why_plain = "the model is on several devices"
         self._why_plain = self._why_plain or dependent.why_unavailable(
             self.context.backend, self._device, traced=self.has_foreign_modules
@@ -208,8 +235,11 @@ class Capturer:
         what = (
             "a prefill's capture" if kind.prefills else "the verifying step's capture" if kind.verifies else "capture"
         )
-        outcome = partial(selfcheck.outcome, self._decoder, store, batch)
-        remaining = [name for name in methods if (name, what) not in self._failed]
+
+        def outcome(step: Sequence[Capture]) -> selfcheck.Outcome:
+            return selfcheck.outcome(self._decoder, store, batch, [*map(self.team.awaited, step)])
+
+        remaining = [name for name in methods if self.team.all(f"tries {name}", (name, what) not in self._failed)]
         expected = outcome([*map(relay.capture, functions)]) if remaining else {}
         for name, instead in zip(remaining, [*remaining[1:], "the step without it"], strict=False):
             try:
@@ -221,10 +251,14 @@ class Capturer:
                 if kind.width == 1 and self._may_try_dependent():
                     captures = [self._fastest(store, batch, functions[0][0], captures[0])]
                     selfcheck.compare(outcome(captures), expected, self._decoder.dtype)  # a failed trial spoilt nothing
-                return captures
-            except (MemoryError, torch.OutOfMemoryError):
+                failure = None
+            except (MemoryError, torch.OutOfMemoryError, RanksError):
                 raise
             except Exception as error:
-                self._report.fall_back(f"{what} by {name} failed", instead, error)
-                self._failed.add((name, what))
+                self._report.fall_back(failure := f"{what} by {name} failed", instead, error)
+            if self.team.all(f"has tried {name}", failure is None):
+                return captures
+            if failure is None:
+                self._report.fall_back(f"{what} by {name} failed on another rank", instead)
+            self._failed.add((name, what))
         return None

@@ -27,6 +27,7 @@ from fastdecode.engine.row import Row, Sampling
 from fastdecode.ops.delta import SHORTEST_SCAN
 from fastdecode.ops.pointwise import add, copy
 from fastdecode.ops.registry import Observer, observing, triton_kernels
+from fastdecode.parallel.link import Group
 
 # A larger pass takes the same kernels as one of these sizes.
 MOST_TOKENS = 512
@@ -118,6 +119,7 @@ def _one_layer_of_each_kind(decoder: Decoder) -> Decoder:
 
     kinds = {kind(layer): layer for layer in decoder.layers}
     sample = mapped(replace(decoder, layers=tuple(kinds.values())), (Foreign, Recurrence), without_module)
+    sample = mapped(sample, Group, lambda group: replace(group, name=""))  # the check involves no other rank
     if isinstance(sample.embedding, Foreign):
         return replace(sample, embedding=replace(sample.embedding, module=_StandIn(sample.width)))
     return sample
@@ -178,6 +180,9 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
 
 def _beside_reference(limit: float) -> Observer:
     def run(op: Callable[..., Any], arguments: dict[str, Any], mutated: Sequence[str]) -> Any:
+        if "backend" not in arguments:  # a collective
+            return op(**arguments)
+
         def outcome(arguments: Mapping[str, Any]) -> tuple[Any, list[Tensor]]:
             result = op(**arguments)
             return result, [each for each in tree_leaves([result, *map(arguments.get, mutated)]) if each is not None]

@@ -127,6 +127,7 @@ class Runner:
         self.decoder, self.layout, self.report, self.hooked = decoder, decoder.layout(), report, decoder.hooked
         wanted = self.layout.device.type == "cuda" if options.compile is None else options.compile
         self.capturer = Capturer(decoder, options.backend, wanted and not self.hooked, report, programs)
+        self.team = self.capturer.team
         self.pool = Pool(self.layout, options.max_length, pads_batches=self.capturer.compiles)
         self.prefixes = Prefixes(self.layout, options.prefix_cache_bytes)
         # The ops' Python is several times faster in one go than between kernels, which empty the CPU's caches. But
@@ -141,6 +142,8 @@ class Runner:
     def run(self, store: Store, plan: Plan) -> Result:
         if self.hooked:  # a hook may look at the cache, when it is too late to do this
             store.wipe_unfilled([row.fed for row in plan.rows])
+        if self.team:
+            self._agree(store, plan)
         if plan.kind == "prefill":
             return self._prefill(store, plan)
         if plan.kind == "head":
@@ -153,6 +156,17 @@ class Runner:
             _begin(step.batch.frame, plan)
         return self.run_loaded(store, plan, step)
 
+    def _agree(self, store: Store, plan: Plan) -> None:
+        """Kernels compile first, so that no rank keeps another waiting in a collective."""
+        if plan.kind == "prefill":
+            self.capturer.checked(_prefill_shape(store, plan))
+        if plan.kind == "head":
+            self.capturer.checked(
+                Shape(len(plan.rows), logits=max(len(row.hidden) for row in plan.rows if row.hidden is not None))
+            )
+        rows = [(row.slot, row.fed) for row in plan.rows]
+        self.capturer.agree(store, f"runs a {plan.kind}", details=(rows, plan.tokens, plan.records.states))
+
     def run_loaded(self, store: Store, plan: Plan, step: Step) -> Result:
         """Run the step on what its batch holds, which after a plain step is the tokens that it picked."""
         batch = step.batch
@@ -163,14 +177,15 @@ class Runner:
         step.captures[0]()
         store.updating = False
         batch.note_step()
+        finished = self.team.finished()
         recorded: Found = {}
         if plan.records != NO_RECORDS:
             found = {key: value for each in (*batch.earlier, batch) for key, value in each.recorded.items()}
             recorded = self._recorded(store, plan, found)
         if plan.picks:
-            return Result(
-                batch.logits, batch.read_later(), step, recorded | _outputs(batch, len(plan.rows), plan.records)
-            )
+            read = partial(_after, finished, batch.read_later()) if self.team else batch.read_later()
+            return Result(batch.logits, read, step, recorded | _outputs(batch, len(plan.rows), plan.records))
+        finished()
         return Result(batch.logits[: len(plan.rows)], None, step, recorded)
 
     def _recorded(self, store: Store, plan: Plan, found: Found) -> Found:
@@ -188,7 +203,7 @@ class Runner:
         """Feed the first counts[i] tokens of row i, out of those that a verifying step has run."""
         step.batch.counts[: len(counts)] = on_host(counts)
         store.updating = True
-        (step.functions if weights_may_have_moved else step.captures)[1]()
+        self.team.awaited((step.functions if weights_may_have_moved else step.captures)[1])()
         store.updating = False
 
     def pick(self, store: Store, rows: Sequence[Row], logits: Tensor, records: Records = NO_RECORDS) -> Result:
@@ -221,7 +236,7 @@ class Runner:
 
     def tune(self, store: Store) -> None:
         batch = self.capturer.batch(store, Kind(store.slots))
-        self.capturer.tune(store, batch, partial(decode, self.decoder, store.layers, batch, sampled=False))
+        self.capturer.tune(store, batch, decode)
 
     def _size(self, store: Store, rows: int) -> int:
         """A tape is quick to record, so it follows the batch closely. In a graph, an idle row costs little."""
@@ -232,22 +247,23 @@ class Runner:
     def _prefill(self, store: Store, plan: Plan) -> Result:
         rows, width, device = plan.rows, plan.width, self.layout.device
         from_ids = all(row.embeddings is None for row in rows)
-        if (
-            from_ids
-            and not plan.records.of_prompts
-            and (step := self.capturer.smallest_prefill(store, len(rows), width))
-        ):
+        step = (
+            self.capturer.smallest_prefill(store, len(rows), width)
+            if from_ids and not plan.records.of_prompts
+            else None
+        )
+        if self.team.all("looks for a captured prefill", step is not None) and step:
             assert step.batch.hidden is not None
             step.batch.load(self.decoder, store, rows, plan.tokens)
             store.updating = True
-            step.captures[0]()
+            self.team.awaited(step.captures[0])()
             store.updating = False
             return Result(step.batch.hidden[: len(rows)])
         places = locate(self.decoder, rows, list(map(len, plan.tokens)), len(rows))
         moved: dict[str, Any] = {name: values.to(device) for name, values in places.items()}
         pages = moved["slots"].new_zeros(len(rows), store.table_width)
         moved["pages"] = copy_page_table(pages, store, [row.slot for row in rows])
-        context = self.capturer.checked(Shape(len(rows), width, capacity=store.capacity, page_size=store.page_size))
+        context = self.capturer.checked(_prefill_shape(store, plan))
         frame = _begin(Frame(), plan) if self.hooked else None
         context = replace(context, key_bias=self.capturer.key_bias(store), records=plan.records, frame=frame, **moved)
         # Where in this chunk each row's given embeddings begin.
@@ -267,6 +283,15 @@ class Runner:
         tape.replay()
         store.updating = False
         return Result(result, recorded=self._recorded(store, plan, found))
+
+
+def _prefill_shape(store: Store, plan: Plan) -> Shape:
+    return Shape(len(plan.rows), plan.width, capacity=store.capacity, page_size=store.page_size)
+
+
+def _after(finished: Callable[[], None], read: Callable[[], Picks]) -> Picks:
+    finished()
+    return read()
 
 
 def _outputs(batch: Batch, rows: int, records: Records) -> Found:

@@ -55,7 +55,8 @@ class Scheduler:
         shares = shares and not runner.hooked and not records.of_prompts
         self.sharing = Sharing(runner, store, runner.prefixes if shares else None)
         self.chunk_tokens = CHUNK_TOKENS.get(runner.layout.device.type, CHUNK_TOKENS["cpu"])
-        self._drafter, self._runs_ahead, self._longest_step = drafter, runs_ahead and runner.can_run_ahead, longest_step
+        self._drafter, self._longest_step = drafter, longest_step
+        self._runs_ahead = runner.can_run_ahead and runner.team.all("begins to decode", runs_ahead)
         self.queued: tuple[Plan, Result] | None = None  # a step that was started ahead
         for row in rows:
             self.add(row)

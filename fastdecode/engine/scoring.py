@@ -70,6 +70,7 @@ class Head:
     def flush(self) -> None:
         if self._held:
             context = self._runner.capturer.checked(Shape(1, logits=self._held))
+            self._runner.team.most("runs the head", [], details=self._held)
             logits = self._runner.decoder.logits(torch.cat(self._hidden)[None], context)
             self._scores.note(logits[0], *np.concatenate(self._places, axis=1))
             self._hidden, self._places, self._held = [], [], 0
@@ -125,7 +126,7 @@ def _slots(runner: Runner, tokens: int) -> int:
     for part in runner.layout.by_device():
         if (free := free_bytes(part.device)) is not None:
             most = min(most, free // _SHARE_FOR_SLOTS // max(1, part.nbytes(1, tokens)))
-    return max(1, most)
+    return max(1, runner.team.least("scores", most))
 
 
 def score_texts(runner: Runner, texts: Sequence[list[int]], scores: Scores, max_length: int | None) -> None:

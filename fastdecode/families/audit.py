@@ -18,6 +18,7 @@ from fastdecode.families.hooks import has_hooks, has_own_forward, own_functions
 from fastdecode.families.origin import defining_class, uncompiled, within
 from fastdecode.families.parts.weights import readable
 from fastdecode.families.registries import read_registries
+from fastdecode.families.shards import is_sharded, shard_of
 from fastdecode.ops.checks import FLOATS
 from fastdecode.quantization.tensor import PackedTensor
 from fastdecode.quantization.weight import Weight
@@ -37,12 +38,10 @@ def _is_backed(tensor: Tensor) -> bool:
 
 
 def audit_storage(model: Any) -> None:
-    """Raise `Obstacle` unless every weight is whole in this process's memory. Call it before reading the model."""
-    if getattr(model, "_tp_size", None):
-        raise Obstacle("the model uses tensor parallelism")
+    """Raise `Obstacle` unless each weight, or this rank's shard, is in memory. Call it before reading the model."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if within(type(tensor).__module__, "torch.distributed"):
-            raise Obstacle(f"{name} is a {type(tensor).__name__}, sharded by tensor parallelism or FSDP")
+        if is_sharded(tensor) and not shard_of(model.get_submodule(name.rpartition(".")[0])):
+            raise Obstacle(f"{name} is sharded unevenly, or by a kind of tensor parallelism or FSDP that isn't served")
         if not all(map(_is_backed, stored(tensor))):
             raise Obstacle(f"the storage of {name} was freed or shrunk")
 
@@ -129,6 +128,9 @@ def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> No
     if getattr(model.config, "is_causal", True) is False:
         raise Obstacle("config.is_causal is False")
 
+    if any(is_sharded(each) for module in decoder.foreign_modules() for each in module.parameters()):
+        raise Obstacle("a layer that from_pretrained has sharded is hooked or wrapped")
+
     weights = decoder.weights()
     packed = {id(each) for part in decoder.parts() if isinstance(part, Weight) and part.packed for each in part.tensors}
     if odd := next((each.dtype for each in weights if each.dtype not in FLOATS and id(each) not in packed), None):
@@ -150,6 +152,8 @@ def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> No
     read = {weight.data_ptr() for weight in weights}
     for name, module in bypassed.items():
         for key, parameter in module.named_parameters(recurse=False):
-            held = parameter.codes if isinstance(parameter, PackedTensor) else parameter
+            held = (
+                next(stored(parameter)) if isinstance(parameter, PackedTensor) or is_sharded(parameter) else parameter
+            )
             if held.numel() and held.data_ptr() not in read:
                 raise UnknownParameter(f"{name}.{key} is a parameter that fastdecode doesn't know")

@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
+from fastdecode.families import shards
 from fastdecode.families.code import Reading, read_class
 from fastdecode.families.origin import defining_class, source_of, within
 from fastdecode.families.trl import passes_to
@@ -24,9 +25,14 @@ def _instructions(function: Any) -> tuple[object, ...]:
 
 
 def _harmless(hook: Any) -> bool:
-    """Whether the hook only records outputs, or is a copy of `_require_grad`, as gradient checkpointing adds."""
+    """Whether the hook only records outputs or sums gradients, or is gradient checkpointing's `_require_grad`."""
+    sums_gradients = source_of(hook) == shards.HOME and hook.__name__ == "tp_forward_pre_hook"
     records_outputs = source_of(hook) == "transformers.utils.output_capturing"
-    return records_outputs or (type(hook) is FunctionType and _instructions(hook) == _instructions(_require_grad))
+    return (
+        sums_gradients
+        or records_outputs
+        or (type(hook) is FunctionType and _instructions(hook) == _instructions(_require_grad))
+    )
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -57,6 +63,8 @@ def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
             return False
         elif within(source_of(forward) or type(forward).__module__, *wrappers) and hasattr(forward, "__wrapped__"):
             forward = forward.__wrapped__
+        elif forward is module.forward and (shard := shards.shard_of(module)):
+            forward = shard.forward
         elif cell := passes_to(forward):
             forward = cell.cell_contents
         else:

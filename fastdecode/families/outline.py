@@ -7,6 +7,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ from fastdecode.errors import Obstacle
 from fastdecode.families.hooks import only_moves_inputs
 from fastdecode.families.origin import defining_class, source_of
 from fastdecode.families.parts.weights import readable
+from fastdecode.families.shards import shard_of
+from fastdecode.parallel.modules import Mixin
 
 TOKENS = 7  # in a probe
 
@@ -99,8 +102,13 @@ class Outline:
         called = set(decoder.foreign_modules())
         for module, twin in copies.items():
             outputs: Any = getattr(module, "out_features", None)
-            if outputs and (module in called or readable(module)):
-                vars(twin)["forward"] = partial(_zeros, outputs)
+            if outputs and ((read := readable(module)) or module in called):
+                vars(twin)["forward"] = partial(_zeros, read.outputs if read else outputs)
+            elif shard := shard_of(module):  # an embedding
+                vars(twin)["padding_idx"] = None
+                twin._parameters["weight"] = nn.Parameter(shard.weight, requires_grad=False)
+            if isinstance(twin, Mixin):  # the copy must not communicate, since other ranks may not be running theirs
+                twin.fastdecode_group = replace(twin.fastdecode_group, name="")
 
     def _run(self, modules: Collection[nn.Module], **inputs: Any) -> tuple[dict[nn.Module, list[Seen]], Any]:
         """The calls of these modules, and the model's output."""

@@ -14,7 +14,7 @@ def _layer(layer: Any, config: Any) -> tuple[Block, Block]:
         norm=parts.norm(layer.input_layernorm),
         qkv=(parts.projection(module.qkv_proj),),
         out=parts.projection(module.o_proj),
-        heads=config.num_attention_heads,
+        heads=module.config.num_attention_heads,
         kv_heads=module.num_key_value_heads,
         head_dim=module.head_dim,
         scale=module.scaling,

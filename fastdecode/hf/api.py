@@ -16,14 +16,16 @@ from fastdecode.engine.options import Options
 from fastdecode.engine.row import Row
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
-from fastdecode.families import trl
+from fastdecode.families import shards, trl
 from fastdecode.hf import inputs
 from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
+from fastdecode.hf.ranks import falling_back_together, on_all_ranks
 from fastdecode.hf.runtime import ATTRIBUTE, STOCK, Runtime, inner_model, runtime_of
 from fastdecode.hf.saving import mark_quantised
 from fastdecode.hf.subclass import patched_class
 from fastdecode.ops.registry import BACKENDS, choose_backend
+from fastdecode.parallel.modules import GROUP
 
 Model = TypeVar("Model")
 
@@ -91,6 +93,8 @@ def patch(
         _check_count("prefix_cache_bytes", prefix_cache_bytes)
     if _stock_class(inner) is None:
         _take_over_checkpoint(inner)
+        if group := shards.group_of(inner):
+            vars(inner)[GROUP] = group
     with suppress(Obstacle):  # it may be gone by the first call, which warns if it isn't
         choose_backend(backend, families.read(inner).layout().device)
     if inner.config.model_type in families.REGISTERED:
@@ -112,6 +116,7 @@ def unpatch(model: Model) -> Model:
     return model
 
 
+@on_all_ranks
 def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | None = None) -> Model:
     """Allocate, tune and capture now, greedy and sampled, what calls of these batch sizes need. Returns the model.
 
@@ -128,7 +133,8 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
     for batch in sizes:
         _check_count("each batch size", batch)
     try:
-        runner = runtime.runner(inner)
+        with falling_back_together(inner):
+            runner = runtime.runner(inner)
     except Obstacle as obstacle:
         runtime.report.fall_back(str(obstacle))
         return model

@@ -98,6 +98,8 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
         detail = f" ({library.variant()}, {library.threads()} threads)" if backend == "native" else ""
         where = " → ".join(str(stage.device) for stage in runner.decoder.stages or [runner.decoder])
         rows.append(("backend", f"{backend}{detail}, {str(layout.dtype).removeprefix('torch.')} on {where}"))
+        if group := runner.decoder.group():
+            rows.append(("split", f"rank {group.rank} of {group.size}"))
         rows += _projections(runner.decoder)
         if steered := [str(index) for index, layer in enumerate(runner.decoder.layers) if layer.added]:
             rows.append(("steered layers", ", ".join(steered)))

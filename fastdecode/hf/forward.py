@@ -14,6 +14,7 @@ from fastdecode.hf import bridge, inputs, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.interrupts import all_or_nothing, uninterrupted
 from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.ranks import falling_back_together
 from fastdecode.hf.recording import STATES, Recording, check_stock_can_record
 from fastdecode.hf.runtime import runtime_of, stock_class
 
@@ -40,10 +41,11 @@ def forward(model: Any, kwargs: dict[str, Any]) -> Any:
 
 def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any], states: Any) -> Any:
     runtime = runtime_of(model)
-    served.check_forward_arguments(kwargs)
-    if kwargs.get("output_attentions") is None and getattr(model.config, "output_attentions", False):
-        raise Obstacle("config.output_attentions is set")
-    runner, selection = runtime.runner(model), kwargs.get("output_hidden_states")
+    with falling_back_together(model):
+        served.check_forward_arguments(kwargs)
+        if kwargs.get("output_attentions") is None and getattr(model.config, "output_attentions", False):
+            raise Obstacle("config.output_attentions is set")
+        runner, selection = runtime.runner(model), kwargs.get("output_hidden_states")
     selection = getattr(model.config, "output_hidden_states", False) if selection is None else selection
     recording = Recording.of(runner, runtime.entries(model, selection) if selection else (), states)
     texts = cache.bind(model, runner, len(given))

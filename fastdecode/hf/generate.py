@@ -22,6 +22,7 @@ from fastdecode.hf import inputs, route, rules, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.columns import Columns
 from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.ranks import on_all_ranks, share_the_clock
 from fastdecode.hf.recording import check_stock_can_record
 from fastdecode.hf.request import Request
 from fastdecode.hf.route import Route
@@ -33,6 +34,7 @@ _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 class Generates:
     """Overrides of a model's methods, in the order in which stock's `generate` calls them."""
 
+    @on_all_ranks
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         cache = inputs.take_cache(kwargs)
         candidates = (kwargs.get("inputs_embeds"), *args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
@@ -76,6 +78,10 @@ class Generates:
         chosen = kwargs.pop(route.KEY, None) or Route()
         if chosen.judge_config(self, config, kwargs, cache_arguments=rest):
             kwargs[route.KEY] = chosen
+
+    def _get_stopping_criteria(self: Any, *args: Any, **kwargs: Any) -> Any:
+        share_the_clock(self, criteria := stock_class(self)._get_stopping_criteria(self, *args, **kwargs))
+        return criteria
 
     def _sample(
         self: Any,

@@ -3,17 +3,21 @@
 import copy
 import inspect
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from fastdecode.checkpoints.packed import load_packed
+from fastdecode.checkpoints.packed import asked_dtype, load_packed
 from fastdecode.checkpoints.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.source import HUB_ARGUMENTS, Source, read_json
 from fastdecode.checkpoints.stock import load_stock
 from fastdecode.families import check_model_type
 from fastdecode.hf.api import patch
 from fastdecode.hf.saving import mark_quantised
+from fastdecode.hf.splitting import load_split
+from fastdecode.parallel.launch import ranks_asked_for
 from fastdecode.quantization.tensor import PackedTensor
 
 _FOR_PATCH = list(inspect.signature(patch).parameters)[1:]
@@ -48,15 +52,21 @@ def _language_config(config: Any) -> Any:
     return text if getattr(built, "config_class", None) is type(text) else config
 
 
-def _take_scheme(source: Source, *configs: Any) -> Scheme | None:
-    """Remove the quantisation settings from the configs, and read them."""
+def _take_scheme(source: Source, *configs: Any) -> tuple[Scheme | None, Any]:
+    """Remove the quantisation settings from the configs. Returns what they say if we convert it, and themselves."""
     found = [vars(config).pop(name, None) for config in configs for name in _SETTINGS]
     settings: Any = next(filter(None, found), None)
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
     ours = not settings or (isinstance(settings, dict) and str(settings.get("quant_method", "modelopt")) == "modelopt")
     if ours and (sidecar := source.find(_SIDECAR)):
-        return read_scheme(read_json(sidecar), file=source.label(_SIDECAR))
-    return read_scheme(settings, file=source.label("config.json")) if settings else None
+        return read_scheme(settings := read_json(sidecar), file=source.label(_SIDECAR)), settings
+    return read_scheme(settings, file=source.label("config.json")) if settings else None, settings
+
+
+def _adapter_alone(source: Source) -> Path | None:
+    with suppress(OSError):  # reading the config says what is wrong
+        return None if source.find("config.json") else source.find("adapter_config.json")
+    return None
 
 
 def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -65,6 +75,8 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     It takes the arguments of `from_pretrained` and of `patch`. Weights in FP8, NVFP4, MXFP4, AWQ, GPTQ and
     compressed-tensors stay packed, and activations aren't rounded. An unsupported model or format raises a ValueError
     before the weights are downloaded. So does, afterwards, a tensor that is missing, damaged or left over.
+
+    Under torchrun, `distributed_config=DistributedConfig(tp_size=N)` gives each of N ranks its part of the model.
     """
     options = {name: kwargs.pop(name) for name in _FOR_PATCH if name in kwargs}
     hub = {name: kwargs.pop(name, None) or default for name, default in HUB_ARGUMENTS.items() if name != "token"}
@@ -72,12 +84,25 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     if kwargs.pop("output_loading_info", False):
         raise ValueError("fastdecode: load has no output_loading_info, since it raises for whatever that would list")
     kwargs["trust_remote_code"] = kwargs.get("trust_remote_code") or False
+    ranks = ranks_asked_for(kwargs.pop("distributed_config", None))
+    if isinstance(kwargs.get("dtype"), str):
+        asked_dtype(kwargs)
+    if adapter := _adapter_alone(source):
+        if ranks > 1:
+            raise ValueError("fastdecode: an adapter can't be split among ranks. Merge it, and save the model first.")
+        where = {name: source.hub[name] for name in ("cache_dir", "local_files_only", "proxies", "token")}
+        model = load(read_json(adapter)["base_model_name_or_path"], **kwargs, **options, **where)
+        model.load_adapter(source.name, adapter_kwargs=dict(source.hub))
+        return model
     whole, rest = _read_config(source, kwargs)
     config = _language_config(whole)
     check_model_type(config.model_type, source.name)
-    if (scheme := _take_scheme(source, whole, config)) is None:
-        return patch(load_stock(source, kwargs), **options)
+    scheme, settings = _take_scheme(source, whole, config)
     config.name_or_path, config.dtype = source.name, config.dtype or whole.dtype
+    if ranks > 1:
+        return patch(load_split(source, config, scheme, settings, ranks, rest), **options)
+    if scheme is None:
+        return patch(load_stock(source, kwargs), **options)
     model = load_packed(source, config, scheme, rest)
     if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
         mark_quantised(model)

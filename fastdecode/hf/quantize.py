@@ -13,7 +13,9 @@ from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.mamba import Mamba
 from fastdecode.blocks.moe import Moe
 from fastdecode.blocks.projection import Foreign, Plain
+from fastdecode.checkpoints import stock_loaded
 from fastdecode.errors import Obstacle
+from fastdecode.families.shards import is_sharded
 from fastdecode.hf.runtime import ATTRIBUTE, inner_model, runtime_of
 from fastdecode.hf.saving import mark_quantised
 from fastdecode.quantization.tensor import PackedTensor
@@ -54,7 +56,7 @@ def _plan(decoder: Decoder, packing: str) -> dict[int, str]:
         )
     plan = {part.weight.matrix.data_ptr(): packing for part in parts if isinstance(part, Plain)}
     if any(isinstance(part, Plain) and part.weight.packed for part in parts):
-        raise ValueError("fastdecode: this model is already quantised. Load it again to quantise it another way.")
+        raise ValueError("fastdecode: this model is already quantised. Start from its unquantised checkpoint.")
     plan |= {part.weight.matrix.data_ptr(): "int8" for part in finer if isinstance(part, Plain)}
     kept = {part.weight.matrix.data_ptr() for part in spared if isinstance(part, Plain)}
     return {address: kind for address, kind in plan.items() if address not in kept}
@@ -69,6 +71,11 @@ def quantize(model: Model, dtype: str) -> Model:
     if dtype not in PACKINGS:
         raise ValueError(f"fastdecode: quantize takes {' or '.join(map(repr, PACKINGS))}, got {dtype!r}")
     inner = inner_model(model)
+    families.check_model_type(getattr(getattr(inner, "config", None), "model_type", None), type(inner).__name__)
+    if any(map(is_sharded, inner.parameters())):
+        raise ValueError("fastdecode: can't quantise a model that from_pretrained has sharded. Use fastdecode.load.")
+    if ATTRIBUTE not in vars(inner):
+        stock_loaded.check_weights(inner)
     try:
         plan = _plan(families.read(inner), dtype)
     except Obstacle as obstacle:

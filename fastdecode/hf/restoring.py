@@ -39,7 +39,7 @@ def make_room(model: Any, config: FastdecodeConfig, files: Sequence[str] | None)
     if not files:
         raise ValueError("fastdecode: a quantised model loads from its safetensors files, and not from a state_dict")
     if getattr(model.config, "distributed_config", None) is not None:
-        raise ValueError("fastdecode: quantised weights can't be sharded. Load without a distributed_config.")
+        raise ValueError("fastdecode: from_pretrained can't shard quantised weights. Use fastdecode.load.")
     plain, prefix = model.state_dict(), f"{model.base_model_prefix}."
     whole = type(model).__name__ in (model.config.architectures or ())
 

@@ -19,6 +19,7 @@ from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
 from fastdecode.hf import inputs, rules, served
 from fastdecode.hf.cache import Cache
+from fastdecode.hf.ranks import falling_back_together
 from fastdecode.hf.recording import STATES, Recording, check_stock_can_record, logprobs_from_scores
 from fastdecode.hf.request import Request, open_request
 from fastdecode.hf.runtime import ATTRIBUTE, Runtime, inner_model, runtime_of, stock_class
@@ -101,11 +102,12 @@ class Route:
         self.cache_arguments = cache_arguments
         self.check_outputs(config)
         try:
-            if self.obstacle:
-                raise self.obstacle
-            served.check_config(config, mode=cache_arguments[0])
-            served.check_forward_arguments(kwargs)
-            served.check_preparation(model)
+            with falling_back_together(model):
+                if self.obstacle:
+                    raise self.obstacle
+                served.check_config(config, mode=cache_arguments[0])
+                served.check_forward_arguments(kwargs)
+                served.check_preparation(model)
         except Obstacle as obstacle:
             self._fall_back(model, config, kwargs, obstacle)
         return self.cache_arguments is not None
@@ -124,16 +126,19 @@ class Route:
             return None
         (processors, criteria), beams, given = callbacks, config.num_beams > 1, inputs.take_cache(dict(kwargs))
         try:
-            served.check_generate_arguments({"synced_gpus": synced_gpus})
-            families.check_entry(model, calls_forward=beams)
-            if beams and not isinstance(given, Cache | None) and served.is_users_code([*processors, *criteria]):
-                raise Obstacle("a beam search has both a stock cache and a processor or criterion that may look at it")
-            max_length = float(config.max_length) if beams else rules.max_length(criteria)
-            runtime = runtime_of(model)
-            runner, shown = runtime.runner(model), config.return_dict_in_generate and config.output_hidden_states
-            if runner.hooked and getattr(config, "prefill_chunk_size", None):
-                raise Obstacle("prefill_chunk_size is set, and hooks would see the whole prompt at once")
-            self.recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
+            with falling_back_together(model):
+                served.check_generate_arguments({"synced_gpus": synced_gpus})
+                families.check_entry(model, calls_forward=beams)
+                if beams and not isinstance(given, Cache | None) and served.is_users_code([*processors, *criteria]):
+                    raise Obstacle(
+                        "a beam search has both a stock cache and a processor or criterion that may look at it"
+                    )
+                max_length = float(config.max_length) if beams else rules.max_length(criteria)
+                runtime = runtime_of(model)
+                runner, shown = runtime.runner(model), config.return_dict_in_generate and config.output_hidden_states
+                if runner.hooked and getattr(config, "prefill_chunk_size", None):
+                    raise Obstacle("prefill_chunk_size is set, and hooks would see the whole prompt at once")
+                self.recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
             return open_request(model, ids, given, config, max_length, kwargs)
         except Obstacle as obstacle:
             self._fall_back(model, config, kwargs, obstacle)

@@ -11,6 +11,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_
 from fastdecode.hf import adapter_saving, restoring
 from fastdecode.hf.runtime import inner_model
 from fastdecode.hf.stored_weights import METHOD, FastdecodeConfig, split
+from fastdecode.parallel.modules import GROUP
 from fastdecode.quantization.tensor import PackedTensor
 
 
@@ -99,7 +100,8 @@ def mark_quantised(model: Any) -> None:
     """Make `save_pretrained` write the packed weights of `model`, in files that `from_pretrained` reads."""
     model = inner_model(model)
     _own_config(model)
-    vars(model).pop("save_pretrained", None)  # the refusal in a model from an old pickle
+    if GROUP not in vars(model):
+        vars(model).pop("save_pretrained", None)  # the refusal in a model from an old pickle
     model.hf_quantizer = FastdecodeQuantizer(FastdecodeConfig.listing({}))
     model.hf_quantizer.describe(model)
     adapter_saving.install(model)

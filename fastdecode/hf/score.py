@@ -18,6 +18,7 @@ from fastdecode.errors import Obstacle
 from fastdecode.families.hooks import has_hooks, has_own_forward
 from fastdecode.hf import inputs
 from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.ranks import falling_back_together, on_all_ranks
 from fastdecode.hf.runtime import STOCK, inner_model, runtime_of
 from fastdecode.hf.texts import Texts
 
@@ -44,6 +45,7 @@ def score(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@on_all_ranks
 def score(
     model: Any,
     input_ids: Tensor,
@@ -74,7 +76,8 @@ def score(
     targets = np.full((len(ids), max(map(len, texts))), UNWANTED)
     targets[rows.numpy(), positions.numpy()] = ids[rows, columns].numpy()
     try:
-        runner = runner_for(model)
+        with falling_back_together(model):
+            runner = runner_for(model)
         scores = Scores(targets, runner.layout.device, return_greedy)
         fill(inner, runner, texts, scores, real)
     except Obstacle as obstacle:

@@ -98,6 +98,9 @@ def join(name: str, tensors: Mapping[str, Tensor], like: PackedTensor) -> Packed
     }
     if "order" in parts and (parts["order"].sort().values != torch.arange(weight.inputs, device=device)).any():
         raise ValueError(f"fastdecode: {_key(name, 'order')} is damaged: it must list each column once")
+    for part, tensor in parts.items():
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise ValueError(f"fastdecode: {_key(name, part)} is damaged: it holds nan or inf")
     return PackedTensor.holding(weight.format.weight(weight.shape, **parts), like.shape, like.dtype)
 
 

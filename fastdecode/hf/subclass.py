@@ -16,12 +16,29 @@ from fastdecode.hf.batching.entry import Batches
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.forward import forward as forward_with_our_cache
 from fastdecode.hf.generate import Generates
+from fastdecode.hf.ranks import forward_together
 from fastdecode.hf.runtime import STOCK, runtime_of, stock_class
+from fastdecode.parallel.modules import GROUP
 
 
 def new_patched(stock: type) -> Any:
     """Pickles of patched models name this function: keep its name and its module."""
     return object.__new__(patched_class(stock))
+
+
+def _forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    stock = stock_class(model)
+    if isinstance(kwargs.get("cache"), PagedAttentionCache):  # stock's continuous batching has its own use for that
+        return stock.forward(model, *args, **kwargs)
+    if (cache := inputs.take_cache(kwargs)) is not None:
+        kwargs[model.fastdecode_cache_name] = cache
+    if not any(isinstance(value, Cache) for value in (*args, cache)):
+        if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            loops.notice(model, (*args, cache), kwargs)
+        return stock.forward(model, *args, **kwargs)
+    kwargs.update(zip(list(inspect.signature(stock.forward).parameters)[1:] if args else (), args, strict=False))
+    run = forward_with_our_cache
+    return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(model, kwargs)
 
 
 class Patched:
@@ -30,18 +47,10 @@ class Patched:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(type(self), STOCK):  # a wrapper has kept this method since before `unpatch`
             return type(self).forward(self, *args, **kwargs)
-        stock = stock_class(self)
-        if isinstance(kwargs.get("cache"), PagedAttentionCache):  # stock's continuous batching has its own use for that
-            return stock.forward(self, *args, **kwargs)
-        if (cache := inputs.take_cache(kwargs)) is not None:
-            kwargs[self.fastdecode_cache_name] = cache
-        if not any(isinstance(value, Cache) for value in (*args, cache)):
-            if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
-                loops.notice(self, (*args, cache), kwargs)
-            return stock.forward(self, *args, **kwargs)
-        kwargs.update(zip(list(inspect.signature(stock.forward).parameters)[1:] if args else (), args, strict=False))
-        run = forward_with_our_cache
-        return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(self, kwargs)
+        if GROUP not in vars(self) or self.training or torch.compiler.is_compiling():
+            return _forward(self, args, kwargs)
+        with forward_together(vars(self)[GROUP].link, args, kwargs):
+            return _forward(self, args, kwargs)
 
     def prepare_inputs_for_generation(
         self: Any, input_ids: Tensor, *args: Any, inputs_embeds: Any = None, **kwargs: Any
@@ -74,7 +83,7 @@ def patched_class(stock: Any) -> type:
     members = (vars(Generates) | vars(Batches) | vars(Patched)).items()
     body: dict[str, Any] = {name: member for name, member in members if inspect.isfunction(member)}
     for name in ("forward", "generate"):  # these keep stock's signatures and docs
-        own = types.FunctionType(body[name].__code__, body[name].__globals__)
+        own = types.FunctionType(body[name].__code__, body[name].__globals__, closure=body[name].__closure__)
         body[name] = functools.wraps(getattr(stock, name))(own)
     body |= {STOCK: stock, "fastdecode_cache_name": inputs.cache_name(stock)}
     identity = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}

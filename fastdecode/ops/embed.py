@@ -10,8 +10,10 @@ from fastdecode.ops.weights import check_weight
 from fastdecode.quantization.weight import Weight
 
 
-def reference(*, ids: Tensor, weight: Weight) -> Tensor:
-    return wide(weight.dequantize(ids.clamp(0, weight.outputs - 1))).contiguous()
+def reference(*, ids: Tensor, weight: Weight, first: int = -1) -> Tensor:
+    wanted = ids - max(0, first)
+    rows = wide(weight.dequantize(held := wanted.clamp(0, weight.outputs - 1))).contiguous()
+    return rows if first < 0 else rows.where((held == wanted)[..., None], 0)
 
 
 def _fake(ids: Tensor, weight: Weight) -> Tensor:
@@ -19,13 +21,16 @@ def _fake(ids: Tensor, weight: Weight) -> Tensor:
 
 
 @register(fake=_fake)
-def embed(*, ids: Tensor, weight: Weight, backend: str) -> Tensor:
-    """Rows of `weight`, in fp32, for `ids` (batch, T). Those are clamped, since a finished row may hold any id."""
+def embed(*, ids: Tensor, weight: Weight, first: int = -1, backend: str) -> Tensor:
+    """Rows of `weight`, in fp32, for `ids` (batch, T). Those are clamped, since a finished row may hold any id.
+
+    If `first` isn't negative, `weight` holds the vocabulary's rows from there on, and all other ids give zeros.
+    """
     check = Check("embed", ids, backend)
     check.tensor("ids", ids, ("batch", "T"), (torch.int64,), "any")
     check_weight(check, name="weight", weight=weight, outputs=None, inputs=None, orders=0)
     if backend == "native":
         result = native.empty((*ids.shape, weight.inputs))
-        return native.call("embed", result, [ids, *weight.tensors], scalars=[weight.format.packing_number])
+        return native.call("embed", result, [ids, *weight.tensors], scalars=[weight.format.packing_number, first])
     run = triton_kernels("embed").embed if backend == "triton" else reference
-    return run(ids=ids, weight=weight)
+    return run(ids=ids, weight=weight, first=first)

@@ -13,7 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdecode.quantization.weight import Format, Rows, Shape, TensorSpec, Weight, nibbles, padded, take_rows
+from fastdecode.quantization.weight import (
+    Format,
+    Rows,
+    Shape,
+    TensorSpec,
+    Weight,
+    nibbles,
+    padded,
+    take_columns,
+    take_rows,
+)
 
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}  # what stays in a CPU's cache, and what keeps a GPU busy
 
@@ -42,6 +52,16 @@ class Affine(Format):
         scales, offsets = pairs.float().split(1, dim=-1)
         values = codes.unflatten(-1, (-1, self.group_columns)) * scales + offsets
         return values.flatten(-2)[..., : weight.inputs]
+
+    @property
+    def grain(self) -> int:
+        return self.group_columns
+
+    def columns(self, weight: Weight, span: range) -> Weight:
+        codes = take_columns(weight["codes"], span, 8 // self.bits)
+        return self.weight(
+            (weight.outputs, len(span)), codes=codes, scales=take_columns(weight["scales"], span, self.grain)
+        )
 
     def quantize(self, values: Tensor) -> Weight:
         """Choose the codes, scales and offsets for an (outputs, inputs) matrix, from its values alone."""

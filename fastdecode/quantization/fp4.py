@@ -11,7 +11,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdecode.quantization.weight import Format, Rows, Shape, TensorSpec, Weight, nibbles, padded, take_rows
+from fastdecode.quantization.weight import (
+    Format,
+    Rows,
+    Shape,
+    TensorSpec,
+    Weight,
+    nibbles,
+    padded,
+    take_columns,
+    take_rows,
+)
 
 LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 GROUP = 16
@@ -35,6 +45,18 @@ class Fp4(Format):
         scales = take_rows(weight["scales"], rows).view(torch.float8_e4m3fn).float()
         scales = scales * weight["outer_scales"][rows][..., None]
         return (levels.unflatten(-1, (-1, GROUP)) * scales[..., None]).flatten(-2)[..., : weight.inputs]
+
+    @property
+    def grain(self) -> int:
+        return GROUP
+
+    def columns(self, weight: Weight, span: range) -> Weight:
+        return self.weight(
+            (weight.outputs, len(span)),
+            codes=take_columns(weight["codes"], span, 2),
+            scales=take_columns(weight["scales"], span, GROUP),
+            outer_scales=weight["outer_scales"].clone(),
+        )
 
 
 def from_powers(exponents: Tensor) -> tuple[Tensor, Tensor]:

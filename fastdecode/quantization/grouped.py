@@ -12,12 +12,23 @@ order   int32 (matrices, inputs), for GPTQ's act-order: stored column j belongs 
         has one row of it for each matrix. With no rows, the columns are in their own order.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fastdecode.quantization.weight import Format, Rows, Shape, TensorSpec, Weight, nibbles, padded, take_rows
+from fastdecode.quantization.weight import (
+    Format,
+    Rows,
+    Shape,
+    TensorSpec,
+    Weight,
+    nibbles,
+    padded,
+    take_columns,
+    take_rows,
+)
 
 GROUPS = (32, 64, 128, 256, 512, 1024, 0)  # 0 is a whole row
 
@@ -59,6 +70,29 @@ class Grouped(Format):
             return values
         matrices = torch.arange(weight.outputs, device=order.device)[rows] // (weight.outputs // len(order))
         return torch.empty_like(values).scatter_(-1, order[matrices].long(), values)
+
+    @property
+    def grain(self) -> int:
+        return GROUPS[0] if self.group else 8 // self.bits
+
+    def columns(self, weight: Weight, span: range) -> Weight:
+        """Where `span` parts a group, the groups get smaller."""
+        weight = self.regrouped(weight, math.gcd(span.start, len(span)))
+        own = weight.format
+        assert isinstance(own, Grouped)
+        tensors = {
+            "codes": take_columns(weight["codes"], span, 8 // self.bits),
+            "scales": take_columns(weight["scales"], span, own.group) if own.group else weight["scales"].clone(),
+        }
+        order = {} if self.packing == "fp8" else {"order": weight["order"].new_empty(0, len(span))}
+        return own.weight((weight.outputs, len(span)), **tensors, **order)
+
+    def regrouped(self, weight: Weight, columns: int) -> Weight:
+        if not self.group or columns % self.group == 0:
+            return weight
+        finer = grouped(self.packing, math.gcd(self.group, columns))
+        scales = weight["scales"].repeat_interleave(self.group // finer.group, 1)[:, : finer.groups(weight.inputs)]
+        return finer.weight(weight.shape, **weight.named_tensors() | {"scales": scales.contiguous()})
 
 
 def grouped(packing: str, group: int) -> Grouped:

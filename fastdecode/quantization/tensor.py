@@ -129,7 +129,7 @@ class PackedTensor(Tensor):
             if self.packing not in affine.BY_NAME:
                 raise ValueError(
                     f"fastdecode: a weight from a checkpoint in {FORMATS[self.packing].title} can't take new values. "
-                    "Leave adapters unmerged."
+                    "Leave adapters unmerged, or call model.dequantize() first."
                 )
             warnings.warn(
                 f"fastdecode: new values are rounded to {self.packing}, so a small change, such as a merged adapter, "

@@ -1,6 +1,6 @@
 """`Weight`, a matrix as it is stored, and `Format`, which says what its tensors are and what they mean."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -50,6 +50,19 @@ class Format:
     def dequantize(self, weight: "Weight", rows: Rows) -> Tensor:
         """The values in some rows of `weight`, computed in plain torch."""
         raise NotImplementedError
+
+    @property
+    def grain(self) -> int:
+        """`columns` can begin at the multiples of this."""
+        raise NotImplementedError
+
+    def columns(self, weight: "Weight", span: range) -> "Weight":
+        """A copy of some columns of `weight`, which has no order. It reads no others, and changes no value."""
+        raise NotImplementedError
+
+    def regrouped(self, weight: "Weight", columns: int) -> "Weight":
+        """The same values, in the format that `columns` gives to a part of this width."""
+        return weight
 
     def triton_scalars(self) -> tuple[int, ...]:
         """The numbers that the Triton kernels need besides the tensors."""
@@ -135,9 +148,33 @@ class Weight:
         """The values in `rows`, a slice or a tensor of indices: in fp32 if the weight is packed, else as they are."""
         return self.format.dequantize(self, rows)
 
+    def rows(self, span: range) -> "Weight":
+        """A view of some rows. Any order stays as it is."""
+        named = self.named_tensors().items()
+        tensors = tuple(each if name == "order" else each[span.start : span.stop] for name, each in named)
+        return replace(self, shape=(len(span), self.inputs), tensors=tensors)
+
     def map(self, convert: Callable[[Tensor], Tensor]) -> "Weight":
         """The same weight, with each of its tensors converted."""
         return replace(self, tensors=tuple(convert(tensor) for tensor in self.tensors))
+
+
+def joined(weights: Sequence[Weight]) -> Weight:
+    """A copy of weights in one format and order, one below another."""
+    first = weights[0]
+    tensors = (
+        each.clone() if name == "order" else torch.cat([weight[name] for weight in weights])
+        for name, each in first.named_tensors().items()
+    )
+    return replace(first, shape=(sum(weight.outputs for weight in weights), first.inputs), tensors=tuple(tensors))
+
+
+def take_columns(table: Tensor, span: range, each: int) -> Tensor:
+    """What a table with an entry for `each` columns holds for `span`, padded with zeros like packed rows."""
+    kept = table[:, span.start // each : -(-span.stop // each)]
+    result = table.new_zeros(len(table), -(-padded(len(span)) // each), *table.shape[2:])
+    result[:, : kept.shape[1]] = kept
+    return result
 
 
 def padded(inputs: int) -> int:

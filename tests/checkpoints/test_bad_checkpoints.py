@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import fastdecode
 from tests.checkpoints.writers import E4M3, FORMATS, compressed, configure, save, tensors_in, write
@@ -31,6 +31,21 @@ def written(tmp_path_factory):
 def assert_refused(folder, *words, **arguments):
     with pytest.raises(ValueError, match=".*".join(map(re.escape, words))):
         fastdecode.load(folder, **arguments)
+
+
+def test_codes_that_stock_has_saved_without_their_scales(written, tmp_path):
+    AutoModelForCausalLM.from_pretrained(written("llama", "modelopt-fp8"), dtype=torch.float32).save_pretrained(
+        tmp_path
+    )
+    assert_refused(tmp_path, "model.safetensors", "_proj.weight holds quantised codes without their scales")
+
+
+def test_a_scale_of_our_own_format_that_is_nan(written, tmp_path):
+    fastdecode.load(written("llama", "awq")).save_pretrained(tmp_path)
+    tensors = tensors_in(tmp_path)
+    tensors[UP + "weight_scales"].fill_(torch.nan)
+    save(tmp_path, tensors)
+    assert_refused(tmp_path, UP + "weight_scales", "nan")
 
 
 def gone(tensor):
@@ -160,7 +175,7 @@ def test_an_unknown_family_is_refused_without_the_weights(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "one device"),
+        ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "can't be offloaded, but the device_map puts lm_head"),
         ({"dtype": torch.int8}, "dtype must be"),
         ({"no_such_option": 1}, "doesn't take no_such_option"),
         ({"variant": "other"}, "can be found"),

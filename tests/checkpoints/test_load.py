@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 import fastdecode
 from fastdecode.quantization.tensor import PackedTensor
 from tests.checkpoints.writers import FORMATS, configure, save, tensors_in, write
-from tests.models import EVERY_FAMILY, assert_matches_oracle, build, generate, prompts
+from tests.models import EVERY_FAMILY, assert_matches_oracle, build, expected_logits, generate, prompts, relative_error
 
 
 def load(folder, **arguments):
@@ -160,3 +160,20 @@ def test_a_plain_checkpoint_in_a_pickle(tmp_path):
     twin.config.save_pretrained(tmp_path)
     torch.save(twin.state_dict(), tmp_path / "pytorch_model.bin")
     assert_is_twin(load(tmp_path), twin)
+
+
+def test_an_adapter_s_folder_loads_over_its_base(tmp_path):
+    peft, batch = pytest.importorskip("peft"), prompts(5)
+    twin = write(tmp_path / "base", "llama", "modelopt-nvfp4")
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(load(tmp_path / "base"), config).save_pretrained(tmp_path / "adapter")
+    model, twin = load(tmp_path / "adapter"), peft.PeftModel.from_pretrained(twin, tmp_path / "adapter")
+    assert_matches_oracle(generate(model, batch, output_logits=True), twin, batch["attention_mask"])
+    assert "4 × adapter" in fastdecode.explain(model)
+
+
+def test_an_fp16_model_keeps_fp16_s_precision(tmp_path):
+    twin, batch = write(tmp_path, "llama", "awq", hidden_size=96, intermediate_size=128), prompts(2)
+    output = generate(load(tmp_path, dtype=torch.float16), batch, output_logits=True)
+    expected = expected_logits(twin, output.sequences, batch["attention_mask"])
+    assert relative_error(torch.stack(output.logits, dim=1), expected) < 3e-3

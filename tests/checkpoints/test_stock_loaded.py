@@ -41,8 +41,9 @@ def test_a_model_whose_scales_were_dropped_is_refused(tmp_path, files_remain):
     model = stock_load(tmp_path / "given")
     if not files_remain:
         shutil.rmtree(tmp_path / "given")
-    with pytest.raises(ValueError, match=r"in_proj.weight wrongly.*scales were dropped.*fastdecode.load"):
-        fastdecode.patch(model)
+    for use in (fastdecode.patch, lambda model: fastdecode.quantize(model, "int8")):
+        with pytest.raises(ValueError, match=r"in_proj.weight wrongly.*scales were dropped.*fastdecode.load"):
+            use(model)
     assert "not patched" in fastdecode.explain(model)
 
 

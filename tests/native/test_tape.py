@@ -42,7 +42,7 @@ def test_a_step_is_only_our_ops_and_views(name):
 
 
 def test_a_step_is_one_c_call_and_reuses_its_buffers(monkeypatch):
-    (shallow, _), (deep, _) = taped_step("llama"), taped_step("llama", num_hidden_layers=9)
+    (shallow, _), (deep, _) = taped_step("llama", num_hidden_layers=3), taped_step("llama", num_hidden_layers=9)
     assert deep.tape.nbytes == shallow.tape.nbytes
     calls = []
     monkeypatch.setattr("fastdecode.native.tape._run", calls.append)

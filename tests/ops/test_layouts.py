@@ -88,6 +88,9 @@ def test_every_small_float_has_its_exact_value(backend, name):
 )
 def test_experts_match_float64(backend, name, gated, ordered, tokens):
     arguments = test_experts.make(backend, tokens, gated, name, inner=37, count=3)
+    if name == "fp4":  # as in trained weights, a row's scales lie within a factor of 16, and not all over e4m3's range
+        for stack in ("up", "down"):
+            arguments[stack]["scales"].random_(95, 127)
     if ordered:
         arguments |= {stack: reordered(arguments[stack], matrices=3) for stack in ("up", "down")}
     assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), FLOAT32)

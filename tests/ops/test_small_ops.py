@@ -4,9 +4,11 @@ import torch
 from fastdecode.native import library
 from fastdecode.native.tape import Tape
 from fastdecode.ops.advance import advance
+from fastdecode.ops.embed import embed
 from fastdecode.ops.pointwise import add, cast, converted, copy, gate, join, scale, scaled
 from fastdecode.ops.rope import rope
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, each_dtype, exact
+from tests.ops.weights import weight_of
 
 
 def assert_same(actual, expected):
@@ -146,3 +148,11 @@ def test_the_compiler_is_told_what_an_op_changes_and_returns(index):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(torch.zeros(2, 3, 4))
+
+
+@pytest.mark.parametrize("first", [0, 5])
+def test_a_part_of_the_vocabulary_gives_zeros_for_other_ids(backend, first):
+    weight, ids = weight_of("int8", 5, 70, device=backend.device), torch.arange(-1, 11, device=backend.device)[None]
+    expected = torch.zeros(12, 70)
+    expected[first + 1 : first + 6] = weight.dequantize()
+    assert_near(embed(ids=ids, weight=weight, first=first, backend=backend.name)[0], expected, FLOAT32)

@@ -46,7 +46,8 @@ def convert(parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> Weight
     The tensors aren't changed, and the result shares their memory where the layouts agree. Raises `BadPart` for one
     that is missing, malformed or left over. Activations' scales may be among them, and are passed over.
     """
-    known = _CONVERTERS[scheme.method]
+    if not (known := _CONVERTERS.get(scheme.method)):
+        raise BadPart(next(iter(parts)), "seems to be quantised, but the checkpoint has no quantisation settings")
     for (name, dtype), converter in known.items():
         if name in parts and parts[name].dtype == dtype:
             unread = Parts({key: parts[key] for key in parts if key not in ACTIVATION_PARTS}, shape, scheme)

@@ -1,12 +1,15 @@
 """Reads a mixture of experts."""
 
+from dataclasses import replace
 from typing import Any
 
 from fastdecode.blocks.base import Source
 from fastdecode.blocks.moe import Moe, Router
+from fastdecode.blocks.split import Split
 from fastdecode.errors import Obstacle
 from fastdecode.families.parts.common import activation, norm
 from fastdecode.families.parts.weights import matrix, projection
+from fastdecode.parallel.modules import SplitExperts
 
 
 def moe(before: Any, module: Any, router: Any, **routing: Any) -> Moe:
@@ -18,6 +21,8 @@ def moe(before: Any, module: Any, router: Any, **routing: Any) -> Moe:
     up, down = matrix(experts.gate_up_proj if gated else experts.up_proj), matrix(experts.down_proj)
     if not up.weight.is_like(down.weight):
         raise Obstacle("the two weights of the experts differ in dtype or in quantisation")
+    if isinstance(experts, SplitExperts):
+        down = replace(down, split=Split(experts.fastdecode_group, sums=True))
     logits = projection(router) if hasattr(router, "out_features") else matrix(router.weight)
     return Moe(
         norm=norm(before),

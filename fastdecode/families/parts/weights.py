@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fastdecode.blocks.projection import Adapter, Foreign, Plain, Projection
+from fastdecode.blocks.split import Split
 from fastdecode.errors import Obstacle
 from fastdecode.families.hooks import is_intercepted
 from fastdecode.families.origin import defining_class
+from fastdecode.families.shards import is_sharded, shard_of
 from fastdecode.ops.checks import FLOATS
+from fastdecode.parallel.modules import SplitEmbedding, SplitLinear, mixed_in
 from fastdecode.quantization.plain import plain
 from fastdecode.quantization.table import from_bitsandbytes
 from fastdecode.quantization.tensor import PackedTensor
@@ -60,7 +63,11 @@ def _is_from(module: Any, package: str) -> bool:
 
 
 def _dense(module: Any) -> Plain | None:
-    return matrix(module.weight, module.bias) if _is_readable(module) else None
+    if shard := shard_of(module):
+        return replace(matrix(shard.weight, shard.bias), split=shard.split)
+    if not _is_readable(module):
+        return None
+    return replace(matrix(module.weight, module.bias), split=module.split if type(module) is SplitLinear else None)
 
 
 def _four_bits(module: Any) -> Plain | None:
@@ -71,7 +78,12 @@ def _four_bits(module: Any) -> Plain | None:
 def _lora(module: Any) -> Plain | None:
     """A PEFT LoRA layer with its active adapters, or None for variants such as DoRA, which have to be called."""
     base = readable(module.base_layer)
-    if base is None or module.fan_in_fan_out or (module.disable_adapters and module.merged):
+    if (
+        base is None
+        or is_sharded(module.base_layer.weight)
+        or module.fan_in_fan_out
+        or (module.disable_adapters and module.merged)
+    ):
         return None
     idle = module.disable_adapters or module.merged
     names = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
@@ -90,7 +102,7 @@ def _lora(module: Any) -> Plain | None:
 def readable(module: Any) -> Plain | None:
     """`module` as a `Plain` projection, or None if the kernels can't compute exactly what it does."""
     name = type(module).__name__
-    if type(module) is nn.Linear or (name == "FalconLinear" and _is_from(module, "transformers.")):
+    if type(module) in (nn.Linear, SplitLinear) or (name == "FalconLinear" and _is_from(module, "transformers.")):
         read = _dense
     elif name in ("Linear4bit", "LinearNF4", "LinearFP4") and _is_from(module, "bitsandbytes."):
         read = _four_bits
@@ -113,8 +125,15 @@ def projection(module: Any) -> Projection:
 
 def embedding(module: Any) -> Projection:
     scales = type(module).__name__.endswith("ScaledWordEmbedding") and _is_from(module, "transformers.")
-    known = (scales or type(module) is nn.Embedding) and module.max_norm is None
-    if not known or is_intercepted(module) or not _is_readable(module):
-        return Foreign(module, module.weight.shape[0])
+    shard, split = (
+        shard_of(module),
+        Split(module.fastdecode_group, False) if isinstance(module, SplitEmbedding) else None,
+    )
+    known = (
+        scales or type(module) in (nn.Embedding, mixed_in(SplitEmbedding, nn.Embedding))
+    ) and module.max_norm is None
+    if not known or is_intercepted(module) or not (shard or _is_readable(module)):
+        return Foreign(module, module.num_embeddings if split else module.weight.shape[0])
     factor = module.embed_scale.to(module.weight.dtype) if scales and not module.embed_scale.is_meta else 1
-    return scaled(matrix(module.weight), factor)
+    table = matrix(shard.weight if shard else module.weight)
+    return scaled(replace(table, split=shard.split if shard else split), factor)

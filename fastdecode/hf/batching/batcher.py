@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,7 +85,9 @@ class Batcher:
         (longest, requests), limit = self._workload, runtime_of(self._model).options.max_length
         context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or 0
         longest = min(longest or limit, limit) if limit else longest
-        return sizes.choose(self._runner.layout, self._config, context, longest, requests)
+        own = sizes.choose(self._runner.layout, self._config, context, longest, requests)
+        least = partial(self._runner.team.least, "sizes its cache")
+        return replace(own, slots=least(own.slots), pages=least(own.pages), capacity=least(own.capacity))
 
     def _prefixes(self) -> Prefixes | None:
         runner = self._runner
@@ -93,7 +96,7 @@ class Batcher:
         if runner.prefixes.budget:
             return runner.prefixes
         if self._own_prefixes is None:
-            budget = sizes.allowance(runner.layout, self._config) // 16
+            budget = runner.team.least("sizes its snapshots", sizes.allowance(runner.layout, self._config) // 16)
             self._own_prefixes = Prefixes(runner.layout, budget, _MOST_SNAPSHOTS)
             self._own_prefixes.follow(runner.prefixes.weights)
         return self._own_prefixes

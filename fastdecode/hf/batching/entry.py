@@ -11,6 +11,7 @@ from fastdecode.hf import served
 from fastdecode.hf.batching import settings
 from fastdecode.hf.batching.batcher import Batcher, runner_for
 from fastdecode.hf.batching.manager import Manager, logger
+from fastdecode.hf.ranks import falling_back_together, link_of, on_all_ranks
 from fastdecode.hf.runtime import runtime_of, stock_class
 
 _SECONDS_WITHOUT_BAR = 2
@@ -53,10 +54,10 @@ def _manager_for_call(model: Any, config: Any, batching: Any, workload: tuple[in
 
 
 def _fall_back(model: Any, obstacle: Obstacle) -> None:
-    if model.config.model_type not in _STOCK_SERVES:
+    if model.config.model_type not in _STOCK_SERVES or link_of(model):
         raise ValueError(
             f"fastdecode: can't batch continuously, because {obstacle}, and stock transformers can't do it for "
-            f"{type(model).__name__} either. Use generate."
+            f"{'a split ' * bool(link_of(model))}{type(model).__name__} either. Use generate."
         ) from None
     runtime_of(model).report.fall_back(str(obstacle))
 
@@ -67,6 +68,11 @@ class Batches:
     def init_continuous_batching(
         self: Any, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
     ) -> Any:
+        if link_of(self):
+            raise ValueError(
+                "fastdecode: the ranks of a split model must get their requests at the same step, which a manager's "
+                "thread can't ensure. Call generate_batch on all ranks."
+            )
         prompt, answer = (getattr(workload_hints, name, 0) for name in ("max_prompt_length", "max_generated_length"))
         try:
             config = _generation_config(self, generation_config, {})
@@ -93,6 +99,7 @@ class Batches:
         runtime.manager = None
         stock_class(self).destroy_cached_continuous_batching_manager(self)
 
+    @on_all_ranks
     def generate_batch(
         self: Any,
         inputs: Any,
@@ -114,7 +121,8 @@ class Batches:
             longest = max(len(ids) if hasattr(ids, "__len__") else 0 for ids in inputs) + max(1, budget or 0)
             sized = budget is not None and not persistent_manager
             workload = (longest, len(inputs) * (config.num_return_sequences or 1)) if sized else (None, None)
-            runner_for(self.eval())
+            with falling_back_together(self):
+                runner_for(self.eval())
             # A manager that is kept must not keep this call's keywords.
             lasting = _generation_config(self, given, {}) if persistent_manager else config
             manager = _manager_for_call(self, lasting, continuous_batching_config, workload)

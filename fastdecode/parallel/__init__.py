@@ -1,0 +1,1 @@
+"""Tensor parallelism: the ranks that share a model, and how the model is split among them. Private."""

@@ -1,0 +1,184 @@
+"""The process groups of the ranks that share a model, and what keeps those ranks doing the same thing.
+
+Ranks *agree* before each call and each planned pass: they exchange a short message over gloo, and all raise unless all
+are about to do the same. A rank that has failed sends its error instead. So a collective in a pass never waits long for
+a healthy rank, and can have a short timeout.
+"""
+
+import struct
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+PASS_SECONDS = 45.0  # the longest wait for another rank within a pass
+_PATIENCE = timedelta(hours=2)  # between passes, where a rank may be loading, compiling or running the user's code
+_NUMBERS = 4
+_MESSAGE = struct.Struct(f"q{_NUMBERS}q472s")  # a checksum, the numbers, and what the rank is doing
+
+_all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
+_links: dict[str, "Link"] = {}
+
+
+class RanksError(RuntimeError):
+    """Another rank has failed, has ended, or is doing something else."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Names a `Link`, so that it can lie in a module or a block. With no name, no other rank is involved."""
+
+    name: str
+    rank: int
+    size: int
+
+    @property
+    def link(self) -> "Link":
+        return link_named(self.name)
+
+
+def link_named(name: str) -> "Link":
+    link = _links.get(name)
+    if link is None or link.world is not dist.group.WORLD:
+        raise RanksError("fastdecode: this model is one part of a split model, whose process group no longer exists")
+    return link
+
+
+def connect(members: Sequence[int], device: torch.device) -> Group:
+    """The group of these global ranks. The first time, all of them must call this."""
+    name = f"{device.type}:{','.join(map(str, members))}"
+    if name not in _links or _links[name].world is not dist.group.WORLD:
+        _links[name] = Link(members, device)
+    return Group(name, _links[name].rank, len(members))
+
+
+class Link:
+    def __init__(self, members: Sequence[int], device: torch.device) -> None:
+        def new_group(backend: str, timeout: timedelta) -> Any:
+            return dist.new_group(
+                members, timeout, backend, use_local_synchronization=len(members) < dist.get_world_size()
+            )
+
+        self.world, self.device = dist.group.WORLD, device
+        self.rank, self.size = list(members).index(dist.get_rank()), len(members)
+        self._control = new_group("gloo", _PATIENCE)
+        self._lock = threading.RLock()
+        self._depth = 0  # of the calls that this rank is in
+        self._broken: str | None = None
+        self._data = new_group("nccl" if device.type == "cuda" else "gloo", timedelta(seconds=PASS_SECONDS))
+        self.all_reduce(torch.zeros(1, device=device))  # NCCL connects on first use, which a graph can't hold
+
+    # Collectives of a pass.
+
+    @contextmanager
+    def _communicating(self) -> Iterator[None]:
+        if self._broken:
+            raise RanksError(self._broken)
+        try:
+            yield
+        except RuntimeError as error:
+            if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                raise  # nothing was sent
+            raise self._give_up(next(iter(str(error).splitlines()), "")) from error
+
+    def _give_up(self, cause: str) -> RanksError:
+        self._broken = f"fastdecode: another rank has ended or has stopped answering ({cause}). Start all ranks again."
+        return RanksError(self._broken)
+
+    def all_reduce(self, x: Tensor) -> None:
+        with self._communicating():
+            dist.all_reduce(x, group=self._data)
+
+    def all_gather(self, whole: Tensor, x: Tensor) -> None:
+        with self._communicating():
+            _all_gather(whole.view(-1), x.view(-1), group=self._data)
+
+    def finished(self) -> Callable[[], None]:
+        """A function that waits for the work queued so far. Torch's own timeout doesn't see a graph's collectives."""
+        if self.device.type != "cuda":
+            return lambda: None
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.device))
+
+        def wait() -> None:
+            deadline = time.monotonic() + PASS_SECONDS
+            while not event.query():
+                if time.monotonic() > deadline:
+                    self._data.abort()
+                    raise self._give_up(f"a step took more than {PASS_SECONDS:.0f} s")
+                time.sleep(0)
+
+        return wait
+
+    # Agreement.
+
+    def _exchange(
+        self, doing: str, details: object, numbers: Sequence[int], timeout: timedelta
+    ) -> list[tuple[Any, ...]]:
+        checksum = zlib.crc32(repr((doing, details)).encode(errors="replace"))
+        message = _MESSAGE.pack(checksum, *numbers, *[0] * (_NUMBERS - len(numbers)), doing.encode(errors="replace"))
+        received = torch.empty(self.size * _MESSAGE.size, dtype=torch.uint8, device="cpu")
+        own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        try:
+            _all_gather(received, own, group=self._control, async_op=True).wait(timeout)
+        except RuntimeError as error:
+            raise self._give_up(next(iter(str(error).splitlines()), "")) from error
+        return list(_MESSAGE.iter_unpack(received.numpy().tobytes()))
+
+    def agree(self, doing: str, details: object = None, numbers: Sequence[int] = ()) -> list[tuple[int, ...]]:
+        """Raise unless all ranks give the same `doing` and `details`. Returns all ranks' values of each number.
+
+        `doing` continues the sentence "rank 1 ...".
+        """
+        if self._broken:
+            raise RanksError(self._broken)
+        messages = self._exchange(doing, details, numbers, _PATIENCE)
+        if len({message[0] for message in messages}) == 1:
+            return [*zip(*messages, strict=True)][1 : 1 + len(numbers)]
+        texts = [message[-1].rstrip(b"\0").decode(errors="replace") for message in messages]
+        for rank, text in enumerate(texts):
+            if text.startswith("raised"):
+                raise RanksError(f"fastdecode: rank {rank} {text}")
+        other = next(rank for rank, message in enumerate(messages) if message[0] != messages[0][0])
+        theirs = "does so with other tokens or sizes" if texts[other] == texts[0] else texts[other]
+        raise RanksError(
+            f"fastdecode: the ranks must make the same calls with the same arguments, but rank 0 {texts[0]}, and rank "
+            f"{other} {theirs}"
+        )
+
+    def gather(self, doing: str, value: Any) -> list[Any]:
+        """Agree, and return each rank's `value`."""
+        self.agree(doing)
+        values: list[Any] = [None] * self.size
+        with self._communicating(), torch.inference_mode(False):
+            dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    @contextmanager
+    def call(self, name: str, details: object = None) -> Iterator[None]:
+        """All ranks run the block. If it raises on one, the others raise at their next agreement, or at its end."""
+        with self._lock:
+            self.agree(f"calls {name}", details)
+            self._depth += 1
+            try:
+                yield
+            except RanksError:
+                raise
+            except BaseException as error:
+                if self._depth == 1 and not self._broken:
+                    with suppress(RanksError):
+                        patience = timedelta(seconds=PASS_SECONDS)
+                        self._exchange(f"raised {type(error).__name__}: {error}", None, (), patience)
+                raise
+            finally:
+                self._depth -= 1
+            if not self._depth:
+                self.agree(f"has finished {name}")

@@ -1,0 +1,42 @@
+"""Makes a stock model that holds one rank's tensors into a working, narrower model."""
+
+import copy
+from typing import Any, NoReturn
+
+from torch import nn
+
+from fastdecode.blocks.split import Split
+from fastdecode.parallel.link import Group
+from fastdecode.parallel.modules import GROUP, SplitEmbedding, SplitLinear, mixed_in
+from fastdecode.parallel.plan import Plan
+
+
+def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(
+        "fastdecode: this rank holds only a part of the model, so it can't be saved. Nothing was written. Load the "
+        "model without a distributed_config to save it."
+    )
+
+
+def _follow_weights(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = module.weight.shape
+    if isinstance(module, nn.Conv1d):
+        module.in_channels = module.out_channels = module.groups = len(module.weight)
+
+
+def narrow(model: Any, plan: Plan, group: Group) -> None:
+    """The model's tensors have been cut already. Its config goes on describing the whole model."""
+    for module in model.modules():
+        _follow_weights(module)
+    for module, values in plan.attributes.items():
+        vars(module).update({name: value for name, value in values.items() if name in vars(module)})
+        if hasattr(module, "qkv_proj"):  # Phi-3's attention counts its heads in its config
+            vars(module)["config"] = config = copy.copy(vars(module)["config"])
+            config.num_attention_heads = values["num_attention_heads"]
+    for name, sums in plan.linears.items():
+        model.set_submodule(name, SplitLinear(model.get_submodule(name), Split(group, sums)).eval())
+    for module, mixin in plan.mixins.items():
+        module.__class__ = mixed_in(mixin, type(module))
+        vars(module).update({GROUP: group} | ({"padding_idx": None} if mixin is SplitEmbedding else {}))
+    vars(model).update({GROUP: group, "save_pretrained": refuse_to_save})
