@@ -52,7 +52,8 @@ def shard_of(module: Any) -> Shard | None:
     if type(style).__module__ != HOME or type(placement).__name__ != "Shard" or weight.shape[placement.dim] % size:
         return None
     kind, dim = type(style).__name__, placement.dim % 2
-    whole = not hasattr(style, "output_layouts") or style.output_layouts.is_replicate()
+    layout = getattr(style, "output_layouts", None)
+    whole = layout is None or layout.is_replicate()
     if isinstance(module, nn.Embedding):
         known = kind in ("EmbeddingParallel", "RowwiseParallel") and dim == 0 and whole
     else:

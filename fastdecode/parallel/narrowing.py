@@ -37,6 +37,6 @@ def narrow(model: Any, plan: Plan, group: Group) -> None:
     for name, sums in plan.linears.items():
         model.set_submodule(name, SplitLinear(model.get_submodule(name), Split(group, sums)).eval())
     for module, mixin in plan.mixins.items():
-        module.__class__ = mixed_in(mixin, type(module))
+        module.__class__ = mixed_in(mixin, type(module))  # type: ignore[arg-type]
         vars(module).update({GROUP: group} | ({"padding_idx": None} if mixin is SplitEmbedding else {}))
     vars(model).update({GROUP: group, "save_pretrained": refuse_to_save})

@@ -1,7 +1,8 @@
 """Works out what one rank holds of each block: which parts of which tensors, and which modules must communicate."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -23,7 +24,8 @@ from fastdecode.parallel.modules import Mixin, SplitEmbedding, SplitExperts, Spl
 _MOST_RANKS = 128  # among the sizes that an error suggests
 
 
-class Need(NamedTuple):
+@dataclass(frozen=True)
+class Need:
     """A number that is shared out among the ranks."""
 
     what: str

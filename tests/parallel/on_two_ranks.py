@@ -143,25 +143,28 @@ def test_a_block_takes_one_all_reduce(tmp_path, monkeypatch, name, overrides, bl
     assert counts == {"all_reduce": 1 + blocks, "all_gather": 1}  # the embedding takes one, and the head gathers
 
 
-@pytest.mark.parametrize("backend", ["triton", "reference"])
-def test_the_collectives_lie_in_the_graph(tmp_path, monkeypatch, backend):
+def test_the_collectives_lie_in_the_graph(tmp_path, monkeypatch):
     monkeypatch.setattr("fastdecode.engine.runner.QUEUES_STEPS", ("cpu",))
-    model, stock = pair(tmp_path, "nemotron_h", {"hybrid_override_pattern": "M*"}, backend=backend, compile=True)
+    model, stock = pair(tmp_path, "nemotron_h", {"hybrid_override_pattern": "M*"}, backend="triton", compile=True)
     with stand_in_graphs():
         check(model, stock, prompts(3), 4, output_logits=False)
-        if backend == "reference":
-            if RANK == 1:  # it has to capture again, and the other must join in
-                runtime_of(model).release()
-            check(model, stock, prompts(3), 4, output_logits=False)
-            fastdecode.warmup(model, [2], 32)
-    assert all(step.graph for step in fastdecode.explain(model).steps)
+    assert [step.graph for step in fastdecode.explain(model).steps] == [True]
 
 
-def test_a_capture_that_fails_on_one_rank_is_given_up_on_both(tmp_path, monkeypatch):
+def test_if_one_rank_captures_again_so_does_the_other(tmp_path, traced):
+    model, stock = pair(tmp_path, "llama", backend="reference", compile=True)
+    fastdecode.warmup(model, [1], 32)
+    if RANK == 1:
+        runtime_of(model).release()
+    check(model, stock, ONE)
+    assert fastdecode.explain(model).captures == 3
+
+
+def test_a_capture_that_fails_on_one_rank_is_given_up_on_both(tmp_path, monkeypatch, traced):
     model, stock = pair(tmp_path, "llama", backend="reference", compile=True, strict=False)
     if RANK == 1:
         monkeypatch.setattr(selfcheck, "prove", lambda *_: 1 / 0)
-    with stand_in_graphs(), pytest.warns(Warning, match="ZeroDivisionError" if RANK else "failed on another rank"):
+    with pytest.warns(Warning, match="ZeroDivisionError" if RANK else "failed on another rank"):
         check(model, stock)
     assert fastdecode.explain(model).steps[0].method == "eager"
 

@@ -18,7 +18,7 @@ from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families.origin import defining_class
 from fastdecode.families.parts.weights import embedding, optional, projection, scaled, tensor
 from fastdecode.ops.checks import FLOATS
-from fastdecode.parallel.modules import SplitNorm
+from fastdecode.parallel.modules import GROUP
 
 _ACTIVATIONS = {
     "SiLU": "silu",
@@ -47,8 +47,8 @@ def norm(module: Any, groups: int = 1, factor: float = 1.0) -> Norm:
     weight = None if "Weightless" in name else optional(module.weight)
     offset = float(factor) if name in _SCALED_BY_ONE_PLUS else 0.0
     eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
-    if isinstance(module, SplitNorm):
-        return SharedNorm(weight, eps, group=module.fastdecode_group, source=Source(module))
+    if group := vars(module).get(GROUP):
+        return SharedNorm(weight, eps, group=group, source=Source(module))
     return Norm(weight, eps, groups=groups, factor=float(factor), offset=offset, source=Source(module))
 
 
