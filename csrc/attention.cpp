@@ -22,6 +22,7 @@ Attention::Attention(const Call& call, Team& team)
       rotation(call.tensors[8]),
       key_bias(call.tensors[9]),
       pages(call.tensors[12]),
+      sinks(call.tensors[13]),
       batch(q.size[0]),
       tokens(q.size[1]),
       kv_heads(q.size[2]),

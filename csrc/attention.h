@@ -18,7 +18,7 @@ constexpr Index kSmallestPage = 16;  // of a row that has several
 struct Attention {
   Attention(const Call& call, Team& team);
 
-  const Tensor &out, &q, &k, &v, &keys, &values, &lengths, &counts, &rotation, &key_bias, &pages;
+  const Tensor &out, &q, &k, &v, &keys, &values, &lengths, &counts, &rotation, &key_bias, &pages, &sinks;
   const Index batch, tokens, kv_heads, group, head_dim, page_size, capacity, window, key_bytes;
   const float scale, cap;
   const Norm q_norm, k_norm;
@@ -41,6 +41,9 @@ struct Attention {
   float bias(Index head, Index member, Index position) const {
     return *key_bias.at<float>(head * group + member, least(position, key_bias.size[1] - 1));
   }
+
+  // A softmax starts from this score, with a total of 1 if it is a sink's.
+  float first_peak(Index head, Index member) const { return sinks ? element(sinks, head * group + member) : -1e30f; }
 
   // Normalises a head if there is a weight for that, rotates it, and multiplies it by `factor`.
   float* prepare(const float* from, const Norm& norm, Index row, Index token, float factor, float* to) const;

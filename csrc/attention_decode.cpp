@@ -104,7 +104,7 @@ void attend_few(const Attention& op, Team& team) {
     Running* running = all_running + task * op.group;
     std::memset(mixed, 0, op.group * stride * sizeof(float));
     for (Index member = 0; member < op.group; ++member) {
-      running[member] = {-1e30f, 0.0f};
+      running[member] = split ? Running{-1e30f, 0.0f} : Running{op.first_peak(head, member), op.sinks ? 1.0f : 0.0f};
       dots.arrange(op.query(row, token, head, member, rotated), queries + member * dots.stride());
     }
     const Index end = op.length(row) + token + 1, seen = least(end, op.window), first = end - seen;

@@ -72,11 +72,11 @@ class QueryPanel {
       for (Index lane = 0; lane < kLanes; ++lane) {
         const Index i = vec * kLanes + least(lane, lanes - 1);
         tokens_[vec][lane] = int32_t(token(i));
+        peak_[vec][lane] = op_.first_peak(head_, member(i));
         queries[lane] = op_.query(row_, token(i), head_, member(i), scratch_ + lane * op_.head_dim);
       }
       pack_panel(queries, lanes, op_.head_dim, pairs_, queries_, vec);
-      peak_[vec] = splat(-1e30f);
-      total_[vec] = Vec{};
+      total_[vec] = splat(op_.sinks ? 1.0f : 0.0f);
     }
     std::memset(mixed_, 0, round_up(op_.head_dim, kTileRows) * sizeof(Line));
   }

@@ -57,6 +57,7 @@ void delta(const Call& call, Team& team) {
   const Index tokens = v.size[1], heads = v.size[2], columns = v.size[3], rows = k.size[3];
   const Index stride = round_up(columns, kLanes), group = heads / k.size[2];
   const bool commit = call.scalars[0] != 0, in_place = commit && stride == columns;
+  const float most_rate = float(call.scalars[1]);
   float *query = team.local<float>(round_up(rows, kLanes)), *key = team.local<float>(round_up(rows, kLanes));
   float* copy = team.local<float>(in_place ? 0 : rows * stride);
 
@@ -83,7 +84,7 @@ void delta(const Call& call, Team& team) {
       Vec overlap{};
       for (Index i = 0; i < rows; i += kLanes) overlap += load(query + i) * load(key + i);
       const float decay = std::exp(-speed * softplus(*a.at<float>(row, t, head / group, head % group) + shift));
-      const float rate = sigmoid(splat(*b.at<float>(row, t, head / group, head % group)))[0];
+      const float rate = most_rate * sigmoid(splat(*b.at<float>(row, t, head / group, head % group)))[0];
       const Token token{query, key, v.at<float>(row, t, head), decay, rate, sum(overlap)};
       for (Index first = 0; first < columns; first += kVecsAtOnce * kLanes) {
         with_constant<kVecsAtOnce>(ceil_div(columns - first, kLanes), [&](auto vecs) {

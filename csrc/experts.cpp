@@ -60,32 +60,58 @@ void project(const Projection& whole, const Assignment& assignment, Team& team) 
   });
 }
 
+// gpt-oss's gating of one pair's `2·inner` alternating gates and values.
+void gate_clamped(const float* from, const Tensor& bias, Index expert, Index inner, float limit, float alpha, float* to) {
+  const auto biased = [&](Index i) {
+    const Index first = least(i, 2 * inner), left = 2 * inner - first;
+    return load(from + first, left) + (bias ? load(bias, expert * 2 * inner + first, left) : Vec{});
+  };
+  for (Index i = 0; i < inner; i += kLanes) {
+    const Vec low = biased(2 * i), high = biased(2 * i + kLanes);
+    Vec gate = evens(low, high), value = odds(low, high);
+    gate = gate > limit ? splat(limit) : gate;
+    value = value > limit ? splat(limit) : value < -limit ? splat(-limit) : value;
+    store(to + i, gate * sigmoid(gate * alpha) * (value + 1.0f), inner - i);
+  }
+}
+
 }  // namespace
 
 void experts(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &x = call.tensors[1], &ids = call.tensors[2], &shares = call.tensors[3];
-  const Tensor& residual = call.tensors[4];
+  const Tensor &residual = call.tensors[4], &up_bias = call.tensors[5], &down_bias = call.tensors[6];
+  const float limit = float(call.scalars[6]), alpha = float(call.scalars[7]);
   const Index count = Index(call.scalars[0]), inner = Index(call.scalars[1]), width = x.size[2];
   const Index tokens = x.size[0] * x.size[1], choices = ids.size[2], pairs = tokens * choices;
   const Packing packing = Packing(int(call.scalars[4]));
   const Assignment assignment(pairs, count, team);
   float *hidden = team.shared<float>(pairs * inner), *results = team.shared<float>(pairs * width);
+  float* ungated = team.shared<float>(limit ? 2 * pairs * inner : 0);
+  const auto expert_of = [&](Index pair) { return clamp(ids.at<int32_t>()[pair], 0, count - 1); };
 
   team.run(1, [&](Index) { assignment.sort(ids.at<int32_t>(), pairs, count); });
-  Projection up{x.at<float>(), hidden, pairs, width, inner, inner, {Weight(&call.tensors[5], packing, width)}};
+  Projection up{x.at<float>(), hidden, pairs, width, inner, inner, {Weight(&call.tensors[7], packing, width)}};
   up.activation = Activation(int(call.scalars[2])), up.gated = call.scalars[3] != 0, up.copies = choices;
   up.coarse = call.scalars[5] != 0;
+  if (limit) up.out = ungated, up.outputs = up.out_stride = 2 * inner, up.activation = Activation::none, up.gated = false;
   project(up, assignment, team);
+  if (limit) {
+    team.each(pairs, 4, [&](Index pair) {
+      gate_clamped(ungated + 2 * pair * inner, up_bias, expert_of(pair), inner, limit, alpha, hidden + pair * inner);
+    });
+  }
   Projection down{
-      hidden, results, pairs, inner, width, width, {Weight(&call.tensors[5 + tensors_of(packing)], packing, inner)}};
+      hidden, results, pairs, inner, width, width, {Weight(&call.tensors[7 + tensors_of(packing)], packing, inner)}};
   down.coarse = up.coarse;
   project(down, assignment, team);
 
   team.each(tokens, 4, [&](Index token) {
     for (Index i = 0; i < width; i += kLanes) {
       Vec y = residual ? load(residual.at<float>() + token * width + i, width - i) : Vec{};
-      for (Index pair = token * choices; pair < (token + 1) * choices; ++pair)
-        y += shares.at<float>()[pair] * load(results + pair * width + i, width - i);
+      for (Index pair = token * choices; pair < (token + 1) * choices; ++pair) {
+        const Vec bias = down_bias ? load(down_bias, expert_of(pair) * width + i, width - i) : Vec{};
+        y += shares.at<float>()[pair] * (load(results + pair * width + i, width - i) + bias);
+      }
       store(out.at<float>() + token * width + i, y, width - i);
     }
   });

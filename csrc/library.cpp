@@ -14,8 +14,8 @@
 namespace fastdecode {
 
 using Kernel = void(const Call&, Team&);
-Kernel add, advance, append, attention, bandwidth, conv, copy, delta, embed, experts, gate, join, linear, norm, pick,
-    rope, route, scale, ssm;
+Kernel add, advance, append, attention, bandwidth, conv, copy, delta, embed, experts, gate, join, linear, multiply,
+    norm, pick, query_gains, rope, route, scale, ssm;
 
 namespace {
 
@@ -35,8 +35,10 @@ const struct {
             {"gate", gate},
             {"join", join},
             {"linear", linear},
+            {"multiply", multiply},
             {"norm", norm},
             {"pick", pick},
+            {"query_gains", query_gains},
             {"rope", rope},
             {"route", route},
             {"scale", scale},

@@ -47,6 +47,18 @@ void add(const Call& call, Team& team) {
   });
 }
 
+void multiply(const Call& call, Team& team) {
+  const Tensor &out = call.tensors[0], &x = call.tensors[1], &by = call.tensors[2];
+  const Index width = x.size[2];
+  each_token(out, team, [&](Index row, Index token, float* to) {
+    const float* factors = by.at<float>(row, token);
+    for (Index i = 0; i < width; i += kLanes) {
+      const Vec factor = by.size[2] == 1 ? splat(*factors) : load(factors + i, width - i);
+      store(to + i, load(x.at<float>(row, token) + i, width - i) * factor, width - i);
+    }
+  });
+}
+
 void gate(const Call& call, Team& team) {
   const Tensor &out = call.tensors[0], &x = call.tensors[1], &by = call.tensors[2], &residual = call.tensors[3];
   const Index size = x.size[3];

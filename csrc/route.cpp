@@ -33,6 +33,7 @@ void keep_groups(float* ranks, Index size, Index groups, Index kept, float* tota
 
 void route(const Call& call, Team& team) {
   const Tensor &ids = call.tensors[0], &shares = call.tensors[1], &logits = call.tensors[2], &bias = call.tensors[3];
+  const Tensor& gains = call.tensors[4];
   const bool softmax = call.scalars[0] != 0, normalise = call.scalars[3] != 0;
   const Index groups = Index(call.scalars[1]), kept = Index(call.scalars[2]);
   const Index experts = logits.size[2], choices = ids.size[2], padded = round_up(experts, kLanes);
@@ -56,11 +57,12 @@ void route(const Call& call, Team& team) {
     }
     if (kept < groups) keep_groups(ranks, experts / groups, groups, kept, totals);
 
-    float total = 1e-20f, *share = shares.at<float>() + token * choices;
+    float total = float(call.scalars[5]), *share = shares.at<float>() + token * choices;
     for (Index choice = 0; choice < choices; ++choice) {
       const Index expert = take_best(ranks, experts);
       ids.at<int32_t>()[token * choices + choice] = int32_t(expert);
-      total += share[choice] = scores[expert];
+      total += scores[expert];
+      share[choice] = scores[expert] * (gains ? element(gains, expert) : 1.0f);
     }
     const float factor = float(call.scalars[4]) / (normalise ? total : 1) + sum(nans);  // NaN if any rank is
     for (Index choice = 0; choice < choices; ++choice) share[choice] *= factor;

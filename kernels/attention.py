@@ -42,6 +42,7 @@ class _Call:
     norm: tuple[float, float]  # the epsilon, and what is added to the weights
     q_norm: Tensor | None = None
     key_bias: Tensor | None = None
+    sinks: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
     window: int = 0
@@ -116,6 +117,7 @@ class _Call:
             q=self.q,
             q_norm=self.q_norm,
             key_bias=self.key_bias,
+            sinks=self.sinks,
             q_strides=strides(self.q, 4),
             scale=self.scale,
             cap=self.cap,
@@ -265,6 +267,7 @@ def attention(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     offset: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """See `fastdecode.ops.attention.attention`. At most two launches for one token a row, and three for more."""
     call = _Call(
@@ -281,6 +284,7 @@ def attention(
         norm=(float(eps), float(offset)),
         q_norm=q_norm,
         key_bias=key_bias,
+        sinks=sinks,
         scale=float(scale),
         cap=float(cap) or None,
         window=window,

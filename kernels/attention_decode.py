@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
-from fastdecode.kernels.attention_tiles import NO_SCORE, attend, cached_length, in_base_2, load_rotated, no_keys
+from fastdecode.kernels.attention_tiles import (
+    NO_SCORE,
+    attend,
+    cached_length,
+    in_base_2,
+    load_rotated,
+    no_keys,
+    with_sinks,
+)
 from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens, wait_for_inputs
 
 
@@ -22,6 +30,7 @@ def attention_decode(
     counts: tl.tensor,
     rotation: tl.tensor,
     key_bias: tl.tensor,
+    sinks: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     norm: tl.tuple,
@@ -149,6 +158,9 @@ def attention_decode(
         maximum = new_maximum
         total = total * shrink + new_share
         mixed = mixed * shrink[:, None] + new_share[:, None] * new_value.to(tl.float32)
+        if sinks is not None:
+            own_sinks = sinks + kv_head * GROUP + tl.minimum(members, GROUP - 1)
+            maximum, total, mixed = with_sinks((maximum, total, mixed), own_sinks)
 
     results = (row_and_head * GROUP + members) * splits + split
     mixed *= tl.where(total == 0, 0.0, 1.0 / total)[:, None]

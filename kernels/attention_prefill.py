@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
-from fastdecode.kernels.attention_tiles import attend, cached_length, load_rotated, no_keys
+from fastdecode.kernels.attention_tiles import attend, cached_length, load_rotated, no_keys, with_sinks
 from fastdecode.kernels.common import load_wide, real_tokens
 
 
@@ -91,6 +91,7 @@ def attention_prefill(
     counts: tl.tensor,
     rotation: tl.tensor,
     key_bias: tl.tensor,
+    sinks: tl.tensor,
     q_norm: tl.tensor,
     norm: tl.tuple,
     q_strides: tl.tuple,
@@ -178,7 +179,7 @@ def attention_prefill(
         BLOCK_KEYS=BLOCK_CACHED_KEYS,
         seen_by_all=seen_by_all,
     )
-    _, total, mixed = attend(
+    running = attend(
         running=running,
         queries=queries,
         token=token,
@@ -201,6 +202,10 @@ def attention_prefill(
         BLOCK_KEYS=BLOCK_KEYS,
         seen_by_all=seen_by_all,
     )
+    if sinks is not None:
+        members = (first + tl.arange(0, BLOCK_QUERIES)) % GROUP
+        running = with_sinks(running, sinks + kv_head * GROUP + members)
+    _, total, mixed = running
 
     channels = tl.arange(0, BLOCK_DIM)[None, :]
     results = (((row * tokens + token) * KV_HEADS + kv_head) * GROUP + member) * HEAD_DIM + channels

@@ -210,3 +210,13 @@ def no_keys(ROWS: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tl.tuple:
     """The running softmax before its first key."""
     maximum = tl.full((ROWS,), NO_SCORE, tl.float32)
     return maximum, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, BLOCK_DIM), tl.float32)
+
+
+@triton.jit
+def with_sinks(running: tl.tuple, sinks: tl.tensor) -> tl.tuple:
+    """A softmax after one more key for each query, whose score is loaded from `sinks` and whose value is zero."""
+    maximum, total, mixed = running
+    score = tl.load(sinks).to(tl.float32) * LOG2_E
+    new_maximum = tl.maximum(maximum, score)
+    shrink = tl.exp2(maximum - new_maximum)
+    return new_maximum, total * shrink + tl.exp2(score - new_maximum), mixed * shrink[:, None]

@@ -43,6 +43,7 @@ def delta_update(
     b: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
+    most_rate: tl.tensor,
     counts: tl.tensor,
     slots: tl.tensor,
     v_strides: tl.tuple,
@@ -94,7 +95,7 @@ def delta_update(
         token = tl.full((), 0, tl.int64) + index
         query = _unit(q + token * q_strides[1], in_key) * KEY_DIM**-0.5
         key = _unit(k + token * k_strides[1], in_key)
-        rate = 1.0 / (1.0 + tl.exp(-tl.load(b + token * b_strides[1]).to(tl.float32)))
+        rate = most_rate / (1.0 + tl.exp(-tl.load(b + token * b_strides[1]).to(tl.float32)))
         faded = current * tl.exp(-speed * softplus(tl.load(a + token * a_strides[1]).to(tl.float32) + shift))
         change = (load_wide(v + token * v_strides[1], in_value) - tl.sum(faded * key, 0, keep_dims=True)) * rate
         current = tl.where(token < count, faded + key * change, current)
@@ -118,6 +119,7 @@ def delta(
     counts: Tensor | None,
     slots: Tensor | None,
     commit: bool = True,
+    most_rate: float = 1.0,
 ) -> Tensor:
     """See `fastdecode.ops.delta.delta`. One launch, or two for a chunked scan."""
     batch, tokens, heads, value_dim = v.shape
@@ -125,7 +127,10 @@ def delta(
     out = v.new_empty(v.shape)
     rows = dict(counts=counts, slots=slots, tokens=tokens, slot_count=len(state), HEADS=heads, GROUP=a.shape[3])
     keys = dict(q=q, k=k, q_strides=strides(q, 3), k_strides=strides(k, 3), KEY_DIM=key_dim)
-    gates = dict(a=a, b=b, A_log=A_log, dt_bias=dt_bias, a_strides=strides(a, 3), b_strides=strides(b, 3))
+    gates: dict[str, object] = dict(
+        a=a, b=b, A_log=A_log, dt_bias=dt_bias, a_strides=strides(a, 3), b_strides=strides(b, 3)
+    )
+    gates |= dict(most_rate=float(most_rate))
     values = dict(out=out, v=v, state=state, v_strides=strides(v, 3), VALUE_DIM=value_dim, COMMIT=commit)
     with torch.cuda.device_of(v):
         if tokens < SHORTEST_SCAN or key_dim > _LARGEST_SCANNED:

@@ -74,6 +74,7 @@ def delta_chunks(
     b: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
+    most_rate: tl.tensor,
     counts: tl.tensor,
     slots: tl.tensor,
     q_strides: tl.tuple,
@@ -120,7 +121,7 @@ def delta_chunks(
     speed = tl.exp(tl.load(A_log + head).to(tl.float32))
     step = softplus(load_wide(a + token * a_strides[1], real) + tl.load(dt_bias + head).to(tl.float32))
     decay = tl.where(real, -speed * step, 0.0)
-    rate = tl.where(real, 1.0 / (1.0 + tl.exp(-load_wide(b + token * b_strides[1], real))), 0.0)
+    rate = tl.where(real, most_rate / (1.0 + tl.exp(-load_wide(b + token * b_strides[1], real))), 0.0)
     mixing = tl.zeros((CHUNK, CHUNK), tl.float32)
     overlaps = tl.zeros((CHUNK, CHUNK), tl.float32)
     query_squares = tl.zeros((CHUNK,), tl.float32)

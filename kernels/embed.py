@@ -1,5 +1,7 @@
 """The embedding lookup, in any packing."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -25,6 +27,7 @@ def embed_rows(
     tokens: tl.tensor,
     vocabulary: tl.tensor,
     first: tl.tensor,
+    aliases: tl.tuple,
     WIDTH: tl.constexpr,
     PACKING: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -34,7 +37,11 @@ def embed_rows(
     wait_for_inputs(DEPENDENT)
     place = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * COLUMNS
-    token = tl.load(ids + place // tokens * row_stride + place % tokens * token_stride) - tl.maximum(first, 0)
+    token = tl.load(ids + place // tokens * row_stride + place % tokens * token_stride)
+    if aliases is not None:
+        for index in tl.static_range(1, len(aliases)):
+            token = tl.where(token == aliases[index], aliases[0], token)
+    token -= tl.maximum(first, 0)
     held = (first < 0) | ((token >= 0) & (token < vocabulary))
     rows = tl.zeros((1, 1), tl.int64) + tl.minimum(tl.maximum(token, 0), vocabulary - 1)
     columns = start + tl.arange(0, COLUMNS)[None, :]
@@ -55,7 +62,7 @@ def embed_rows(
     tl.store(out + place * WIDTH + columns, tl.where(held, values, 0.0), columns < WIDTH)
 
 
-def embed(*, ids: Tensor, weight: Weight, first: int = -1) -> Tensor:
+def embed(*, ids: Tensor, weight: Weight, first: int = -1, aliases: Sequence[int] = ()) -> Tensor:
     """See `fastdecode.ops.embed.embed`. One launch."""
     out = ids.new_empty((*ids.shape, weight.inputs), dtype=torch.float32)
     columns = padded(weight.inputs, least=SMALLEST_TILE, most=1024)
@@ -70,6 +77,7 @@ def embed(*, ids: Tensor, weight: Weight, first: int = -1) -> Tensor:
             tokens=ids.shape[1],
             vocabulary=weight.outputs,
             first=first,
+            aliases=tuple(aliases) or None,
             WIDTH=weight.inputs,
             PACKING=packing_of(weight.format),
             COLUMNS=columns,

@@ -17,11 +17,19 @@ _SORT_BLOCK = 1024
 
 
 @triton.jit
+def _expert_of(ids: tl.tensor, pair: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64)
+
+
+@triton.jit
 def experts_sum(
     out: tl.tensor,
     results: tl.tensor,
     shares: tl.tensor,
     residual: tl.tensor,
+    ids: tl.tensor,
+    bias: tl.tensor,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     CHOICES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -38,8 +46,37 @@ def experts_sum(
         y = load_wide(residual + token * WIDTH + columns, inside)
     for choice in range(CHOICES):
         pair = token * CHOICES + choice
-        y += tl.load(shares + pair) * load_wide(results + pair * WIDTH + columns, inside)
+        result = load_wide(results + pair * WIDTH + columns, inside)
+        if bias is not None:
+            result += load_wide(bias + _expert_of(ids, pair, EXPERTS) * WIDTH + columns, inside)
+        y += tl.load(shares + pair) * result
     tl.store(out + token * WIDTH + columns, y, inside)
+
+
+@triton.jit
+def experts_gate(
+    out: tl.tensor,
+    x: tl.tensor,
+    ids: tl.tensor,
+    bias: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
+) -> None:
+    """x: (pairs, WIDTH, 2), gates and values. Writes out: (pairs, WIDTH). A program takes BLOCK columns of one pair."""
+    wait_for_inputs(DEPENDENT)
+    pair = tl.program_id(0).to(tl.int64)
+    both = tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
+    y = load_wide(x + pair * 2 * WIDTH + both, both < 2 * WIDTH)
+    if bias is not None:
+        y += load_wide(bias + _expert_of(ids, pair, EXPERTS) * 2 * WIDTH + both, both < 2 * WIDTH)
+    gate, value = tl.split(tl.reshape(tl.where(y > limit, limit, y), (BLOCK, 2)))
+    gated = gate / (1.0 + tl.exp(-alpha * gate)) * (tl.where(value < -limit, -limit, value) + 1.0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + pair * WIDTH + columns, gated, columns < WIDTH)
 
 
 @triton.jit
@@ -98,27 +135,58 @@ def experts(
     activation: str,
     gated: bool,
     residual: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    limit: float = 0.0,
+    alpha: float = 1.0,
 ) -> Tensor:
-    """See `fastdecode.ops.experts.experts`. Three launches, one more to sort, and one for each order."""
+    """See `fastdecode.ops.experts.experts`. Three launches, and one each to sort, for a limit and for an order."""
     tokens, width, pairs = x.shape[:2].numel(), x.shape[2], ids.numel()
-    rows, hidden = x.view(tokens, width), x.new_empty((pairs, down.inputs))
+    rows, hidden = x.view(tokens, width), x.new_empty((pairs, down.inputs * (2 if limit else 1)))
+    activation, gated = ("none", False) if limit else (activation, gated)
     results, out = x.new_empty((pairs, width), dtype=torch.float32), x.new_empty(x.shape, dtype=torch.float32)
 
     def inputs(flat: Tensor, stack: Weight) -> Tensor:
         order = stack.order
         return flat if order is None else reorder(x=flat, order=order, dtype=flat.dtype, ids=ids)
 
+    def activated() -> Tensor:
+        if not limit:
+            return inputs(hidden, down)
+        gates = hidden.new_empty((pairs, down.inputs))
+        launch(experts_gate, (pairs, blocks(down.inputs, _BLOCK)))(
+            out=gates,
+            x=hidden,
+            ids=ids,
+            bias=up_bias,
+            limit=float(limit),
+            alpha=float(alpha),
+            EXPERTS=count,
+            WIDTH=down.inputs,
+            BLOCK=_BLOCK,
+        )
+        return inputs(gates, down)
+
     with torch.cuda.device_of(x):
         rows = inputs(rows, up)
         # fp32 has no tensor cores, so a tile that is nearly empty would cost more than reading an expert twice.
         if tokens == 1 or (x.dtype == torch.float32 and pairs <= min(4 * FUSED_ROWS, count)):
             each_by_its_expert(out=hidden, x=rows, ids=ids, stack=up, experts=count, activation=activation, gated=gated)
-            each_by_its_expert(out=results, x=inputs(hidden, down), ids=ids, stack=down, experts=count)
+            each_by_its_expert(out=results, x=activated(), ids=ids, stack=down, experts=count)
         else:
             segments, choices = segments_of(ids, count), ids.shape[2]
             matmul(out=hidden, x=rows, stack=up, segments=segments, choices=choices, activation=activation, gated=gated)
-            matmul(out=results, x=inputs(hidden, down), stack=down, segments=segments, choices=choices)
+            matmul(out=results, x=activated(), stack=down, segments=segments, choices=choices)
         launch(experts_sum, (tokens * blocks(width, _BLOCK),))(
-            out=out, results=results, shares=shares, residual=residual, WIDTH=width, CHOICES=ids.shape[2], BLOCK=_BLOCK
+            out=out,
+            results=results,
+            shares=shares,
+            residual=residual,
+            ids=ids,
+            bias=down_bias,
+            EXPERTS=count,
+            WIDTH=width,
+            CHOICES=ids.shape[2],
+            BLOCK=_BLOCK,
         )
     return out

@@ -1,4 +1,4 @@
-"""Scaling, conversion, adding, gating and joining. Each is one launch, which fills the contiguous result given."""
+"""Scaling, conversion, adding, multiplying, gating and joining. Each is one launch, which fills the contiguous result given."""
 
 import math
 from collections.abc import Sequence
@@ -86,6 +86,50 @@ def add_into(out: Tensor, x: Tensor, y: Tensor) -> Tensor:
     with torch.cuda.device_of(x):
         launch(add_rows, (batch * tokens, blocks(width, block)))(
             out=out, x=x, y=y, y_strides=strides(y, 2), tokens=tokens, WIDTH=width, BLOCK=block, num_warps=4
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def multiply_rows(
+    out: tl.tensor,
+    x: tl.tensor,
+    by: tl.tensor,
+    x_strides: tl.tuple,
+    by_strides: tl.tuple,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    ONE_FACTOR: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
+) -> None:
+    """x, out: (batch, tokens, WIDTH). by: the same, or of width 1. A program takes BLOCK columns of one token."""
+    wait_for_inputs(DEPENDENT)
+    place = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    x += place // tokens * x_strides[0] + place % tokens * x_strides[1]
+    by += place // tokens * by_strides[0] + place % tokens * by_strides[1]
+    factors = tl.load(by) if ONE_FACTOR else load_wide(by + columns, inside)
+    tl.store(out + place * WIDTH + columns, load_wide(x + columns, inside) * factors, inside)
+
+
+def multiply_into(out: Tensor, x: Tensor, by: Tensor) -> Tensor:
+    """See `fastdecode.ops.pointwise.multiply`."""
+    batch, tokens, width = out.shape
+    block = padded(width, most=_BLOCK)
+    with torch.cuda.device_of(x):
+        launch(multiply_rows, (batch * tokens, blocks(width, block)))(
+            out=out,
+            x=x,
+            by=by,
+            x_strides=strides(x, 2),
+            by_strides=strides(by, 2),
+            tokens=tokens,
+            WIDTH=width,
+            ONE_FACTOR=by.shape[2] == 1,
+            BLOCK=block,
+            num_warps=4,
         )
     return out
 

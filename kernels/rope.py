@@ -1,4 +1,4 @@
-"""RoPE's cosines and sines."""
+"""RoPE's cosines and sines, and the gains of queries."""
 
 import torch
 import triton
@@ -32,10 +32,13 @@ def _cosine_and_sine(angle: tl.tensor) -> tl.tuple:
     return tl.where(odd, -sine, cosine) * sign, tl.where(odd, cosine, sine) * sign
 
 
-@triton.jit(do_not_specialize=["stride", "tokens", "half", "size"], do_not_specialize_on_alignment=["lengths"])
+@triton.jit(
+    do_not_specialize=["stride", "tokens", "half", "size"], do_not_specialize_on_alignment=["lengths", "shifts"]
+)
 def rope_angles(
     out: tl.tensor,
     lengths: tl.tensor,
+    shifts: tl.tensor,
     frequencies: tl.tensor,
     stride: tl.tensor,
     tokens: tl.tensor,
@@ -56,13 +59,15 @@ def rope_angles(
     column = index % half
     row = place // tokens
     position = tl.load(lengths + row, inside, 0) + place % tokens
+    if shifts is not None:
+        position += tl.load(shifts + row, inside, 0)
     cosine, sine = _cosine_and_sine(position.to(tl.float32) * load_wide(frequencies + row * stride + column, inside))
     out += 2 * place * half + column
     tl.store(out, cosine * scale, inside)
     tl.store(out + half, sine * scale, inside)
 
 
-def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float) -> Tensor:
+def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, shifts: Tensor | None = None) -> Tensor:
     """See `fastdecode.ops.rope.rope`. One launch."""
     batch, half = frequencies.shape
     out = frequencies.new_empty((batch, tokens, 2, half), dtype=torch.float32)
@@ -71,6 +76,7 @@ def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float) -> Ten
         launch(rope_angles, (blocks(size, _BLOCK),))(
             out=out,
             lengths=lengths,
+            shifts=shifts,
             frequencies=frequencies,
             stride=frequencies.stride(0),
             tokens=tokens,
@@ -79,5 +85,33 @@ def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float) -> Ten
             scale=scale,
             BLOCK=_BLOCK,
             num_warps=4,
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens", "size", "period"], do_not_specialize_on_alignment=["lengths"])
+def gains_of_positions(
+    out: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    size: tl.tensor,
+    beta: tl.tensor,
+    period: tl.tensor,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
+) -> None:
+    """lengths: (batch,). Writes `out` (batch, tokens). A program takes BLOCK of its `size` entries."""
+    wait_for_inputs(DEPENDENT)
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    position = tl.maximum(tl.load(lengths + index // tokens, index < size, 0), 0) + index % tokens
+    tl.store(out + index, 1.0 + beta * tl.log((1 + position // period).to(tl.float32)), index < size)
+
+
+def query_gains(lengths: Tensor, tokens: int, beta: float, period: int) -> Tensor:
+    """See `fastdecode.ops.rope.query_gains`. One launch."""
+    out = lengths.new_empty((len(lengths), tokens, 1), dtype=torch.float32)
+    with torch.cuda.device_of(lengths):
+        launch(gains_of_positions, (blocks(out.numel(), _BLOCK),))(
+            out=out, lengths=lengths, tokens=tokens, size=out.numel(), beta=float(beta), period=period, BLOCK=_BLOCK
         )
     return out

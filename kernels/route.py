@@ -22,7 +22,9 @@ def route_tokens(
     shares: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
+    gains: tl.tensor,
     scale: tl.tensor,
+    eps: tl.tensor,
     CHOICES: tl.constexpr,
     SOFTMAX: tl.constexpr,
     NORMALISE: tl.constexpr,
@@ -71,7 +73,9 @@ def route_tokens(
         kept = tl.where(place == choice, tl.sum(tl.where(expert == winner, scores, 0.0)), kept)
         ranks = tl.where(expert == winner, float("-inf"), ranks)
     if NORMALISE:
-        kept /= tl.sum(kept) + 1e-20
+        kept /= tl.sum(kept) + eps
+    if gains is not None:
+        kept *= load_wide(gains + chosen, place < CHOICES)
     tl.store(ids + token * CHOICES + place, chosen, place < CHOICES)
     tl.store(shares + token * CHOICES + place, kept * scale + nan_or_zero, place < CHOICES)
 
@@ -86,6 +90,8 @@ def route(
     kept_groups: int,
     normalise: bool,
     scale: float,
+    eps: float = 1e-20,
+    gains: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """See `fastdecode.ops.route.route`. One launch."""
     shape, size = (*logits.shape[:2], choices), logits.shape[2] // groups
@@ -96,7 +102,9 @@ def route(
             shares=shares,
             logits=logits,
             bias=bias,
+            gains=gains,
             scale=float(scale),
+            eps=float(eps),
             CHOICES=choices,
             SOFTMAX=softmax,
             NORMALISE=normalise,

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import fastdecode
 
@@ -59,6 +59,13 @@ _DELTA = _LLAMA | {"head_dim": 24, "layer_types": ["linear_attention", "full_att
 _DELTA |= {"linear_value_head_dim": 10, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
 _WINDOWED = _LLAMA | {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _WINDOWED | {"query_pre_attn_scalar": 12, "final_logit_softcapping": 5.0, "tie_word_embeddings": False}
+_SHORT = {"original_max_position_embeddings": 16}
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, **_SHORT}
+_ROUTED = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 14}
+_SHARED = _ROUTED | {"shared_expert_intermediate_size": 22}
+_LOCAL, _GLOBAL = "sliding_attention", "full_attention"
+_GEMMA4 = _WINDOWED | {"model_type": "gemma4_text", "global_head_dim": 16, "final_logit_softcapping": 5.0}
+_GEMMA4 |= {"tie_word_embeddings": False, "vocab_size_per_layer_input": VOCABULARY + 1}
 MORE_FAMILIES = {
     "nemotron_h_experts": _EXPERTS | {"n_group": 3, "topk_group": 2},
     "mamba2": _MAMBA | {"model_type": "mamba2", "num_heads": 6, "head_dim": 12, "n_groups": 2, "chunk_size": 8},
@@ -67,9 +74,7 @@ MORE_FAMILIES = {
     "falcon_h1": _FALCON_H1 | {"mamba_rms_norm": True, "mamba_norm_before_gate": False},
     "zamba2": _ZAMBA | {"use_shared_attention_adapter": True, "use_mem_rope": True, "num_mem_blocks": 2},
     "qwen3_5_text": _DELTA | {"model_type": "qwen3_5_text"},
-    "qwen3_next": _DELTA
-    | {"model_type": "qwen3_next", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 14}
-    | {"shared_expert_intermediate_size": 22},
+    "qwen3_next": _DELTA | _SHARED | {"model_type": "qwen3_next"},
     "jamba": _ATTENDING
     | {"model_type": "jamba", "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 5, "mamba_d_state": 10},
     "mamba": _MAMBA | {"model_type": "mamba", "use_bias": True},
@@ -82,7 +87,40 @@ MORE_FAMILIES = {
     "gemma2": _GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "gemma3_text": _GEMMA | {"model_type": "gemma3_text"},
     "phi3": _LLAMA | {"model_type": "phi3", "head_dim": 12, "partial_rotary_factor": 0.5, "sliding_window": WINDOW},
+    "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 5, "sliding_window": WINDOW},
+    "ministral": _WINDOWED | {"model_type": "ministral"},
+    "ministral3": _LLAMA
+    | {"model_type": "ministral3", "max_position_embeddings": 64}
+    | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 4}},
+    "gpt_oss": _WINDOWED
+    | {"model_type": "gpt_oss", "num_local_experts": 6, "swiglu_limit": 1.0, "attn_implementation": "eager"}
+    | {"rope_parameters": _YARN | {"truncate": False}},
+    "qwen3_moe": _LLAMA | _ROUTED | {"model_type": "qwen3_moe", "mlp_only_layers": [0], "norm_topk_prob": True},
+    "qwen3_5_moe_text": _DELTA | _SHARED | {"model_type": "qwen3_5_moe_text"},
+    "lfm2_moe": _ATTENDING
+    | _ROUTED
+    | {"model_type": "lfm2_moe", "layer_types": ["conv", _GLOBAL], "num_dense_layers": 1, "routed_scaling_factor": 1.5}
+    | {"tie_word_embeddings": False},
+    "olmo2": _ATTENDING | {"model_type": "olmo2"},
+    "olmo3": _WINDOWED
+    | {"model_type": "olmo3", "rope_parameters": {_GLOBAL: _YARN, _LOCAL: {"rope_type": "default", "rope_theta": 30.0}}},
+    "olmo_hybrid": _DELTA | {"model_type": "olmo_hybrid", "head_dim": 6},
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 5, "layer_types": [_LOCAL, _GLOBAL, _LOCAL, _LOCAL, _GLOBAL], "num_kv_shared_layers": 3}
+    | {"hidden_size_per_layer_input": 8, "use_double_wide_mlp": True},
+    "gemma4_experts": _GEMMA4
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 14},
+    "lfm3": _LLAMA
+    | {"model_type": "lfm3", "num_hidden_layers": 3, "layer_types": ["conv", _LOCAL, _GLOBAL], "head_dim": 12}
+    | {"sliding_window": WINDOW, "tie_word_embeddings": False},
+    "lara_mini": _DELTA
+    | _SHARED
+    | {"model_type": "lara_mini", "num_hidden_layers": 3, "layer_types": ["linear_attention", _LOCAL, _GLOBAL]}
+    | {"sliding_window": WINDOW, "tie_word_embeddings": False},
 }
+# The oldest transformers that we support lacks some.
+MORE_FAMILIES = {name: each for name, each in MORE_FAMILIES.items() if each["model_type"] in CONFIG_MAPPING}
 _OPTIONS = {
     "nemotron_h_latent": _EXPERTS | {"moe_latent_size": 20, "mlp_bias": True, "norm_topk_prob": False},
     "mamba2_limited": MORE_FAMILIES["mamba2"]
@@ -104,7 +142,6 @@ _OPTIONS = {
         }
     },
 }
-_SHORT = {"original_max_position_embeddings": 16}
 CONFIGS = {
     "nemotron_h": _NEMOTRON,
     "llama": _LLAMA,
@@ -148,13 +185,15 @@ def randomise(model, seed=0):
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() > 1:
             parameter.data = noise * max(1, parameter.shape[-1]) ** -0.5
-        elif key.endswith(("weight", ".D")):
+        elif key.endswith(("weight", ".D", "scale")):
             parameter.data = 1 + 0.3 * noise
         else:
             parameter.data = 0.5 * noise - float(key.endswith(("A_log", "dt_bias")))
     for key, buffer in model.named_buffers():
-        if key.endswith("correction_bias"):
+        if key.endswith(("correction_bias", "expert_bias")):
             buffer.normal_(std=0.1, generator=generator)
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.0, generator=generator)
     return model
 
 

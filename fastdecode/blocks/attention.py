@@ -8,9 +8,9 @@ from fastdecode.blocks.base import Mixer, Pass, State
 from fastdecode.blocks.projection import Norm, Projection, add_back, project
 from fastdecode.cache.layout import KV, Spec
 from fastdecode.ops.attention import append, attention
-from fastdecode.ops.pointwise import gate
+from fastdecode.ops.pointwise import gate, join, multiply
 
-_NO_NORM = Norm(None, 0.0)
+NO_NORM = Norm(None, 0.0)
 
 
 @dataclass(frozen=True)
@@ -27,26 +27,59 @@ class Attention(Mixer):
     gated: bool = False  # each query is followed by the logits of a gate on its result
     rotation: int | None = 0  # which of the decoder's rotations it uses, if there are any
     cap: float = 0.0
-    q_norm: Norm = _NO_NORM
-    k_norm: Norm = _NO_NORM  # with the same eps and offset
+    q_norm: Norm = NO_NORM  # of one head, inside the op
+    k_norm: Norm = NO_NORM  # with the same eps and offset
     last_norm: Norm | None = None
+    # Norms of all queries, keys and values that run before the op, each in a launch of its own.
+    outer_norms: tuple[Norm | None, Norm | None, Norm | None] = (None, None, None)
+    head_gates: bool = False  # after the values comes one logit for each head, of a gate on its result
+    values_are_keys: bool = False  # before their norms, so the projections give no values
+    sinks: Tensor | None = None
+    # Later layers may attend to an earlier layer's keys and values, which they find in `Pass.lent` under a name. A ring
+    # overwrites keys that they still need, so only the last of them writes the cache.
+    lends: str = ""
+    borrows: str = ""
+    writes: bool = True
+
+    def mixers(self) -> tuple[Mixer, ...]:
+        return () if self.borrows else (self,)
 
     def states(self) -> dict[str, Spec]:
         spec = KV(self.kv_heads, self.head_dim, self.window)
         return {"keys": spec, "values": spec}
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
-        mixed = self.mix_and_keep_inputs(project(x, self.qkv, context, norm=self.norm), state, context)
+        mix = self.mix if self.borrows else self.mix_and_keep_inputs
+        mixed = mix(project(x, self.qkv, context, norm=self.norm), state, context)
         return add_back(mixed, self.out, self.last_norm, residual, context)
 
-    def split(self, joined: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rows, group = joined.shape[:2], self.heads // self.kv_heads
+    def _by_kv_head(self, projected: Tensor) -> Tensor:
+        return projected.view(*projected.shape[:2], self.kv_heads, -1, self.head_dim)
+
+    def _queries(self, projected: Tensor, context: Pass) -> tuple[Tensor, Tensor | None]:
+        """(batch, T, kv_heads, group, head_dim), and the logits (batch, T, heads, any) of the gates."""
         if self.interleaved:
-            joined = joined.view(*rows, self.kv_heads, group + 2, self.head_dim)
-            return joined[:, :, :, :group], joined[:, :, :, group], joined[:, :, :, group + 1]
-        sizes = [self.heads * (1 + self.gated), self.kv_heads, self.kv_heads]
-        q, k, v = joined.view(*rows, -1, self.head_dim).split(sizes, 2)
-        return q.view(*rows, self.kv_heads, group, -1), k, v
+            return self._by_kv_head(projected)[:, :, :, :-2], None
+        by_head, logits = (*projected.shape[:2], self.heads, -1), None
+        q = projected[:, :, : self.heads * self.head_dim * (1 + self.gated)].view(by_head)
+        if self.gated:
+            q, logits = q.chunk(2, dim=3)
+        if self.head_gates:
+            logits = projected[:, :, -self.heads :, None]
+        if (norm := self.outer_norms[0]) or context.query_gains is not None:
+            flat = join([q], backend=context.backend) if self.gated else q.flatten(2)
+            flat = norm(flat, context) if norm else flat
+            q = flat if context.query_gains is None else multiply(flat, context.query_gains, context.backend)
+        return q.view(*projected.shape[:2], self.kv_heads, -1, self.head_dim), logits
+
+    def _keys_and_values(self, projected: Tensor, context: Pass) -> tuple[Tensor, Tensor]:
+        if self.interleaved:
+            return self._by_kv_head(projected)[:, :, :, -2], self._by_kv_head(projected)[:, :, :, -1]
+        first, width = self.heads * self.head_dim * (1 + self.gated), self.kv_heads * self.head_dim
+        k = projected[:, :, first : first + width]
+        v = k if self.values_are_keys else projected[:, :, first + width : first + 2 * width]
+        (_, k_norm, v_norm), by_head = self.outer_norms, (*projected.shape[:2], self.kv_heads, -1)
+        return (k_norm(k, context) if k_norm else k).view(by_head), (v_norm(v, context) if v_norm else v).view(by_head)
 
     def _pages(self, context: Pass) -> Tensor | None:
         """A layer with a window keeps one ring buffer for each slot, so a row's slot is its only page."""
@@ -59,9 +92,16 @@ class Attention(Mixer):
 
     def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         assert context.lengths is not None
-        rows, (q, k, v) = projected.shape[:2], self.split(projected)
+        q, logits = self._queries(projected, context)
+        if self.borrows:
+            k, v, state, k_norm = context.lent[self.borrows]
+        else:
+            (k, v), k_norm = self._keys_and_values(projected, context), self.k_norm
+        if self.lends:
+            context.lent[self.lends] = (k, v, state, k_norm)
+        norm = self.q_norm if k_norm.weight is None else k_norm
         mixed = attention(
-            q=q[..., : self.head_dim],
+            q=q,
             k=k,
             v=v,
             keys=state["keys"],
@@ -73,22 +113,22 @@ class Attention(Mixer):
             key_bias=context.key_bias,
             scale=self.scale,
             window=self.window or 0,
-            commit=context.commits,
+            commit=context.commits and self.writes,
             cap=self.cap,
             q_norm=self.q_norm.weight,
-            k_norm=self.k_norm.weight,
-            eps=self.k_norm.eps,
-            offset=self.k_norm.offset,
+            k_norm=k_norm.weight,
+            eps=norm.eps,
+            offset=norm.offset,
+            sinks=self.sinks,
             backend=context.backend,
         )
-        if not self.gated:
-            return mixed.view(*rows, -1)
-        logits = q.view(*rows, self.heads, -1)[..., self.head_dim :]
-        return gate(mixed.view(logits.shape), logits, None, context.backend)
+        if logits is None:
+            return mixed.view(*projected.shape[:2], -1)
+        return gate(mixed.view(*logits.shape[:3], -1), logits, None, context.backend)
 
     def commit(self, projected: Tensor, state: State, context: Pass) -> None:
         assert context.lengths is not None
-        _, k, v = self.split(projected)
+        k, v = self._keys_and_values(projected, context)
         append(
             k=k,
             v=v,

@@ -1,7 +1,7 @@
 """The base classes of blocks, and `Pass`, the context in which they run."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from fastdecode.cache.layout import Spec
 from fastdecode.ops.pointwise import join
 
 State = dict[str, Tensor]
-PLACEMENT = ("lengths", "counts", "slots", "pages", "frequencies")  # the fields of a `Pass` that say where its rows are
+PLACEMENT = ("lengths", "counts", "slots", "pages", "frequencies", "shifts")  # the fields of a `Pass` that locate rows
 
 
 class Records(NamedTuple):
@@ -66,6 +66,10 @@ class Pass:
     slots: Tensor | None = None  # (batch,) indices into recurrent state and windowed caches. -1 skips a row.
     pages: Tensor | None = None  # (batch, any) the page table of the layers without a window
     frequencies: Tensor | None = None  # (batch, half) RoPE's, from which the decoder computes `rotations`
+    shifts: Tensor | None = None  # (batch,) how far RoPE's positions are ahead of `lengths`, as after an image
+    query_gains: Tensor | None = None  # (batch, T, 1)
+    layer_input: Tensor | None = None  # (batch, T, any), if the layer has an input of its own
+    lent: dict[str, Any] = field(default_factory=dict)  # see `Attention.lends`
     records: Records = NO_RECORDS
     notes: State | None = None  # in a layer of `records.states`, its mixer writes "dt" and "ssm" here
     frame: Frame | None = None  # without one, no tap calls its hooks

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fastdecode.blocks.base import Mixer, Pass, State
-from fastdecode.blocks.projection import Norm, Projection, project
+from fastdecode.blocks.projection import Norm, Projection, add_back, project
 from fastdecode.cache.layout import Recurrent, Spec
 from fastdecode.ops.conv import conv
 
@@ -46,13 +46,14 @@ class ShortConv(Mixer):
     into: Projection
     conv: Conv
     out: Projection
+    last_norm: Norm | None = None
 
     def states(self) -> dict[str, Spec]:
         return {"conv": self.conv.spec()}
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
         mixed = self.mix_and_keep_inputs(project(x, [self.into], context, norm=self.norm), state, context)
-        return project(mixed, [self.out], context, residual=residual)
+        return add_back(mixed, self.out, self.last_norm, residual, context)
 
     def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         before, after, x = projected.chunk(3, dim=2)

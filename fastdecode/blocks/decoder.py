@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdecode.blocks.base import Block, Pass, State
+from fastdecode.blocks.layer_inputs import LayerInputs
 from fastdecode.blocks.positions import Alibi, Rotary
 from fastdecode.blocks.projection import Norm, Plain, Projection, project
 from fastdecode.blocks.split import summed
@@ -17,10 +19,10 @@ from fastdecode.cache.store import Layers
 from fastdecode.errors import Unsupported
 from fastdecode.native.tape import in_python
 from fastdecode.ops.advance import advance
-from fastdecode.ops.embed import embed
-from fastdecode.ops.pointwise import add, scale
-from fastdecode.ops.rope import rope
-from fastdecode.parallel.link import Group
+from fastdecode.ops.embed import embed, resolved
+from fastdecode.ops.pointwise import add, join, scale
+from fastdecode.ops.rope import query_gains, rope
+from fastdecode.parallel.link import Group, RanksError, checksum
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,26 @@ class Layer:
     tap: Tap | None = None
     first: tuple[Norm, ...] = ()  # the hooked norms of the parallel blocks, which stock code calls before any of those
     added: tuple[Tensor, ...] = ()  # steering vectors, for the layer's output
+    scale: float = 1.0  # of its output, with the residual
+    input_columns: tuple[int, int] | None = None  # its own among `Decoder.layer_inputs`
 
-    def __call__(self, hidden: Tensor, state: State, context: Pass) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, hidden: Tensor, state: State, context: Pass, layer_inputs: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The layer's input as any pre-hooks left it, and its output."""
-        inputs = []
+        inputs, columns = [], self.input_columns
+        own = [] if layer_inputs is None or columns is None else [layer_inputs[:, :, columns[0] : columns[1]]]
 
-        def compute(given: Tensor) -> Tensor:
+        def compute(given: Tensor, own_input: Tensor | None = None) -> Tensor:
             inputs.append(hidden := given)
+            inner = context if own_input is None else replace(context, layer_input=own_input)
             for norm in self.first:
                 norm(given, context)
             for index, block in enumerate(self.blocks):
-                hidden = block(given if index < self.parallel else hidden, hidden, state, context)
-            return hidden
+                hidden = block(given if index < self.parallel else hidden, hidden, state, inner)
+            return scale(hidden, self.scale, 0.0, context.backend)
 
-        hidden = self.tap.around([hidden], compute, context) if self.tap else compute(hidden)
+        hidden = self.tap.around([hidden, *own], compute, context) if self.tap else compute(hidden, *own)
         for vector in self.added:
             hidden = add(hidden, vector, context.backend)
         return inputs[0], hidden
@@ -68,6 +76,9 @@ class Decoder:
     other_positions: tuple[Rotary, ...] = ()  # further RoPEs, with fixed frequencies; see `Attention.rotation`
     input_scale: float = 1.0  # unlike the embedding's own scale, it applies to `inputs_embeds` too
     logit_cap: float = 0.0
+    query_growth: tuple[float, int] | None = None  # the beta and period of `ops.query_gains`
+    layer_inputs: LayerInputs | None = None
+    aliases: tuple[int, ...] = ()  # ids that are all embedded as the first of them
     hooked: bool = False  # a pass calls hooks of the user's
     last: Norm | None = None  # takes the place of a hooked `norm`, which has to see every token
     unused: tuple[torch.nn.Module, ...] = field(default=(), compare=False)  # modules that stock code never calls
@@ -125,19 +136,27 @@ class Decoder:
         return Pass(backend, torch.float32 if wide else self.dtype, self.dtype)
 
     def embed(self, ids: Tensor, context: Pass) -> Tensor:
-        table, ids = self.embedding, ids.to(self.stages[0].device) if self.stages else ids
+        """What `run` takes: the tokens' embeddings, and beside them any rows of the table of `layer_inputs`."""
+        ids = ids.to(self.stages[0].device) if self.stages else ids
+        rows = self._look_up(self.embedding, self.width, ids, context)
+        if self.layer_inputs is None:
+            return rows
+        more = self._look_up(self.layer_inputs.table, self.layer_inputs.projection.outputs, ids, context)
+        return join([rows[:, :, None], more[:, :, None]], backend=context.backend)
 
-        def look_up(ids: Tensor) -> Tensor:
+    def _look_up(self, table: Projection, width: int, ids: Tensor, context: Pass) -> Tensor:
+        def call(ids: Tensor) -> Tensor:
             assert not isinstance(table, Plain)
-            return table(ids.clamp(0, table.outputs - 1), ids.dtype, context).float().contiguous()
+            return (
+                table(resolved(ids, self.aliases).clamp(0, table.outputs - 1), ids.dtype, context).float().contiguous()
+            )
 
-        if isinstance(table, Plain) and table.split:
-            first = table.split.group.rank * table.weight.outputs
-            rows = summed(embed(ids=ids, weight=table.weight, first=first, backend=context.backend), table.split.group)
-        elif isinstance(table, Plain):
-            rows = embed(ids=ids, weight=table.weight, backend=context.backend)
+        if isinstance(table, Plain):
+            first = table.split.group.rank * table.weight.outputs if table.split else -1
+            rows = embed(ids=ids, weight=table.weight, first=first, aliases=self.aliases, backend=context.backend)
+            rows = summed(rows, table.split.group) if table.split else rows
         else:
-            rows = in_python(look_up, [ids], (*ids.shape, self.width))
+            rows = in_python(call, [ids], (*ids.shape, width))
         return scale(rows, table.scale, 0.0, context.backend)
 
     def _rotations(self, context: Pass, tokens: int) -> tuple[Tensor, ...]:
@@ -145,7 +164,18 @@ class Decoder:
         assert lengths is not None and context.frequencies is not None
         tables = [(context.frequencies, self.positions.scale)] if isinstance(self.positions, Rotary) else []
         tables += [(rotary.base.expand(len(lengths), -1), rotary.scale) for rotary in self.other_positions]
-        return tuple(rope(lengths, frequencies, tokens, factor, context.backend) for frequencies, factor in tables)
+        return tuple(
+            rope(lengths, frequencies, tokens, factor, context.backend, context.shifts)
+            for frequencies, factor in tables
+        )
+
+    def _query_gains(self, context: Pass, tokens: int) -> Tensor | None:
+        assert context.lengths is not None
+        return (
+            None
+            if self.query_growth is None
+            else query_gains(context.lengths, tokens, *self.query_growth, context.backend)
+        )
 
     def run(
         self,
@@ -165,9 +195,9 @@ class Decoder:
                 hidden = stage.run(hidden.to(stage.device), stage.own(states), context.to(stage.device), pending, found)
             return hidden
         hidden = scale(hidden, self.input_scale, 0.0, context.backend)
-        context = replace(
-            context, rotations=self._rotations(context, hidden.shape[1]), embedded=hidden, pending=pending
-        )
+        context = replace(context, rotations=self._rotations(context, hidden.shape[1]), pending=pending, lent={})
+        hidden, layer_inputs = self.layer_inputs(hidden, context) if self.layer_inputs else (hidden, None)
+        context = replace(context, embedded=hidden, query_gains=self._query_gains(context, hidden.shape[1]))
         found, records = {} if found is None else found, context.records
 
         def keep(point: int, value: Tensor) -> None:
@@ -179,7 +209,7 @@ class Decoder:
         for index, (layer, state) in enumerate(zip(self.layers, states, strict=True), self.first):
             notes: State | None = {} if index in records.states else None
             own = replace(context, notes=notes, normed={}) if self.hooked or notes is not None else context
-            given, hidden = layer(hidden, state, own)
+            given, hidden = layer(hidden, state, own, layer_inputs)
             keep(2 * index + 1, given)
             keep(2 * index + 2, hidden)
             for name, value in (notes or {}).items():
@@ -211,6 +241,8 @@ class Decoder:
             advance(lengths=context.lengths, counts=context.counts, backend=context.backend)
 
     def logits(self, hidden: Tensor, context: Pass) -> Tensor:
+        if self.hooked and (group := self.group()):
+            hidden = in_python(partial(_same_on_all_ranks, group), [hidden], hidden.shape)
         logits = project(hidden, [self.head], context, norm=self.norm, dtype=torch.float32)
         return scale(logits, 1.0, self.logit_cap, context.backend)
 
@@ -233,6 +265,12 @@ class Decoder:
             return id(part) if isinstance(part, torch.nn.Module) else type(part) if is_dataclass(part) else part
 
         return tuple(map(describe, self.parts()))
+
+
+def _same_on_all_ranks(group: Group, hidden: Tensor) -> Tensor:
+    if len(set(group.link.gather("ends a hooked pass", checksum(hidden)))) > 1:
+        raise RanksError("fastdecode: forward hooks must compute the same values on all ranks, and they didn't")
+    return hidden
 
 
 def walk(value: object) -> Iterator[object]:

@@ -10,6 +10,7 @@ from fastdecode.blocks.conv import Conv
 from fastdecode.blocks.projection import Norm, Projection, project
 from fastdecode.cache.layout import Recurrent, Spec
 from fastdecode.ops.delta import delta
+from fastdecode.ops.linear import MAX_WEIGHTS
 from fastdecode.ops.pointwise import join
 
 
@@ -28,12 +29,16 @@ class DeltaNet(Mixer):
     value_dim: int
     # If true, the results come by key head instead: each head's q, k, v and z, and then each head's b and a.
     interleaved: bool = False
+    most_rate: float = 1.0  # 2 lets an update flip the state's sign
 
     def states(self) -> dict[str, Spec]:
         return {"conv": self.conv.spec(), "ssm": Recurrent((self.heads, self.key_dim, self.value_dim))}
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
-        projected = project(x, self.into, context, norm=self.norm)
+        groups = [self.into[first : first + MAX_WEIGHTS] for first in range(0, len(self.into), MAX_WEIGHTS)]
+        projected, *more = (project(x, group, context, norm=self.norm) for group in groups)
+        if more:
+            projected = join([each[:, :, None] for each in (projected, *more)], backend=context.backend)
         if self.interleaved:
             projected = self._deinterleave(projected, context)
         y = self.mix_and_keep_inputs(projected, state, context)
@@ -68,5 +73,6 @@ class DeltaNet(Mixer):
             slots=context.slots,
             backend=context.backend,
             commit=context.commits,
+            most_rate=self.most_rate,
         )
         return y.view(*rows, -1)

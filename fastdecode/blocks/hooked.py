@@ -1,29 +1,14 @@
 """Blocks and norms with a tap at their boundary. Whatever lies inside the boundary stays fused."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block, Mixer, Pass, State
-from fastdecode.blocks.projection import Norm
+from fastdecode.blocks.projection import NoNorm, Norm
 from fastdecode.blocks.tap import Tap
-from fastdecode.native.tape import in_python
 from fastdecode.ops.pointwise import add, cast, scale
-
-
-@dataclass(frozen=True)
-class NoNorm(Norm):
-    """Stands in where the norm has been applied already."""
-
-    weight: Tensor | None = None
-    eps: float = 0.0
-
-    def __call__(
-        self, x: Tensor, context: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        return x
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,23 +57,6 @@ class Both(Block):
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
         return self.second(x, self.first(x, residual, state, context), state, context)
-
-
-@dataclass(frozen=True, kw_only=True)
-class HookedHeads(Attention):
-    """Attention whose norms of queries and keys run before the op, and not in it."""
-
-    head_norms: tuple[Norm, Norm]
-
-    def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
-        def normalise(projected: Tensor) -> Tensor:
-            projected = projected.clone()
-            q, k, _ = self.split(projected)
-            for heads, norm in zip((q[..., : self.head_dim], k), self.head_norms, strict=True):
-                heads.copy_(norm(heads.flatten(2).contiguous(), replace(context, normed=None)).view(heads.shape))
-            return projected
-
-        return super().mix(in_python(normalise, [projected], projected.shape), state, context)
 
 
 def _added(y: Tensor, residual: Tensor | None, context: Pass) -> Tensor:

@@ -27,10 +27,13 @@ class Router:
     bias: Tensor | None = None
     groups: int = 1
     kept_groups: int = 1
+    eps: float = 1e-20
+    gains: Tensor | None = None
+    norm: Norm | None = None  # with one, the router reads the residual stream through it, and not the experts' input
 
     def __call__(self, x: Tensor, context: Pass) -> tuple[Tensor, Tensor]:
         return route(
-            logits=project(x, [self.logits], context, dtype=torch.float32),
+            logits=project(x, [self.logits], context, norm=self.norm, dtype=torch.float32),
             bias=self.bias,
             choices=self.choices,
             softmax=self.softmax,
@@ -38,8 +41,20 @@ class Router:
             kept_groups=self.kept_groups,
             normalise=self.normalise,
             scale=self.scale,
+            eps=self.eps,
+            gains=self.gains,
             backend=context.backend,
         )
+
+
+@dataclass(frozen=True)
+class Clamped:
+    """gpt-oss's gating and biases, as `ops.experts` takes them."""
+
+    limit: float = 0.0
+    alpha: float = 1.0
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -54,12 +69,13 @@ class Moe(Block):
     holds_shared: bool = True  # that expert lies inside the module of `source`, and not beside it
     shared_gate: Projection | None = None
     latent: tuple[Projection, Projection] | None = None  # into the narrower space of the experts, and out of it
+    clamped: Clamped = Clamped()
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
         normed = self.norm(x, context)
         if self.down.split:
             return self._across_ranks(self.down.split.group, x, normed, residual, state, context)
-        return self._add_routed(normed, self._add_shared(x, normed, residual, state, context), context)
+        return self._add_routed(x, normed, self._add_shared(x, normed, residual, state, context), context)
 
     def _across_ranks(
         self, group: Group, x: Tensor, normed: Tensor, residual: Tensor | None, state: State, context: Pass
@@ -73,13 +89,13 @@ class Moe(Block):
         if self.latent and isinstance(self.latent[1], Plain):
             own = replace(own, latent=(self.latent[0], self.latent[1].share_of_sum(group)))
         elif self.latent:  # a module that we call has to get the whole input
-            return self._add_routed(normed, self._add_shared(x, normed, residual, state, context), context, group)
+            return self._add_routed(x, normed, self._add_shared(x, normed, residual, state, context), context, group)
         if type(shared) is Mlp and isinstance(shared.down, Plain):
             own = replace(own, shared=replace(shared, down=shared.down.share_of_sum(group)))
             residual = own._add_shared(x, normed, once(residual), state, context)
         else:
             residual = once(self._add_shared(x, normed, residual, state, context))
-        return summed(own._add_routed(normed, residual, context), group)
+        return summed(own._add_routed(x, normed, residual, context), group)
 
     def _add_shared(
         self, x: Tensor, normed: Tensor, residual: Tensor | None, state: State, context: Pass
@@ -89,9 +105,11 @@ class Moe(Block):
         logit, shared = project(normed, [self.shared_gate], context), self.shared(x, None, state, context)
         return gate(x=shared[:, :, None], by=logit[:, :, None], residual=residual, backend=context.backend)
 
-    def _add_routed(self, normed: Tensor, residual: Tensor | None, context: Pass, group: Group | None = None) -> Tensor:
+    def _add_routed(
+        self, x: Tensor, normed: Tensor, residual: Tensor | None, context: Pass, group: Group | None = None
+    ) -> Tensor:
         """With `group`, the experts' results are summed over it before they leave the latent space."""
-        ids, shares = self.router(normed, context)
+        ids, shares = self.router(x if self.router.norm else normed, context)
         if self.latent is None:
             inputs = cast(normed, dtype=context.dtype, backend=context.backend)
         else:
@@ -106,6 +124,10 @@ class Moe(Block):
             activation=self.activation,
             gated=self.gated,
             residual=residual if self.latent is None else None,
+            up_bias=self.clamped.up_bias,
+            down_bias=self.clamped.down_bias,
+            limit=self.clamped.limit,
+            alpha=self.clamped.alpha,
             coarse=context.coarse,
             backend=context.backend,
         )

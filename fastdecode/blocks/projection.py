@@ -48,6 +48,19 @@ class Norm:
         )
 
 
+@dataclass(frozen=True)
+class NoNorm(Norm):
+    """Stands in where there is no norm, or where it has been applied already."""
+
+    weight: Tensor | None = None
+    eps: float = 0.0
+
+    def __call__(
+        self, x: Tensor, context: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        return x
+
+
 @dataclass(frozen=True, kw_only=True)
 class SharedNorm(Norm):
     """An RMSNorm whose channels are split among ranks."""

@@ -7,9 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.decoder import Decoder, walk
+from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.decoder import Decoder, Layer, walk
 from fastdecode.blocks.detour import Detour
-from fastdecode.blocks.hooked import NoNorm
+from fastdecode.blocks.layer_inputs import GatedInput
+from fastdecode.blocks.projection import NoNorm
 from fastdecode.errors import Obstacle
 
 
@@ -32,6 +34,16 @@ def places(decoder: Decoder) -> list[torch.device]:
     return found
 
 
+def _check_inputs(layers: tuple[Layer, ...], begins: bool) -> None:
+    """Only the hidden state is handed from stage to stage."""
+    parts = list(walk(layers))
+    if not begins and any(isinstance(part, Detour | GatedInput) for part in parts):
+        raise Obstacle("a layer reads the embedding, which is on another device")
+    attention = [part for part in parts if isinstance(part, Attention)]
+    if {part.borrows for part in attention} - {"", *(part.lends for part in attention)}:
+        raise Obstacle("a layer reads another layer's keys, which are on another device")
+
+
 def staged(decoder: Decoder, devices: Sequence[torch.device]) -> Decoder:
     """`devices` are its `places`. The result's own device is the head's, where tokens are picked."""
     if len(set(devices)) == 1:
@@ -44,8 +56,7 @@ def staged(decoder: Decoder, devices: Sequence[torch.device]) -> Decoder:
         held = list(run)
         first, end = (min(count, max(0, place - 1)) for place in (held[0], held[-1] + 1))
         begins, layers = held[0] == 0, decoder.layers[first:end]
-        if not begins and any(isinstance(part, Detour) for part in walk(layers)):
-            raise Obstacle("a shared layer reads the embedding, which is on another device")
+        _check_inputs(layers, begins)
         stage = replace(
             decoder,
             layers=layers,
@@ -54,6 +65,7 @@ def staged(decoder: Decoder, devices: Sequence[torch.device]) -> Decoder:
             begins=begins,
             ends=held[-1] == count + 2,
             input_scale=decoder.input_scale if begins else 1.0,
+            layer_inputs=decoder.layer_inputs if begins else None,
             last=decoder.last if count + 1 in held else None,
             other_positions=tuple(replace(each, base=each.base.to(device)) for each in decoder.other_positions),
         )

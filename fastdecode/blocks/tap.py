@@ -63,7 +63,7 @@ class Tap:
             return compute(*inputs)
 
         def before(*ours: Tensor) -> Tensor:
-            return torch.stack(self._before(ours, frame, context))
+            return torch.cat([each.flatten() for each in self._before(ours, frame, context)])
 
         def after(y: Tensor, *ours: Tensor) -> Tensor:
             if self.name in frame.calls:
@@ -74,7 +74,9 @@ class Tap:
             return result
 
         if self.has_pre_hooks:
-            inputs = in_python(before, inputs, (len(inputs), *inputs[0].shape)).unbind()
+            sizes = [each.numel() for each in inputs]
+            parts = in_python(before, inputs, (sum(sizes),)).split(sizes)
+            inputs = [part.view(each.shape) for part, each in zip(parts, inputs, strict=True)]
         y = compute(*inputs)
         return in_python(after, [y, *inputs], y.shape)
 

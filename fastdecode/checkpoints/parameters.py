@@ -81,7 +81,8 @@ class Checkpoint:
             return value
         if any(plain):
             raise self.files.error(pieces[plain.index(True)].first_key, f"isn't quantised, unlike the rest of {name}")
-        if len(shape) not in (2, 3) or name.rpartition(".")[0] in self._transposed:
+        transposed = name.rpartition(".")[0] in self._transposed
+        if len(shape) not in (2, 3) or (transposed and "blocks" not in pieces[0].keys):
             raise self.files.error(pieces[0].first_key, f"is quantised, but {name} is no (outputs, inputs) matrix")
         if len(shape) == 2:
             weight = self._convert(_Matrix(pieces[0], cut=cut), (shape[0], shape[1])).map(
@@ -91,8 +92,10 @@ class Checkpoint:
             matrices = self._split(place, shape[0]) if isinstance(place, Stored) else list(map(_Matrix, pieces))
             cuts = _of_each_matrix(cut, shape, len(matrices))
             matrices = [matrix._replace(cut=own) for matrix, own in zip(matrices, cuts, strict=True)]
-            weight = self._stack(matrices, (each[-2], each[-1]), experts=shape[0], device=device)
-        return PackedTensor.holding(weight, kept, dtype)
+            weight = self._stack(
+                matrices, (each[-1], each[-2]) if transposed else (each[-2], each[-1]), experts=shape[0], device=device
+            )
+        return PackedTensor.holding(weight, kept, dtype, transposed)
 
     def _in_order(self, name: str, apart: Apart, experts: int) -> list[Stored]:
         wanted = [(expert, piece) for expert in range(experts) for piece in range(len(apart.patterns))]

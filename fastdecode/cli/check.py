@@ -28,7 +28,7 @@ def _prompt(options: argparse.Namespace, model: Any) -> Tensor:
         ids = loading.encode(loading.load_tokenizer(options), options.prompt, chat=True)
     except (OSError, ValueError, TypeError):
         return random_prompt(model, 1, 32)
-    usable = ids.shape[1] > 1 and int(ids.max()) < model.config.vocab_size
+    usable = ids.shape[1] > 1 and int(ids.max()) < model.config.get_text_config().vocab_size
     return ids.to(model.device) if usable else random_prompt(model, 1, 32)
 
 

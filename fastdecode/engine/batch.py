@@ -36,6 +36,7 @@ def locate(decoder: Decoder, rows: Sequence[Row], counts: Sequence[int], size: i
         "lengths": on_host([row.fed for row in rows] + [0] * idle),
         "counts": on_host([*counts, *[0] * idle]),
         "slots": on_host([row.slot for row in rows] + [-1] * idle),
+        "shifts": on_host([row.shift for row in rows] + [0] * idle),
         "frequencies": decoder.frequencies(whole + [0] * idle),
     }
 
@@ -77,7 +78,7 @@ class Batch:
 
         self.size, self.width, self._vocabulary = size, width, 0 if hidden else store.layout.vocabulary
         self.tokens = zeros(size, width, dtype=torch.int64)
-        self.lengths, self.counts, self.slots = zeros(size), zeros(size), zeros(size)
+        self.lengths, self.counts, self.slots, self.shifts = (zeros(size) for _ in range(4))
         self.pages = zeros(size, store.table_width)
         self.frequencies = zeros(size, store.layout.frequencies, dtype=torch.float32)
         self.logits = zeros(size, width, self._vocabulary, dtype=torch.float32)

@@ -112,7 +112,7 @@ def _one_layer_of_each_kind(decoder: Decoder) -> Decoder:
     def kind(layer: Layer) -> tuple[object, ...]:
         seen: dict[int, int] = {}  # which of a layer's weights share an order matters, and not what the order is
         layer = mapped(layer, Plain, lambda part: replace(part, order=seen.setdefault(part.order, len(seen))))
-        return tuple(map(describe, walk(layer)))
+        return tuple(map(describe, walk(replace(layer, input_columns=None, scale=float(layer.scale == 1)))))
 
     def without_module(part: Foreign | Recurrence) -> Foreign | Recurrence:
         return replace(part, module=_StandIn(getattr(part, "outputs", 0)))
@@ -120,6 +120,9 @@ def _one_layer_of_each_kind(decoder: Decoder) -> Decoder:
     kinds = {kind(layer): layer for layer in decoder.layers}
     sample = mapped(replace(decoder, layers=tuple(kinds.values())), (Foreign, Recurrence), without_module)
     sample = mapped(sample, Group, lambda group: replace(group, name=""))  # the check involves no other rank
+    if (inputs := sample.layer_inputs) and isinstance(inputs.table, Foreign):
+        table = replace(inputs.table, module=_StandIn(inputs.projection.outputs))
+        sample = replace(sample, layer_inputs=replace(inputs, table=table))
     if isinstance(sample.embedding, Foreign):
         return replace(sample, embedding=replace(sample.embedding, module=_StandIn(sample.width)))
     return sample

@@ -94,7 +94,7 @@ class Prefixes:
         versions = [weight._version for weight in self._counted]
         samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for weight, places in self._probes:
-            samples.setdefault((weight.device, weight.dtype), []).append(weight.detach().reshape(-1)[places])
+            samples.setdefault((weight.device, weight.dtype), []).append(weight.detach().take(places))
         current = digest([*self._uncounted, *map(torch.cat, samples.values())])
         if versions != self._versions or not current.equal(self._digest):
             self.clear()

@@ -39,6 +39,7 @@ class Row:
     slot: int
     tokens: list[int] = field(default_factory=list)
     fed: int = 0  # how many of the tokens are in the state. This is the host's only record of a length.
+    shift: int = 0  # how far RoPE's positions are ahead of that, as after an image
     embeddings: Tensor | None = None  # (any, width), given in place of the last tokens until those are fed
     wanted: Tensor | None = None  # the positions whose logits the prefill should give, if not just the last
     hidden: Tensor | None = None  # (wanted, width): the last layer's output there, until the head has run

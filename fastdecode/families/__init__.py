@@ -1,6 +1,7 @@
 """One file for each `model_type`, which reads a loaded model into blocks. Private."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastdecode.blocks.decoder import Decoder
@@ -11,14 +12,21 @@ from fastdecode.families import (
     falcon_h1,
     gemma2,
     gemma3_text,
+    gemma4_text,
+    gpt_oss,
     granitemoehybrid,
     jamba,
+    lara_mini,
     lfm2,
     llama,
     mamba,
     mamba2,
+    ministral3,
     mistral,
+    mixtral,
+    multimodal,
     nemotron_h,
+    olmo,
     phi3,
     qwen2,
     qwen3_next,
@@ -40,21 +48,35 @@ READERS: dict[str, Reader] = {
     "falcon_mamba": mamba.read,
     "gemma2": gemma2.read,
     "gemma3_text": gemma3_text.read,
+    "gemma4_text": gemma4_text.read,
+    "gpt_oss": gpt_oss.read,
     "granitemoehybrid": granitemoehybrid.read,
     "jamba": jamba.read,
+    "lara_mini": lara_mini.read,
     "lfm2": lfm2.read,
+    "lfm2_moe": lfm2.read,
+    "lfm3": lfm2.read_third,
     "llama": llama.read,
     "mamba": mamba.read,
     "mamba2": mamba2.read,
+    "ministral": qwen2.read,
+    "ministral3": ministral3.read,
     "mistral": mistral.read,
+    "mixtral": mixtral.read,
     "nemotron_h": nemotron_h.read,
+    "olmo2": olmo.read,
+    "olmo3": olmo.read_third,
+    "olmo_hybrid": olmo.read,
     "phi3": phi3.read,
     "qwen2": qwen2.read,
     "qwen3": qwen2.read,
+    "qwen3_5_moe_text": qwen3_next.read,
     "qwen3_5_text": qwen3_next.read,
+    "qwen3_moe": mixtral.read,
     "qwen3_next": qwen3_next.read,
     "zamba2": zamba2.read,
 }
+READERS |= dict.fromkeys(multimodal.TYPES, partial(multimodal.read, readers=dict(READERS)))
 REGISTERED: dict[str, Reader] = {}  # by users, for classes of their own
 _NATIVE = "Load it with AutoModelForCausalLM, without trust_remote_code, to get transformers' own class."
 
@@ -90,12 +112,13 @@ def read(model: Any) -> Decoder:
     check_model_type(model_type, name)
     audit_storage(model)
     owner, own = defining_class(model), model_type in REGISTERED
-    if not own and not (owner.__name__.endswith("ForCausalLM") and owner.__module__.startswith("transformers.")):
+    kind = "ForConditionalGeneration" if model_type in multimodal.TYPES else "ForCausalLM"
+    if not own and not (owner.__name__.endswith(kind) and owner.__module__.startswith("transformers.")):
         if owner.__name__ == "NemotronHForCausalLM":
             return _read_remote_nemotron(model)
         raise Unsupported(
             f"fastdecode does not support {name} (model_type {model_type!r}): its forward is not that of transformers' "
-            f"own ForCausalLM class. {_NATIVE} {_supported()}"
+            f"own {kind} class. {_NATIVE} {_supported()}"
         )
     try:
         decoder = (REGISTERED if own else READERS)[model_type](model)

@@ -1,8 +1,10 @@
 """Makes sure that a decoder leaves out nothing that the model would run."""
 
+import bisect
+import math
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +37,17 @@ def _is_backed(tensor: Tensor) -> bool:
         not tensor.numel()
         or (tensor.storage_offset() + last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
     )
+
+
+def holds(weights: Sequence[Tensor]) -> Callable[[Tensor], bool]:
+    """A test of whether a tensor begins within one of these, as an expert's weight does within its stack."""
+    spans = sorted({(weight.data_ptr(), weight.data_ptr() + weight.nbytes) for weight in weights if weight.numel()})
+
+    def test(tensor: Tensor) -> bool:
+        after = bisect.bisect(spans, (tensor.data_ptr(), math.inf))
+        return after > 0 and tensor.data_ptr() < spans[after - 1][1]
+
+    return test
 
 
 def audit_storage(model: Any) -> None:
@@ -125,7 +138,7 @@ def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> No
         raise Obstacle(f"the model is on several kinds of device ({', '.join(sorted(map(str, devices)))})")
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         raise Obstacle("a global forward hook is registered")
-    if getattr(model.config, "is_causal", True) is False:
+    if any(getattr(each, "is_causal", True) is False for each in (model.config, model.config.get_text_config())):
         raise Obstacle("config.is_causal is False")
 
     if any(is_sharded(each) for module in decoder.foreign_modules() for each in module.parameters()):
@@ -149,11 +162,11 @@ def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> No
             raise Obstacle(f"{name} has a parametrization")
     (_audit_own_code if own else _audit_stock_code)(model, modules)
 
-    read = {weight.data_ptr() for weight in weights}
+    is_read = holds(weights)
     for name, module in bypassed.items():
         for key, parameter in module.named_parameters(recurse=False):
             held = (
                 next(stored(parameter)) if isinstance(parameter, PackedTensor) or is_sharded(parameter) else parameter
             )
-            if held.numel() and held.data_ptr() not in read:
+            if held.numel() and not is_read(held):
                 raise UnknownParameter(f"{name}.{key} is a parameter that fastdecode doesn't know")

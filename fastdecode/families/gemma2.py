@@ -9,8 +9,7 @@ from fastdecode.families import parts
 
 
 def blocks(layer: Any, kind: str, config: Any, **attending: Any) -> tuple[Block, Block]:
-    window = config.sliding_window if kind == "sliding_attention" else None
-    attention = parts.attention(layer.input_layernorm, layer.self_attn, window)
+    attention = parts.attention(layer.input_layernorm, layer.self_attn, parts.window(config, kind))
     mlp = parts.gated_mlp(layer.pre_feedforward_layernorm, layer.mlp)
     return (
         replace(attention, last_norm=parts.norm(layer.post_attention_layernorm), **attending),

@@ -8,14 +8,10 @@ from fastdecode.families import gemma2, parts
 
 def read(model: Any) -> Decoder:
     body, config = model.model, model.config
-    kinds = sorted(set(config.layer_types))
-    first, *others = (parts.rotary(body.rotary_emb, kind) for kind in kinds)
+    kinds, positions = parts.rotaries(body.rotary_emb, config.layer_types)
     layers = (
         gemma2.blocks(layer, kind, config, rotation=kinds.index(kind))
         for layer, kind in zip(body.layers[: config.num_hidden_layers], config.layer_types, strict=False)
     )
-    options: dict[str, Any] = {
-        "other_positions": tuple(others),
-        "logit_cap": float(config.final_logit_softcapping or 0),
-    }
-    return parts.decoder(body.embed_tokens, layers, body.norm, model.lm_head, first, **options)
+    cap = float(config.final_logit_softcapping or 0)
+    return parts.decoder(body.embed_tokens, layers, body.norm, model.lm_head, logit_cap=cap, **positions)

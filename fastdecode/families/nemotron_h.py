@@ -1,6 +1,7 @@
 """NemotronH: each layer is one of Mamba2, attention without positions, an ungated MLP, or a mixture of those MLPs.
 
-NVIDIA's own class, from `trust_remote_code=True`, has the same modules under `backbone`, and other names for the kinds.
+NVIDIA's own class, from `trust_remote_code=True`, has the same modules under `backbone`, other names for the kinds,
+and a module for each expert.
 """
 
 from dataclasses import replace
@@ -21,8 +22,6 @@ def _mlp(before: Any, module: Any) -> Mlp:
 
 def _moe(before: Any, module: Any) -> Block:
     router = module.gate
-    if isinstance(module.experts, nn.ModuleList):
-        raise Unsupported("fastdecode does not support experts that are separate modules, only stacked weights")
     moe = parts.moe(
         before=before,
         module=module,
@@ -32,11 +31,11 @@ def _moe(before: Any, module: Any) -> Block:
         normalise=router.norm_topk_prob,
         scale=float(router.routed_scaling_factor),
         bias=parts.tensor(router.e_score_correction_bias),
-        groups=router.num_group,
+        groups=router.num_group if hasattr(router, "num_group") else router.n_group,
         kept_groups=router.topk_group,
     )
     moe = replace(moe, shared=_mlp(before, module.shared_experts))
-    if isinstance(module.fc1_latent_proj, nn.Identity):
+    if isinstance(getattr(module, "fc1_latent_proj", None), nn.Identity | None):
         return moe
     return replace(moe, latent=(parts.projection(module.fc1_latent_proj), parts.projection(module.fc2_latent_proj)))
 

@@ -1,4 +1,4 @@
-"""Qwen2: Llama with a window on some layers. Qwen3 adds a norm of each query and key, which `parts.attention` finds."""
+"""Qwen2 and Ministral: Llama with a window on some layers. Qwen3 adds norms, which `parts.attention` finds."""
 
 from typing import Any
 

@@ -1,6 +1,5 @@
 """Qwen3-Next and Qwen3.5: Gated DeltaNet or gated attention, and then an MLP or a mixture of experts."""
 
-from dataclasses import replace
 from typing import Any
 
 from fastdecode.blocks.base import Block
@@ -14,20 +13,11 @@ def _mixer(layer: Any) -> Block:
     return parts.attention(layer.input_layernorm, layer.self_attn, gated=True)
 
 
-def _feed_forward(before: Any, module: Any) -> Block:
-    if not hasattr(module, "experts"):
-        return parts.gated_mlp(before, module)
-    router = module.gate
-    moe = parts.moe(before, module, router, choices=router.top_k, softmax=True, normalise=router.norm_topk_prob)
-    shared = parts.gated_mlp(before, module.shared_expert)
-    return replace(moe, shared=shared, shared_gate=parts.projection(module.shared_expert_gate))
-
-
 def read(model: Any) -> Decoder:
     """For text alone, the three axes of Qwen3.5's RoPE have the same positions, which makes it the ordinary one."""
     body = model.model
     layers = (
-        (_mixer(layer), _feed_forward(layer.post_attention_layernorm, layer.mlp))
+        (_mixer(layer), parts.mlp_or_experts(layer.post_attention_layernorm, layer.mlp))
         for layer in body.layers[: model.config.num_hidden_layers]
     )
     return parts.decoder(body.embed_tokens, layers, body.norm, model.lm_head, parts.rotary(body.rotary_emb))

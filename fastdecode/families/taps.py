@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.attention import NO_NORM, Attention
 from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.decoder import Decoder, Layer, walk
 from fastdecode.blocks.detour import Detour
 from fastdecode.blocks.frame import Frame
-from fastdecode.blocks.hooked import Both, Hooked, HookedHeads, HookedNorm, NoNorm
+from fastdecode.blocks.hooked import Both, Hooked, HookedNorm
 from fastdecode.blocks.mamba2 import Mamba2
 from fastdecode.blocks.moe import Moe
-from fastdecode.blocks.projection import Norm
+from fastdecode.blocks.projection import NoNorm, Norm
 from fastdecode.blocks.stages import device_of
 from fastdecode.blocks.tap import Call, Form, Signature, Tap
 from fastdecode.errors import Obstacle
@@ -77,12 +77,13 @@ def attach(model: nn.Module, decoder: Decoder) -> Decoder:
         first = tuple(norm for norm in norms if isinstance(norm, HookedNorm))
         return replace(layer, tap=None if module is None else taps.get(module), first=first, added=moved)
 
-    norm = _rewritten(decoder.norm, taps)
+    norm, inputs = _rewritten(decoder.norm, taps), decoder.layer_inputs
     return replace(
         decoder,
         layers=tuple(starmap(finish, zip_longest(decoder.layers, layers))),
         norm=NoNorm() if isinstance(norm, HookedNorm) else norm,
         last=norm if isinstance(norm, HookedNorm) else None,
+        layer_inputs=inputs and replace(inputs, norm=_rewritten(inputs.norm, taps)),
         hooked=bool(tapped) or calls_hooks,
     )
 
@@ -136,10 +137,12 @@ def _signature(module: nn.Module, name: str, calls: list[Seen]) -> Signature:
             f"{name} has a forward hook, which would be given more than we compute, such as attention weights"
         )
     inputs: list[tuple[int | str, Form]] = [(0 if args else "hidden_states", _form(x))]
-    if "Norm" in type(module).__name__ and len(args) == 2 and isinstance(args[1], Tensor):  # its gate
-        inputs.append((1, _form(args[1])))
+    has_own_input = hasattr(module, "hidden_size_per_layer_input")  # a layer of Gemma 4, which may get None for it
+    if (has_own_input or "Norm" in type(module).__name__) and len(args) == 2 and isinstance(args[1], Tensor):
+        inputs.append((1, _form(args[1])))  # that input, or a norm's gate
     sees_keywords = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs
-    fixed = all(type(each) is int for each in args[len(inputs) :]) and not (sees_keywords and kwargs)
+    constant = (type(each) is int or (has_own_input and each is None) for each in args[len(inputs) :])
+    fixed = all(constant) and not (sees_keywords and kwargs)
     blank = (None,) * min(len(args), len(inputs)) + args[len(inputs) :]
     return Signature(
         tuple(inputs), _form(y), len(rest) + 1 if isinstance(output, tuple) else 0, (blank, {}) if fixed else None
@@ -196,13 +199,19 @@ def _hooked_norm(norm: Norm, tap: Tap) -> Norm:
 
 
 def _hooked_heads(block: Attention) -> Attention:
+    """A hooked norm of queries or keys runs before the op, and not in it."""
+
     def by_head(norm: Norm, heads: int) -> Norm:
         if isinstance(norm, HookedNorm):
             return replace(norm, inner=by_head(norm.inner, heads))
         return replace(norm, groups=heads)
 
-    kept = {each.name: getattr(block, each.name) for each in fields(block) if each.name not in ("q_norm", "k_norm")}
-    return HookedHeads(**kept, head_norms=(by_head(block.q_norm, block.heads), by_head(block.k_norm, block.kv_heads)))
+    q_norm, k_norm, v_norm = block.outer_norms
+    if isinstance(block.q_norm, HookedNorm):
+        block, q_norm = replace(block, q_norm=NO_NORM), by_head(block.q_norm, block.heads)
+    if isinstance(block.k_norm, HookedNorm):
+        block, k_norm = replace(block, k_norm=NO_NORM), by_head(block.k_norm, block.kv_heads)
+    return replace(block, outer_norms=(q_norm, k_norm, v_norm))
 
 
 def _without_norm(block: Any) -> Block:

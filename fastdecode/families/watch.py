@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from fastdecode.digest import stored
 from fastdecode.families.audit import readings
-from fastdecode.families.snapshot import Snapshot, class_parts, dict_version
+from fastdecode.families.snapshot import Lookup, Snapshot, class_parts, dict_version
 from fastdecode.native.prefetch import prefetcher
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -21,6 +21,7 @@ _MEMBERS = ("_modules", "_parameters", "_buffers")
 _TORCHS = frozenset(vars(nn.Module()))
 # These attributes of the top module don't affect its decoder, and PEFT sets some of them for each call.
 _ENTRY = ("forward", "prepare_inputs_for_generation", "generation_config")
+_SCRATCH = "rope_deltas"  # Qwen3.5's wrapper writes this attribute in every call
 _SHAPE, _DTYPE, _VERSION = attrgetter("shape"), attrgetter("dtype"), attrgetter("_version")
 
 
@@ -77,14 +78,20 @@ class Watch:
             nn.modules.module._global_forward_pre_hooks,
         ]
         values = [*_attributes(model, self._ignored), *(vars(model)[name] for name in _MEMBERS)]
+        lookups: list[Lookup] = []
         for module in list(model.modules())[1:]:
-            containers += (module, vars(module), *(getattr(module, name) for name in _HOOKS))
-            values += (*_attributes(module), *(vars(module)[name] for name in _MEMBERS))
+            containers += (getattr(module, name) for name in _HOOKS)
+            values += (*_attributes(module, [_SCRATCH]), *(vars(module)[name] for name in _MEMBERS))
+            if _SCRATCH in vars(module):
+                lookups += ((vars(module), name) for name in dir(module) if name != _SCRATCH)
+                containers.append(module)
+            else:
+                containers += (module, vars(module))
         contents = list(_contents(values, set()))
         containers += (each for each in contents if not isinstance(each, Tensor))
         code = [reading.snapshot for reading in readings(model)]
         containers += (part for snapshot in code for part in snapshot.containers)
-        self._snapshot = Snapshot(containers, (lookup for snapshot in code for lookup in snapshot.lookups))
+        self._snapshot = Snapshot(containers, [*lookups, *(lookup for snapshot in code for lookup in snapshot.lookups)])
 
         self.tensors = [each for each in contents if isinstance(each, Tensor)]  # the model's own, and not aliases
         self._stored = [part for tensor in self.tensors for part in stored(tensor)]

@@ -26,6 +26,7 @@ from fastdecode.hf.saving import mark_quantised
 from fastdecode.hf.subclass import patched_class
 from fastdecode.ops.registry import BACKENDS, choose_backend
 from fastdecode.parallel.modules import GROUP
+from fastdecode.parallel.narrowing import is_narrowed, refuse
 
 Model = TypeVar("Model")
 
@@ -110,6 +111,8 @@ def patch(
 def unpatch(model: Model) -> Model:
     """Put `model` back on stock code, free its caches and captured steps, and return it."""
     inner = inner_model(model)
+    if is_narrowed(inner):
+        refuse("be unpatched")
     if stock := _stock_class(inner):
         _set_class(inner, stock)
         vars(inner).pop(ATTRIBUTE, None)

@@ -141,7 +141,9 @@ class Cache(transformers.Cache):
             self.texts = Texts(layout, len(lengths))
             self.texts.rope_limit = stored["state"].get("rope_limit")
             storage.load(stored["state"], self.texts.reserve(max(1, *lengths)))
-            self.texts.follow(Ledger(**{name: tensor.cpu() for name, tensor in stored["ledger"].items()}))
+            self.texts.follow(
+                Ledger(**{name: tensor.cpu() for name, tensor in stored["ledger"].items() if tensor is not None})
+            )
 
     # What the patched model calls.
 

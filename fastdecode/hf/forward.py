@@ -1,5 +1,6 @@
 """`model(input_ids, cache)` with our cache: the captured step, for hand-written loops and for beam search."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from fastdecode import families
 from fastdecode.cache.layout import KV, Layout
 from fastdecode.errors import Obstacle
-from fastdecode.hf import bridge, inputs, served
+from fastdecode.hf import bridge, inputs, media, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.interrupts import all_or_nothing, uninterrupted
 from fastdecode.hf.ledger import Ledger
@@ -29,12 +30,16 @@ def forward(model: Any, kwargs: dict[str, Any]) -> Any:
     cache.check_fits(model, len(given))
     states = kwargs.pop(STATES, None)
     try:
-        output = _fast(model, cache, given, kwargs, states)
-        setattr(output, name, cache)
+        if media.are_in(model, kwargs, given.shape[1]):
+            check_stock_can_record(states, Obstacle("stock code reads images and sounds"))
+            output = through_stock(model, cache, given, kwargs)
+        else:
+            output = _fast(model, cache, given, media.others(model, kwargs), states)
+            setattr(output, name, cache)
     except Obstacle as obstacle:
         check_stock_can_record(states, obstacle)
         runtime_of(model).report.fall_back(str(obstacle))
-        output = _through_stock(model, cache, given, kwargs)
+        output = through_stock(model, cache, given, kwargs)
     wants_dict = kwargs.get("return_dict")
     return output if (model.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
 
@@ -86,7 +91,7 @@ def _check_stock_can_go_on(layout: Layout, past: Ledger, new: Ledger) -> None:
     )
 
 
-def _through_stock(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any]) -> Any:
+def through_stock(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any]) -> Any:
     """Copy the state to a DynamicCache, run stock code on that, and copy the result back."""
     if not families.defining_class(model).__module__.startswith("transformers."):
         raise ValueError(f"fastdecode: this call needs {type(model).__name__}'s own code, which can't use our cache")
@@ -119,16 +124,22 @@ def _through_stock(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[s
     for layer in stock.layers:
         if getattr(layer, "is_sliding", False):
             layer.activate_past_recording()  # so that it drops nothing that our ring still needs
+    shifted = media.are_in(model, kwargs, columns) and hasattr(model.model, "rope_deltas")
     if flat:
         visible = fed & real if shown is past else fed
         attends = any("keys" in layer for layer in texts.layout.layers)
         positions = (fed.cumsum(1) - 1).clamp(min=0)[:, -columns:].to(given.device)
+        if past.shifts is not None:
+            positions = positions + past.shifts[:, None].to(given.device)
         given_positions = kwargs.get("position_ids")
         kwargs = kwargs | {"attention_mask": (visible if attends else new.fed).long().to(given.device)}
-        kwargs["position_ids"] = positions if given_positions is None else given_positions
+        if given_positions is None and not (shifted and not past.columns):  # then stock works them out
+            kwargs["position_ids"] = positions
     output = stock_class(model).forward(model, **(kwargs | {name: stock, "use_cache": True, "return_dict": True}))
     if bridge.columns_in(stock) not in (0, ledger.columns):  # as Falcon-H1 does to a batch in transformers 5.17
         raise ValueError("fastdecode: this call needs stock code, which gave this model's cache a wrong length")
+    if shifted and (shifts := media.rope_shifts(model)) is not None:
+        ledger = replace(ledger, shifts=shifts.flatten().cpu().repeat_interleave(batch // len(shifts)))
     with uninterrupted():
         bridge.read(stock, texts, fed, model.config)
         texts.follow(ledger)

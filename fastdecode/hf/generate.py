@@ -137,7 +137,13 @@ class Generates:
         inputs.take_cache(model_kwargs)
         model_kwargs.pop("position_ids", None)  # they were checked, and stock's would count from any right padding
         model_kwargs |= {inputs.CACHE_FIELD: request.cache, "use_cache": True}
-        output = request.serve(partial(search, synced_gpus, **model_kwargs), only_appends=False)
+
+        def run() -> Any:
+            if (shifts := request.turn.new.shifts) is not None:
+                request.texts.follow(replace(request.texts.ledger, shifts=shifts))
+            return search(synced_gpus, **model_kwargs)
+
+        output = request.serve(run, only_appends=False)
         if generation_config.return_dict_in_generate:
             output[inputs.CACHE_FIELD] = request.users_cache
         return output

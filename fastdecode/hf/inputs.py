@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -74,18 +75,30 @@ def read_turn(runner: Runner, past: Ledger, inputs: Tensor, kwargs: dict[str, An
     if inputs.dim() == 2:
         ids = inputs.cpu()
         check_ids(ids, runner.decoder.embedding.outputs)
+    elif runner.decoder.layer_inputs:
+        raise Obstacle("inputs_embeds was passed, and this model's layers also need the ids")
     elif inputs.shape[2] != runner.decoder.width:
         raise ValueError(f"fastdecode: inputs_embeds must have width {runner.decoder.width}, got {inputs.shape[2]}")
     mask = read_mask(kwargs.get("attention_mask"), batch, past.columns + columns)
     earlier, real = mask[:, : past.columns], mask[:, past.columns :]
     if (past.fed & ~earlier).any():
         raise Obstacle("the attention_mask hides tokens that the cache already holds")
-    positions = kwargs.get("position_ids")
+    new, positions = Ledger.of(ids, real), kwargs.get("position_ids")
     if positions is not None and runner.layout.frequencies:
-        shift = positions.cpu()[..., -columns:] - (mask.cumsum(1) - 1)[:, -columns:]
-        if shift.dim() != 2 or shift[real].any():
-            raise Obstacle("position_ids don't count the unmasked tokens from 0")
-    return Turn(Ledger.of(ids, real), past.skipped & earlier, inputs if ids is None else None)
+        new = replace(new, shifts=_read_shifts(positions, mask, columns))
+    return Turn(new, past.skipped & earlier, inputs if ids is None else None)
+
+
+def _read_shifts(positions: Tensor, mask: Tensor, columns: int) -> Tensor | None:
+    """Qwen3.5 gives positions on three axes. For text they are equal, and after an image they fall behind the count."""
+    ahead, real = positions.cpu()[..., -columns:] - (mask.cumsum(1) - 1)[:, -columns:], mask[:, -columns:]
+    if ahead.dim() == 2 and not ahead[real].any():
+        return None
+    if ahead.dim() == 3:
+        shifts = ahead[-1].gather(1, real.int().argmax(1, keepdim=True)) * mask[:, :-columns].any(1, keepdim=True)
+        if not (ahead[-3:] - shifts)[:, real].any():
+            return shifts[:, 0]
+    raise Obstacle("position_ids don't count the unmasked tokens from 0")
 
 
 def check_prompt(turn: Turn, past: Ledger) -> None:

@@ -11,13 +11,14 @@ from fastdecode.engine.row import UNKNOWN
 
 @dataclass(frozen=True)
 class Ledger:
-    """Three (batch, columns) tensors on the CPU."""
+    """Tensors on the CPU, all but the last (batch, columns)."""
 
     ids: Tensor
     fed: Tensor  # the token is in the state
     # The token came after its row had finished, as its EOS does, and so changed no state. The next turn feeds it,
     # unless that turn's mask hides it.
     skipped: Tensor
+    shifts: Tensor | None = None  # (batch,) each row's `Row.shift`. None leaves them as they are, or 0.
 
     @staticmethod
     def of(ids: Tensor | None, fed: Tensor, skipped: Tensor | None = None) -> "Ledger":
@@ -36,13 +37,15 @@ class Ledger:
 
     def __add__(self, later: "Ledger") -> "Ledger":
         pairs = ((self.ids, later.ids), (self.fed, later.fed), (self.skipped, later.skipped))
-        return Ledger(*(torch.cat(pair, dim=1) for pair in pairs))
+        return Ledger(
+            *(torch.cat(pair, dim=1) for pair in pairs), self.shifts if later.shifts is None else later.shifts
+        )
 
     def rows(self, rows: Sequence[int]) -> "Ledger":
-        return Ledger(self.ids[list(rows)], self.fed[list(rows)], self.skipped[list(rows)])
+        return Ledger(*(None if each is None else each[list(rows)] for each in vars(self).values()))  # type: ignore[arg-type]
 
     def first(self, columns: int) -> "Ledger":
-        return Ledger(self.ids[:, :columns], self.fed[:, :columns], self.skipped[:, :columns])
+        return Ledger(self.ids[:, :columns], self.fed[:, :columns], self.skipped[:, :columns], self.shifts)
 
     def tokens(self, chosen: Tensor) -> list[list[int]]:
         """Each row's ids in the `chosen` columns."""
@@ -50,7 +53,7 @@ class Ledger:
 
     def settled(self, resumed: Tensor) -> "Ledger":
         """After the skipped tokens in `resumed` have been fed, and the others dropped."""
-        return Ledger(self.ids, self.fed | resumed, torch.zeros_like(self.skipped))
+        return Ledger(self.ids, self.fed | resumed, torch.zeros_like(self.skipped), self.shifts)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Mirror:
     def __init__(self, model: Any, runner: Runner, stock: Any, batch: int, mask: Tensor | None) -> None:
         bridge.check_convertible(stock)
         bridge.check_layout(runner.layout)
-        self.stock, self._config = stock, model.config
+        self.stock, self._config = stock, model.config.get_text_config()
         layout = runner.layout.without_windows(bridge.layers_that_keep_all(stock, runner.layout))
         exact, contents = vars(stock).get(_EXACT) or (None, torch.empty(0))
         self.cache = Cache()

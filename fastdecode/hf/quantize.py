@@ -1,10 +1,11 @@
 """`quantize`."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from fastdecode import families
@@ -15,10 +16,11 @@ from fastdecode.blocks.moe import Moe
 from fastdecode.blocks.projection import Foreign, Plain
 from fastdecode.checkpoints import stock_loaded
 from fastdecode.errors import Obstacle
+from fastdecode.families.audit import holds
 from fastdecode.families.shards import is_sharded
 from fastdecode.hf.runtime import ATTRIBUTE, inner_model, runtime_of
 from fastdecode.hf.saving import mark_quantised
-from fastdecode.quantization.tensor import PackedTensor
+from fastdecode.quantization.tensor import TRANSPOSED, PackedTensor
 
 Model = TypeVar("Model")
 
@@ -34,14 +36,17 @@ def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _plan(decoder: Decoder, packing: str) -> dict[int, str]:
-    """The packing for each weight, by its address.
+def _plan(decoder: Decoder, packing: str) -> Callable[[Tensor], str | None]:
+    """A function that gives a parameter's packing, or None if it stays as it is.
 
     Errors in keys, values and logits cost the most, so they stay at 8 bits, and the queries with them to share one
     launch. Routers and Mamba's Δ, B and C are small and sensitive, and stay as they are.
     """
     parts = list(decoder.parts())
-    finer, spared = [decoder.embedding, decoder.head], []
+    finer, spared = (
+        [decoder.embedding, decoder.head, *([decoder.layer_inputs.table] if decoder.layer_inputs else [])],
+        [],
+    )
     for part in parts:
         if isinstance(part, Attention):
             finer += part.qkv
@@ -54,12 +59,16 @@ def _plan(decoder: Decoder, packing: str) -> dict[int, str]:
         raise ValueError(
             f"fastdecode: can't quantise a model with a {name} that is hooked, wrapped or already quantised"
         )
-    plan = {part.weight.matrix.data_ptr(): packing for part in parts if isinstance(part, Plain)}
     if any(isinstance(part, Plain) and part.weight.packed for part in parts):
         raise ValueError("fastdecode: this model is already quantised. Start from its unquantised checkpoint.")
-    plan |= {part.weight.matrix.data_ptr(): "int8" for part in finer if isinstance(part, Plain)}
-    kept = {part.weight.matrix.data_ptr() for part in spared if isinstance(part, Plain)}
-    return {address: kind for address, kind in plan.items() if address not in kept}
+
+    def among(chosen: Sequence[object]) -> Callable[[Tensor], bool]:
+        return holds([part.weight.matrix for part in chosen if isinstance(part, Plain)])
+
+    is_matrix, is_finer, is_spared = map(among, (parts, finer, spared))
+    return lambda weight: (
+        None if is_spared(weight) or not is_matrix(weight) else "int8" if is_finer(weight) else packing
+    )
 
 
 def quantize(model: Model, dtype: str) -> Model:
@@ -81,19 +90,23 @@ def quantize(model: Model, dtype: str) -> Model:
     except Obstacle as obstacle:
         raise ValueError(f"fastdecode: can't quantise this model, because {obstacle}") from None
     owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)  # a tied weight has several
+    packings: dict[int, str] = {}
     for prefix, module in inner.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.data_ptr() in plan and parameter.numel():
+            if parameter.numel() and plan(parameter):
                 if not all(abs(float(bound)) < _LARGEST for bound in parameter.detach().aminmax()):
                     raise ValueError(f"fastdecode: can't quantise {prefix}.{name}: it holds nan, inf or huge values")
                 owners[parameter.data_ptr()].append((module, name))
+                packings[parameter.data_ptr()] = (
+                    f"{plan(parameter)}{TRANSPOSED * getattr(module, 'is_transposed', False)}"
+                )
     del parameter
     if ATTRIBUTE in vars(inner):
         runtime_of(inner).release()
     mark_quantised(inner)  # first, so that an interrupted call leaves a model that saves
     with torch.inference_mode(False), torch.no_grad():
         for address, places in tqdm(owners.items(), f"fastdecode: quantising to {dtype}", unit=" weights", leave=False):
-            packed = nn.Parameter(PackedTensor.of(getattr(*places[0]), plan[address]), requires_grad=False)
+            packed = nn.Parameter(PackedTensor.of(getattr(*places[0]), packings[address]), requires_grad=False)
             for module, name in places:
                 setattr(module, name, packed)
     inner.hf_quantizer.describe(inner)

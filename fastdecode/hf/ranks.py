@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,8 +12,9 @@ from transformers import MaxTimeCriteria, StoppingCriteria
 from fastdecode.errors import Obstacle
 from fastdecode.families.hooks import has_hooks
 from fastdecode.hf.runtime import inner_model
-from fastdecode.parallel.link import Link
+from fastdecode.parallel.link import Link, checksum
 from fastdecode.parallel.modules import GROUP
+from fastdecode.parallel.narrowing import refuse_adapters
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,6 +41,14 @@ def _first_ranks_random_numbers(link: Link) -> Iterator[None]:
             generator.set_state(state)
 
 
+def _call(
+    model: Any, link: Link, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> AbstractContextManager[None]:
+    refuse_adapters(inner_model(model))
+    given = [*enumerate(args), *sorted(kwargs.items())]
+    return link.call(name, [(key, checksum(value)) for key, value in given if isinstance(value, Tensor)])
+
+
 def on_all_ranks(function: Function) -> Function:
     """For a function whose first argument is the model, and which all ranks must call alike."""
 
@@ -47,20 +56,14 @@ def on_all_ranks(function: Function) -> Function:
     def together(model: Any, *args: Any, **kwargs: Any) -> Any:
         if (link := link_of(model)) is None:
             return function(model, *args, **kwargs)
-        with link.call(function.__name__), _first_ranks_random_numbers(link):
+        with _call(model, link, function.__name__, args, kwargs), _first_ranks_random_numbers(link):
             return function(model, *args, **kwargs)
 
     return cast(Function, together)
 
 
-@contextmanager
-def forward_together(link: Link, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-    given = next(
-        (each for each in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if each is not None), None
-    )
-    ids = isinstance(given, Tensor) and not given.is_floating_point()
-    with link.call("forward", given.tolist() if ids and given is not None else getattr(given, "shape", None)):
-        yield
+def forward_together(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[None]:
+    return _call(model, vars(model)[GROUP].link, "forward", args, kwargs)
 
 
 @contextmanager

@@ -30,6 +30,7 @@ class Request:
     budget: int
     mirror: Mirror | None  # of the user's own DynamicCache or StaticCache, which `cache` stands in for
     held: bool  # the user has the cache already
+    undo: Callable[[], None] | None = None  # set if stock code has read a part of the prompt into the cache
 
     @property
     def users_cache(self) -> Any:
@@ -50,6 +51,8 @@ class Request:
 
         if not self.held:
             return whole()
+        if self.undo:
+            return all_or_nothing(whole, self.undo)
         if self.mirror:
             return all_or_nothing(whole, bridge.checkpoint(self.mirror.stock))
         longest = self.turn.longest(self.texts.ledger) + self.budget

@@ -17,8 +17,9 @@ from fastdecode.engine.options import Options
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
-from fastdecode.hf import inputs, rules, served
+from fastdecode.hf import inputs, media, rules, served
 from fastdecode.hf.cache import Cache
+from fastdecode.hf.media_prompt import open_with_media
 from fastdecode.hf.ranks import falling_back_together
 from fastdecode.hf.recording import STATES, Recording, check_stock_can_record, logprobs_from_scores
 from fastdecode.hf.request import Request, open_request
@@ -106,7 +107,7 @@ class Route:
                 if self.obstacle:
                     raise self.obstacle
                 served.check_config(config, mode=cache_arguments[0])
-                served.check_forward_arguments(kwargs)
+                served.check_forward_arguments(media.others(model, kwargs))
                 served.check_preparation(model)
         except Obstacle as obstacle:
             self._fall_back(model, config, kwargs, obstacle)
@@ -139,6 +140,10 @@ class Route:
                 if runner.hooked and getattr(config, "prefill_chunk_size", None):
                     raise Obstacle("prefill_chunk_size is set, and hooks would see the whole prompt at once")
                 self.recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
+            if media.are_in(model, kwargs, media.new_columns(model, ids, given)):
+                if self.recording:
+                    raise Obstacle("the prompt has images or sounds, and hidden or SSM states are recorded")
+                return open_with_media(model, runner, ids, given, config, max_length, kwargs)
             return open_request(model, ids, given, config, max_length, kwargs)
         except Obstacle as obstacle:
             self._fall_back(model, config, kwargs, obstacle)

@@ -10,6 +10,7 @@ from fastdecode import families
 from fastdecode.errors import Obstacle
 from fastdecode.families.steering import AddVector
 from fastdecode.families.taps import layer_modules
+from fastdecode.hf.ranks import on_all_ranks
 from fastdecode.hf.runtime import inner_model
 
 
@@ -44,6 +45,7 @@ def _checked(vector: Any, width: int) -> Tensor:
     return values.flatten()
 
 
+@on_all_ranks
 def steer(model: Any, layer: int, vector: Tensor) -> Steering:
     """Add `vector` to the output of decoder layer `layer`, at every token, inside the captured step.
 

@@ -4,7 +4,8 @@ config.json has a `quantization_config`:
 
 quant_method  "fastdecode"
 version       1
-formats       For each format's name, such as "int4" or "fp8/128", the names of the weights that are in it.
+formats       For each format's name, such as "int4" or "fp8/128", the names of the weights that are in it. After
+              ".T" the model has the weight as (..., inputs, outputs), and it is stored as the transpose of that.
 reordered     The names of the weights that have an `order`.
 
 The safetensors files name tensors as the model's `state_dict` does, so experts are stacked. A tied weight is stored
@@ -25,7 +26,7 @@ from torch import Tensor
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fastdecode.quantization import affine, fp4, grouped
-from fastdecode.quantization.tensor import PackedTensor
+from fastdecode.quantization.tensor import TRANSPOSED, PackedTensor, stored_shape
 
 METHOD = "fastdecode"
 VERSION = 1
@@ -46,7 +47,7 @@ class FastdecodeConfig(QuantizationConfigMixin):
             )
         if not isinstance(formats, dict) or not all(map(_are_names, (reordered, *formats.values()))):
             raise ValueError("fastdecode: the quantization_config in config.json doesn't list the quantised weights")
-        if unknown := next((name for name in formats if name not in _FORMATS), None):
+        if unknown := next((name for name in formats if name.removesuffix(TRANSPOSED) not in _FORMATS), None):
             raise ValueError(
                 f"fastdecode: config.json gives the unknown format {unknown!r} for {', '.join(formats[unknown][:1])}. "
                 "A newer fastdecode may read it."
@@ -74,17 +75,18 @@ def _key(name: str, part: str) -> str:
 def split(name: str, weight: PackedTensor) -> dict[str, Tensor]:
     """The tensors to store for `weight`, by name. They share its memory."""
     parts = {part: tensor.contiguous() for part, tensor in weight.as_weight().named_tensors().items()}
-    parts["codes"] = parts["codes"].view(*weight.shape[:-1], -1, _BLOCK_BYTES)
+    parts["codes"] = parts["codes"].view(*stored_shape(weight.shape, weight.packing)[:-1], -1, _BLOCK_BYTES)
     return {_key(name, part): tensor for part, tensor in parts.items() if tensor.numel()}
 
 
 def outline(like: Tensor, packing: str, *, reordered: bool) -> PackedTensor:
     """A packed weight without memory, of the shape and dtype of `like`."""
-    weight = _FORMATS[packing].empty((math.prod(like.shape[:-1]), like.shape[-1]), device="meta")
+    *outputs, inputs = stored_shape(like.shape, packing)
+    weight = _FORMATS[packing.removesuffix(TRANSPOSED)].empty((math.prod(outputs), inputs), device="meta")
     if reordered and "order" in weight.named_tensors():
-        order = weight["order"].new_empty(math.prod(like.shape[:-2]), like.shape[-1])
+        order = weight["order"].new_empty(math.prod(like.shape[:-2]), inputs)
         weight = weight.format.weight(weight.shape, **weight.named_tensors() | {"order": order})
-    return PackedTensor.holding(weight, like.shape, like.dtype)
+    return PackedTensor.holding(weight, like.shape, like.dtype, packing.endswith(TRANSPOSED))
 
 
 def join(name: str, tensors: Mapping[str, Tensor], like: PackedTensor) -> PackedTensor:
@@ -101,7 +103,7 @@ def join(name: str, tensors: Mapping[str, Tensor], like: PackedTensor) -> Packed
     for part, tensor in parts.items():
         if tensor.is_floating_point() and not tensor.isfinite().all():
             raise ValueError(f"fastdecode: {_key(name, part)} is damaged: it holds nan or inf")
-    return PackedTensor.holding(weight.format.weight(weight.shape, **parts), like.shape, like.dtype)
+    return PackedTensor.holding(weight.format.weight(weight.shape, **parts), like.shape, like.dtype, like.transposed)
 
 
 class Entry(NamedTuple):

@@ -49,7 +49,7 @@ class Patched:
             return type(self).forward(self, *args, **kwargs)
         if GROUP not in vars(self) or self.training or torch.compiler.is_compiling():
             return _forward(self, args, kwargs)
-        with forward_together(vars(self)[GROUP].link, args, kwargs):
+        with forward_together(self, args, kwargs):
             return _forward(self, args, kwargs)
 
     def prepare_inputs_for_generation(

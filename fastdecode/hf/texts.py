@@ -65,7 +65,12 @@ class Texts:
         for row, tokens in zip(self.rows, ledger.tokens(ledger.fed), strict=True):
             row.tokens, row.fed = tokens, len(tokens)
             row.drop_unfed()
+        self._shift(ledger)
         self.ledger = ledger
+
+    def _shift(self, ledger: Ledger) -> None:
+        for row in self.rows:
+            row.shift = 0 if ledger.shifts is None else int(ledger.shifts[row.slot])
 
     def fork(self, rows: Sequence[int] | None = None) -> "Texts":
         """An independent copy of all rows, or of these."""
@@ -91,7 +96,7 @@ class Texts:
         again = kept.fed & ((self.ledger.fed.sum(1) > limit) & (kept.fed.sum(1) <= limit))[:, None]
         if (kept.ids[again] == UNKNOWN).any():
             raise ValueError("fastdecode: this cache can't be cropped to LongRoPE's original length without its ids")
-        self.follow(Ledger(kept.ids, kept.fed & ~again, kept.skipped | again))
+        self.follow(Ledger(kept.ids, kept.fed & ~again, kept.skipped | again, kept.shifts))
 
     def checkpoint(self, more: int | None, rows: Sequence[Row] = ()) -> Callable[[], None]:
         """A function that undoes up to `more` further tokens, or with None any change. With `rows`, only theirs."""
@@ -115,7 +120,8 @@ class Texts:
             if turn.embeddings is not None:
                 row.embeddings = turn.embeddings[row.slot].detach()[new.fed[row.slot]]
         self.reserve(max(1, *(len(row.tokens) for row in self.rows)))
-        return past.settled(turn.resumed) + new
+        self._shift(ledger := past.settled(turn.resumed) + new)
+        return ledger
 
     def feed(self, runner: Runner, turn: Turn, columns: int = 1, recording: Recording | None = None) -> Tensor:
         """Feed a turn, and return the logits (batch, columns, vocabulary) of its last columns.

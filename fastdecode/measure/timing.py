@@ -56,7 +56,9 @@ class Timing:
 
 def random_prompt(model: Any, batch: int, tokens: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(3, model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
+    return torch.randint(3, model.config.get_text_config().vocab_size, (batch, tokens), generator=generator).to(
+        model.device
+    )
 
 
 def time_once(model: Any, prompt: Tensor, new: int, **kwargs: Any) -> Timing:

@@ -67,9 +67,10 @@ def _run_native(
     window: int = 0,
     cap: float = 0.0,
     commit: bool = True,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Lists the arguments in the order in which csrc/attention.cpp reads them. The last five scalars are a `Norm`'s."""
-    tensors = [q, k, v, keys, values, lengths, counts, rotation, key_bias, q_norm, k_norm, pages]
+    tensors = [q, k, v, keys, values, lengths, counts, rotation, key_bias, q_norm, k_norm, pages, sinks]
     return native.call(name, out, tensors, [scale, window, cap, commit, eps, 1, False, 1.0, offset])
 
 
@@ -129,6 +130,7 @@ def attention(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     offset: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend from T new tokens a row to the cache and to each other, and if `commit` append them to the cache.
 
@@ -148,6 +150,7 @@ def attention(
     window: a query sees min(window, capacity) keys, its own included. 0 means the capacity.
     cap: unless it is 0, a scaled score becomes cap·tanh(score / cap), before its bias.
     q_norm, k_norm: (head_dim,). Each head gets an RMSNorm before it is rotated, whose weight is this plus `offset`.
+    sinks: (heads,), a further score in each head's softmax, whose value is zero.
     """
     check = Check("attention", q, backend)
     check.tensor("q", q, ("batch", "T", "kv_heads", "group", "head_dim"), check.activations)
@@ -156,12 +159,13 @@ def attention(
     _check_new(check, k=k, v=v, counts=counts, rotation=rotation, k_norm=k_norm)
     _check_cache(check, k=k, keys=keys, values=values, lengths=lengths, pages=pages)
     check.tensor("q_norm", q_norm, (head_dim,))
+    check.tensor("sinks", sinks, (kv_heads * group,))
     check.tensor("key_bias", key_bias, (kv_heads * group, "positions"), FLOAT32, "contiguous")
     check.that(window >= 0, f"window must not be negative, got {window}")
     window = min(window, attention_reference.capacity_of(keys, pages))
     arguments: dict[str, Any] = dict(q=q, k=k, v=v, keys=keys, values=values, lengths=lengths, pages=pages)
     arguments.update(counts=counts, rotation=rotation, key_bias=key_bias, scale=scale, window=window, commit=commit)
-    arguments.update(cap=cap, q_norm=q_norm, k_norm=k_norm, eps=eps, offset=offset)
+    arguments.update(cap=cap, q_norm=q_norm, k_norm=k_norm, eps=eps, offset=offset, sinks=sinks)
     if backend == "native":
         return _run_native("attention", out=native.empty(q.shape), **arguments)
     run = triton_kernels("attention").attention if backend == "triton" else attention_reference.attention

@@ -56,6 +56,7 @@ def attention(
     k_norm: Tensor | None = None,
     eps: float = 0.0,
     offset: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     batch, tokens, kv_heads, group, _ = q.shape
     table, page_size, capacity = _table(keys, pages), keys.shape[2], capacity_of(keys, pages)
@@ -90,7 +91,10 @@ def attention(
             scores = scores + bias.transpose(0, 1).reshape(batch, kv_heads, group, 1, -1)
         age = new[:, part, None] - position[:, None]
         visible = (age >= 0) & (age < window) & (position >= 0)[:, None]
-        weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(kv_heads, group, 1, 1).expand(*scores.shape[:4], 1)], dim=-1)
+        weights = scores.softmax(-1)[..., : position.shape[1]]
         mixed = torch.einsum("bkgts,bskd->btkgd", weights, all_values)
         out[:, part] = mixed.where(valid[:, part, None, None, None], 0)
 

@@ -24,6 +24,7 @@ def reference(
     counts: Tensor | None,
     slots: Tensor | None,
     commit: bool = True,
+    most_rate: float = 1.0,
 ) -> Tensor:
     def unit(x: Tensor) -> Tensor:
         return (wide(x) * (wide(x).square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(a.shape[3], dim=2)
@@ -31,7 +32,7 @@ def reference(
     valid, current = tokens_to_run(v, state, counts, slots), read_slots(state, slots)
     queries, keys = unit(q)[..., None] * q.shape[3] ** -0.5, unit(k)[..., None]
     decays = (-wide(A_log).exp() * F.softplus(wide(a).flatten(2) + dt_bias)).exp()
-    rates = wide(b).flatten(2).sigmoid()
+    rates = wide(b).flatten(2).sigmoid() * most_rate
     steps = []
     for t in range(v.shape[1]):
         faded = current * decays[:, t, :, None, None]
@@ -57,10 +58,11 @@ def delta(
     slots: Tensor | None,
     backend: str,
     commit: bool = True,
+    most_rate: float = 1.0,
 ) -> Tensor:
-    """For each token: state *= exp(-exp(A_log)·softplus(a + dt_bias)), then state += k ⊗ (v - k·state)·sigmoid(b).
+    """For each token: state *= exp(-exp(A_log)·softplus(a + dt_bias)), then state += k ⊗ (v - k·state)·rate.
 
-    The result is q·state / √key_dim. q and k are scaled to unit length first.
+    The rate is most_rate·sigmoid(b). The result is q·state / √key_dim. q and k are scaled to unit length first.
     v and the result: (batch, T, heads, value_dim). q, k: (batch, T, key_heads, key_dim).
     a, b: (batch, T, key_heads, heads / key_heads). A_log, dt_bias: (heads,).
     state: fp32 (batch, heads, key_dim, value_dim), mutated if `commit`.
@@ -84,8 +86,19 @@ def delta(
     check.tensor("slots", slots, (batch,), INT32)
     if backend == "native":
         tensors = [v, state, q, k, a, b, A_log, dt_bias, counts, slots]
-        return native.call("delta", native.empty(v.shape), tensors, scalars=[commit])
+        return native.call("delta", native.empty(v.shape), tensors, scalars=[commit, most_rate])
     run = triton_kernels("delta").delta if backend == "triton" else reference
     return run(
-        v=v, state=state, q=q, k=k, a=a, b=b, A_log=A_log, dt_bias=dt_bias, counts=counts, slots=slots, commit=commit
+        v=v,
+        state=state,
+        q=q,
+        k=k,
+        a=a,
+        b=b,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        counts=counts,
+        slots=slots,
+        commit=commit,
+        most_rate=most_rate,
     )

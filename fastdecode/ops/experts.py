@@ -22,6 +22,10 @@ def reference(
     activation: str,
     gated: bool,
     residual: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    limit: float = 0.0,
+    alpha: float = 1.0,
 ) -> Tensor:
     x, ids = wide(x), ids.clamp(0, count - 1)
 
@@ -32,8 +36,15 @@ def reference(
     y = torch.zeros_like(x) if residual is None else residual.to(x.dtype, copy=True)
     # A CPU can look at the choices for free. Elsewhere that would synchronise, so every expert is read.
     for expert in ids.unique().tolist() if x.is_cpu else range(count):
-        hidden = finish([project(x, stack=up, expert=expert)], activation=activation, gated=gated)
+        hidden = project(x, stack=up, expert=expert)
+        if limit:
+            pairs = hidden if up_bias is None else hidden + up_bias[expert]
+            gate = pairs[..., 0::2].clamp(max=limit)
+            hidden = gate * (gate * alpha).sigmoid() * (pairs[..., 1::2].clamp(-limit, limit) + 1)
+        else:
+            hidden = finish([hidden], activation=activation, gated=gated)
         result = project(hidden, stack=down, expert=expert)
+        result = result if down_bias is None else result + down_bias[expert]
         chosen = ids == expert
         y += (result * shares.where(chosen, 0).sum(-1, keepdim=True)).where(chosen.any(-1, keepdim=True), 0)
     return y
@@ -51,6 +62,10 @@ def experts(
     activation: str,
     gated: bool,
     residual: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    limit: float = 0.0,
+    alpha: float = 1.0,
     coarse: bool = False,
     backend: str,
 ) -> Tensor:
@@ -60,6 +75,10 @@ def experts(
     up: (count·inner, width) and down: (count·width, inner), the matrices of all `count` experts one below another.
     If `gated`, an expert has 2·inner rows of `up`: first the ones to activate, then the ones that multiply them.
     Each expert has its own row of a weight's order. `coarse` is as in `ops.linear`.
+
+    A `limit` gives gpt-oss's gating in place of `activation`. The rows of `up` alternate between a gate g and a value u,
+    and give g·sigmoid(alpha·g)·(u + 1), with g clamped from above and u from both sides. Only then may there be an
+    up_bias: (count, 2·inner). down_bias: (count, width).
     """
     check = Check("experts", x, backend)
     check.tensor("x", x, ("batch", "T", "width"), check.activations, "contiguous")
@@ -71,10 +90,14 @@ def experts(
     width, inner = x.shape[2], max(1, up.outputs // count // (1 + gated))
     check_weight(check, name="up", weight=up, outputs=count * inner * (1 + gated), inputs=width, orders=count)
     check_weight(check, name="down", weight=down, outputs=count * width, inputs=inner, like=up, orders=count)
+    check.that(limit >= 0 and (gated or not limit), f"a limit must be positive and needs gated experts, got {limit}")
+    check.that(up_bias is None or limit > 0, "up_bias needs a limit")
+    check.tensor("up_bias", up_bias, (count, 2 * inner), layout="contiguous")
+    check.tensor("down_bias", down_bias, (count, width), layout="contiguous")
     if backend == "native":
-        tensors = [x, ids, shares, residual, *up.tensors, *down.tensors]
+        tensors = [x, ids, shares, residual, up_bias, down_bias, *up.tensors, *down.tensors]
         scalars = [count, inner, list(ACTIVATIONS).index(activation), gated, up.format.packing_number, coarse]
-        return native.call("experts", native.empty(x.shape), tensors, scalars=scalars)
+        return native.call("experts", native.empty(x.shape), tensors, scalars=[*scalars, limit, alpha])
     run = triton_kernels("experts").experts if backend == "triton" else reference
     return run(
         x=x,
@@ -86,4 +109,8 @@ def experts(
         activation=activation,
         gated=gated,
         residual=residual,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        limit=limit,
+        alpha=alpha,
     )

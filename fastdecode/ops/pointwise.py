@@ -1,4 +1,4 @@
-"""Elementwise ops that are not fused into a larger one: scaling, conversion, adding, gating and joining."""
+"""Elementwise ops that are not fused into a larger one: scaling, conversion, adding, multiplying, gating and joining."""
 
 from collections.abc import Sequence
 
@@ -69,6 +69,19 @@ def add(x: Tensor, y: Tensor, backend: str) -> Tensor:
     if backend == "triton":
         return triton_kernels("pointwise").add_into(out=x.new_empty(x.shape), x=x, y=y.expand(x.shape))
     return (x + y).contiguous()
+
+
+@register(fake=like_first)
+def multiply(x: Tensor, by: Tensor, backend: str) -> Tensor:
+    """x·by, in the dtype of x. x: (batch, T, width). by: fp32, of that shape or of width 1."""
+    check = Check("multiply", x, backend)
+    check.tensor("x", x, ("batch", "T", "width"), check.activations)
+    check.tensor("by", by, (*x.shape[:2], (x.shape[2], 1)), FLOAT32)
+    if backend == "native":
+        return native.call("multiply", native.empty(x.shape), [x, by])
+    if backend == "triton":
+        return triton_kernels("pointwise").multiply_into(out=x.new_empty(x.shape), x=x, by=by)
+    return (wide(x) * by).to(x.dtype).contiguous()
 
 
 def _empty_gated(x: Tensor, by: Tensor, residual: Tensor | None, backend: str) -> Tensor:

@@ -7,7 +7,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -48,6 +48,13 @@ def observing(observer: Observer) -> Iterator[None]:
         _calls.observer = None
 
 
+def on_card_of(arguments: Sequence[object]) -> AbstractContextManager[object]:
+    """Triton launches on the current card, wherever the tensors are."""
+    first = next((each for each in arguments if isinstance(each, torch.Tensor)), None)
+    elsewhere = first is not None and first.is_cuda and first.device.index != torch.cuda.current_device()
+    return torch.cuda.device(first.device) if first is not None and elsewhere else nullcontext()
+
+
 def register(*, fake: Callable[..., object], mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
     """Make a function the op `fastdecode::<name>`, opaque to torch.compile. `fake` allocates its result.
 
@@ -64,7 +71,8 @@ def register(*, fake: Callable[..., object], mutates: tuple[str, ...] = ()) -> C
             refuse_none(arguments)
             _calls.count += 1
             named = schema.from_dispatcher(arguments, keywords)
-            return function(**named) if _calls.observer is None else _calls.observer(function, named, mutates)
+            with on_card_of(arguments):
+                return function(**named) if _calls.observer is None else _calls.observer(function, named, mutates)
 
         name = function.__name__
         _namespace.define(name + torch.library.infer_schema(schema.prototype, mutates_args=mutates))

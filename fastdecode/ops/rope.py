@@ -1,4 +1,4 @@
-"""RoPE's cosines and sines, computed once a step for all layers."""
+"""What depends on positions alone, computed once a step for all layers: RoPE's rotations, and the gains of queries."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,8 @@ from fastdecode.ops.checks import INT32, Check
 from fastdecode.ops.registry import register, triton_kernels
 
 
-def reference(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float) -> Tensor:
-    positions = lengths[:, None] + torch.arange(tokens, device=lengths.device)
+def reference(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, shifts: Tensor | None = None) -> Tensor:
+    positions = (lengths if shifts is None else lengths + shifts)[:, None] + torch.arange(tokens, device=lengths.device)
     angles = positions[:, :, None].float() * frequencies[:, None]
     return torch.stack([angles.cos(), angles.sin()], dim=2) * scale
 
@@ -19,18 +19,35 @@ def _fake(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, backe
 
 
 @register(fake=_fake)
-def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, backend: str) -> Tensor:
+def rope(
+    lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, backend: str, shifts: Tensor | None = None
+) -> Tensor:
     """`ops.attention`'s rotation (batch, tokens, 2, half) for the positions from `lengths` (batch,) on.
 
     frequencies: (batch, half), since some kinds of RoPE choose them by a row's length. An angle is rounded to fp32
-    before its cosine and sine are taken, as in transformers.
+    before its cosine and sine are taken, as in transformers. shifts: (batch,), added to the positions.
     """
     check = Check("rope", lengths, backend)
     check.tensor("lengths", lengths, ("batch",), INT32)
     check.tensor("frequencies", frequencies, (len(lengths), "half"))
+    check.tensor("shifts", shifts, lengths.shape, INT32)
     check.that(tokens > 0, f"the number of tokens must be positive, got {tokens}")
     if backend == "native":
         result = native.empty((len(lengths), tokens, 2, frequencies.shape[1]))
-        return native.call("rope", result, [lengths, frequencies], scalars=[scale])
+        return native.call("rope", result, [lengths, frequencies, shifts], scalars=[scale])
     run = triton_kernels("rope").rope if backend == "triton" else reference
-    return run(lengths=lengths, frequencies=frequencies, tokens=tokens, scale=scale)
+    return run(lengths=lengths, frequencies=frequencies, tokens=tokens, scale=scale, shifts=shifts)
+
+
+@register(fake=lambda lengths, tokens: lengths.new_empty((lengths.shape[0], tokens, 1), dtype=torch.float32))
+def query_gains(lengths: Tensor, tokens: int, beta: float, period: int, backend: str) -> Tensor:
+    """1 + beta·log(1 + ⌊position / period⌋), as (batch, tokens, 1), for the positions from `lengths` (batch,) on."""
+    check = Check("query_gains", lengths, backend)
+    check.tensor("lengths", lengths, ("batch",), INT32)
+    check.that(tokens > 0 and period > 0, f"tokens and period must be positive, got {tokens} and {period}")
+    if backend == "native":
+        return native.call("query_gains", native.empty((len(lengths), tokens, 1)), [lengths], scalars=[beta, period])
+    if backend == "triton":
+        return triton_kernels("rope").query_gains(lengths=lengths, tokens=tokens, beta=beta, period=period)
+    positions = lengths.clamp(min=0)[:, None] + torch.arange(tokens, device=lengths.device)
+    return 1 + beta * (positions // period).float().log1p()[:, :, None]

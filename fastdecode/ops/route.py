@@ -24,6 +24,8 @@ def reference(
     kept_groups: int,
     normalise: bool,
     scale: float,
+    eps: float = 1e-20,
+    gains: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     scores = wide(logits).softmax(-1) if softmax else wide(logits).sigmoid()
     ranks = scores if bias is None else scores + bias
@@ -37,7 +39,8 @@ def reference(
     ids = _best(ranks, choices)
     shares = scores.gather(-1, ids).masked_fill(unranked, torch.nan)
     if normalise:
-        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+        shares = shares / (shares.sum(-1, keepdim=True) + eps)
+    shares = shares if gains is None else shares * gains[ids]
     return ids.int().contiguous(), (shares * scale).contiguous()
 
 
@@ -57,13 +60,16 @@ def route(
     kept_groups: int,
     normalise: bool,
     scale: float,
+    eps: float = 1e-20,
+    gains: Tensor | None = None,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """The `choices` best experts of each token, best first, and their shares: both (batch, T, choices).
 
     logits: (batch, T, experts). Scores are their softmax or their sigmoid. Experts rank by score + bias (experts,),
     the lower number winning a tie. Of `groups` equal groups, only the `kept_groups` whose two best rank highest take
-    part. A share is a score times `scale`, divided by the sum of the chosen scores if `normalise`.
+    part. A share is a score times `scale` and its expert's entry in `gains`, divided by the sum of the chosen scores
+    and `eps` if `normalise`.
 
     If any of a token's ranks is NaN, all of its shares are NaN, so the fault reaches its result. Its ids stay valid.
     """
@@ -71,6 +77,7 @@ def route(
     check.tensor("logits", logits, ("batch", "T", "experts"), FLOAT32, "contiguous")
     experts = logits.shape[2]
     check.tensor("bias", bias, (experts,))
+    check.tensor("gains", gains, (experts,))
     check.that(groups > 0 and experts % groups == 0, f"the groups must divide the {experts} experts, got {groups}")
     check.that(1 <= kept_groups <= groups, f"expected 1 to {groups} kept groups, got {kept_groups}")
     check.that(kept_groups == groups or experts >= 2 * groups, f"a group needs two experts, got {experts // groups}")
@@ -79,7 +86,7 @@ def route(
     if backend == "native":
         shape = (*logits.shape[:2], choices)
         ids, shares = native.empty(shape).view(torch.int32), native.empty(shape)
-        native.call("route", ids, [shares, logits, bias], scalars=[softmax, groups, kept_groups, normalise, scale])
+        native.call("route", ids, [shares, logits, bias, gains], [softmax, groups, kept_groups, normalise, scale, eps])
         return ids, shares
     run = triton_kernels("route").route if backend == "triton" else reference
     return run(
@@ -91,4 +98,6 @@ def route(
         kept_groups=kept_groups,
         normalise=normalise,
         scale=scale,
+        eps=eps,
+        gains=gains,
     )

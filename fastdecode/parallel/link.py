@@ -60,6 +60,10 @@ def connect(members: Sequence[int], device: torch.device) -> Group:
     return Group(name, _links[name].rank, len(members))
 
 
+def checksum(tensor: Tensor) -> tuple[tuple[int, ...], int]:
+    return tuple(tensor.shape), zlib.crc32(tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy().data)
+
+
 class Link:
     def __init__(self, members: Sequence[int], device: torch.device) -> None:
         def new_group(backend: str, timeout: timedelta) -> Any:

@@ -1,6 +1,7 @@
 """Makes a stock model that holds one rank's tensors into a working, narrower model."""
 
 import copy
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import nn
@@ -10,12 +11,30 @@ from fastdecode.parallel.link import Group
 from fastdecode.parallel.modules import GROUP, SplitEmbedding, SplitLinear, mixed_in
 from fastdecode.parallel.plan import Plan
 
+# What a split model's methods would do to it.
+_REFUSED = {
+    "save_pretrained": "be saved",
+    "resize_token_embeddings": "be resized",
+    "add_adapter": "take an adapter",
+    "load_adapter": "take an adapter",
+}
 
-def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+
+def refuse(what: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise ValueError(
-        "fastdecode: this rank holds only a part of the model, so it can't be saved. Nothing was written. Load the "
-        "model without a distributed_config to save it."
+        f"fastdecode: this rank holds only a part of the model, so it can't {what}. For that, load the model without a "
+        "distributed_config."
     )
+
+
+def is_narrowed(model: nn.Module) -> bool:
+    return getattr(vars(model).get("save_pretrained"), "func", None) is refuse
+
+
+def refuse_adapters(model: nn.Module) -> None:
+    """PEFT's own functions add one without asking the model."""
+    if vars(model).get("peft_config") and is_narrowed(model):
+        refuse("run with an adapter")
 
 
 def _follow_weights(module: nn.Module) -> None:
@@ -27,8 +46,8 @@ def _follow_weights(module: nn.Module) -> None:
 
 def narrow(model: Any, plan: Plan, group: Group) -> None:
     """The model's tensors have been cut already. Its config goes on describing the whole model."""
-    for module in model.modules():
-        _follow_weights(module)
+    for name in plan.cuts:
+        _follow_weights(model.get_submodule(name.rpartition(".")[0]))
     for module, values in plan.attributes.items():
         vars(module).update({name: value for name, value in values.items() if name in vars(module)})
         if hasattr(module, "qkv_proj"):  # Phi-3's attention counts its heads in its config
@@ -39,4 +58,4 @@ def narrow(model: Any, plan: Plan, group: Group) -> None:
     for module, mixin in plan.mixins.items():
         module.__class__ = mixed_in(mixin, type(module))  # type: ignore[arg-type]
         vars(module).update({GROUP: group} | ({"padding_idx": None} if mixin is SplitEmbedding else {}))
-    vars(model).update({GROUP: group, "save_pretrained": refuse_to_save})
+    vars(model).update({GROUP: group} | {name: partial(refuse, what) for name, what in _REFUSED.items()})

@@ -53,6 +53,8 @@ class Plan:
             self._names.setdefault(tensor.untyped_storage()._cdata, []).append(name)
         if isinstance(decoder.positions, Alibi):
             raise Unsupported("fastdecode can't split a model with ALiBi among ranks")
+        if decoder.layer_inputs:
+            raise Unsupported("fastdecode can't split a model whose layers have inputs of their own among ranks")
         for layer in decoder.layers:
             for block in layer.blocks:
                 self.block(block)
@@ -144,12 +146,17 @@ def _times(span: range, each: int) -> range:
 
 
 def _attention(plan: Plan, block: Attention) -> None:
+    if block.sinks is not None or block.lends or block.borrows or any(block.outer_norms[:2]):
+        raise Unsupported(
+            "fastdecode can't split attention with sinks, shared keys or norms over all heads among ranks"
+        )
     width, group = block.head_dim, block.heads // block.kv_heads
     heads = plan.share(Need("the attention heads", block.heads))
     kv_heads = plan.share(Need("the KV heads", block.kv_heads, copies=True))
     if not block.interleaved:
         each, keys = width * (1 + block.gated), (_times(kv_heads, width), block.kv_heads * width)
-        spans = _joined((_times(heads, each), block.heads * each), keys, keys)
+        rest = [keys] * (2 - block.values_are_keys) + [(heads, block.heads)] * block.head_gates
+        spans = _joined((_times(heads, each), block.heads * each), *rest)
     elif len(heads) >= group:
         spans = [_times(kv_heads, (group + 2) * width)]
     else:  # some queries of one KV head, and then its key and value

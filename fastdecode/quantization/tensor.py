@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +15,13 @@ from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.weight import Rows, Weight
 
 aten = torch.ops.aten
+
+TRANSPOSED = ".T"  # after a format's name: the tensor passes for (..., inputs, outputs), as gpt-oss's experts are
+
+
+def stored_shape(shape: Sequence[int], packing: str) -> tuple[int, ...]:
+    """(..., outputs, inputs) for a tensor that passes for `shape`."""
+    return (*shape[:-2], shape[-1], shape[-2]) if packing.endswith(TRANSPOSED) else tuple(shape)
 
 
 def rebuild(
@@ -62,7 +69,7 @@ class PackedTensor(Tensor):
     codes: Tensor  # of all its rows, if it is a stack of matrices
     scales: Tensor
     extra: Tensor | None  # the format's third tensor, if it has one
-    packing: str  # the format's name
+    packing: str  # the format's name, and then any TRANSPOSED
 
     def __new__(
         cls,
@@ -78,9 +85,13 @@ class PackedTensor(Tensor):
         return self
 
     @staticmethod
-    def holding(weight: Weight, shape: tuple[int, ...], dtype: torch.dtype) -> "PackedTensor":
+    def holding(weight: Weight, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool = False) -> "PackedTensor":
         """`weight`'s own memory, passing for a tensor of this shape and dtype."""
-        return _assemble(weight.tensors, weight.format.name, shape, dtype)
+        return _assemble(weight.tensors, weight.format.name + TRANSPOSED * transposed, shape, dtype)
+
+    @property
+    def transposed(self) -> bool:
+        return self.packing.endswith(TRANSPOSED)
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
@@ -103,19 +114,21 @@ class PackedTensor(Tensor):
 
     @staticmethod
     def of(weight: Tensor, packing: str) -> "PackedTensor":
-        packed = affine.BY_NAME[packing].quantize(weight.detach().flatten(0, -2))
-        return PackedTensor.holding(packed, weight.shape, weight.dtype)
+        values = weight.detach().mT if packing.endswith(TRANSPOSED) else weight.detach()
+        packed = affine.BY_NAME[packing.removesuffix(TRANSPOSED)].quantize(values.flatten(0, -2))
+        return _assemble(packed.tensors, packing, weight.shape, weight.dtype)
 
     def as_weight(self) -> Weight:
         """Its own memory, with a stack as one tall matrix."""
-        shape = (math.prod(self.shape[:-1]), self.shape[-1])
-        return Weight(format=FORMATS[self.packing], shape=shape, tensors=self.parts)
+        *outputs, inputs = stored_shape(self.shape, self.packing)
+        return Weight(FORMATS[self.packing.removesuffix(TRANSPOSED)], (math.prod(outputs), inputs), self.parts)
 
     def rows(self, rows: Rows) -> Tensor:
         return self.as_weight().dequantize(rows).to(self.dtype)
 
     def values(self) -> Tensor:
-        return self.rows(slice(None)).reshape(self.shape)
+        values = self.rows(slice(None)).reshape(stored_shape(self.shape, self.packing))
+        return values.mT.contiguous() if self.transposed else values
 
     def assign(self, values: Tensor) -> "PackedTensor":
         if values.shape != self.shape:
@@ -126,9 +139,9 @@ class PackedTensor(Tensor):
         new: Any = values
         alike = isinstance(values, PackedTensor) and values.packing == self.packing
         if not (alike and [each.shape for each in new.parts] == [each.shape for each in self.parts]):
-            if self.packing not in affine.BY_NAME:
+            if self.as_weight().format.name not in affine.BY_NAME:
                 raise ValueError(
-                    f"fastdecode: a weight from a checkpoint in {FORMATS[self.packing].title} can't take new values. "
+                    f"fastdecode: a weight from a checkpoint in {self.as_weight().format.title} can't take new values. "
                     "Leave adapters unmerged, or call model.dequantize() first."
                 )
             warnings.warn(
@@ -185,8 +198,9 @@ class PackedTensor(Tensor):
         if func is F.embedding and kwargs.get("max_norm") is None:
             return args[1].rows(args[0])
         if func is Tensor.__getitem__ and args[0].dim() == 3 and torch.as_tensor(_index(args[1])).dim() == 0:
-            first = range(len(args[0]))[args[1]] * args[0].shape[1]
-            return args[0].rows(slice(first, first + args[0].shape[1]))
+            expert, rows = range(len(args[0]))[args[1]], stored_shape(args[0].shape, args[0].packing)[1]
+            matrix = args[0].rows(slice(expert * rows, (expert + 1) * rows))
+            return matrix.T if args[0].transposed else matrix
         if func is Tensor.__setitem__ and isinstance(args[0], cls):
             values = args[0].values()
             values[args[1]] = args[2]

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, PreTrainedModel, StoppingCriteria
 from transformers.distributed import DistributedConfig
 
@@ -249,6 +250,33 @@ def test_errors_reach_both_ranks_and_leave_the_model_usable(tmp_path):
     with pytest.raises(RuntimeError, match="gives no gradients"):
         model(**ONE).logits.sum().backward()
     check(model, stock)
+
+
+def test_tensors_that_differ_between_the_ranks_are_refused(tmp_path):
+    model, stock = pair(tmp_path, "llama")
+    mask = ONE["attention_mask"].clone()
+    mask[0, 0] = RANK
+    for call in (
+        lambda: model.generate(inputs_embeds=torch.full((1, 4, 36), 1.0 + RANK), max_new_tokens=1),
+        lambda: model(ONE["input_ids"], attention_mask=mask),
+        lambda: fastdecode.steer(model, 0, torch.full((36,), 1.0 + RANK)),
+    ):
+        with pytest.raises(RuntimeError, match="same arguments"):
+            call()
+    with model.model.layers[0].register_forward_hook(lambda _, __, y: y + RANK):
+        with pytest.raises(RuntimeError, match="hooks must compute the same values"):
+            generate(model, ONE)
+    check(model, stock)
+
+
+def test_what_needs_the_whole_model_is_refused(tmp_path):
+    model, stock = pair(tmp_path, "llama_biased_tied")
+    for call in (model.resize_token_embeddings, model.load_adapter, lambda _: fastdecode.unpatch(model)):
+        with pytest.raises(ValueError, match="only a part of the model"):
+            call(104)
+    check(model, stock)
+    with pytest.raises(ValueError, match="can't run with an adapter"):
+        generate(get_peft_model(model, LoraConfig(r=2, task_type="CAUSAL_LM")), ONE)
 
 
 @pytest.mark.parametrize("name", ["llama_biased_tied", "qwen3", "qwen3_5_text", "phi3", "nemotron_h"])

@@ -66,7 +66,7 @@ def test_every_family_with_a_stage_for_each_part(spread, name):
 
 
 def test_layers_that_read_the_embedding_fall_back(spread):
-    with pytest.raises(RuntimeError, match="shared layer reads the embedding"):
+    with pytest.raises(RuntimeError, match="layer reads the embedding"):
         generate(pair("zamba2")[0], BATCH)
 
 

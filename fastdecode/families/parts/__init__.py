@@ -1,9 +1,19 @@
 """Readers for the modules that families share."""
 
-from fastdecode.families.parts.common import activation, attention, decoder, gated_mlp, mlp, norm, rotary
-from fastdecode.families.parts.experts import moe
+from fastdecode.families.parts.common import (
+    activation,
+    attention,
+    decoder,
+    gated_mlp,
+    mlp,
+    norm,
+    rotaries,
+    rotary,
+    window,
+)
+from fastdecode.families.parts.experts import mlp_or_experts, moe
 from fastdecode.families.parts.mixers import conv, delta_net, mamba, mamba2
-from fastdecode.families.parts.weights import projection, scaled, tensor
+from fastdecode.families.parts.weights import embedding, projection, scaled, tensor
 
 __all__ = [
     "activation",
@@ -11,14 +21,18 @@ __all__ = [
     "conv",
     "decoder",
     "delta_net",
+    "embedding",
     "gated_mlp",
     "mamba",
     "mamba2",
     "mlp",
+    "mlp_or_experts",
     "moe",
     "norm",
     "projection",
+    "rotaries",
     "rotary",
     "scaled",
     "tensor",
+    "window",
 ]

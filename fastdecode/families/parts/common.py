@@ -13,7 +13,7 @@ from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.decoder import Decoder, Layer
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.positions import Alibi, Rotary
-from fastdecode.blocks.projection import Norm, SharedNorm
+from fastdecode.blocks.projection import NoNorm, Norm, SharedNorm
 from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families.origin import defining_class
 from fastdecode.families.parts.weights import embedding, optional, projection, scaled, tensor
@@ -32,19 +32,28 @@ _ACTIVATIONS = {
     "ReLUSquaredActivation": "relu2",
     "LinearActivation": "none",
 }
-_SCALED_BY_ONE_PLUS = ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3NextRMSNorm", "Qwen3_5RMSNorm")
+_SCALED_BY_ONE_PLUS = (
+    "GemmaRMSNorm",
+    "Gemma2RMSNorm",
+    "Gemma3RMSNorm",
+    "Qwen3NextRMSNorm",
+    "Qwen3_5RMSNorm",
+    "Qwen3_5MoeRMSNorm",
+)
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 def norm(module: Any, groups: int = 1, factor: float = 1.0) -> Norm:
     """Read a norm. `factor` multiplies its result."""
+    if module is None:
+        return NoNorm()
     name = defining_class(module).__name__
     if type(module) is nn.LayerNorm and factor == 1:
         return Norm(optional(module.weight), module.eps, optional(module.bias), center=True, source=Source(module))
     if "RMSNorm" not in name:
         raise Obstacle(f"a norm was replaced by a {name}")
     eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-    weight = None if "Weightless" in name else optional(module.weight)
+    weight = None if "Weightless" in name or not getattr(module, "with_scale", True) else optional(module.weight)
     offset = float(factor) if name in _SCALED_BY_ONE_PLUS else 0.0
     eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
     if group := vars(module).get(GROUP):
@@ -53,6 +62,7 @@ def norm(module: Any, groups: int = 1, factor: float = 1.0) -> Norm:
 
 
 def activation(module: Any) -> str:
+    module = nn.SiLU() if module is nn.functional.silu else module
     name = defining_class(module).__name__
     if type(module) is nn.GELU:
         return "gelu" if module.approximate == "none" else "gelu_tanh"
@@ -77,7 +87,9 @@ def gated_mlp(before: Any, module: Any) -> Mlp:
     return mlp(before, [module.gate_proj, module.up_proj], module.down_proj, module.act_fn, gated=True, module=module)
 
 
-def attention(before: Any, module: Any, window: int | None = None, *, gated: bool = False) -> Attention:
+def attention(
+    before: Any, module: Any, window: int | None = None, *, gated: bool = False, norms_each_head: bool = True
+) -> Attention:
     """Attention with separate q_proj, k_proj and v_proj. Heads are counted from the weights, which may be pruned."""
     if not getattr(module, "is_causal", True):
         raise Unsupported("fastdecode does not support use_bidirectional_attention, or any attention that isn't causal")
@@ -94,6 +106,8 @@ def attention(before: Any, module: Any, window: int | None = None, *, gated: boo
         window=window,
         source=Source(module),
     )
+    if not norms_each_head:
+        return replace(block, outer_norms=(norm(module.q_norm), norm(module.k_norm), None))
     for q_name, k_name in (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm")):
         if hasattr(module, q_name):
             q_norm, k_norm = norm(getattr(module, q_name)), norm(getattr(module, k_name))
@@ -123,6 +137,17 @@ def rotary(module: Any, layer_type: str | None = None) -> Rotary:
     once = kind == "longrope"
     limit = config.rope_parameters["original_max_position_embeddings"] if once else module.original_max_seq_len
     return Rotary(tensor(module.original_inv_freq), scale, limit, stretched, once)  # stock calls rewrite inv_freq
+
+
+def rotaries(module: Any, layer_types: Iterable[str]) -> tuple[list[str], dict[str, Any]]:
+    """For a RoPE for each type of layer: the types in the order of `Attention.rotation`, and `decoder`'s arguments."""
+    kinds = sorted(set(layer_types))
+    each = [rotary(module, kind) for kind in kinds]
+    return kinds, {"positions": next(iter(each), None), "other_positions": tuple(each[1:])}
+
+
+def window(config: Any, layer_type: str) -> int | None:
+    return config.sliding_window if layer_type == "sliding_attention" else None
 
 
 def decoder(

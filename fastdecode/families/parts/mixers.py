@@ -69,21 +69,26 @@ def mamba(before: Any, mixer: Any) -> Mamba:
 
 def delta_net(before: Any, mixer: Any) -> DeltaNet:
     interleaved = hasattr(mixer, "in_proj_qkvz")
-    names = ("qkvz", "ba") if interleaved else ("qkv", "z", "b", "a")
-    if (gate := getattr(mixer.norm, "activation", "silu")) not in ("silu", "swish"):
+    if hasattr(mixer, "o_proj"):  # OLMo's
+        names, gated_norm, out = [f"{name}_proj" for name in "qkvgba"], mixer.o_norm, mixer.o_proj
+    else:
+        names = [f"in_proj_{name}" for name in (("qkvz", "ba") if interleaved else ("qkv", "z", "b", "a"))]
+        gated_norm, out = mixer.norm, mixer.out_proj
+    if (gate := getattr(gated_norm, "activation", "silu")) not in ("silu", "swish"):
         raise Unsupported(f"fastdecode does not support the activation {gate!r} in a gated norm, only 'silu'")
     return DeltaNet(
         norm=norm(before),
-        into=tuple(projection(getattr(mixer, f"in_proj_{name}")) for name in names),
+        into=tuple(projection(getattr(mixer, name)) for name in names),
         conv=_activated_conv(mixer),
         A_log=tensor(mixer.A_log),
         dt_bias=tensor(mixer.dt_bias),
-        gated_norm=norm(mixer.norm, mixer.num_v_heads),
-        out=projection(mixer.out_proj),
+        gated_norm=norm(gated_norm, mixer.num_v_heads),
+        out=projection(out),
         heads=mixer.num_v_heads,
         key_heads=mixer.num_k_heads,
         key_dim=mixer.head_k_dim,
         value_dim=mixer.head_v_dim,
         interleaved=interleaved,
+        most_rate=2.0 if getattr(mixer, "allow_neg_eigval", False) else 1.0,
         source=Source(mixer),
     )

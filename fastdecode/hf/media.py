@@ -1,0 +1,45 @@
+"""The arguments with which a multimodal model gets images, videos and sounds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fastdecode.families import multimodal
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # (batch, columns), and 0 for text
+CONTENTS = frozenset(
+    """pixel_values pixel_values_videos input_features mm_encoder_outputs image_grid_thw video_grid_thw image_sizes
+    image_position_ids video_position_ids num_frames_per_video input_features_mask vision_feature_layer""".split()  # noqa: SIM905
+)
+
+
+def _is_multimodal(model: Any) -> bool:
+    return model.config.model_type in multimodal.TYPES
+
+
+def others(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """`kwargs` without those arguments."""
+    known = CONTENTS.union(TOKEN_TYPES) if _is_multimodal(model) else ()
+    return {name: value for name, value in kwargs.items() if name not in known}
+
+
+def are_in(model: Any, kwargs: Mapping[str, Any], columns: int) -> bool:
+    """Whether the text's last `columns` may hold anything but text."""
+    if not _is_multimodal(model):
+        return False
+    given = (kwargs.get(name) for name in CONTENTS)
+    parts = (part for each in given for part in (each.values() if isinstance(each, dict) else [each]))
+    types = (each for name in TOKEN_TYPES if isinstance(each := kwargs.get(name), Tensor))
+    return any(part is not None for part in parts) or any(each[:, -columns:].any() for each in types)
+
+
+def new_columns(model: Any, ids: Tensor, cache: Any) -> int:
+    """How many of `ids` a cache lacks, or all of them if they don't repeat its text."""
+    cached = int(cache.get_seq_length()) if cache is not None and _is_multimodal(model) else 0
+    return ids.shape[1] - cached if ids.shape[1] > cached else ids.shape[1]
+
+
+def rope_shifts(model: Any) -> Tensor | None:
+    """In Qwen3.5 an image takes fewer positions than tokens. Stock leaves here how many, for each row that it read."""
+    return getattr(model.model, "rope_deltas", None) if _is_multimodal(model) else None
