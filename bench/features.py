@@ -5,6 +5,7 @@ The two sides of a comparison take turns, and each one's best counts. "drafts" a
 
 import argparse
 import copy
+import gc
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -20,12 +21,16 @@ from fastdecode.hf.runtime import runtime_of
 from fastdecode.measure import present
 from fastdecode.measure.bandwidth import read_bandwidth, step_bytes
 from fastdecode.measure.present import Row
-from fastdecode.measure.shapes import random_model
+from fastdecode.measure.shapes import SHAPES, random_model
 from fastdecode.measure.timing import Stopwatch, random_prompt, time_once
 
 CPU = torch.device("cpu")
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = ("Granite-4.0-H-350M", "Falcon-H1-0.5B", "Qwen3.5-0.8B", "Gemma-3-270m", "hybrid-moe-500m", "mamba2-130m")
+# These are too large for a small machine, so only this many layers are built, and the vocabulary shrinks in proportion.
+CUT = {"Qwen3.5-35B-A3B": 4, "LFM2.5-24B-A2B": 6, "Mixtral-8x7B": 1, "Ministral-8B": 4, "Ministral-3-8B": 4}
+CUT |= {"gpt-oss-20b": 2, "Qwen3-30B-A3B": 3, "OLMo-2-7B": 4, "OLMo-3-7B": 4, "OLMo-Hybrid-7B": 4}
+CUT |= {"Gemma-4-E2B": 10, "Gemma-4-26B-A4B": 3}
 CODE = """def summarise(orders, limit):
     totals = {}
     for order in orders:
@@ -51,9 +56,26 @@ def step_seconds(model: Any, prompt: torch.Tensor, new: int, **settings: Any) ->
     return 1 / time_once(model, prompt, new, **settings).decode_rate
 
 
+def _first_layers(shape: str, count: int) -> dict[str, Any]:
+    settings = SHAPES[shape] | {"num_hidden_layers": count}
+    for name in {"vocab_size", "vocab_size_per_layer_input", "num_kv_shared_layers"} & settings.keys():
+        settings[name] = settings[name] * count // SHAPES[shape]["num_hidden_layers"]
+    if types := settings.get("layer_types"):
+        settings["layer_types"] = types[:count] if "full_attention" in types[:count] else types[-count:]
+    return settings
+
+
 def families(rounds: int) -> Iterator[Row]:
-    for shape in FAMILIES:
-        model = random_model(shape, torch.bfloat16, CPU)
+    return _decoding({shape: SHAPES[shape] for shape in FAMILIES}, rounds)
+
+
+def large_families(rounds: int) -> Iterator[Row]:
+    return _decoding({f"{shape}, {count} layers": _first_layers(shape, count) for shape, count in CUT.items()}, rounds)
+
+
+def _decoding(shapes: Mapping[str, dict[str, Any]], rounds: int) -> Iterator[Row]:
+    for shape, settings in shapes.items():
+        model = random_model(settings, torch.bfloat16, CPU)
         prompt = random_prompt(model, 1, 16)
         stock = step_seconds(model, prompt[:, :2], 5)
         fastdecode.patch(model, strict=True)
@@ -66,6 +88,8 @@ def families(rounds: int) -> Iterator[Row]:
             "% of bandwidth": 100 * share,
             "× stock": stock / best["ours"],
         }
+        del model, sides
+        gc.collect()
 
 
 def lora(rounds: int) -> Iterator[Row]:
@@ -198,7 +222,14 @@ def rows(rounds: int) -> Iterator[Row]:
         yield {"case": case, "ratio": best["64"] / best["1"], "base ms": 1e3 * best["1"]}
 
 
-PARTS = {"families": families, "lora": lora, "drafts": drafts, "prefixes": prefixes, "rows": rows}
+PARTS = {
+    "families": families,
+    "large-families": large_families,
+    "lora": lora,
+    "drafts": drafts,
+    "prefixes": prefixes,
+    "rows": rows,
+}
 
 
 def main() -> None:

@@ -61,7 +61,8 @@ void project(const Projection& whole, const Assignment& assignment, Team& team) 
 }
 
 // gpt-oss's gating of one pair's `2·inner` alternating gates and values.
-void gate_clamped(const float* from, const Tensor& bias, Index expert, Index inner, float limit, float alpha, float* to) {
+void gate_clamped(const float* from, const Tensor& bias, Index expert, Index inner, float limit, float alpha,
+                  float* to) {
   const auto biased = [&](Index i) {
     const Index first = least(i, 2 * inner), left = 2 * inner - first;
     return load(from + first, left) + (bias ? load(bias, expert * 2 * inner + first, left) : Vec{});
@@ -93,7 +94,10 @@ void experts(const Call& call, Team& team) {
   Projection up{x.at<float>(), hidden, pairs, width, inner, inner, {Weight(&call.tensors[7], packing, width)}};
   up.activation = Activation(int(call.scalars[2])), up.gated = call.scalars[3] != 0, up.copies = choices;
   up.coarse = call.scalars[5] != 0;
-  if (limit) up.out = ungated, up.outputs = up.out_stride = 2 * inner, up.activation = Activation::none, up.gated = false;
+  if (limit) {
+    up.out = ungated, up.outputs = up.out_stride = 2 * inner;
+    up.activation = Activation::none, up.gated = false;
+  }
   project(up, assignment, team);
   if (limit) {
     team.each(pairs, 4, [&](Index pair) {

@@ -1,4 +1,4 @@
-"""Scaling, conversion, adding, multiplying, gating and joining. Each is one launch, which fills the contiguous result given."""
+"""The kernels of `fastdecode/ops/pointwise.py`."""
 
 import math
 from collections.abc import Sequence

@@ -103,7 +103,10 @@ MORE_FAMILIES = {
     | {"tie_word_embeddings": False},
     "olmo2": _ATTENDING | {"model_type": "olmo2"},
     "olmo3": _WINDOWED
-    | {"model_type": "olmo3", "rope_parameters": {_GLOBAL: _YARN, _LOCAL: {"rope_type": "default", "rope_theta": 30.0}}},
+    | {
+        "model_type": "olmo3",
+        "rope_parameters": {_GLOBAL: _YARN, _LOCAL: {"rope_type": "default", "rope_theta": 30.0}},
+    },
     "olmo_hybrid": _DELTA | {"model_type": "olmo_hybrid", "head_dim": 6},
     "gemma4_text": _GEMMA4
     | {"num_hidden_layers": 5, "layer_types": [_LOCAL, _GLOBAL, _LOCAL, _LOCAL, _GLOBAL], "num_kv_shared_layers": 3}

@@ -97,7 +97,8 @@ def several_devices(setting: Setting) -> Iterator[Row]:
         yield {"note": lowering.SKIPPED}
         return
     for shape in setting.shapes:
-        for packing in ("plain", *PACKED.get(shape, ())[:1]):
+        stays_whole = SHAPES[shape].get("hidden_size_per_layer_input")  # on several devices it falls back
+        for packing in () if stays_whole else ("plain", *PACKED.get(shape, ())[:1]):
             yield {"shape": shape, "how": f"device_map, {packing}"} | devices.in_stages(shallow(shape), packing)
         if shape in SPLIT:
             yield {"shape": shape, "how": "tp_size=2"} | devices.as_a_rank(shallow(shape), lowers=True)

@@ -1,6 +1,7 @@
 """Sends a decoder through the Triton wrappers, to count its launches and find what isn't one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -10,16 +11,21 @@ from bench.rehearsal.steps import Rig
 from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block
 from fastdecode.blocks.decoder import Decoder, walk
+from fastdecode.blocks.delta import DeltaNet
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.moe import Moe
+from fastdecode.blocks.normed_sum import NormedSum
+from fastdecode.blocks.projection import Plain
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.runner import commit, decode, verify
 from fastdecode.kernels.linear import FUSED_ROWS
+from fastdecode.ops.linear import MAX_WEIGHTS
 from fastdecode.quantization.weight import Weight
 
 # A Llama layer is the first two.
 # A norm or a gate after a block, a shared expert, and a batch's sort by expert add theirs.
 LIMITS = {"Attention": 4, "Mlp": 2, "Mamba2": 4, "Mamba": 8, "DeltaNet": 5, "ShortConv": 3, "Moe": 7}
+LIMITS |= {"GatedInput": 3}
 LARGE_BATCH = 64
 
 
@@ -67,23 +73,41 @@ def _reorderings(block: Block) -> int:
     return 2 + (type(block).__name__ == "Mamba2") + 2 * (isinstance(block, Moe) and block.shared is not None)
 
 
+def _more_of_experts(block: Moe, batch: int) -> int:
+    """For a large batch, a product without a norm before it needs a cast, and one with a bias an epilogue."""
+    large, logits = batch > FUSED_ROWS, block.router.logits
+    router = large * (1 + (isinstance(logits, Plain) and logits.bias is not None))
+    shared = (_limit(block.shared, batch) if block.shared else 0) + (2 + large if block.shared_gate else 0)
+    return (batch > 1) + router + shared + bool(block.clamped.limit)
+
+
 def _limit(block: Block, batch: int) -> int:
+    large = batch > FUSED_ROWS
+    if isinstance(block, NormedSum):
+        return 1 + sum(_limit(each, batch) for each in block.parts)
     own = LIMITS[type(block).__name__] + bool(getattr(block, "last_norm", None))
     if isinstance(block, Moe):
-        return own + (batch > 1) + (_limit(block.shared, batch) if block.shared else 0)
-    if batch > FUSED_ROWS:  # the first norm and the residual take a launch each, as do an inner norm and an activation
+        return own + _more_of_experts(block, batch)
+    if isinstance(block, DeltaNet) and len(block.into) > MAX_WEIGHTS:  # a second product, and joining its result
+        own += 2 + 2 * large
+    if large:  # the first norm and the residual take a launch each, as do an inner norm and an activation
         own += 2 + (type(block).__name__ == "Mamba2") + (isinstance(block, Mlp) and not block.gated)
-    return own + (isinstance(block, Attention) and block.gated)
+    if isinstance(block, Attention):  # a norm outside the op takes a launch, and joining its result another
+        norms = sum(norm is not None for norm in block.outer_norms)
+        own += (block.gated or block.head_gates) + norms + bool(norms or block.borrows)
+    return own
 
 
 def count(decoder: Decoder, batch: int, page_size: int = 0) -> tuple[dict[str, int], list[str]]:
     """The launches of each kind of block in a decode step, and the faults."""
     rig, x = Rig(decoder, "triton", batch, page_size=page_size), torch.empty(batch, 1, decoder.width)
-    counts, faults = {}, set()
+    counts, faults, context = {}, set(), replace(rig.context, lent={})
     for layer, state in zip(decoder.layers, rig.store.layers, strict=True):
+        if columns := layer.input_columns:
+            context = replace(context, layer_input=torch.empty(batch, 1, columns[1] - columns[0]))
         for block in layer.blocks:
             with plain_modes(decoder.device), counting() as launches:
-                block(x, x, state, rig.context)
+                block(x, x, state, context)
             name = type(block).__name__
             counts[name] = len(launches)
             if len(launches) > (limit := _limit(block, batch) + _reorderings(block)):

@@ -28,6 +28,9 @@ _TOY_WHERE_PRESENT = {
     **dict.fromkeys(("mamba_num_heads", "mamba_n_heads", "num_heads", "n_routed_experts", "sliding_window"), 8),
     **dict.fromkeys(("head_dim", "mamba_head_dim", "mamba_d_head", "linear_key_head_dim", "linear_value_head_dim"), 16),
     **dict.fromkeys(("ssm_state_size", "mamba_d_state", "state_size", "moe_intermediate_size"), 16),
+    **dict.fromkeys(("num_experts", "num_local_experts", "hidden_size_per_layer_input"), 16),
+    **dict.fromkeys(("global_head_dim", "shared_expert_intermediate_size"), 32),
+    "vocab_size_per_layer_input": 256,
     "linear_num_value_heads": 4,
     "mamba_d_ssm": 128,
 }
@@ -41,6 +44,9 @@ def shallow(shape: str) -> dict[str, Any]:
         return settings | {"hybrid_override_pattern": kinds, "num_hidden_layers": len(kinds)}
     mixed = ["sliding_attention", "full_attention"] if "sliding_window_pattern" in settings else []
     if types := list(dict.fromkeys(settings.get("layer_types", mixed))):
+        settings |= {"num_dense_layers": 1} if "num_dense_layers" in settings else {}
+        if settings.get("num_kv_shared_layers"):
+            settings, types = settings | {"num_kv_shared_layers": len(types)}, 2 * types
         return settings | {"layer_types": types, "num_hidden_layers": len(types)}
     return settings
 
@@ -102,7 +108,7 @@ def unwritten_decoder(
     model.to_empty(device="cpu")
     model.tie_weights()
     for name, buffer in model.named_buffers():
-        buffer.fill_(2.0 if name.endswith("embed_scale") else 0.0)
+        buffer.fill_(2.0 if name.endswith(("embed_scale", "layer_scalar")) else 0.0)
     decoder = families.read(model)
     return unwritten_copy(decoder if packing == "plain" else _packed(decoder, packing), device)
 

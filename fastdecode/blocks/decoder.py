@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed, resolved
 from fastdecode.ops.pointwise import add, join, scale
 from fastdecode.ops.rope import query_gains, rope
-from fastdecode.parallel.link import Group, RanksError, checksum
+from fastdecode.parallel.link import Group
 
 
 @dataclass(frozen=True)
@@ -241,8 +240,6 @@ class Decoder:
             advance(lengths=context.lengths, counts=context.counts, backend=context.backend)
 
     def logits(self, hidden: Tensor, context: Pass) -> Tensor:
-        if self.hooked and (group := self.group()):
-            hidden = in_python(partial(_same_on_all_ranks, group), [hidden], hidden.shape)
         logits = project(hidden, [self.head], context, norm=self.norm, dtype=torch.float32)
         return scale(logits, 1.0, self.logit_cap, context.backend)
 
@@ -265,12 +262,6 @@ class Decoder:
             return id(part) if isinstance(part, torch.nn.Module) else type(part) if is_dataclass(part) else part
 
         return tuple(map(describe, self.parts()))
-
-
-def _same_on_all_ranks(group: Group, hidden: Tensor) -> Tensor:
-    if len(set(group.link.gather("ends a hooked pass", checksum(hidden)))) > 1:
-        raise RanksError("fastdecode: forward hooks must compute the same values on all ranks, and they didn't")
-    return hidden
 
 
 def walk(value: object) -> Iterator[object]:

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from fastdecode.blocks.base import Pass
 from fastdecode.blocks.frame import Frame
 from fastdecode.native.tape import in_python
+from fastdecode.parallel.link import Group, RanksError, checksum
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -55,6 +56,7 @@ class Tap:
     rehearse: Callable[[Frame, Tensor], dict[str, Call]] = field(compare=False)
     # Our tensors are the module's times these, since multipliers near the boundary are fused into the kernels.
     scales: tuple[float, float] = (1.0, 1.0)
+    group: Group | None = field(default=None, compare=False)  # of a split model
 
     def around(self, inputs: Sequence[Tensor], compute: Callable[..., Tensor], context: Pass) -> Tensor:
         """compute(*inputs), with the pre-hooks before it and the hooks after it."""
@@ -166,7 +168,12 @@ class Tap:
 
         theirs = theirs.detach().to(ours.device)
         changed = back(theirs).to(ours.dtype)
-        return ours.where(back(theirs == shown), changed if scale == 1 else changed * scale).contiguous()
+        result = ours.where(back(theirs == shown), changed if scale == 1 else changed * scale).contiguous()
+        if self.group:  # what the ranks had in common they must still have
+            before, after = self.group.link.agree(f"hooks {self.name}", numbers=[checksum(ours), checksum(result)])
+            if len(set(before)) == 1 < len(set(after)):
+                raise RanksError(f"fastdecode: hooks must compute the same values on all ranks, unlike {self.name}'s")
+        return result
 
 
 def _show(ours: Tensor, form: Form, scale: float, frame: Frame) -> Tensor:

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from fastdecode.checkpoints import placing
 from fastdecode.checkpoints.converters.parts import FLOATS
@@ -14,7 +13,7 @@ from fastdecode.checkpoints.files import Files, open_files
 from fastdecode.checkpoints.filling import fill
 from fastdecode.checkpoints.parameters import Checkpoint
 from fastdecode.checkpoints.scheme import Scheme
-from fastdecode.checkpoints.source import Source
+from fastdecode.checkpoints.source import Source, auto_class
 
 _FOR_THE_MODEL = ("attn_implementation", "experts_implementation", "trust_remote_code", "code_revision")
 _FOR_THE_LOADER = ("dtype", "torch_dtype", "device_map", "max_memory", "variant", "key_mapping", "generation_config")
@@ -53,7 +52,7 @@ def empty_model(config: Any, files: Files | None, arguments: dict[str, Any]) -> 
     options = {name: arguments[name] for name in _FOR_THE_MODEL if arguments.get(name) is not None}
     dtype = asked_dtype(arguments) or config.dtype or (_stored_dtype(files) if files else torch.float32)
     with torch.inference_mode(False), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, **options)
+        return auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, **options)
 
 
 def load_packed(source: Source, config: Any, scheme: Scheme, arguments: dict[str, Any]) -> Any:

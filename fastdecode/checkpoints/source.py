@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import cached_file
 
 from fastdecode.checkpoints.errors import CheckpointError
+from fastdecode.families import multimodal
 
 # The arguments of `from_pretrained` that say where the files are, with their defaults.
 HUB_ARGUMENTS: dict[str, Any] = {
@@ -47,3 +49,8 @@ class Source:
         """The file on disk, downloaded if need be, or None if the checkpoint has no such file."""
         found = cached_file(self.name, file, **self.hub, **_NONE_IF_ABSENT)
         return None if found is None else Path(found)
+
+
+def auto_class(config: Any) -> Any:
+    """The one that builds a model with this very config, and not with its text model's."""
+    return AutoModelForImageTextToText if config.model_type in multimodal.TYPES else AutoModelForCausalLM

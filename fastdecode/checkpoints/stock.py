@@ -3,16 +3,15 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 from transformers.utils import is_accelerate_available
 
 from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.checkpoints.files import open_files
 from fastdecode.checkpoints.names import name_in_files, pass_over
-from fastdecode.checkpoints.source import Source
+from fastdecode.checkpoints.source import Source, auto_class
 
 
-def load_stock(source: Source, arguments: dict[str, Any]) -> Any:
+def load_stock(source: Source, config: Any, arguments: dict[str, Any]) -> Any:
     elsewhere = arguments.get("use_safetensors") is False or arguments.get("gguf_file") or source.hub["force_download"]
     files = None if elsewhere else open_files(source, arguments.get("variant"))
     device = None
@@ -20,7 +19,7 @@ def load_stock(source: Source, arguments: dict[str, Any]) -> Any:
         device = arguments.pop("device_map")
     resizing = arguments.get("ignore_mismatched_sizes")
     arguments |= source.hub | {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = AutoModelForCausalLM.from_pretrained(source.name, **arguments)
+    model, report = auto_class(config).from_pretrained(source.name, **arguments)
 
     def error(name: str, problem: str) -> CheckpointError:
         key = name_in_files(name, files)

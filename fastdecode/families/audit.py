@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
+from transformers import MODEL_MAPPING
 
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.recurrence import Recurrence
 from fastdecode.digest import stored
 from fastdecode.errors import Obstacle, UnknownParameter
+from fastdecode.families import multimodal
 from fastdecode.families.code import ATTRIBUTES, FORWARD, Reading, read_class
 from fastdecode.families.hooks import has_hooks, has_own_forward, own_functions
 from fastdecode.families.origin import defining_class, uncompiled, within
@@ -119,9 +121,13 @@ def _audit_stock_code(model: Any, modules: dict[str, nn.Module]) -> None:
     remote = not within(file, "transformers")
     for cause, _ in _strangers(model, modules, file if remote else ""):
         raise Obstacle(cause)
+    language = modules.get("model.language_model") if model.config.model_type in multimodal.TYPES else None
+    files = [file]
+    if language and type(language) is MODEL_MAPPING.get(type(model.config.get_text_config()), None):
+        files.append(type(language).__module__)  # Mistral 3 wraps another family
     for name, module in modules.items():
         cls = defining_class(module)
-        shared = within(cls.__module__, file, "torch.nn", "transformers" if remote else "transformers.activations")
+        shared = within(cls.__module__, *files, "torch.nn", "transformers" if remote else "transformers.activations")
         if not shared and getattr(sys.modules.get(file), cls.__name__, None) is not cls:
             raise Obstacle(f"{name} is a {cls.__name__}, which is not a class of this family")
 

@@ -60,7 +60,7 @@ def _feed_forward(layer: Any, config: Any) -> Block:
     routing = {"choices": config.top_k_experts, "norm": norm, "gains": parts.tensor(router.per_expert_scale)}
     moe = parts.moe(layer.pre_feedforward_layernorm_2, layer, router.proj, softmax=True, normalise=True, **routing)
     experts = NormedSum((replace(moe, source=None),), parts.norm(layer.post_feedforward_layernorm_2))
-    return NormedSum((experts, replace(mlp, last_norm=parts.norm(layer.post_feedforward_layernorm_1))), after)
+    return NormedSum((replace(mlp, last_norm=parts.norm(layer.post_feedforward_layernorm_1)), experts), after)
 
 
 def _layer_inputs(body: Any) -> LayerInputs:

@@ -72,7 +72,9 @@ def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
 
 
 def _is_stock_attribute(module: nn.Module, name: str, value: Any) -> bool:
-    """Whether an instance attribute is the module's own method, or the GELU that transformers stores in `act`."""
+    """Whether an instance attribute is the module's own method, or an activation that transformers stores there."""
+    if name == "act_fn":
+        return value is F.silu and source_of(value) == "torch.nn.functional"
     if isinstance(value, MethodType) and value.__self__ is module:
         own = getattr(type(module), getattr(value, "__name__", "") if name == "act" else name, None)
         return value.__func__ is own and (name != "act" or not read_class(type(module), (value.__name__,)).strangers)

@@ -47,7 +47,8 @@ def read(model: Any) -> Decoder:
         (_mixer(layer), _feed_forward(layer.ffn_norm, layer.feed_forward))
         for layer in body.layers[: model.config.num_hidden_layers]
     )
-    return parts.decoder(body.embed_tokens, layers, body.embedding_norm, model.lm_head, parts.rotary(body.rotary_emb))
+    positions = parts.rotary(body.rotary_emb if hasattr(body, "rotary_emb") else body.pos_emb)
+    return parts.decoder(body.embed_tokens, layers, body.embedding_norm, model.lm_head, positions)
 
 
 def read_third(model: Any) -> Decoder:

@@ -1,6 +1,6 @@
 """OLMo 2 and 3: a norm after each block and none before it, and norms over all queries and all keys.
 
-OLMo 3 adds windows and a RoPE for each kind of layer. In OLMo Hybrid, most layers are Gated DeltaNet with ordinary norms.
+OLMo 3 adds windows and a RoPE for each kind of layer. Most layers of OLMo Hybrid are Gated DeltaNet, normed before.
 """
 
 from dataclasses import replace

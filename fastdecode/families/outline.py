@@ -99,6 +99,7 @@ class Outline:
         del copies[model]
         self._copies, self._decoder = copies, decoder
         self._parameters = inspect.signature(type(self._top).forward).parameters
+        self._shares_keys = any(getattr(part, "borrows", "") for part in decoder.parts())
         called = set(decoder.foreign_modules())
         for module, twin in copies.items():
             outputs: Any = getattr(module, "out_features", None)
@@ -151,7 +152,9 @@ class Outline:
         columns = embeddings.shape[1]
         inputs: dict[str, Any] = {"attention_mask": mask, "use_cache": True, "logits_to_keep": 1}
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -columns:]
-        if "inputs_embeds" in self._parameters:
+        if self._shares_keys:  # given a number, stock runs the layers that share keys on the last token alone
+            inputs["logits_to_keep"] = mask.new_zeros(1)
+        if "inputs_embeds" in self._parameters and not decoder.layer_inputs:
             inputs["inputs_embeds"] = embeddings
         else:
             inputs["input_ids"] = torch.zeros_like(mask[:, -columns:])

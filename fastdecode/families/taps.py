@@ -107,6 +107,7 @@ def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[n
         type(each) in (Moe, Detour) for each in walk(decoder)
     )
     layers = [] if any(type(each) is Detour for each in walk(decoder)) else layer_modules(model, decoder)
+    group = decoder.group()
     return {
         module: Tap(
             name=name,
@@ -116,6 +117,7 @@ def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[n
             follows_edits=not shares or module in layers,
             module=module,
             rehearse=rehearse,
+            group=group,
         )
         for module, name in names.items()
     }

@@ -18,7 +18,7 @@ from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import Row, Sampling, new_seeds
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
-from fastdecode.hf import inputs, route, rules, served
+from fastdecode.hf import inputs, media, route, rules, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.columns import Columns
 from fastdecode.hf.ledger import Ledger
@@ -44,6 +44,8 @@ class Generates:
             with suppress(ValueError):  # a stock cache with no attention layer may refuse to tell
                 cached = 0 if cache is None else int(cache.get_seq_length())
             inputs.check_shapes(prompt, kwargs.get("attention_mask"), cached)
+        if isinstance(cache, Cache) and cache.texts:
+            media.restore_rope_shifts(self, cache.texts.ledger)
         named = dict(zip(_PARAMETERS, args, strict=False)) | {key: kwargs[key] for key in _PARAMETERS if key in kwargs}
         kwargs[route.KEY] = chosen = Route()
         if not isinstance(named.get("custom_generate"), str):

@@ -37,12 +37,13 @@ class Ledger:
 
     def __add__(self, later: "Ledger") -> "Ledger":
         pairs = ((self.ids, later.ids), (self.fed, later.fed), (self.skipped, later.skipped))
-        return Ledger(
-            *(torch.cat(pair, dim=1) for pair in pairs), self.shifts if later.shifts is None else later.shifts
-        )
+        ids, fed, skipped = (torch.cat(pair, dim=1) for pair in pairs)
+        return Ledger(ids, fed, skipped, self.shifts if later.shifts is None else later.shifts)
 
     def rows(self, rows: Sequence[int]) -> "Ledger":
-        return Ledger(*(None if each is None else each[list(rows)] for each in vars(self).values()))  # type: ignore[arg-type]
+        chosen = list(rows)
+        shifts = None if self.shifts is None else self.shifts[chosen]
+        return Ledger(self.ids[chosen], self.fed[chosen], self.skipped[chosen], shifts)
 
     def first(self, columns: int) -> "Ledger":
         return Ledger(self.ids[:, :columns], self.fed[:, :columns], self.skipped[:, :columns], self.shifts)

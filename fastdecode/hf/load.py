@@ -49,7 +49,9 @@ def _language_config(config: Any) -> Any:
     """The config of the model that gets built, which for some multimodal checkpoints is their text model alone."""
     text = config.get_text_config()
     built = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    return text if getattr(built, "config_class", None) is type(text) else config
+    settings = getattr(config, "quantization_config", None)
+    saved_whole = isinstance(settings, dict) and settings.get("quant_method") == "fastdecode"
+    return text if getattr(built, "config_class", None) is type(text) and not saved_whole else config
 
 
 def _take_scheme(source: Source, *configs: Any) -> tuple[Scheme | None, Any]:
@@ -102,7 +104,7 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     if ranks > 1:
         return patch(load_split(source, config, scheme, settings, ranks, rest), **options)
     if scheme is None:
-        return patch(load_stock(source, kwargs), **options)
+        return patch(load_stock(source, config, kwargs), **options)
     model = load_packed(source, config, scheme, rest)
     if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
         mark_quantised(model)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastdecode.families import multimodal
+from fastdecode.hf.ledger import Ledger
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # (batch, columns), and 0 for text
 CONTENTS = frozenset(
@@ -38,6 +39,13 @@ def new_columns(model: Any, ids: Tensor, cache: Any) -> int:
     """How many of `ids` a cache lacks, or all of them if they don't repeat its text."""
     cached = int(cache.get_seq_length()) if cache is not None and _is_multimodal(model) else 0
     return ids.shape[1] - cached if ids.shape[1] > cached else ids.shape[1]
+
+
+def restore_rope_shifts(model: Any, ledger: Ledger) -> None:
+    """Stock takes a cached text's shifts from the model, which may have read another text since."""
+    if _is_multimodal(model) and hasattr(model.model, "rope_deltas") and ledger.columns:
+        shifts = ledger.ids.new_zeros(len(ledger.ids)) if ledger.shifts is None else ledger.shifts
+        model.model.rope_deltas = shifts[:, None].to(model.device)
 
 
 def rope_shifts(model: Any) -> Tensor | None:

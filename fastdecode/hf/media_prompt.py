@@ -33,7 +33,8 @@ def _check(model: Any, runner: Runner, ids: Tensor, cached: int, config: Any, kw
 
 
 def _read(model: Any, cache: Any, ids: Tensor, cached: int, kwargs: dict[str, Any]) -> None:
-    arguments, stock = dict(kwargs, use_cache=True), stock_class(model)
+    arguments: dict[str, Any] = kwargs | {"use_cache": True}
+    stock = stock_class(model)
     inputs.take_cache(arguments)
     for name in ("attention_mask", "position_ids", *media.TOKEN_TYPES):
         if arguments.get(name) is not None:

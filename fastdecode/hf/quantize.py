@@ -1,7 +1,7 @@
 """`quantize`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -62,10 +62,10 @@ def _plan(decoder: Decoder, packing: str) -> Callable[[Tensor], str | None]:
     if any(isinstance(part, Plain) and part.weight.packed for part in parts):
         raise ValueError("fastdecode: this model is already quantised. Start from its unquantised checkpoint.")
 
-    def among(chosen: Sequence[object]) -> Callable[[Tensor], bool]:
+    def among(chosen: Iterable[object]) -> Callable[[Tensor], bool]:
         return holds([part.weight.matrix for part in chosen if isinstance(part, Plain)])
 
-    is_matrix, is_finer, is_spared = map(among, (parts, finer, spared))
+    is_matrix, is_finer, is_spared = among(parts), among(finer), among(spared)
     return lambda weight: (
         None if is_spared(weight) or not is_matrix(weight) else "int8" if is_finer(weight) else packing
     )

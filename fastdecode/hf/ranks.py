@@ -46,7 +46,7 @@ def _call(
 ) -> AbstractContextManager[None]:
     refuse_adapters(inner_model(model))
     given = [*enumerate(args), *sorted(kwargs.items())]
-    return link.call(name, [(key, checksum(value)) for key, value in given if isinstance(value, Tensor)])
+    return link.call(name, [(key, value.shape, checksum(value)) for key, value in given if isinstance(value, Tensor)])
 
 
 def on_all_ranks(function: Function) -> Function:

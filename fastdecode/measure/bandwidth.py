@@ -52,6 +52,7 @@ def weight_bytes(decoder: Decoder, tokens: int) -> float:
     sizes: dict[int, float] = {weight.data_ptr(): weight.nbytes for weight in decoder.weights()}
     sizes |= {p.data_ptr(): p.nbytes for module in decoder.foreign_modules() for p in module.parameters()}
     shares = [(decoder.embedding, 0.0), (decoder.head, 1.0)]
+    shares += [(decoder.layer_inputs.table, 0.0)] if decoder.layer_inputs else []
     for part in decoder.parts():
         if isinstance(part, Moe):
             share = 1 - (1 - part.router.choices / part.router.logits.outputs) ** tokens

@@ -76,7 +76,7 @@ def experts(
     If `gated`, an expert has 2·inner rows of `up`: first the ones to activate, then the ones that multiply them.
     Each expert has its own row of a weight's order. `coarse` is as in `ops.linear`.
 
-    A `limit` gives gpt-oss's gating in place of `activation`. The rows of `up` alternate between a gate g and a value u,
+    A `limit` gives gpt-oss's gating in place of `activation`. The rows of `up` are in turn a gate g and a value u,
     and give g·sigmoid(alpha·g)·(u + 1), with g clamped from above and u from both sides. Only then may there be an
     up_bias: (count, 2·inner). down_bias: (count, width).
     """

@@ -1,4 +1,4 @@
-"""Elementwise ops that are not fused into a larger one: scaling, conversion, adding, multiplying, gating and joining."""
+"""Elementwise ops that no larger one fuses: scaling, conversion, adding, multiplying, gating and joining."""
 
 from collections.abc import Sequence
 

@@ -60,8 +60,8 @@ def connect(members: Sequence[int], device: torch.device) -> Group:
     return Group(name, _links[name].rank, len(members))
 
 
-def checksum(tensor: Tensor) -> tuple[tuple[int, ...], int]:
-    return tuple(tensor.shape), zlib.crc32(tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy().data)
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy().data)
 
 
 class Link:
@@ -127,8 +127,8 @@ class Link:
     def _exchange(
         self, doing: str, details: object, numbers: Sequence[int], timeout: timedelta
     ) -> list[tuple[Any, ...]]:
-        checksum = zlib.crc32(repr((doing, details)).encode(errors="replace"))
-        message = _MESSAGE.pack(checksum, *numbers, *[0] * (_NUMBERS - len(numbers)), doing.encode(errors="replace"))
+        digest = zlib.crc32(repr((doing, details)).encode(errors="replace"))
+        message = _MESSAGE.pack(digest, *numbers, *[0] * (_NUMBERS - len(numbers)), doing.encode(errors="replace"))
         received = torch.empty(self.size * _MESSAGE.size, dtype=torch.uint8, device="cpu")
         own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
         try:

@@ -30,9 +30,8 @@ def packed_names(model):
 
 
 _KINDS = ["modelopt-nvfp4", "gptq-act-order", "fp8-block", "awq", "ct-w4-zeros", "modelopt-mixed"]
-_CASES = [
-    (family, _KINDS[number % 5]) for number, family in enumerate(EVERY_FAMILY) if family not in ("jamba", "qwen3_next")
-]
+_APART = ("jamba", "qwen3_next", "gpt_oss", "olmo_hybrid", "lara_mini")
+_CASES = [(family, _KINDS[number % 5]) for number, family in enumerate(EVERY_FAMILY) if family not in _APART]
 _CASES += [
     ("nemotron_h_experts", "gptq-act-order"),
     ("nemotron_h", "modelopt-mixed"),
@@ -46,9 +45,35 @@ def test_every_family_loads_packed_and_matches_its_twin(tmp_path, family, kind):
     twin = write(tmp_path, family, kind, shards=3)
     model = load(tmp_path)
     assert_is_twin(model, twin)
-    stacks = {name for name, each in model.named_parameters() if ".experts." in name}
+    stacks = {name for name, each in model.named_parameters() if ".experts." in name and family != "gemma4_experts"}
     assert packed_names(model) > stacks and not model.training
     assert all(each.requires_grad != isinstance(each, PackedTensor) for each in model.parameters())
+
+
+def test_gpt_oss_s_own_format_stays_packed_and_is_saved_again(tmp_path):
+    twin = build("gpt_oss", hidden_size=64, intermediate_size=96)
+    twin.save_pretrained(tmp_path)
+    tensors, values = tensors_in(tmp_path), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name, stack in twin.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            codes = torch.randint(16, (len(stack), stack.shape[2], stack.shape[1] // 32, 32), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = scales = torch.randint(121, 124, codes.shape[:3], dtype=torch.uint8)
+            tensors[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+            numbers = torch.cat([values, -values])[codes.long()] * 2.0 ** (scales[..., None].float() - 127)
+            stack.data = numbers.flatten(2).mT.contiguous()
+            del tensors[name]
+    save(tmp_path, tensors)
+    configure(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    assert_is_twin(model := load(tmp_path), twin)
+    assert len(packed_names(model)) == 4
+    model.save_pretrained(tmp_path / "again")
+    assert_is_twin(load(tmp_path / "again"), twin)
+
+
+def test_tensors_that_stock_would_join_or_part_are_refused(tmp_path):
+    write(tmp_path, "olmo_hybrid", "awq")
+    with pytest.raises(ValueError, match=r"conv1d.weight needs .*Concatenate"):
+        load(tmp_path)
 
 
 def test_gate_and_up_share_an_act_order_and_some_experts_have_none(tmp_path):

@@ -1,5 +1,7 @@
 """Classes that aren't transformers' own: a user's hybrid, and NVIDIA's NemotronH."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -112,11 +114,31 @@ def test_nvidias_own_class():
     assert model.generate(**settings).equal(fastdecode.patch(stock).generate(**settings))
 
 
+def with_a_module_for_each_expert(model):
+    for mixer in (layer.mixer for layer in model.backbone.layers if hasattr(layer.mixer, "experts")):
+        stacks, mixer.experts = mixer.experts, nn.ModuleList()
+        for up, down in zip(stacks.up_proj.detach(), stacks.down_proj.detach(), strict=True):
+            mixer.experts.append(expert := copy.deepcopy(mixer.shared_experts))
+            expert.up_proj.weight, expert.down_proj.weight = nn.Parameter(up.clone()), nn.Parameter(down.clone())
+    return model
+
+
+def test_nvidias_own_experts_are_served_and_stay_its_parameters():
+    stock, model = build("nemotron_h_experts"), NemotronHForCausalLM(build("nemotron_h_experts"))
+    assert_serves(fastdecode.patch(with_a_module_for_each_expert(model), strict=True), stock)
+    with torch.no_grad():
+        for expert in model.backbone.layers[1].mixer.experts:
+            expert.down_proj.weight.mul_(2)
+        stock.model.layers[1].mixer.experts.down_proj.mul_(2)
+    assert_serves(model, stock)
+    assert_serves(copy.deepcopy(model), stock)
+    assert_serves(fastdecode.quantize(model, "int8"), fastdecode.quantize(stock, "int8"))
+
+
 def test_a_remote_layout_that_is_not_recognised_points_to_the_native_class():
-    models = [NemotronHForCausalLM(build(name)) for name in ("nemotron_h", "nemotron_h", "nemotron_h_experts")]
+    models = [NemotronHForCausalLM(build("nemotron_h")) for _ in range(2)]
     del models[0].backbone.norm_f
     models[1].backbone.layers[0].mixer.extra = nn.Parameter(torch.ones(3))
-    models[2].backbone.layers[1].mixer.experts = nn.ModuleList()
     for model in models:
         with pytest.raises(ValueError, match=r"does not recognise.*without trust_remote_code"):
             fastdecode.patch(model)

@@ -13,7 +13,8 @@ from tests.models import EVERY_FAMILY, build, cache_of, generate, next_turn, ora
 
 BATCH = prompts(9, 4, 6)
 _KINDS = re.compile("Layer$|Block$|Mixer$|Attention$|MLP$|MoE$|Norm|DeltaNet$|ShortConv$")
-_NESTED = ("shared_transformer", "mamba_decoder")  # Zamba2's layers within a layer
+_NESTED = ("shared_transformer", "mamba_decoder", "router.norm")  # Zamba2's inner layers; a part of Gemma 4's router
+_RETURN_MORE = ("Gemma2Attention", "GptOssAttention", "GptOssMLP")  # attention weights, or the router's scores
 
 
 def boundaries(model):
@@ -46,7 +47,7 @@ def hook_everything(model, with_kwargs):
             return (bend(seen[-1][0]), *seen[-1][1:]) if isinstance(seen[-1], tuple) else bend(seen[-1])
 
         module.register_forward_pre_hook(before, with_kwargs=with_kwargs)
-        if type(module).__name__ != "Gemma2Attention":  # it is eager, and returns its weights
+        if type(module).__name__ not in _RETURN_MORE:
             module.register_forward_hook(after, with_kwargs=with_kwargs)
     return log
 
@@ -69,7 +70,9 @@ def test_hooks_get_stocks_arguments_in_stocks_order(family, with_kwargs):
     model, stock = pair(family)
     ours, theirs = (hook_everything(each, with_kwargs) for each in (model, stock))
     batch = prompts(9) if family == "falcon_h1" else prompts(9, 9)  # transformers 5.17 decodes its batches wrongly
-    actual, expected = (generate(each, batch, steps=3, output_logits=True) for each in (model, stock))
+    # Without this, stock runs Gemma 4's last layers on the prompt's last token alone.
+    settings = {"output_logits": True, "output_hidden_states": family == "gemma4_text"}
+    actual, expected = (generate(each, batch, steps=3, **settings) for each in (model, stock))
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 5e-4
 
     def without_flags(log):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -118,9 +119,9 @@ def test_embeddings_and_a_stock_cache(name):
     with torch.no_grad():
         embeddings = stock.get_input_embeddings()(batch["input_ids"])
         expected = stock(inputs_embeds=embeddings, use_cache=False).logits[:, -1]
-    assert (
-        relative_error(generate(model, {"inputs_embeds": embeddings}, 1, output_logits=True).logits[0], expected) < 5e-4
-    )
+    with pytest.raises(RuntimeError, match="also need the ids") if name == "gemma4_text" else nullcontext():
+        logits = generate(model, {"inputs_embeds": embeddings}, 1, output_logits=True).logits[0]
+        assert relative_error(logits, expected) < 5e-4
 
     cache = DynamicCache(config=model.config)
     text = generate(model, batch, 3, past_key_values=cache).sequences

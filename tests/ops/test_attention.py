@@ -17,6 +17,7 @@ CASES = {
     "window-of-one": dict(tokens=1, lengths=[5], capacity=8, window=1),
     "71-heads": dict(tokens=1, lengths=[21], capacity=40, group=71, head_dim=64, half=32),
     "wide-heads": dict(tokens=1, lengths=[40], capacity=50, group=14, head_dim=256, half=128),
+    "widest-heads": dict(tokens=1, lengths=[20], capacity=24, group=8, head_dim=512, half=256),
     "longest-text": dict(tokens=1, lengths=[2**31 - 1], capacity=23, head_dim=7, positions=5),
     "prompt": dict(tokens=70, lengths=[0], capacity=80, group=2, half=12),
     "ragged-chunk": dict(tokens=9, lengths=[70, -1, 4], counts=[12, 4, 0], capacity=90, kv_heads=2, half=5),
@@ -89,6 +90,13 @@ def test_matches_float64(backend, case, dtype):
 def test_mixed_dtypes(backend, case, activations, cache):
     arguments = make(backend, activations, **CASES[case])
     check(backend, arguments | {name: arguments[name].to(cache) for name in CACHES}, BFLOAT16)
+
+
+@pytest.mark.parametrize("case", ["first-token", "split", "ragged", "ragged-chunk", "draft-past-the-ring"])
+def test_sinks_that_take_nothing_a_part_or_everything(backend, case):
+    arguments = make(backend, FLOAT32, **CASES[case] | {"kv_heads": 2, "group": 2})
+    result = check(backend, arguments | {"sinks": torch.tensor([-200, 0.5, 4, 200], device=backend.device)}, FLOAT32)
+    assert_padding_is_zero(result, CASES[case].get("counts"))
 
 
 @pytest.mark.parametrize("case", ["split", "chunk-past-the-window"])

@@ -50,6 +50,11 @@ def test_matches_float64(backend, case, dtype):
     check(backend, dtype, *CASES[case])
 
 
+@pytest.mark.parametrize("case", ["step", "prompt", "chunks"])
+def test_rates_of_up_to_two(backend, case):
+    compare(backend, make(backend, FLOAT32, *CASES[case][:-1]) | {"most_rate": 2.0})
+
+
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=["fp32", "bf16"])
 def test_keys_that_are_alike_and_decays_of_all_sizes(backend, dtype):
     """Each token then nearly undoes the one before it, and a sum of the decays' logarithms has few digits to spare."""

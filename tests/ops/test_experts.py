@@ -33,6 +33,12 @@ def test_route_matches_float64(backend, case):
     check_route(backend, *ROUTES[case])
 
 
+def test_route_with_gains_and_an_epsilon(backend):
+    (count, settings), logits = ROUTES["grouped"], backend.random(2, 3, 35)
+    arguments = dict(logits=logits, bias=None, gains=backend.random(count, dtype=BFLOAT16), eps=0.5, **settings)
+    assert_near(route.route(**arguments, backend=backend.name)[1], route.reference(**exact(arguments))[1], FLOAT32)
+
+
 @pytest.mark.parametrize("case", ROUTES)
 def test_a_nan_in_any_rank_is_in_every_share_of_its_token(backend, case):
     count, settings = ROUTES[case]
@@ -75,6 +81,14 @@ def check(backend, tokens, gated, packing, dtype, **sizes):
 )
 def test_experts_match_float64(backend, tokens, gated, packing, dtype):
     check(backend, tokens, gated, packing, dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 45])
+@pytest.mark.parametrize(("packing", "dtype"), [("plain", FLOAT32), ("int8", BFLOAT16)], ids=str)
+def test_clamped_experts_with_biases(backend, tokens, packing, dtype):
+    biases = dict(up_bias=backend.random(5, 42, dtype=dtype), down_bias=backend.random(5, 70, dtype=dtype))
+    arguments = make(backend, tokens, True, packing, dtype) | biases | dict(limit=0.8, alpha=1.702)
+    assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), dtype)
 
 
 def test_packed_experts_that_are_read_by_words(backend):

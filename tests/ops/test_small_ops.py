@@ -5,8 +5,8 @@ from fastdecode.native import library
 from fastdecode.native.tape import Tape
 from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
-from fastdecode.ops.pointwise import add, cast, converted, copy, gate, join, scale, scaled
-from fastdecode.ops.rope import rope
+from fastdecode.ops.pointwise import add, cast, converted, copy, gate, join, multiply, scale, scaled
+from fastdecode.ops.rope import query_gains, rope
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, each_dtype, exact
 from tests.ops.weights import weight_of
 
@@ -24,6 +24,30 @@ def test_rope_is_accurate_at_any_position(backend, half, tokens, shared):
     result = rope(lengths, frequencies, tokens, 1.25, backend.name)
     assert result.dtype == FLOAT32
     torch.testing.assert_close(exact(result), torch.stack([angles.cos(), angles.sin()], 2) * 1.25, rtol=0, atol=3e-7)
+
+
+def test_rope_adds_each_row_s_shift(backend):
+    frequencies, (lengths, shifts) = backend.random(2, 5), map(backend.integers, ([9, 70], [-6, 0]))
+    shifted = rope(lengths, frequencies, 3, 1.0, backend.name, shifts)
+    assert_same(shifted, rope(lengths + shifts, frequencies, 3, 1.0, backend.name))
+
+
+def test_query_gains_grow_by_steps(backend):
+    steps = torch.tensor([[0, 0, 0], [0, 1, 1], [24, 24, 25]], dtype=torch.float64)
+    result = query_gains(backend.integers([0, 3, 98]), 3, 0.1, 4, backend.name)
+    assert_near(result, 1 + 0.1 * steps.log1p()[:, :, None], FLOAT32)
+
+
+@each_dtype
+@pytest.mark.parametrize(("width", "factors"), [(21, 21), (1100, 1100), (70, 1)])
+def test_multiply(backend, dtype, width, factors):
+    x, by = backend.sliced(2, 3, width, dtype=backend.activations(dtype)), backend.sliced(2, 3, factors)
+    assert_near(multiply(x, by, backend.name), exact(x) * exact(by), x.dtype)
+
+
+def test_embed_reads_aliases_as_the_first(backend):
+    weight, ids = weight_of("plain", 9, 20, FLOAT32, backend.device), torch.tensor([[7, 3, 2, 30]]).to(backend.device)
+    assert_same(embed(ids=ids, weight=weight, aliases=(2, 7, 30), backend=backend.name)[0], weight.matrix[[2, 3, 2, 2]])
 
 
 @each_dtype

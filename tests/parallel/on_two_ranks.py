@@ -19,6 +19,7 @@ from fastdecode.engine import selfcheck
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.parallel import link
 from tests.checkpoints import writers
+from tests.generate import test_multimodal as multimodal
 from tests.models import EVERY_FAMILY, assert_matches_oracle, build, cache_of, generate, next_turn, prompts
 
 RANK = int(os.environ["RANK"])
@@ -27,9 +28,11 @@ EVEN = {"vocab_size": 102}
 WIDE = EVEN | {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 32, "intermediate_size": 128}
 HYBRID = WIDE | {"mamba_num_heads": 4, "mamba_head_dim": 32, "moe_intermediate_size": 128}
 HYBRID |= {"moe_shared_expert_intermediate_size": 128, "n_routed_experts": 6}
+REFUSED = ("falcon_alibi", "zamba2", "gpt_oss", "olmo", "gemma4", "lara_mini")
 VARIANTS = [
-    *((name, {}) for name in EVERY_FAMILY if name not in ("falcon_alibi", "zamba2")),
+    *((name, {}) for name in EVERY_FAMILY if not name.startswith(REFUSED)),
     *((name, {}) for name in ("nemotron_h_biased", "llama_biased_tied", "nemotron_h_latent", "qwen3_next_mixed")),
+    ("gemma4_experts", {"enable_moe_block": False, "num_global_key_value_heads": 2}),
     ("llama", {"num_key_value_heads": 1}),
     ("falcon_40b", {"num_kv_heads": 1, "bias": True}),
     ("falcon_alibi", {"alibi": False}),
@@ -113,6 +116,20 @@ def test_a_rank_does_not_read_the_other_s_part(tmp_path):
     check(split(tmp_path), twin)
     with pytest.raises(CheckpointError, match="nan"):
         fastdecode.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY_FAMILY if name.startswith(REFUSED)])
+def test_what_cannot_be_split_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="fastdecode"):
+        pair(tmp_path, name)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral3"])
+def test_a_multimodal_wrapper(tmp_path, name):
+    stock = multimodal.pair(name, text=EVEN)[1]
+    stock.save_pretrained(tmp_path)
+    model, rows = split(tmp_path), [multimodal.ONE, [3, 4]]
+    multimodal.check(name, multimodal.run(model, name, rows, [0]), stock, rows, [[0], []])
 
 
 def test_act_order_is_refused(tmp_path):
@@ -263,9 +280,9 @@ def test_tensors_that_differ_between_the_ranks_are_refused(tmp_path):
     ):
         with pytest.raises(RuntimeError, match="same arguments"):
             call()
-    with model.model.layers[0].register_forward_hook(lambda _, __, y: y + RANK):
-        with pytest.raises(RuntimeError, match="hooks must compute the same values"):
-            generate(model, ONE)
+    hook = model.model.layers[0].register_forward_hook(lambda _, __, y: y + RANK)
+    with hook, pytest.raises(RuntimeError, match="hooks must compute the same values"):
+        generate(model, ONE)
     check(model, stock)
 
 

@@ -59,15 +59,16 @@ def check(model, stock, batch=BATCH, steps=8, **options):
     return output
 
 
-@pytest.mark.parametrize("name", [name for name in EVERY_FAMILY if name != "zamba2"])
+@pytest.mark.parametrize("name", [name for name in EVERY_FAMILY if name not in ("zamba2", "gemma4_text")])
 def test_every_family_with_a_stage_for_each_part(spread, name):
     spread(one_each)
     check(*pair(name))
 
 
-def test_layers_that_read_the_embedding_fall_back(spread):
+@pytest.mark.parametrize("name", ["zamba2", "gemma4_text"])
+def test_layers_that_read_the_embedding_fall_back(spread, name):
     with pytest.raises(RuntimeError, match="layer reads the embedding"):
-        generate(pair("zamba2")[0], BATCH)
+        generate(pair(name)[0], BATCH)
 
 
 @pytest.mark.parametrize("backend", [NATIVE, "reference"])

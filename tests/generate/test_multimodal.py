@@ -1,0 +1,166 @@
+"""Wrappers with an image encoder. The oracle is the stock model on the whole text and its images, without a cache."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
+
+import fastdecode
+from tests.models import _COMMON, CONFIGS, cache_of, generate, randomise, relative_error
+
+IMAGE, BEFORE, AFTER = 97, 98, 99
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "patch_size": 2,
+}
+_QWEN = {"image_token_id": IMAGE, "video_token_id": 96, "vision_start_token_id": BEFORE, "vision_end_token_id": AFTER}
+_QWEN["vision_config"] = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+_QWEN["vision_config"] |= {"out_hidden_size": 36, "num_position_embeddings": 16}
+_MROPE = {"rope_type": "default", "rope_theta": 30.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]}
+WRAPPERS = {
+    "gemma3": {"text_config": CONFIGS["gemma3_text"], "vision_config": _VISION | {"image_size": 8}}
+    | {"mm_tokens_per_image": 4, "image_token_index": IMAGE, "boi_token_index": BEFORE, "eoi_token_index": AFTER},
+    "gemma4": {"text_config": CONFIGS["gemma4_text"] | {"use_bidirectional_attention": "vision"}}
+    | {"vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2}}
+    | {"image_token_id": IMAGE, "video_token_id": 96, "audio_token_id": 95},
+    "mistral3": {"text_config": CONFIGS["ministral3"], "image_token_index": IMAGE}
+    | {"vision_config": _VISION | {"model_type": "pixtral", "image_size": 8, "head_dim": 8}},
+    "qwen3_5": _QWEN | {"text_config": CONFIGS["qwen3_5_text"] | {"rope_parameters": _MROPE}},
+    "qwen3_5_moe": _QWEN | {"text_config": CONFIGS["qwen3_5_moe_text"] | {"rope_parameters": _MROPE}},
+}
+every_wrapper = pytest.mark.parametrize("name", WRAPPERS)
+
+
+def pair(name, text=None, **options):
+    settings = copy.deepcopy(WRAPPERS[name] | {"text_config": _COMMON | WRAPPERS[name]["text_config"] | (text or {})})
+    config = AutoConfig.for_model(name, tie_word_embeddings=False, **settings)
+    stock = randomise(AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval())
+    with torch.no_grad():
+        stock.lm_head.weight[95:] = 0  # so that no image token is generated
+    return fastdecode.patch(copy.deepcopy(stock), **{"strict": True} | options), stock
+
+
+def pictures(name, numbers):
+    """The processor's tensors for images of 4 by 4 patches, each of which takes four tokens."""
+
+    def pixels(*shape):
+        return torch.cat([torch.rand(shape, generator=torch.Generator().manual_seed(number)) for number in numbers])
+
+    if name == "gemma4":
+        places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).flip(1).expand(len(numbers), 16, 2)
+        return {"pixel_values": pixels(1, 16, 12), "image_position_ids": places}
+    if name.startswith("qwen"):
+        return {"pixel_values": pixels(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]] * len(numbers))}
+    sizes = {"image_sizes": torch.tensor([[8, 8]] * len(numbers))} if name == "mistral3" else {}
+    return {"pixel_values": pixels(1, 3, 8, 8), **sizes}
+
+
+def processed(name, rows, numbers):
+    """`rows` are lists of ids, and `numbers` name their images in order."""
+    ids = torch.tensor([[0] * (max(map(len, rows)) - len(row)) + row for row in rows])
+    mask = torch.tensor([[0] * (ids.shape[1] - len(row)) + [1] * len(row) for row in rows])
+    types = {"gemma3": ["token_type_ids"], "mistral3": []}.get(name, ["mm_token_type_ids"])
+    batch = {"input_ids": ids, "attention_mask": mask} | dict.fromkeys(types, (ids == IMAGE).long())
+    return batch | (pictures(name, numbers) if numbers else {})
+
+
+SHOWN = [BEFORE, *[IMAGE] * 4, AFTER]
+ONE, TWO = [5, *SHOWN, 7, 8], [*SHOWN, 9, *SHOWN, 11, 12, 13]
+
+
+def check(name, output, stock, rows, numbers):
+    """`numbers` has a list for each row. Returns the rows with their new tokens."""
+    steps = len(output.logits)
+    texts = [row + new for row, new in zip(rows, output.sequences[:, -steps:].tolist(), strict=True)]
+    for text, own, logits in zip(texts, numbers, torch.stack(output.logits, dim=1), strict=True):
+        stock.model.rope_deltas = None
+        with torch.no_grad():
+            expected = stock(**processed(name, [text[:-1]], own), use_cache=False).logits[0, -steps:]
+        assert relative_error(logits, expected) < 5e-4
+    return texts
+
+
+def run(model, name, rows, numbers, **options):
+    return generate(model, processed(name, rows, numbers), 7, output_logits=True, **options)
+
+
+@every_wrapper
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_images_in_a_padded_batch_and_then_text_alone(name, backend):
+    model, stock = pair(name, backend=backend)
+    rows = [ONE, [3, 4], TWO]
+    check(name, run(model, name, rows, [0, 1, 2]), stock, rows, [[0], [], [1, 2]])
+    rows = [[3, 4, 5], [6, 7, 8, 9, 10, 11, 12, 13]]
+    check(name, run(model, name, rows, []), stock, rows, [[], []])
+    assert fastdecode.explain(model).captures <= 2
+
+
+def test_triton_decodes_at_the_shifted_positions():
+    model, stock = pair("qwen3_5", backend="triton")
+    output = generate(model, processed("qwen3_5", [ONE], [0]), 2, output_logits=True)
+    check("qwen3_5", output, stock, [ONE], [[0]])
+
+
+@every_wrapper
+def test_later_turns_with_text_and_with_another_image(name):
+    model, stock = pair(name)
+    output = run(model, name, [ONE], [0])
+    text = check(name, output, stock, [ONE], [[0]])[0] + [20, 21]
+    run(model, name, [TWO], [1, 2])  # another chat in between
+    output = run(model, name, [text], [], past_key_values=cache_of(output))
+    text = check(name, output, stock, [text], [[0]])[0] + ONE
+    if not name.startswith("qwen"):  # whose stock code can't place an image after a cached one
+        check(name, run(model, name, [text], [1], past_key_values=cache_of(output)), stock, [text], [[0, 1]])
+
+
+@every_wrapper
+def test_beams_drafts_and_a_stock_cache_give_stock_s_tokens(name):
+    model, stock = pair(name, prefix_cache_bytes=1 << 20)
+    batch = processed(name, [ONE], [0])
+    for options in ({"num_beams": 2}, {"do_sample": True, "top_k": 1, "num_return_sequences": 2}):
+        assert generate(model, batch, **options).sequences.equal(generate(stock, batch, **options).sequences)
+    for number in (0, 1):  # the same ids with another image
+        check(name, run(model, name, [ONE], [number]), stock, [ONE], [[number]])
+    check(name, run(model, name, [ONE], [0], past_key_values=DynamicCache(config=model.config)), stock, [ONE], [[0]])
+    plain = generate(model, batch, 12).sequences
+    assert generate(model, batch, 12, prompt_lookup_num_tokens=3).sequences.equal(plain)
+
+
+@every_wrapper
+def test_batching_scores_quantisation_and_both_auto_classes(name, tmp_path):
+    model, stock = pair(name)
+    texts = [[3, 4, 5], [6, 7, 8, 9, 10, 11, 12, 13]]
+    wanted = [stock.generate(torch.tensor([text]), max_new_tokens=5)[0, len(text) :].tolist() for text in texts]
+    assert [each.generated_tokens for each in model.generate_batch(texts, max_new_tokens=5).values()] == wanted
+    ids = torch.tensor(texts[1:])
+    expected = stock(ids).logits.log_softmax(-1)[:, :-1].gather(2, ids[:, 1:, None])[..., 0]
+    torch.testing.assert_close(fastdecode.score(model, ids)[:, 1:], expected, atol=1e-4, rtol=1e-4)
+    stock.save_pretrained(tmp_path)
+    for loaded in [fastdecode.load(tmp_path, strict=True)] + (
+        [] if name == "mistral3" else [fastdecode.patch(AutoModelForCausalLM.from_pretrained(tmp_path), strict=True)]
+    ):
+        assert loaded.generate(ids, max_new_tokens=5)[0, -5:].tolist() == wanted[1]
+    fastdecode.quantize(fastdecode.patch(model, strict=True, backend="reference"), "int8")
+    check(name, run(model, name, [ONE], [0]), fastdecode.unpatch(copy.deepcopy(model)), [ONE], [[0]])
+    model.save_pretrained(tmp_path / "packed")
+    loaded = fastdecode.load(tmp_path / "packed", strict=True, backend="reference")
+    assert loaded.generate(ids, max_new_tokens=5).equal(model.generate(ids, max_new_tokens=5))
+
+
+def test_a_prompt_that_ends_in_an_image_falls_back():
+    model, stock = pair("gemma3", strict=False)
+    with pytest.warns(Warning, match="doesn't end with text"):
+        check("gemma3", run(model, "gemma3", [ONE[:-3]], [0]), stock, [ONE[:-3]], [[0]])
+
+
+def test_a_failed_call_leaves_the_cache_as_it_was():
+    model, stock = pair("gemma3")
+    output = run(model, "gemma3", [ONE], [0])
+    text = output.sequences[0].tolist() + ONE
+    with pytest.raises(ValueError, match="do not match"):
+        run(model, "gemma3", [text], [1, 2], past_key_values=cache_of(output))
+    check("gemma3", run(model, "gemma3", [text], [1], past_key_values=cache_of(output)), stock, [text], [[0, 1]])

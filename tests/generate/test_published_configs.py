@@ -1,0 +1,18 @@
+"""Configs that keep the fields of a published model's file, and shrink only its sizes."""
+
+import copy
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import fastdecode
+from bench.rehearsal.models import PUBLISHED, toy
+from tests.models import assert_matches_oracle, generate, prompts, randomise
+
+
+@pytest.mark.parametrize("shape", PUBLISHED)
+def test_it_is_served_and_matches_the_oracle(shape):
+    config = AutoConfig.for_model(**copy.deepcopy(toy(shape)) | {"pad_token_id": 0, "eos_token_id": None})
+    stock, batch = randomise(AutoModelForCausalLM.from_config(config).eval()), prompts(11, 3)
+    model = fastdecode.patch(copy.deepcopy(stock), strict=True)
+    assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
