@@ -21,13 +21,19 @@ RESTARTING = [(7168, 8, False), (10240, 8, False)]  # a tile divides these width
 
 
 def projections():
-    """One row meets every width in every packing. More rows take many narrow tiles, so the packings take turns."""
-    cases = list(itertools.product([1], ["plain", *PACKED], dict.fromkeys(published.INPUTS + RESTARTING)))
+    """The packings take turns at the widths. With --slow, one row meets every width in every packing."""
+    every_form = list(dict.fromkeys(published.INPUTS + RESTARTING))
+    cases = [*itertools.product([1], ["plain"], every_form), *itertools.product([1], PACKED, RESTARTING)]
     cases += itertools.product([3], ["plain"], published.INPUTS)
     cases += itertools.product([17], ["plain"], published.HIDDEN + RESTARTING)
-    for rows, forms in [(3, published.NORMED), (17, published.HIDDEN[:4] + RESTARTING[:1])]:
+    for rows, forms in [(1, published.INPUTS), (3, published.NORMED), (17, published.HIDDEN[:4] + RESTARTING[:1])]:
         cases += zip(itertools.repeat(rows), itertools.cycle(PACKED), forms)
-    return [(rows, packing, *form) for rows, packing, form in cases]
+    others = [case for case in itertools.product([1], PACKED, every_form) if case not in cases]
+    return [
+        pytest.param(rows, packing, *form, marks=marks)
+        for chosen, marks in ((dict.fromkeys(cases), ()), (others, pytest.mark.slow))
+        for rows, packing, form in chosen
+    ]
 
 
 @pytest.mark.parametrize(("rows", "packing", "width", "groups", "center"), projections())
