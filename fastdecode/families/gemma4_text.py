@@ -18,8 +18,10 @@ def _attention(layer: Any, config: Any, rotation: int, modules: list[Any]) -> At
     module, kind = layer.self_attn, layer.self_attn.layer_type
     alike = [each for each in modules if each.layer_type == kind]
     owners = [each for each in alike if not each.is_kv_shared_layer]
-    if not owners or not module.is_causal:
-        raise Unsupported("fastdecode does not support a Gemma 4 without keys of its own, or with bidirectional text")
+    if not module.is_causal:
+        raise Unsupported('fastdecode does not support use_bidirectional_attention="all"')
+    if not owners:
+        raise Unsupported(f"fastdecode does not support a num_kv_shared_layers that leaves no {kind} layer with keys")
     owner = owners[-1] if module.is_kv_shared_layer else module
     keyed = [] if module is not owner else [module.k_proj] if module.v_proj is None else [module.k_proj, module.v_proj]
     kv_heads = parts.projection(owner.k_proj).outputs // module.head_dim

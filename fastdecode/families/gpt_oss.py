@@ -6,12 +6,15 @@ from typing import Any
 from fastdecode.blocks.base import Block
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.moe import Clamped
+from fastdecode.errors import Unsupported
 from fastdecode.families import parts
 
 
 def _layer(layer: Any, kind: str, config: Any) -> tuple[Block, Block]:
     attention = parts.attention(layer.input_layernorm, layer.self_attn, parts.window(config, kind))
     router, experts = layer.mlp.router, layer.mlp.experts
+    if not experts.limit > 0:
+        raise Unsupported(f"fastdecode needs a swiglu_limit above 0, got {experts.limit}")
     moe = parts.moe(
         layer.post_attention_layernorm, layer.mlp, router, choices=router.top_k, softmax=True, normalise=True
     )

@@ -100,6 +100,9 @@ class Watch:
         self._storages = [tensor.untyped_storage() for tensor in self._stored]
         # A reader may take a number from a buffer, such as an embedding's scale, so edits to buffers count as changes.
         self._buffers = [buffer for buffer in model.buffers() if not buffer.is_inference()]
+        # An edit through `.data` shows only in the value. Reading one waits for the GPU, so only `describes` does.
+        self._scalars = [buffer for buffer in model.buffers() if buffer.numel() == 1 and not buffer.is_meta]
+        self._seen_scalars = self._scalar_values()
         self._seen_memory, self._seen_layouts = self._memory(), self._layouts()
         self._top = _Identities(self._top_values(model))
         self._top_version: object = None
@@ -116,6 +119,9 @@ class Watch:
     def _memory(self) -> "tuple[array[int], ...]":
         sizes = array("Q", map(torch.UntypedStorage.nbytes, self._storages))
         return array("Q", map(Tensor.data_ptr, self._stored)), sizes, array("Q", map(_VERSION, self._buffers))
+
+    def _scalar_values(self) -> str:
+        return repr([each.item() for each in self._scalars])  # as text, NaN equals itself
 
     def _layouts(self) -> list[list[Any]]:
         return [list(map(read, self._stored)) for read in (_SHAPE, _DTYPE, Tensor.stride)]
@@ -146,7 +152,8 @@ class Watch:
 
     def describes(self, model: Any) -> bool:
         """Whether reading `model` again would give the same decoder."""
-        return model is self._model() and not self._differs(model) and self._layouts() == self._seen_layouts
+        same = model is self._model() and not self._differs(model) and self._layouts() == self._seen_layouts
+        return same and self._scalar_values() == self._seen_scalars
 
     def edits(self) -> int:
         """How many edits in place torch has counted. It doesn't count those through `.data`."""

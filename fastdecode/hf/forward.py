@@ -32,7 +32,7 @@ def forward(model: Any, kwargs: dict[str, Any]) -> Any:
     try:
         if media.are_in(model, kwargs, given.shape[1]):
             check_stock_can_record(states, Obstacle("stock code reads images and sounds"))
-            output = through_stock(model, cache, given, kwargs)
+            output = through_stock(model, cache, given, media.after_cached(model, kwargs, cache.get_seq_length()))
         else:
             output = _fast(model, cache, given, media.others(model, kwargs), states)
             setattr(output, name, cache)

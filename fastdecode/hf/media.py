@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode.families import multimodal
@@ -33,6 +34,25 @@ def are_in(model: Any, kwargs: Mapping[str, Any], columns: int) -> bool:
     parts = (part for each in given for part in (each.values() if isinstance(each, dict) else [each]))
     types = (each for name in TOKEN_TYPES if isinstance(each := kwargs.get(name), Tensor))
     return any(part is not None for part in parts) or any(each[:, -columns:].any() for each in types)
+
+
+def after_cached(model: Any, kwargs: dict[str, Any], cached: int) -> dict[str, Any]:
+    """The arguments of a forward with images, mended for a text whose first columns are cached."""
+    if hasattr(model.model, "rope_deltas"):
+        positions = kwargs.get("position_ids")
+        if cached and (positions is None or positions.dim() < 3 or len(positions) < 3):
+            raise ValueError(
+                "fastdecode: stock code would give this image the positions of text, since it comes after cached "
+                "tokens. Pass the whole text with a new cache, or pass its 3-D position_ids."
+            )
+        return kwargs
+    # Stock is given the new tokens' types, and reads them by their place in the whole text.
+    columns = (
+        cached
+        + next(each for name in ("input_ids", "inputs_embeds") if (each := kwargs.get(name)) is not None).shape[1]
+    )
+    types = {name: each for name in TOKEN_TYPES if (each := kwargs.get(name)) is not None}
+    return kwargs | {name: F.pad(each, (columns - each.shape[1], 0)) for name, each in types.items()}
 
 
 def new_columns(model: Any, ids: Tensor, cache: Any) -> int:

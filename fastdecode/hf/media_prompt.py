@@ -44,9 +44,7 @@ def _read(model: Any, cache: Any, ids: Tensor, cached: int, kwargs: dict[str, An
     prepared = stock.prepare_inputs_for_generation(
         model, ids[:, :-1], next_sequence_length=ids.shape[1] - 1 - cached, is_first_iteration=True, **arguments
     )
-    # transformers 5.17 cuts these to the new tokens, and then reads them by their place in the whole text.
-    if model.config.model_type in ("gemma3", "gemma4"):
-        prepared |= {name: arguments[name] for name in media.TOKEN_TYPES if prepared.get(name) is not None}
+    prepared = media.after_cached(model, prepared, cached)
     if isinstance(cache, Cache):
         through_stock(model, cache, prepared["input_ids"], prepared)
     else:

@@ -1,6 +1,7 @@
 """Wrappers with an image encoder. The oracle is the stock model on the whole text and its images, without a cache."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -149,6 +150,16 @@ def test_batching_scores_quantisation_and_both_auto_classes(name, tmp_path):
     model.save_pretrained(tmp_path / "packed")
     loaded = fastdecode.load(tmp_path / "packed", strict=True, backend="reference")
     assert loaded.generate(ids, max_new_tokens=5).equal(model.generate(ids, max_new_tokens=5))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5"])
+def test_an_image_after_cached_text_in_a_hand_written_loop(name):
+    (model, stock), cache = pair(name), fastdecode.Cache()
+    model(torch.tensor([[3, 4, 5]]), past_key_values=cache)
+    batch = processed(name, [ONE], [0]) | {"attention_mask": None, "past_key_values": cache}
+    with pytest.raises(ValueError, match="positions of text") if name == "qwen3_5" else nullcontext():
+        expected = stock(**processed(name, [[3, 4, 5, *ONE]], [0]), use_cache=False).logits[0, 3:]
+        assert relative_error(model(**batch).logits[0].detach(), expected.detach()) < 5e-4
 
 
 def test_a_prompt_that_ends_in_an_image_falls_back():

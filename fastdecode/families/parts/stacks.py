@@ -1,28 +1,57 @@
 """Gives experts' weights the layout that the kernels read: each expert's (outputs, inputs), one below another.
 
-Weights in another layout are moved into this one, once and in place. Their values and shapes stay as they are.
+Weights in another layout are moved into this one, in place. Their values and shapes stay as they are.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastdecode.blocks.projection import Plain
 from fastdecode.errors import Obstacle
 from fastdecode.families.parts.weights import matrix, readable
 from fastdecode.quantization.tensor import PackedTensor
 
+_MARK = "_fastdecode_transposed"
+
+
+def _move(tensor: Tensor, transpose: bool) -> None:
+    if not (tensor.mT if transpose else tensor).is_contiguous():
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.data = tensor.data.mT.contiguous().mT if transpose else tensor.data.contiguous()
+
+
+def restore(parameters: Iterable[Tensor]) -> None:
+    """Undo `transposed`, for gradients too."""
+    for parameter in parameters:
+        if vars(parameter).pop(_MARK, False):
+            for tensor in (parameter, parameter.grad):
+                if tensor is not None:
+                    _move(tensor, transpose=False)
+
+
+@functools.cache
+def _restore_before_optimiser_steps() -> None:
+    """A fused optimiser walks raw memory, and its state may have been made in stock's layout."""
+    register_optimizer_step_pre_hook(
+        lambda optimiser, *_: restore(each for group in optimiser.param_groups for each in group["params"])
+    )
+
 
 def transposed(parameter: Any) -> Plain:
     """A stack whose shape is (experts, inputs, outputs)."""
     if isinstance(parameter, PackedTensor):
         return matrix(parameter)
-    with torch.inference_mode(False), torch.no_grad():
-        if type(parameter) is nn.Parameter and not parameter.mT.is_contiguous():
-            parameter.data = parameter.data.mT.contiguous().mT
+    if type(parameter) is nn.Parameter:
+        _restore_before_optimiser_steps()
+        _move(parameter, transpose=True)
+        vars(parameter)[_MARK] = True
+    with torch.inference_mode(parameter.is_inference()):
         return matrix(parameter.detach().mT)
 
 
