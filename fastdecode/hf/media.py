@@ -47,10 +47,7 @@ def after_cached(model: Any, kwargs: dict[str, Any], cached: int) -> dict[str, A
             )
         return kwargs
     # Stock is given the new tokens' types, and reads them by their place in the whole text.
-    columns = (
-        cached
-        + next(each for name in ("input_ids", "inputs_embeds") if (each := kwargs.get(name)) is not None).shape[1]
-    )
+    columns = cached + kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"].shape[1]
     types = {name: each for name in TOKEN_TYPES if (each := kwargs.get(name)) is not None}
     return kwargs | {name: F.pad(each, (columns - each.shape[1], 0)) for name, each in types.items()}
 

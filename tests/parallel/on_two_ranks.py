@@ -317,7 +317,7 @@ def test_an_error_within_a_pass_ends_the_other_rank(tmp_path, monkeypatch):
     monkeypatch.setattr(link, "PASS_SECONDS", 3.0)
     monkeypatch.setattr(link, "_links", {})
     model, _ = pair(tmp_path, "llama")
-    model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0 if RANK else None)
+    model.model.layers[1].mlp.up_proj.register_forward_pre_hook(lambda *_: 1 / 0 if RANK else None)
     with pytest.raises(ZeroDivisionError if RANK else RuntimeError, match="division" if RANK else "another rank"):
         generate(model, ONE)
     with pytest.raises(RuntimeError, match="Start all ranks again"):
