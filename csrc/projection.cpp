@@ -191,7 +191,8 @@ struct PlainDots : Dots {
 
 void Projection::run(Team& team) const {
   const Runner runner(*this);
-  if (tokens > kFewTokens) return runner.tile(team);
+  // Streaming FP4 rounds the inputs to 16-bit integers, which through two projections misses fp32's accuracy.
+  if (tokens > kFewTokens || (weights[0].packing == Packing::fp4 && !coarse)) return runner.tile(team);
   if (weights[0].packing == Packing::plain) return runner.stream(PlainDots(weights[0], tokens, batched), team);
   if (is_grouped(weights[0].packing)) return runner.stream(GroupedDots(weights[0], tokens, coarse), team);
   runner.stream(PackedDots(weights[0], tokens, coarse), team);

@@ -34,7 +34,8 @@ def check_linear(backend, name, width, form, rows, dtype=FLOAT32, ordered=False)
         **options,
     )
     expected = reference(**exact(arguments), dtype=torch.float64)
-    assert_near(linear(**arguments, dtype=kind, backend=backend.name), expected, dtype)
+    for coarse in [False] + [True] * (name == "fp4" and backend.name == "native"):  # these take different kernels
+        assert_near(linear(**arguments, dtype=kind, coarse=coarse, backend=backend.name), expected, dtype)
 
 
 @pytest.mark.parametrize("rows", [(1, 1), (3, 1), (1, 17)], ids=str)
@@ -74,7 +75,7 @@ def test_every_small_float_has_its_exact_value(backend, name):
     else:
         weight["codes"][:, 0] = every.where(every & 127 != 127, 0)
     expected, x = weight.dequantize(), torch.eye(64, device=backend.device)[None, :2]
-    result = linear(x=x, weights=[weight], dtype=FLOAT32, backend=backend.name)
+    result = linear(x=x, weights=[weight], dtype=FLOAT32, coarse=name == "fp4", backend=backend.name)
     torch.testing.assert_close(result[0].T, expected[:, :2], rtol=1e-6, atol=0)
     rows = embed(ids=every[None].long(), weight=weight, backend=backend.name)
     torch.testing.assert_close(rows[0], expected, rtol=1e-6, atol=0)
@@ -88,12 +89,15 @@ def test_every_small_float_has_its_exact_value(backend, name):
 )
 def test_experts_match_float64(backend, name, gated, ordered, tokens):
     arguments = test_experts.make(backend, tokens, gated, name, inner=37, count=3)
-    if name == "fp4":  # as in trained weights, a row's scales lie within a factor of 16, and not all over e4m3's range
-        for stack in ("up", "down"):
-            arguments[stack]["scales"].random_(95, 127)
     if ordered:
         arguments |= {stack: reordered(arguments[stack], matrices=3) for stack in ("up", "down")}
     assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), FLOAT32)
+
+
+def test_fp4_experts_of_a_bf16_model(backend):
+    arguments = test_experts.make(backend, 1, False, "fp4", BFLOAT16, inner=37, count=3)
+    result = experts.experts(**arguments, coarse=True, backend=backend.name)
+    assert_near(result, experts.reference(**exact(arguments)), BFLOAT16)
 
 
 @pytest.mark.parametrize("name", DOWNLOADED)
