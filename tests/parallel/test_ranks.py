@@ -1,6 +1,7 @@
 """Tensor parallelism, on two gloo processes over 127.0.0.1. on_two_ranks.py holds the tests that they run."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -16,7 +17,8 @@ from tests.support import LOOPBACK, torchrun
 
 def test_two_ranks_under_torchrun():
     done = torchrun(2, "-m", "pytest", "-xq", "-p", "no:cacheprovider", "tests/parallel/on_two_ranks.py")
-    assert done.returncode == 0 and done.stdout.count(" passed") == 2, done.stdout[-8000:] + done.stderr[-2000:]
+    summaries = re.findall(r"\d+ passed", done.stdout)
+    assert done.returncode == 0 and len(summaries) == 2, done.stdout[-8000:] + done.stderr[-2000:]
 
 
 DIES = """
