@@ -12,8 +12,16 @@ from setuptools.errors import BaseError, CCompilerError
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86 = {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
-ARM: dict[str, list[str]] = {"neon": []}
+AVX512BF16 = [*AVX512, "-mavx512vnni", "-mavx512bf16"]
+X86 = {
+    "avx2": AVX2,
+    "avxvnni": [*AVX2, "-mavxvnni"],
+    "avx512": AVX512,
+    "avx512vnni": [*AVX512, "-mavx512vnni"],
+    "avx512bf16": AVX512BF16,
+    "amx": [*AVX512BF16, "-mamx-tile", "-mamx-bf16"],
+}
+ARM = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"]}
 BY_MACHINE = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}
 VARIANTS = {"portable": ["-DFASTDECODE_PORTABLE"], **BY_MACHINE.get(platform.machine().lower(), {})}
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]

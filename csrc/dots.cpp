@@ -106,7 +106,7 @@ void Dots::arrange(const float* from, float* to) const {
   for (Index i = 0; i < width_; i += kStep) {
     const Vec a = load(from + i, width_ - i), b = load(from + least(i + kLanes, width_), width_ - i - kLanes);
     if (pairs_) {
-      store(to + i / 2, make_pairs(evens(a, b), odds(a, b)));
+      store(to + i / 2, to_pairs(a, b));
     } else {
       store(to + i, dtype_ == Dtype::bf16 ? evens(a, b) : a);
       store(to + i + kLanes, dtype_ == Dtype::bf16 ? odds(a, b) : b);

@@ -1,7 +1,7 @@
 // A matrix times a few vectors, which is bound by memory bandwidth: the projections and attention scores of decode.
 #pragma once
 
-#include "simd.h"
+#include "products.h"
 
 namespace fastdecode {
 

@@ -18,15 +18,17 @@ struct Form {
   static constexpr int kBits = code_bits(P), kPerWord = 32 / kBits, kColumns = kLanes * kPerWord;
   static constexpr int kInputs = Coarse ? 2 : kPerWord / 2;  // vectors of integers in a step's input; then their unit
 
-  // The products of the k-th code of each half of each word. With `Coarse`, of each byte.
-  static INLINE auto multiply(Words words, int k, Vec input) {
+  using Sum = std::conditional_t<Coarse, ByteSums, Ints>;
+
+  // Adds the products of the k-th code of each half of each word. With `Coarse`, of each byte.
+  static INLINE Sum add(Sum sum, Words words, int k, Vec input) {
     const Halves shifted = Halves(words) >> k * kBits;
     if constexpr (Coarse) {
-      return multiply_bytes(shifted & 0x0f0f, Halves(input));
+      return add_products(sum, Bytes(shifted & 0x0f0f), Bytes(input));
     } else if constexpr (P == Packing::fp4) {
-      return multiply_halves(e2m1_integers(Halves(words), k), Words(input));
+      return add_products(sum, e2m1_integers(Halves(words), k), Words(input));
     } else {
-      return multiply_halves(Words(k == kInputs - 1 ? shifted : shifted & uint16_t((1 << kBits) - 1)), Words(input));
+      return add_products(sum, Words(k == kInputs - 1 ? shifted : shifted & uint16_t((1 << kBits) - 1)), Words(input));
     }
   }
 };
@@ -66,21 +68,19 @@ INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x,
         }
       }
     } else {
-      decltype(F::multiply(Words{}, 0, Vec{})) sums[Vectors][kAtOnce];
+      typename F::Sum sums[Vectors][kAtOnce] = {};
       UNROLL for (int k = 0; k < F::kInputs; ++k) {
         UNROLL for (int t = 0; t < Vectors * kAtOnce; ++t) {
           const int v = t % Vectors, s = t / Vectors;
-          const auto product = F::multiply(words[s], k, load(x + v * stride + k * kLanes));
-          sums[v][s] = k ? sums[v][s] + product : product;
+          sums[v][s] = F::add(sums[v][s], words[s], k, load(x + v * stride + k * kLanes));
           keep_order(sums[v][s]);
         }
       }
       UNROLL for (int t = 0; t < Vectors * kAtOnce; ++t) {
         const int v = t % Vectors, s = t / Vectors;
         const Vec scale = repeated(rows.scales[first + s], word, F::kPacking == Packing::fp4 ? 1 : rows.shift);
-        const Ints integers = F::kCoarse ? multiply_halves(Words(sums[v][s]), Words{} + 0x10001) : Ints(sums[v][s]);
         Vec& total = totals[v * kStreams + first + s];
-        total += to_floats(integers) * (scale * load(x + v * stride + F::kInputs * kLanes));
+        total += to_floats(sums[v][s]) * (scale * load(x + v * stride + F::kInputs * kLanes));
         keep_order(total);
       }
     }
@@ -177,7 +177,7 @@ void arrange_as(const float* from, Index width, Index columns, int shift, Index 
       Vec vectors[1][F::kPerWord];
       deal(from, first, width, vectors[0]);
       const auto [unit, total] = store_rounded<F::kCoarse ? 8 : 16>(vectors, to);
-      store(to + F::kInputs * kLanes, unit + 0 * total);  // keeps a NaN
+      store(to + F::kInputs * kLanes, unit + 0 * total);           // keeps a NaN
       if constexpr (has_zeros(F::kPacking)) {
         UNROLL for (int lane = 0; lane < kLanes; lane += 4) {  // a group has at least four words
           const float sum = (total[lane] + total[lane + 1]) + (total[lane + 2] + total[lane + 3]);

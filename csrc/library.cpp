@@ -75,24 +75,6 @@ EXPORT int fastdecode_op(const char* name) {
   return -1;
 }
 
-// Whether this CPU can run a build. Ask the portable build, which runs anywhere.
-EXPORT int fastdecode_supports(const char* variant) {
-  const auto is = [&](const char* name) { return !std::strcmp(variant, name); };
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // every such CPU has F16C
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (is("avx2")) return avx2;
-  if (is("avx512")) return avx512;
-#if defined(__clang__) || __GNUC__ >= 10
-  if (is("avx512bf16")) return avx512 && __builtin_cpu_supports("avx512bf16");
-#endif
-#elif defined(__aarch64__)
-  if (is("neon")) return 1;
-#endif
-  return is("portable");
-}
-
 // A prefetch never faults, so the addresses need not be valid.
 EXPORT void fastdecode_prefetch(const char* const* addresses, Index count) {
   for (Index i = 0; i < count; ++i) __builtin_prefetch(addresses[i], 0, 2);

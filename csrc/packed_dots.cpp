@@ -1,6 +1,7 @@
 #include "packed_dots.h"
 
 #include "arrange.h"
+#include "products.h"
 
 namespace fastdecode {
 namespace {
@@ -43,7 +44,7 @@ struct Rows {
 template <Packing P, bool Coarse>
 auto zero_sum() {
   if constexpr (Coarse)
-    return Halves{};
+    return ByteSums{};
   else if constexpr (is_affine(P))
     return Ints{};
   else
@@ -59,7 +60,7 @@ INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x,
   constexpr int kAtOnce = kStreams / (Vectors > 1 ? 2 : 1);
   using Sum = decltype(zero_sum<P, Coarse>());
   UNROLL for (int first = 0; first < kStreams; first += kAtOnce) {
-    Sum sums[Vectors][kAtOnce];
+    Sum sums[Vectors][kAtOnce] = {};
     UNROLL for (int part = 0; part < Code::kSpan; ++part) {
       Words words[kAtOnce];
       UNROLL for (int s = 0; s < kAtOnce; ++s) {
@@ -72,16 +73,15 @@ INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x,
         UNROLL for (int t = 0; t < Vectors * kAtOnce; ++t) {
           const int v = t % Vectors, s = t / Vectors;
           const Vec input = load(x + v * stride + (part * kInputs + k) * kLanes);
-          Sum product;
+          Sum& sum = sums[v][s];
           if constexpr (Coarse) {
-            product = multiply_bytes(Halves(words[s]) >> 4 * k & 0x0f0f, Halves(input));
+            sum = add_products(sum, Bytes(Halves(words[s]) >> 4 * k & 0x0f0f), Bytes(input));
           } else if constexpr (is_affine(P)) {
-            product = multiply_halves(Code::halves(words[s], k), Words(input));
+            sum = add_products(sum, Code::halves(words[s], k), Words(input));
           } else {
-            product = table[Ints(words[s] >> 4 * (k ^ 1))] * input;
+            sum += table[Ints(words[s] >> 4 * (k ^ 1))] * input;
           }
-          sums[v][s] = part || k ? sums[v][s] + product : product;
-          keep_order(sums[v][s]);
+          keep_order(sum);
         }
       }
     }
@@ -90,8 +90,7 @@ INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x,
       const Vec scale = Code::scales(rows.pairs + (first + s) * rows.pair_floats, word);
       Vec& total = totals[v * kStreams + first + s];
       if constexpr (is_affine(P)) {
-        const Ints integers = Coarse ? multiply_halves(Words(sums[v][s]), Words{} + 0x10001) : Ints(sums[v][s]);
-        total += to_floats(integers) * (scale * load(x + v * stride + Code::kSpan * kInputs * kLanes));
+        total += to_floats(sums[v][s]) * (scale * load(x + v * stride + Code::kSpan * kInputs * kLanes));
       } else {
         total += sums[v][s] * scale;
       }
@@ -197,7 +196,7 @@ void arrange_as(const float* from, Index width, Index columns, Index pair_floats
 
 PackedDots::PackedDots(const Weight& like, Index vectors, bool coarse)
     : packing_(like.packing),
-      coarse_(coarse && packing_ == Packing::int4),
+      coarse_(coarse && is_affine(packing_) && code_bits(packing_) == 4),
       width_(like.width),
       vectors_(vectors),
       columns_(round_up(width_, most(kPackedColumns, kLanes * 32 / code_bits(packing_)))),
@@ -205,8 +204,12 @@ PackedDots::PackedDots(const Weight& like, Index vectors, bool coarse)
 
 template <class Body>
 void PackedDots::with_form(Body&& body) const {
-  if (coarse_) return body(std::integral_constant<Packing, Packing::int4>{}, std::true_type{});
-  with_packing(packing_, [&](auto kind) { body(kind, std::false_type{}); });
+  with_packing(packing_, [&](auto kind) {
+    if constexpr (is_affine(kind) && code_bits(kind) == 4) {
+      if (coarse_) return body(kind, std::true_type{});
+    }
+    body(kind, std::false_type{});
+  });
 }
 
 void PackedDots::arrange(const float* from, float* to) const {

@@ -39,7 +39,7 @@ void multiply_tiles(const Matrix& matrix, const Line* panel, Index depth, bool a
 }  // namespace
 
 void pack_panel(const float* const* vectors, Index count, Index width, bool pairs, Line* panel, Index vec) {
-  const Index depth = pairs ? width / 2 : width;
+  const Index depth = pairs ? ceil_div(width, 2) : width;
   for (Index k = 0; k < depth; k += kLanes) {
     Vec square[kLanes] = {};
     for (Index lane = 0; lane < least(count, kLanes); ++lane) {
@@ -47,7 +47,7 @@ void pack_panel(const float* const* vectors, Index count, Index width, bool pair
       if (pairs) {
         const Index left = width - 2 * k;
         const Vec a = load(from + 2 * k, left), b = load(from + least(2 * k + kLanes, width), left - kLanes);
-        square[lane] = make_pairs(evens(a, b), odds(a, b));
+        square[lane] = to_pairs(a, b);
       } else {
         square[lane] = load(from + k, width - k);
       }

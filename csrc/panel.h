@@ -4,7 +4,7 @@
 // So only the activations are rearranged, and the matrix is read in place.
 #pragma once
 
-#include "simd.h"
+#include "products.h"
 
 namespace fastdecode {
 

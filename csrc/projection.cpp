@@ -3,15 +3,13 @@
 #include "dots.h"
 #include "grouped_dots.h"
 #include "packed_dots.h"
-#include "panel.h"
+#include "tiles.h"
 
 namespace fastdecode {
 namespace {
 
 constexpr Index kTaskBytes = 3 << 16;  // smaller tasks lose time starting up, and larger ones balance badly
 constexpr Index kTokensAtOnce = 512;   // bounds the packed activations
-constexpr Index kBlockRows = 48;       // a multiple of kTileRows and of kLanes
-constexpr Index kBlockDepth = 512;     // words; a block of weights and a slice of a panel share the L2 cache
 
 class Runner {
  public:
@@ -48,28 +46,27 @@ class Runner {
   }
 
   // Many tokens: pack them once, then multiply a block of weights at a time.
-  void tile(Team& team) const {
-    const bool pairs = kHasPairs && like_.dtype == Dtype::bf16 && width_ % 2 == 0;
-    const Index depth = pairs ? width_ / 2 : width_, outputs = op_.outputs;
-    const Index panels = ceil_div(least(op_.tokens, kTokensAtOnce), kPanelLanes);
-    const Index share = kBlockRows * ceil_div(outputs, kBlockRows * team.threads() * 8);
-    Line* packed = team.shared<Line>(panels * depth);
-    float* scratch = team.local<float>(most(kLanes * width_ + spare_, kBlockRows * kBlockDepth));
-    Line* sums = team.local<Line>(panels * kBlockRows);
-    Line* ups = op_.gated ? team.local<Line>(panels * kBlockRows) : sums;
+  template <class Tiles>
+  void tile(const Tiles& tiles, Team& team) const {
+    const Index outputs = op_.outputs, panels = ceil_div(least(op_.tokens, kTokensAtOnce), kPanelLanes);
+    const Index share = Tiles::kGrain * ceil_div(outputs, Tiles::kGrain * team.threads() * 8);
+    Line* packed = team.shared<Line>(panels * tiles.lines());
+    float* scratch = team.local<float>(most(kLanes * width_ + spare_, Tiles::kScratchFloats));
+    Line* sums = team.local<Line>(panels * Tiles::kRows);
+    Line* ups = op_.gated ? team.local<Line>(panels * Tiles::kRows) : sums;
     for (Index first = 0; first < op_.tokens; first += kTokensAtOnce) {
-      const Packed tokens{packed, first, least(kTokensAtOnce, op_.tokens - first), depth, pairs};
-      team.run(ceil_div(tokens.count, kLanes), [&](Index vec) {
+      const Panels some{packed, least(kTokensAtOnce, op_.tokens - first)};
+      team.run(ceil_div(some.tokens, kLanes), [&](Index vec) {
         const Index start = first + vec * kLanes, count = least(kLanes, op_.tokens - start);
         const float* inputs[kLanes];
         for (Index lane = 0; lane < count; ++lane) inputs[lane] = input(start + lane, scratch + lane * width_);
-        pack_panel(inputs, count, width_, pairs, packed + vec / kPanelVecs * depth, vec % kPanelVecs);
+        tiles.pack(inputs, count, packed + vec / kPanelVecs * tiles.lines(), vec % kPanelVecs);
       });
       team.run(ceil_div(outputs, share), [&](Index task) {
-        each_part(task * share, least(outputs, (task + 1) * share), kBlockRows, [&](const Part& part) {
-          multiply_block(rows_of(part.weight, part), tokens, scratch, sums);
-          if (op_.gated) multiply_block(rows_of(1, part), tokens, scratch, ups);
-          finish_block(part, tokens, sums, ups);
+        each_part(task * share, least(outputs, (task + 1) * share), Tiles::kRows, [&](const Part& part) {
+          tiles.multiply(rows_of(part.weight, part), some, scratch, sums);
+          if (op_.gated) tiles.multiply(rows_of(1, part), some, scratch, ups);
+          finish_block(part, first, some.tokens, Tiles::kRows, sums, ups);
         });
       });
     }
@@ -79,13 +76,6 @@ class Runner {
   // Some rows of one weight, and where their results go.
   struct Part {
     Index weight, row, rows, output;
-  };
-
-  // Up to kTokensAtOnce tokens, packed into panels.
-  struct Packed {
-    Line* panels;
-    Index first, count, depth;
-    bool pairs;
   };
 
   // Calls `body` on the parts, of at most `limit` rows, that make up the outputs from `first` to `end`.
@@ -127,36 +117,13 @@ class Runner {
     store(op_.out + at, y, count);
   }
 
-  void multiply_block(const Weight& block, const Packed& tokens, float* scratch, Line* sums) const {
-    const Index panels = ceil_div(tokens.count, kPanelLanes), slices = ceil_div(tokens.depth, kBlockDepth);
-    const Index slice = round_up(ceil_div(tokens.depth, slices), kPackedColumns), rows = block.rows;
-    // The next block is fetched a little at a time, between the tiles of this one.
-    const Index fetch = ceil_div(rows * block.row_bytes, slices * panels * ceil_div(rows, kTileRows));
-    Index fetched = 0;
-    for (Index k = 0; k < tokens.depth; k += slice) {
-      const Index depth = least(slice, tokens.depth - k);
-      const bool in_place = tokens.pairs || block.dtype == Dtype::f32;
-      for (Index row = 0; !in_place && row < rows; ++row) block.widen(row, k, depth, scratch + row * depth);
-      const char* words = in_place ? block.row(0) + 4 * k : reinterpret_cast<const char*>(scratch);
-      const Index stride = in_place ? block.row_bytes / 4 : depth;
-      for (Index panel = 0; panel < panels; ++panel) {
-        const Index vecs = ceil_div(tokens.count - panel * kPanelLanes, kLanes);
-        for (Index row = 0; row < rows; row += kTileRows) {
-          for (const Index end = fetched + fetch; fetched < end; fetched += 64) prefetch<2>(block.row(rows), fetched);
-          multiply_panel({words + 4 * row * stride, least(kTileRows, rows - row), stride, 1},
-                         tokens.panels + panel * tokens.depth + k, depth, vecs, tokens.pairs, k > 0,
-                         sums + panel * kBlockRows + row);
-        }
-      }
-    }
-  }
-
   // Transposes the sums, which have a token in each lane, to vectors with an output in each lane.
-  void finish_block(const Part& part, const Packed& tokens, const Line* sums, const Line* ups) const {
-    for (Index vec = 0; vec * kLanes < tokens.count; ++vec) {
+  void finish_block(const Part& part, Index first, Index tokens, Index panel_rows, const Line* sums,
+                    const Line* ups) const {
+    for (Index vec = 0; vec * kLanes < tokens; ++vec) {
       for (Index i = 0; i < part.rows; i += kLanes) {
         const auto by_token = [&](const Line* lines, Vec(&square)[kLanes]) {
-          lines += vec / kPanelVecs * kBlockRows;
+          lines += vec / kPanelVecs * panel_rows;
           UNROLL for (int r = 0; r < kLanes; ++r)
             square[r] = lines[least(i + r, part.rows - 1)].vecs[vec % kPanelVecs];
           transpose(square);
@@ -164,8 +131,8 @@ class Runner {
         Vec y[kLanes], up[kLanes];
         by_token(sums, y);
         if (op_.gated) by_token(ups, up);
-        for (Index lane = 0; lane < least(kLanes, tokens.count - vec * kLanes); ++lane) {
-          finish(part, tokens.first + vec * kLanes + lane, i, y[lane], op_.gated ? up[lane] : Vec{});
+        for (Index lane = 0; lane < least(kLanes, tokens - vec * kLanes); ++lane) {
+          finish(part, first + vec * kLanes + lane, i, y[lane], op_.gated ? up[lane] : Vec{});
         }
       }
     }
@@ -191,11 +158,20 @@ struct PlainDots : Dots {
 
 void Projection::run(Team& team) const {
   const Runner runner(*this);
+  const Weight& like = weights[0];
+  const bool plain = like.packing == Packing::plain;
+  if (tokens > kFewTokens) {
+    if constexpr (kHasAmx) {
+      if (plain ? like.dtype == Dtype::bf16 : coarse) return runner.tile(AmxTiles(like), team);
+    }
+    if (coarse && IntegerTiles::serves(like.packing)) return runner.tile(IntegerTiles(like), team);
+    return runner.tile(FloatTiles(like), team);
+  }
   // Streaming FP4 rounds the inputs to 16-bit integers, which through two projections misses fp32's accuracy.
-  if (tokens > kFewTokens || (weights[0].packing == Packing::fp4 && !coarse)) return runner.tile(team);
-  if (weights[0].packing == Packing::plain) return runner.stream(PlainDots(weights[0], tokens, batched), team);
-  if (is_grouped(weights[0].packing)) return runner.stream(GroupedDots(weights[0], tokens, coarse), team);
-  runner.stream(PackedDots(weights[0], tokens, coarse), team);
+  if (like.packing == Packing::fp4 && !coarse) return runner.tile(FloatTiles(like), team);
+  if (plain) return runner.stream(PlainDots(like, tokens, batched), team);
+  if (is_grouped(like.packing)) return runner.stream(GroupedDots(like, tokens, coarse), team);
+  runner.stream(PackedDots(like, tokens, coarse), team);
 }
 
 }  // namespace fastdecode

@@ -1,4 +1,5 @@
-// The vector type of this build, and its loads, stores and shuffles. Only this file names an instruction set.
+// The vector type of this build, and its loads, stores and shuffles. Only this file, products.h and
+// amx_tiles.cpp use an instruction set's intrinsics.
 #pragma once
 
 #include <cstring>
@@ -161,31 +162,6 @@ INLINE Vec from_lane_on(int first, Vec a, Vec b) {
   if (first == 4) return _mm256_blend_ps(a, b, 0xf0);  // the compiler would choose a slower blend, by a mask
 #endif
   return lane_numbers() >= first ? b : a;
-}
-
-// In each lane, the sum of the products of its two signed 16-bit halves.
-INLINE Ints multiply_halves(Words a, Words b) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#elif defined(FASTDECODE_NEON)
-  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
-  return Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
-#else
-  return (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
-#endif
-}
-
-// In each half of each lane, the sum of the products of its two bytes: small unsigned ones in `a`, signed ones in `b`.
-INLINE Halves multiply_bytes(Halves a, Halves b) {
-#if defined(__AVX512F__)
-  return Halves(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  return Halves(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
-#else
-  return (a & 255) * Halves(SignedHalves(b << 8) >> 8) + (a >> 8) * Halves(SignedHalves(b) >> 8);
-#endif
 }
 
 // Look-ups in a table of sixteen entries, repeated to fill a vector. An index in a half may have any higher bits.
@@ -397,19 +373,6 @@ INLINE void transpose(Vec (&square)[kLanes]) {
       square[i] = next[i];
   }
 }
-
-// A "pair" is two bf16 numbers in one lane. A CPU with a bf16 dot product multiplies them at twice fp32's rate.
-#if defined(__AVX512BF16__)
-constexpr bool kHasPairs = true;
-INLINE Vec add_pair_products(Vec total, Vec a, Vec b) { return _mm512_dpbf16_ps(total, __m512bh(a), __m512bh(b)); }
-#else
-constexpr bool kHasPairs = false;
-Vec add_pair_products(Vec total, Vec a, Vec b);  // never called
-#endif
-
-INLINE Vec make_pairs(Vec low, Vec high) { return Vec(round_to_bf16(low) >> 16 | round_to_bf16(high)); }
-INLINE Vec low_of_pairs(Vec pairs) { return Vec(Words(pairs) << 16); }
-INLINE Vec high_of_pairs(Vec pairs) { return Vec(Words(pairs) & 0xffff0000); }
 
 // The address may lie past the end of a buffer: a prefetch never faults.
 template <int Locality = 3>

@@ -1,7 +1,7 @@
 // FP8's e4m3 numbers and FP4's e2m1 numbers.
 #pragma once
 
-#include "simd.h"
+#include "products.h"
 
 namespace fastdecode {
 

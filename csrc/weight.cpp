@@ -67,7 +67,22 @@ Weight::Weight(const Tensor* tensors, Packing packing, Index width)
   if (packing == Packing::table4 || packing == Packing::nested4) {
     block_shift_ = __builtin_ctzll(rows * width / tensors[1].size[0]);
   }
+  if (is_affine(packing)) block_shift_ = __builtin_ctzll(group_columns(packing));
   while (is_grouped(packing) && scale_count() << block_shift_ < round_up(width, kPackedColumns)) ++block_shift_;
+}
+
+Index Weight::widen_pairs(Index index, Index column, Index count, float* to) const {
+  const Index first = column >> block_shift_, touched = ((column + count - 1) >> block_shift_) - first + 1;
+  if (is_affine(packing)) {
+    const Float16* from = pairs(index) + 2 * first;
+    for (Index i = 0; i < 2 * touched; i += kLanes) store(to + i, load(from + i, 2 * touched - i), 2 * touched - i);
+    return touched;
+  }
+  for (Index i = 0; i < touched; ++i) {
+    const uint32_t word = read<uint32_t>(scales<uint32_t>(index) + first + i), bits = word & ~255u;
+    to[2 * i] = read<float>(&bits), to[2 * i + 1] = -to[2 * i] * float(word & 255);
+  }
+  return touched;
 }
 
 void Weight::widen(Index index, Index column, Index count, float* to) const {

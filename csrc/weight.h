@@ -6,18 +6,22 @@
 namespace fastdecode {
 
 // In the order of PACKINGS in fastdecode/quantization/weight.py.
-enum class Packing { plain, int8, int4, table4, nested4, zero4, zero8, fp8, fp4 };
+enum class Packing { plain, int8, int4, table4, nested4, zero4, zero8, fp8, fp4, int4_64 };
 
 constexpr Index kPackedColumns = 64;  // a packed row holds a multiple of this many codes
 
 constexpr int code_bits(Packing packing) {
   return packing == Packing::int8 || packing == Packing::zero8 || packing == Packing::fp8 ? 8 : 4;
 }
-constexpr Index group_columns(Packing packing) { return packing == Packing::int8 ? 64 : 32; }
-constexpr bool is_affine(Packing packing) { return packing == Packing::int8 || packing == Packing::int4; }
+constexpr Index group_columns(Packing packing) {
+  return packing == Packing::int8 || packing == Packing::int4_64 ? 64 : 32;
+}
+constexpr bool is_affine(Packing packing) {
+  return packing == Packing::int8 || packing == Packing::int4 || packing == Packing::int4_64;
+}
 constexpr bool has_zeros(Packing packing) { return packing == Packing::zero4 || packing == Packing::zero8; }
 // Whether the size of a group follows from the shape of the scales, and not from `group_columns`.
-constexpr bool is_grouped(Packing packing) { return packing >= Packing::zero4; }
+constexpr bool is_grouped(Packing packing) { return packing >= Packing::zero4 && packing <= Packing::fp4; }
 
 // How many tensors describe one weight.
 constexpr int tensors_of(Packing packing) {
@@ -30,6 +34,7 @@ template <class Body>
 INLINE void with_packing(Packing packing, Body&& body) {
   if (packing == Packing::int8) return body(std::integral_constant<Packing, Packing::int8>{});
   if (packing == Packing::int4) return body(std::integral_constant<Packing, Packing::int4>{});
+  if (packing == Packing::int4_64) return body(std::integral_constant<Packing, Packing::int4_64>{});
   body(std::integral_constant<Packing, Packing::table4>{});
 }
 
@@ -59,6 +64,9 @@ class Weight {
   }
 
   const char* row(Index index) const { return tensors_->data + (first_ + index) * row_bytes; }
+  Index bytes_of(Index columns) const {
+    return packing != Packing::plain ? columns * code_bits(packing) / 8 : columns * (dtype == Dtype::f32 ? 4 : 2);
+  }
   Index groups() const { return round_up(width, kPackedColumns) / group_columns(packing); }
 
   // A scale and an offset for each group of a row, in an affine packing.
@@ -73,8 +81,10 @@ class Weight {
     return code * tensors_[3].at<float>()[block / 256] + *tensors_[5].at<float>();
   }
 
-  // In a grouped packing a row has `scale_count` scales, each for 2^group_shift columns. Only fp4 has outer scales.
+  // In an affine or a grouped packing, a group has 2^group_shift columns.
   int group_shift() const { return block_shift_; }
+
+  // In a grouped packing a row has `scale_count` scales. Only fp4 has outer scales.
   Index scale_count() const { return tensors_[1].size[1]; }
   template <class T>
   const T* scales(Index index) const {
@@ -91,6 +101,9 @@ class Weight {
 
   // Writes `count` values of a row as floats. In a packed row, `column` is a multiple of kPackedColumns.
   void widen(Index index, Index column, Index count, float* to) const;
+
+  // For integer codes: writes the scale and the offset of each group that those columns touch, and returns how many.
+  Index widen_pairs(Index index, Index column, Index count, float* to) const;
 
  private:
   const Tensor* tensors_ = nullptr;

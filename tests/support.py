@@ -9,6 +9,7 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 
+from fastdecode.native import library
 from fastdecode.ops.registry import why_unavailable
 
 
@@ -20,6 +21,8 @@ def _needs(backend):
 needs_native = _needs("native")
 NATIVE = pytest.param("native", marks=needs_native)
 TRITON = pytest.param("triton", marks=_needs("triton"))
+# One build for each width of vector. The others differ from these in a few instructions; tests/native runs them all.
+MAIN_BUILDS = [name for place, name in enumerate(library.variants()) if place == 0 or name in ("avx2", "portable")]
 
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch  # loaded first, so that the library binds to the OpenMP runtime that torch brought
 
-VARIANTS = ("avx512bf16", "avx512", "avx2", "neon", "portable")  # fastest first
+# Fastest first.
+VARIANTS = ("amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neondot", "neon", "portable")
 OVERRIDE = "FASTDECODE_CPU"
 
 

@@ -21,6 +21,7 @@ from tests.models import (
     STATE_KINDS,
     WINDOW,
     assert_matches_oracle,
+    build,
     cache_of,
     expected_logits,
     generate,
@@ -30,7 +31,7 @@ from tests.models import (
     prompts,
     relative_error,
 )
-from tests.support import NATIVE, TRITON, needs_native, slow
+from tests.support import MAIN_BUILDS, NATIVE, TRITON, needs_native, slow
 
 INTERPRETED = ("nemotron_h", "mistral", "falcon_alibi", "qwen3_next")
 
@@ -60,7 +61,7 @@ def test_every_family_in_the_interpreter(name, backend, small_chunks):
     assert fastdecode.explain(model).backend == "triton"
 
 
-@pytest.mark.parametrize("variant", library.variants())
+@pytest.mark.parametrize("variant", MAIN_BUILDS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_instruction_set(name, variant, monkeypatch):
     monkeypatch.setenv(library.OVERRIDE, variant)
@@ -68,6 +69,14 @@ def test_every_instruction_set(name, variant, monkeypatch):
     batch = prompts(150, 3)
     assert_matches_oracle(generate(model, batch, 4, output_logits=True), stock, batch["attention_mask"])
     assert variant in fastdecode.explain(model)
+
+
+def every_expert_chosen(name):
+    """Settings under which rounding can't change a router's choice. Whose choice it changes depends on the CPU."""
+    config = build(name).config
+    experts = max(CONFIGS[name].get(key, 0) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
+    all_of = {"num_experts_per_tok": experts, "top_k_experts": experts, "topk_group": CONFIGS[name].get("n_group")}
+    return {key: count for key, count in all_of.items() if count and hasattr(config, key)}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -78,7 +87,7 @@ def test_every_instruction_set(name, variant, monkeypatch):
     + [pytest.param(name, "triton", marks=[*TRITON.marks, pytest.mark.slow]) for name in ("nemotron_h", "mistral")],
 )
 def test_half_precision_is_no_further_from_the_oracle_than_stock(name, backend, dtype):
-    model, stock = pair(name, backend=backend)
+    model, stock = pair(name, every_expert_chosen(name), backend=backend)
     half = copy.deepcopy(stock).to(dtype)
     exact = copy.deepcopy(half).float()  # the same rounded weights
     batch = prompts(20, 3)  # stock's padded fp16 rows could give NaN

@@ -10,8 +10,10 @@ using fastdecode::Call;
 using fastdecode::Index;
 
 extern "C" int fastdecode_run(const Call* calls, Index count, Index threads, double* seconds);
+extern "C" int fastdecode_supports(const char* variant);
 
 int main() {
+  fastdecode_supports("amx");  // asking is what enables it
   Index threads, count;
   while (std::fread(&threads, sizeof threads, 1, stdin) && std::fread(&count, sizeof count, 1, stdin)) {
     std::vector<Index> bytes(count);

@@ -12,15 +12,16 @@ import pytest
 
 import setup
 from fastdecode.native import library, tape
+from tests.support import MAIN_BUILDS
 
 ROOT = Path(__file__).parents[2]
 SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Without optimisation, which takes the compiler many minutes over vectors that are wider than its registers.
-EMULATED = [*setup.AVX2, "-O0", "-w", "-D__AVX512BF16__", "-include", Path(__file__).with_name("avx512.h")]
+EMULATED = [*setup.AVX2, "-O0", "-w", "-include", Path(__file__).with_name("avx512.h")]
 BUILDS = [
-    *(f"sanitized-{variant}" for variant in dict.fromkeys(library.variants()[:1] + library.variants()[-1:])),
-    *["emulated-avx512bf16"] * (library.variants()[:1] == ["avx2"]),
-    *["qemu-neon"] * (platform.machine() == "x86_64"),
+    *(f"sanitized-{variant}" for variant in MAIN_BUILDS[:2]),
+    *["emulated-amx"] * ("avx2" in library.variants() and "amx" not in library.variants()),
+    *["qemu-neon", "qemu-neondot"] * (platform.machine() == "x86_64"),
 ]
 
 
@@ -31,8 +32,8 @@ def build(name, folder):
     for program in (compiler, *launcher):
         if not shutil.which(program):
             pytest.skip(f"needs {program}")
-    own = {"qemu": ["-static"], "emulated": EMULATED}.get(how) or [*setup.VARIANTS[variant], *SANITIZERS]
-    flags = [*setup.FLAGS, "-fopenmp", *own]
+    own = EMULATED if how == "emulated" else (setup.VARIANTS | setup.ARM)[variant]
+    flags = [*setup.FLAGS, "-fopenmp", *own, *{"qemu": ["-static"], "sanitized": SANITIZERS}.get(how, [])]
 
     def compile_one(source):
         target = folder / f"{source.stem}.o"

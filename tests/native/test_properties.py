@@ -17,6 +17,8 @@ from tests.ops import test_attention_pages
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
 from tests.ops.weights import PACKED, reordered, weight_of
 
+FEW_TOKENS = 12  # kFewTokens in csrc/projection.h: more than these are multiplied as a prompt is
+
 pytestmark = pytest.mark.usefixtures("every_build")
 CASES = 40
 
@@ -258,7 +260,7 @@ def test_every_half_precision_value_widens_and_rounds_as_torch_does(dtype):
 def test_packed_linear(draws):
     for draw in draws:
         packing, gated = draw.choice(PACKED), draw.random() < 0.3
-        width = draw.size(1300) if packing in ("int8", "int4") else 64 * draw.size(20)
+        width = draw.size(1300) if packing.startswith("int") else 64 * draw.size(20)
         rows, sizes = (
             (draw.randint(1, 2), draw.size(40)),
             [2 * draw.size(70) for _ in range(1 if gated else draw.randint(1, 4))],
@@ -269,10 +271,10 @@ def test_packed_linear(draws):
         expected = linear.reference(**exact(arguments), dtype=torch.float64)
         assert_near(linear.linear(**arguments, dtype=FLOAT32, backend="native"), expected, FLOAT32)
         coarse = linear.linear(**arguments, dtype=FLOAT32, coarse=True, backend="native")
-        assert_near(coarse, expected, BFLOAT16 if packing == "int4" else FLOAT32)
+        assert_near(coarse, expected, BFLOAT16 if "int4" in packing or rows[0] * rows[1] > FEW_TOKENS else FLOAT32)
 
 
-def test_layouts_of_checkpoints(draws):
+def test_layouts_of_checkpoints(draws, request):
     for draw in draws:
         packing = draw.choice(["zero4", "zero8", "fp8", "fp4"])
         layout = fp4.FP4 if packing == "fp4" else grouped.grouped(packing, draw.choice(grouped.GROUPS))
@@ -287,7 +289,8 @@ def test_layouts_of_checkpoints(draws):
         x[0, 1:2, draw.randrange(weight.inputs)] = expected[0, 1:2] = torch.nan
         for coarse in (False, True):
             result = linear.linear(x=x, weights=[weight], dtype=FLOAT32, coarse=coarse, backend="native")
-            assert_near(result, expected, FLOAT32)
+            rounds_weights = coarse and x.shape[1] > FEW_TOKENS and "amx" in request.node.callspec.id
+            assert_near(result, expected, BFLOAT16 if rounds_weights else FLOAT32)
 
 
 def test_route_and_experts(draws):

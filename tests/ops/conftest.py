@@ -5,19 +5,20 @@ import torch
 
 from fastdecode.native import library
 from tests.ops.backends import INTERPRETED, Backend
+from tests.support import MAIN_BUILDS
 
 _BACKENDS = [
     "reference",
     pytest.param("triton", marks=INTERPRETED),
     pytest.param("triton-reversed", marks=INTERPRETED),
     pytest.param("triton-cuda", marks=pytest.mark.gpu),
-    *(f"native-{variant}" for variant in library.variants()),
+    *(f"native-{variant}" for variant in MAIN_BUILDS),
 ]
 
 
 @pytest.fixture(params=_BACKENDS)
 def backend(request, monkeypatch):
-    """Every way to run an op: each backend, each build of the native one, and the interpreter in both orders."""
+    """Every way to run an op: each backend, the main builds of the native one, and the interpreter in both orders."""
     name, _, variant = request.param.partition("-")
     order = contextlib.nullcontext()
     if name == "native":

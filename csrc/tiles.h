@@ -1,0 +1,106 @@
+// Three ways to multiply a weight by many tokens, which is bound by arithmetic. `Projection` uses them alike:
+//
+// pack      puts up to kLanes tokens into one Vec of each of the `lines` lines of a panel.
+// multiply  writes the results of up to kRows rows: those of row r and panel p go to sums[p·kRows + r].
+//
+// A task has a multiple of kGrain rows, and `multiply` needs kScratchFloats of scratch memory.
+#pragma once
+
+#include "panel.h"
+#include "weight.h"
+
+namespace fastdecode {
+
+// Consecutive panels, which hold `tokens` tokens.
+struct Panels {
+  const Line* lines;
+  Index tokens;
+
+  Index count() const { return ceil_div(tokens, kPanelLanes); }
+  Index vecs(Index panel) const { return ceil_div(tokens - panel * kPanelLanes, kLanes); }
+};
+
+// Fetches the rows that follow a block into the cache, a share at each of `calls` calls.
+class Lookahead {
+ public:
+  Lookahead(const Weight& block, Index calls)
+      : next_(block.row(block.rows)), share_(ceil_div(block.rows * block.row_bytes, calls)) {}
+
+  INLINE void operator()() {
+    for (const Index end = fetched_ + share_; fetched_ < end; fetched_ += 64) prefetch<2>(next_, fetched_);
+  }
+
+ private:
+  const char* next_;
+  Index share_, fetched_ = 0;
+};
+
+// Any weight, in fp32. A bf16 weight is multiplied in bf16 if the CPU has a dot product for it.
+class FloatTiles {
+ public:
+  static constexpr Index kRows = 48, kGrain = kRows;  // a multiple of kTileRows and of kLanes
+  static constexpr Index kDepth = 512;                // words; a block and a slice of a panel share the L2 cache
+  static constexpr Index kScratchFloats = kRows * kDepth;
+
+  explicit FloatTiles(const Weight& like)
+      : width_(like.width), pairs_(kHasPairs && like.dtype == Dtype::bf16 && width_ % 2 == 0) {}
+
+  Index lines() const { return pairs_ ? width_ / 2 : width_; }
+  void pack(const float* const* tokens, Index count, Line* panel, Index vec) const {
+    pack_panel(tokens, count, width_, pairs_, panel, vec);
+  }
+  void multiply(const Weight& block, const Panels& panels, float* scratch, Line* sums) const;
+
+ private:
+  Index width_;
+  bool pairs_;
+};
+
+// Integer codes, times inputs that are rounded to 8-bit integers with one unit for each run of 32.
+class IntegerTiles {
+ public:
+  static constexpr Index kRows = FloatTiles::kRows, kGrain = kRows;
+  static constexpr Index kRun = 32, kDepth = 512;   // columns
+  static constexpr Index kRunLines = kRun / 4 + 2;  // the inputs, their unit and their sum
+  static constexpr Index kScratchFloats = kRows * kDepth / kRun * kRunLines;
+
+  // Whether this build has instructions that make it faster than `FloatTiles`.
+  static constexpr bool serves(Packing packing) {
+    return (is_affine(packing) || has_zeros(packing)) && (kHasDots || (kLanes >= 8 && code_bits(packing) == 4));
+  }
+
+  explicit IntegerTiles(const Weight& like) : width_(like.width), bits_(code_bits(like.packing)) {}
+
+  Index lines() const { return ceil_div(width_, kRun) * kRunLines; }
+  void pack(const float* const* tokens, Index count, Line* panel, Index vec) const;
+  void multiply(const Weight& block, const Panels& panels, float* scratch, Line* sums) const;
+
+ private:
+  Index width_;
+  int bits_;
+};
+
+// Intel's AMX, with the weight and the inputs rounded to bf16. Only a build with kHasAmx defines the methods.
+class AmxTiles {
+ public:
+  static constexpr Index kRows = 128, kGrain = 32;
+  static constexpr Index kDepth = 512;  // columns; kGrain rows of them stay in the L1 cache
+  static constexpr Index kScratchFloats = kGrain * kDepth / 2 + kDepth;
+
+  explicit AmxTiles(const Weight& like) : width_(like.width) {}
+
+  Index lines() const { return round_up(width_, 2 * kLanes) / 2; }
+  void pack(const float* const* tokens, Index count, Line* panel, Index vec) const;
+  void multiply(const Weight& block, const Panels& panels, float* scratch, Line* sums) const;
+
+ private:
+  Index width_;
+};
+
+#if defined(__AMX_BF16__)
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
+#endif
+
+}  // namespace fastdecode
