@@ -30,7 +30,7 @@ ORDERED = "+order"
 TARGETS: dict[str, float | None] = {  # for decode. `quantize`'s own two formats are there for comparison.
     **dict.fromkeys(["fp8/row", "fp8/128", "zero8/row", "zero8/128"], 1.3),
     **dict.fromkeys(["fp4", "zero4/128", "zero4/32", f"zero4/128{ORDERED}"], 1.6),
-    **dict.fromkeys(["int8", "int4"]),
+    **dict.fromkeys(["int8", "int4_64"]),
 }
 
 

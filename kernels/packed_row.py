@@ -9,7 +9,7 @@ import triton.language as tl
 
 from fastdecode.kernels.common import pick
 from fastdecode.kernels.layouts import fp4_scale, group_scales, layout_of
-from fastdecode.kernels.packing import block_scales
+from fastdecode.kernels.packing import block_scales, is_affine
 
 # An FP8 or FP4 code is read by moving its bits into an fp32 number, which is exact but 2¹²⁰ or 2¹²⁶ times too small,
 # and may be subnormal. The inputs make up for most of that, so they must be below 2³⁸, and the scales for the rest.
@@ -121,8 +121,8 @@ def run_sums(
     # If it knew that runs are adjacent, Triton would give a thread several scales, and then have to pass them around.
     columns = start + run * (4 * CODES)
     run = tl.max_contiguous(row * ROW_RUNS + run, 1)
-    if PACKING == "int8" or PACKING == "int4":
-        SHARING: tl.constexpr = 4 if PACKING == "int8" else 1
+    if is_affine(PACKING):
+        SHARING: tl.constexpr = 4 if PACKING == "int8" else 2 if PACKING == "int4_64" else 1  # runs in a group
         pointers = pick(tables[0], part).to(tl.pointer_type(tl.int32)) + first_run // SHARING + run // SHARING
         pairs = tl.reshape(tl.load(pointers, mask, 0), (ROWS, RUNS))
         scales = pairs.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)

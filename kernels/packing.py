@@ -18,6 +18,11 @@ def packing_of(form: Format) -> str:
     return form.name if layout_of(form.name) else form.packing
 
 
+@triton.constexpr_function
+def is_affine(packing: str) -> bool:
+    return packing in ("int8", "int4", "int4_64")
+
+
 def _scale_tables(weight: Weight) -> tuple[Tensor, ...]:
     """An order, the last of the tables that have one, is applied to the inputs and not by the products."""
     return weight.tables[:1] if weight.format.packing in ("zero4", "zero8") else weight.tables
@@ -61,16 +66,16 @@ def _affine_or_table_tile(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """`load_tile` for the affine formats and those with a table, as (rows, groups, columns)."""
-    GROUP: tl.constexpr = 64 if PACKING == "int8" else 32
-    BYTES: tl.constexpr = 64 if PACKING == "int8" else 16
+    GROUP: tl.constexpr = 64 if PACKING == "int8" or PACKING == "int4_64" else 32
+    BYTES: tl.constexpr = GROUP if PACKING == "int8" else GROUP // 2
     GROUPS: tl.constexpr = (WIDTH + 63) // 64 * 64 // GROUP
     group = start // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :, None]
     # Tiles start afresh with each group of a norm, so the last can overhang even if COLUMNS divides the width.
     mask = owned[:, :, None] & (group < GROUPS)
     index = rows[:, :, None] * GROUPS + group
     codes = tl.load(weight + index * BYTES + tl.arange(0, BYTES)[None, None, :], mask, 0)
-    if PACKING == "int8" or PACKING == "int4":
-        if PACKING == "int4":
+    if is_affine(PACKING):
+        if PACKING != "int8":
             codes = tl.interleave(codes & 15, codes >> 4)
         pairs = pick(tables[0], part) + 2 * index
         values = _as_float(codes) * tl.load(pairs, mask, 0.0).to(tl.float32) + tl.load(pairs + 1, mask, 0.0)

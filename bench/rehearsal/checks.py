@@ -26,7 +26,7 @@ from fastdecode.measure.shapes import SHAPES, random_model
 DEEPEST = "Nemotron-H-8B"
 # Shapes that are also checked with packed weights, and with a verifying step.
 PACKED = {
-    "Llama-3.2-1B": ("int4",),
+    "Llama-3.2-1B": ("int4_64",),
     "Nemotron-H-8B": ("int8", "nested4"),
     "Nemotron-3-Nano-30B-A3B": ("int4",),
     "Falcon-7B": ("table4",),

@@ -17,6 +17,7 @@ from fastdecode.families import check_model_type
 from fastdecode.hf.api import patch
 from fastdecode.hf.saving import mark_quantised
 from fastdecode.hf.splitting import load_split
+from fastdecode.hf.stored_weights import METHOD
 from fastdecode.parallel.launch import ranks_asked_for
 from fastdecode.quantization.tensor import PackedTensor
 
@@ -50,7 +51,7 @@ def _language_config(config: Any) -> Any:
     text = config.get_text_config()
     built = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     settings = getattr(config, "quantization_config", None)
-    saved_whole = isinstance(settings, dict) and settings.get("quant_method") == "fastdecode"
+    saved_whole = isinstance(settings, dict) and settings.get("quant_method") == METHOD
     return text if getattr(built, "config_class", None) is type(text) and not saved_whole else config
 
 

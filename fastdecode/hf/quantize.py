@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,14 @@ from fastdecode.blocks.mamba import Mamba
 from fastdecode.blocks.moe import Moe
 from fastdecode.blocks.projection import Foreign, Plain
 from fastdecode.checkpoints import stock_loaded
+from fastdecode.engine.calibration import input_moments
+from fastdecode.engine.modes import plain_modes
 from fastdecode.errors import Obstacle
 from fastdecode.families.audit import holds
 from fastdecode.families.shards import is_sharded
 from fastdecode.hf.runtime import ATTRIBUTE, inner_model, runtime_of
 from fastdecode.hf.saving import mark_quantised
+from fastdecode.quantization.affine import INT4, INT4_64, INT8
 from fastdecode.quantization.tensor import TRANSPOSED, PackedTensor
 
 Model = TypeVar("Model")
@@ -36,20 +39,19 @@ def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _plan(decoder: Decoder, packing: str) -> Callable[[Tensor], str | None]:
-    """A function that gives a parameter's packing, or None if it stays as it is.
+class _Choice(NamedTuple):
+    packing: str
+    moments: Tensor | None = None
 
-    Errors in keys, values and logits cost the most, so they stay at 8 bits, and the queries with them to share one
-    launch. Routers and Mamba's Δ, B and C are small and sensitive, and stay as they are.
-    """
-    parts = list(decoder.parts())
-    finer, spared = (
-        [decoder.embedding, decoder.head, *([decoder.layer_inputs.table] if decoder.layer_inputs else [])],
-        [],
-    )
+
+def _among(parts: Iterable[object]) -> Callable[[Tensor], bool]:
+    return holds([part.weight.matrix for part in parts if isinstance(part, Plain)])
+
+
+def _to_be_packed(decoder: Decoder) -> Callable[[Tensor], bool]:
+    """A test of parameters. Routers and Mamba's Δ, B and C are small and sensitive, and stay as they are."""
+    parts, spared = list(decoder.parts()), []
     for part in parts:
-        if isinstance(part, Attention):
-            finer += part.qkv
         if isinstance(part, Mamba):
             spared += [part.select, part.widen]
         if isinstance(part, Moe):
@@ -61,19 +63,48 @@ def _plan(decoder: Decoder, packing: str) -> Callable[[Tensor], str | None]:
         )
     if any(isinstance(part, Plain) and part.weight.packed for part in parts):
         raise ValueError("fastdecode: this model is already quantised. Start from its unquantised checkpoint.")
+    is_matrix, is_spared = _among(parts), _among(spared)
+    return lambda weight: is_matrix(weight) and not is_spared(weight)
 
-    def among(chosen: Iterable[object]) -> Callable[[Tensor], bool]:
-        return holds([part.weight.matrix for part in chosen if isinstance(part, Plain)])
 
-    is_matrix, is_finer, is_spared = among(parts), among(finer), among(spared)
-    return lambda weight: (
-        None if is_spared(weight) or not is_matrix(weight) else "int8" if is_finer(weight) else packing
-    )
+def _plan_int4(decoder: Decoder) -> Callable[[Tensor], _Choice]:
+    """A matrix whose inputs are known is rounded to suit them, and then groups of 64 are fine enough.
+
+    Any other gets groups of 32, or 8 bits where errors cost the most: in logits, keys and values. The queries go with
+    those, to share one launch. Ranks hold only parts of the inputs, so a split model knows none.
+    """
+    with plain_modes(decoder.device):
+        known = [] if decoder.group() else [(holds([matrix]), moments) for matrix, moments in input_moments(decoder)]
+    qkv = [each for part in decoder.parts() if isinstance(part, Attention) for each in part.qkv]
+    is_sensitive = _among([decoder.head, *qkv])
+
+    def choose(weight: Tensor) -> _Choice:
+        if (moments := next((moments for is_it, moments in known if is_it(weight)), None)) is not None:
+            return _Choice(INT4_64.name, moments)
+        return _Choice(INT8.name if is_sensitive(weight) else INT4.name)
+
+    return choose
+
+
+def _choose(model: Any, dtype: str) -> list[tuple[list[tuple[nn.Module, str]], _Choice]]:
+    """For each weight to be packed: the modules that own it, under which names, and how to pack it."""
+    decoder = families.read(model)
+    is_packed = _to_be_packed(decoder)
+    owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)  # a tied weight has several
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.numel() and is_packed(parameter):
+                if not all(abs(float(bound)) < _LARGEST for bound in parameter.detach().aminmax()):
+                    raise ValueError(f"fastdecode: can't quantise {prefix}.{name}: it holds nan, inf or huge values")
+                owners[parameter.data_ptr()].append((module, name))
+    choose = _plan_int4(decoder) if dtype == "int4" else lambda _: _Choice(INT8.name)
+    return [(places, choose(getattr(*places[0]))) for places in owners.values()]
 
 
 def quantize(model: Model, dtype: str) -> Model:
-    """Quantise `model`'s weights in place, to "int8" or "int4", and return it. It needs no data.
+    """Quantise `model`'s weights in place, to "int8" or "int4", and return it.
 
+    It needs no data: for int4 the model writes a few texts, and each weight is rounded to suit its inputs on those.
     It works before or after `patch`. The original weights are freed, layer by layer. The model's ordinary forward
     still works, adapters can be trained on it, and `save_pretrained` writes it packed.
     """
@@ -86,27 +117,16 @@ def quantize(model: Model, dtype: str) -> Model:
     if ATTRIBUTE not in vars(inner):
         stock_loaded.check_weights(inner)
     try:
-        plan = _plan(families.read(inner), dtype)
+        chosen = _choose(inner, dtype)
     except Obstacle as obstacle:
         raise ValueError(f"fastdecode: can't quantise this model, because {obstacle}") from None
-    owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)  # a tied weight has several
-    packings: dict[int, str] = {}
-    for prefix, module in inner.named_modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.numel() and plan(parameter):
-                if not all(abs(float(bound)) < _LARGEST for bound in parameter.detach().aminmax()):
-                    raise ValueError(f"fastdecode: can't quantise {prefix}.{name}: it holds nan, inf or huge values")
-                owners[parameter.data_ptr()].append((module, name))
-                packings[parameter.data_ptr()] = (
-                    f"{plan(parameter)}{TRANSPOSED * getattr(module, 'is_transposed', False)}"
-                )
-    del parameter
     if ATTRIBUTE in vars(inner):
         runtime_of(inner).release()
     mark_quantised(inner)  # first, so that an interrupted call leaves a model that saves
-    with torch.inference_mode(False), torch.no_grad():
-        for address, places in tqdm(owners.items(), f"fastdecode: quantising to {dtype}", unit=" weights", leave=False):
-            packed = nn.Parameter(PackedTensor.of(getattr(*places[0]), packings[address]), requires_grad=False)
+    with plain_modes(torch.device("cpu")):
+        for places, choice in tqdm(chosen, f"fastdecode: quantising to {dtype}", unit=" weights", leave=False):
+            packing = choice.packing + TRANSPOSED * getattr(places[0][0], "is_transposed", False)
+            packed = nn.Parameter(PackedTensor.of(getattr(*places[0]), packing, choice.moments), requires_grad=False)
             for module, name in places:
                 setattr(module, name, packed)
     inner.hf_quantizer.describe(inner)

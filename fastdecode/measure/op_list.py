@@ -37,7 +37,7 @@ OPS = {
     "delta": Op(op_cases.delta_case, _STEPS | _STATES, {"fla": op_peers.fla_delta}),
     "delta-prefill": Op(op_cases.delta_case, _PROMPTS | _STATES, {"fla": op_peers.fla_delta}),
     "sampling": Op(op_cases.sampling_case, _STEPS | {"vocabulary": (32768, 131072)}),
-    "linear": Op(op_cases.linear_case, {**_STEPS, "weights": ("plain", "int8", "int4")}),
+    "linear": Op(op_cases.linear_case, {**_STEPS, "weights": ("plain", "int8", "int4", "int4_64")}),
     "experts": Op(op_cases.experts_case, _STEPS),
     "route": Op(op_cases.route_case, _STEPS),
     "conv": Op(op_cases.conv_case, _STEPS),

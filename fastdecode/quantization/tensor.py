@@ -113,9 +113,9 @@ class PackedTensor(Tensor):
         )
 
     @staticmethod
-    def of(weight: Tensor, packing: str) -> "PackedTensor":
+    def of(weight: Tensor, packing: str, moments: Tensor | None = None) -> "PackedTensor":
         values = weight.detach().mT if packing.endswith(TRANSPOSED) else weight.detach()
-        packed = affine.BY_NAME[packing.removesuffix(TRANSPOSED)].quantize(values.flatten(0, -2))
+        packed = affine.BY_NAME[packing.removesuffix(TRANSPOSED)].quantize(values.flatten(0, -2), moments)
         return _assemble(packed.tensors, packing, weight.shape, weight.dtype)
 
     def as_weight(self) -> Weight:
@@ -137,6 +137,12 @@ class PackedTensor(Tensor):
                 "Resize the model before quantising it."
             )
         new: Any = values
+        if self._takes_over(values):
+            self.packing, (self.codes, self.scales) = (
+                new.packing,
+                (part.to(self.device, copy=True) for part in new.parts),
+            )
+            return self
         alike = isinstance(values, PackedTensor) and values.packing == self.packing
         if not (alike and [each.shape for each in new.parts] == [each.shape for each in self.parts]):
             if self.as_weight().format.name not in affine.BY_NAME:
@@ -145,14 +151,22 @@ class PackedTensor(Tensor):
                     "Leave adapters unmerged, or call model.dequantize() first."
                 )
             warnings.warn(
-                f"fastdecode: new values are rounded to {self.packing}, so a small change, such as a merged adapter, "
-                "may be lost in part or in whole. Leave adapters unmerged, or merge them before quantising.",
+                f"fastdecode: new values are rounded to {self.as_weight().format.title}, so a small change, such as a "
+                "merged adapter, may be lost in part or in whole. Leave adapters unmerged, or merge them before "
+                "quantising.",
                 stacklevel=1,  # so that it is shown once, and not for each weight
             )
             new = PackedTensor.of(values.values() if isinstance(values, PackedTensor) else values, self.packing)
         for part, given in zip(self.parts, new.parts, strict=True):
             part.copy_(given)
         return self
+
+    def _takes_over(self, values: Tensor) -> bool:
+        """Whether to switch to the format of `values`, so that a state dict loads whole however it was quantised."""
+        if not (isinstance(self, torch.nn.Parameter) and isinstance(values, PackedTensor)):
+            return False
+        ours = all(each.as_weight().format.name in affine.BY_NAME for each in (self, values))
+        return ours and values.packing != self.packing and values.transposed == self.transposed
 
     def _with(self, parts: Iterable[Tensor], dtype: torch.dtype | None = None) -> "PackedTensor":
         return _assemble(parts, self.packing, self.shape, dtype or self.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 # The ways in which the kernels can read a matrix: `load_tile` in kernels/packing.py goes by these names, and `Packing`
 # in csrc/weight.h has them in this order. Several formats may share one.
-PACKINGS = ("plain", "int8", "int4", "table4", "nested4", "zero4", "zero8", "fp8", "fp4")
+PACKINGS = ("plain", "int8", "int4", "table4", "nested4", "zero4", "zero8", "fp8", "fp4", "int4_64")
 PACKED_COLUMNS = 64  # the kernels read packed rows in multiples of this many codes
 
 Shape = tuple[int, int]  # outputs and inputs

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 import fastdecode
-from fastdecode.quantization.tensor import PackedTensor
+from fastdecode.quantization.tensor import TRANSPOSED, PackedTensor
 from tests.models import EVERY_FAMILY, assert_matches_oracle, build, generate, pair, prompts, relative_error
 from tests.support import TRITON
+
+# int4_64 moves values on purpose, to lower the outputs' error. test_calibration.py holds it to that.
+WEIGHT_ERRORS = {"plain": 0, "int8": 0.01, "int4": 0.1, "int4_64": 0.15}
 
 
 def unpacked(model, name):
@@ -34,8 +37,9 @@ def test_the_fast_path_and_the_ordinary_forward_match_the_codes(name, dtype, bac
     with torch.no_grad():
         ours, exact = (each(batch["input_ids"][:1]).logits for each in (model, stock))
     assert relative_error(ours, exact) < 5e-4
-    for new, old in zip(stock.parameters(), original.parameters(), strict=True):
-        assert (new - old).norm() <= {"int8": 0.01, "int4": 0.1}[dtype] * old.norm()
+    for packed, new, old in zip(model.parameters(), stock.parameters(), original.parameters(), strict=True):
+        packing = getattr(packed, "packing", "plain").removesuffix(TRANSPOSED)
+        assert (new - old).norm() <= WEIGHT_ERRORS[packing] * old.norm()
     assert f"× {dtype}" in fastdecode.explain(model) and "called as modules" not in fastdecode.explain(model)
 
 
@@ -48,7 +52,7 @@ def test_the_originals_are_freed_and_a_tied_head_stays_tied():
     assert not any(storage() for storage in storages)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     weight = model.model.layers[0].mlp.up_proj.weight
-    assert 8 * (weight.codes.nbytes + weight.scales.nbytes) / weight.numel() == 5
+    assert 8 * (weight.codes.nbytes + weight.scales.nbytes) / weight.numel() == 4.5
 
 
 def test_refitting_beats_rounding_to_the_nearest_level():
@@ -88,6 +92,23 @@ def test_it_can_be_copied_pickled_cast_and_edited(tmp_path):
             edit()
         assert not weight.values().equal(before)
     assert_matches_oracle(generate(model, prompts(5), output_logits=True), unpacked(model, "llama"), torch.ones(1, 5))
+
+
+def test_a_state_dict_loads_whole_in_the_formats_that_it_has(tmp_path):
+    """Format 1 has groups of 32 and int8 where `quantize` now uses groups of 64."""
+    state = build("llama").state_dict()
+    for key in (key for key in state if state[key].dim() == 2):
+        state[key] = PackedTensor.of(state[key], "int4" if "mlp" in key or "o_proj" in key else "int8")
+    stock, model = build("llama", seed=1), fastdecode.quantize(pair("llama")[0], "int4")
+    generate(model, prompts(5))
+    stock.load_state_dict(state)
+    model.load_state_dict(state)
+    model.save_pretrained(tmp_path)
+    for each in (model, fastdecode.load(tmp_path, strict=True)):
+        assert all(
+            ours.values().equal(stock.get_parameter(key)) for key, ours in each.named_parameters() if ours.dim() == 2
+        )
+        assert_matches_oracle(generate(each, prompts(5), output_logits=True), stock, torch.ones(1, 5))
 
 
 def test_bad_requests_change_nothing():

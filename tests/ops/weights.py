@@ -6,7 +6,7 @@ from fastdecode.quantization import affine, fp4, grouped
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.plain import plain
 
-PACKED = ["int8", "int4", "table4", "nested4"]
+PACKED = ["int8", "int4", "int4_64", "table4", "nested4"]
 DOWNLOADED = ["zero4/32", "zero4/128", "zero8/row", "fp8/128", "fp8/row", "fp4"]  # formats that checkpoints map onto
 
 

@@ -39,7 +39,7 @@ def _layer() -> Row:
 def _launches(name: str, tokens: int) -> list[compiler.Launch]:
     width, sizes, gated = PROJECTIONS[name]
     x = torch.empty(1, tokens, width, dtype=torch.bfloat16, device="meta")
-    weights = [FORMATS["int4"].empty((size, width), "meta") for size in sizes]
+    weights = [FORMATS["int4_64"].empty((size, width), "meta") for size in sizes]
     with compiler.counting() as found:
         linear.linear(x=x, weights=weights, dtype=x.dtype, gated=gated)
     return found

@@ -14,7 +14,7 @@ from fastdecode.quantization.formats import FORMATS
 
 WIDTH = 4096
 # For each format: the weights in 16 bytes, the most instructions a weight, and the most barriers for 256 weights.
-LIMITS = {"int4": (32, 5.0, 20), "int8": (16, 5.5, 24), "table4": (32, 8.5, 36)}
+LIMITS = {"int4": (32, 5.0, 20), "int4_64": (32, 5.0, 20), "int8": (16, 5.5, 24), "table4": (32, 8.5, 36)}
 LIMITS |= {"zero4/128": (32, 5.0, 20), "zero8/row": (16, 5.5, 24), "fp8/128": (16, 5.7, 20), "fp4": (32, 5.5, 20)}
 
 
