@@ -1,4 +1,7 @@
-"""fastdecode on this CPU, beside stock transformers and llama.cpp. The systems take turns, and each one's best counts.
+"""fastdecode on this CPU, beside stock transformers and llama.cpp.
+
+The systems take turns. A rate is the median of the rounds. A lead is the median of the ratios within each round,
+followed by the lowest and the highest of them.
 
 pip install ".[llama-cpp]"    # optional; it compiles llama.cpp for this CPU
 python bench/cpu.py --out results
@@ -9,10 +12,12 @@ import copy
 import importlib.util
 import itertools
 import json
+import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,17 +31,22 @@ from fastdecode.measure.bandwidth import read_bandwidth, step_bytes
 from fastdecode.measure.compare import Case
 from fastdecode.measure.shapes import SHAPES, random_model
 from fastdecode.measure.timing import Timing, random_prompt, time_once
-from fastdecode.quantization.tensor import PackedTensor
+from fastdecode.native import library
 
 CPU = torch.device("cpu")
 SHORT = Case(1, 128, 48)
 CASES = {"short": SHORT, "batch": Case(8, 32, 48), "long": Case(1, 4096, 48)}
 STOCK_TOKENS = 12  # it is slow, and its rate is as steady over few
 SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}
-WEIGHTS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}  # ours, and llama.cpp's beside it
+NICKNAMES = {"llama-1b": "Llama-3.2-1B"}
+WEIGHTS = {"bf16": "BF16", "fp16": "F16", "int8": "Q8_0", "int4": "Q4_0"}  # ours, and llama.cpp's beside it
 OURS, PEER = "fastdecode", "llama.cpp"
 
 System = Callable[[Case], Timing]
+
+
+def settings_of(shape: str) -> dict[str, Any]:
+    return SHAPES[NICKNAMES.get(shape, shape)]
 
 
 def through_generate(model: Any, case: Case, **settings: Any) -> Timing:
@@ -51,7 +61,13 @@ def llama_cpp(shape: str, weights: str) -> Iterator[dict[str, System]]:
         yield {}
         return
     script = Path(__file__).with_name("llama_cpp_peer.py")
-    command = [sys.executable, str(script), json.dumps(SHAPES[shape]), str(torch.get_num_threads()), WEIGHTS[weights]]
+    command = [
+        sys.executable,
+        str(script),
+        json.dumps(settings_of(shape)),
+        str(torch.get_num_threads()),
+        WEIGHTS[weights],
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
         assert peer.stdin and peer.stdout
         if not peer.stdout.readline():
@@ -72,53 +88,71 @@ def variants(model: Any) -> dict[str, tuple[Any, dict[str, Any]]]:
         "stock bf16": (fastdecode.unpatch(copy.deepcopy(model)), {}),
         "stock fp32": (fastdecode.unpatch(copy.deepcopy(wide)), {}),
         f"{OURS} sampling": (model, SAMPLING),
-        f"{OURS} fp16": (copy.deepcopy(model).half(), {}),
         f"{OURS} fp32": (wide, {}),
     }
 
 
 def bits_per_weight(model: Any) -> float:
     matrices = [weight for weight in model.parameters() if weight.dim() == 2]
-    stored = sum(w.codes.nbytes + w.scales.nbytes if isinstance(w, PackedTensor) else w.nbytes for w in matrices)
-    return 8 * stored / sum(weight.numel() for weight in matrices)
+    return 8 * sum(weight.nbytes for weight in matrices) / sum(weight.numel() for weight in matrices)
 
 
-def run_shape(
-    shape: str, weights: str, cases: list[Case], rounds: int, bandwidth: float, brief: bool
+def lead(column: str, ours: Sequence[float], theirs: Sequence[float]) -> present.Row:
+    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    return {f"our {column} lead": statistics.median(ratios), f"{column} spread": f"{min(ratios):.2f}-{max(ratios):.2f}"}
+
+
+def run_case(
+    models: dict[str, tuple[Any, dict[str, Any]]], peers: dict[str, System], case: Case, rounds: int
 ) -> Iterator[present.Row]:
-    model = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
-    if weights != "bf16":
+    """The bandwidth is measured again in each round, since a shared machine's drifts."""
+    systems = {name: partial(through_generate, each, **settings) for name, (each, settings) in models.items()} | peers
+    for model, settings in models.values():
+        through_generate(
+            model, replace(case, prompt=min(case.prompt, SHORT.prompt)), **settings
+        )  # a first call is slow
+    timings: dict[str, list[Timing]] = {name: [] for name in systems}
+    bandwidths = []
+    for turn in tqdm(range(rounds), desc=f"batch {case.batch}, {case.prompt} tokens", leave=False):
+        bandwidths.append(read_bandwidth(CPU))
+        for name in list(systems)[:: -1 if turn % 2 else 1]:
+            timings[name].append(systems[name](case))
+    decode = {name: [each.decode_rate for each in found] for name, found in timings.items()}
+    prefill = {name: [each.prefill_rate for each in found] for name, found in timings.items()}
+    for name in systems:
+        model = models.get(name, models[OURS])[0]
+        read = step_bytes(model, case.batch, case.prompt + case.new // 2) / case.batch
+        shares = [100 * rate * read / bandwidth for rate, bandwidth in zip(decode[name], bandwidths, strict=True)]
+        known = name != PEER or bits_per_weight(model) == 16  # llama.cpp's quantised weights have another size
+        yield {
+            "bits": bits_per_weight(model) if name == OURS else None,
+            "batch": case.batch,
+            "prompt": case.prompt,
+            "system": name,
+            "decode tokens/s": statistics.median(decode[name]),
+            "GB/s of memory": statistics.median(bandwidths) / 1e9,
+            "% of bandwidth": statistics.median(shares) if known else None,
+            "prefill tokens/s": statistics.median(prefill[name]),
+            **({} if name == OURS else lead("decode", decode[OURS], decode[name])),
+            **({} if name == OURS else lead("prefill", prefill[OURS], prefill[name])),
+        }
+
+
+def run_shape(shape: str, weights: str, cases: list[Case], rounds: int, brief: bool) -> Iterator[present.Row]:
+    dtype = torch.float16 if weights == "fp16" else torch.bfloat16
+    model = fastdecode.patch(random_model(settings_of(shape), dtype, CPU), strict=True)
+    if weights.startswith("int"):
         fastdecode.quantize(model, weights)
+    if weights != "bf16":
         cases, brief = [SHORT], True
     with llama_cpp(shape, weights) as peers:
         for case in cases:
             models = {OURS: (model, {})} | (variants(model) if case == SHORT and not brief else {})
-            systems = {name: partial(through_generate, each, **settings) for name, (each, settings) in models.items()}
-            best: dict[str, Timing] = {}
-            for _ in tqdm(range(rounds), desc=f"{shape}, batch {case.batch}, {case.prompt} tokens", leave=False):
-                for name, system in (systems | peers).items():
-                    timing = system(case)
-                    best[name] = timing.best(best.get(name, timing))
-            for name, timing in best.items():
-                read = step_bytes(models.get(name, (model,))[0], case.batch, case.prompt + case.new // 2)
-                share = timing.decode_rate / case.batch * read / bandwidth
-                yield {
-                    "shape": shape,
-                    "weights": weights,
-                    "bits": bits_per_weight(model) if name == OURS else None,
-                    "batch": case.batch,
-                    "prompt": case.prompt,
-                    "system": name,
-                    "decode tokens/s": timing.decode_rate,
-                    "our decode lead": best[OURS].decode_rate / timing.decode_rate,
-                    "% of bandwidth": None if name == PEER and weights != "bf16" else 100 * share,
-                    "prefill tokens/s": timing.prefill_rate,
-                    "our prefill lead": best[OURS].prefill_rate / timing.prefill_rate,
-                }
+            yield from ({"shape": shape, "weights": weights} | row for row in run_case(models, peers, case, rounds))
 
 
-def write(rows: list[present.Row], bandwidth: float, folder: Path) -> str:
-    machine = f"{present.machine(CPU)}; reads {bandwidth / 1e9:.1f} GB/s"
+def write(rows: list[present.Row], folder: Path) -> str:
+    machine = f"{present.machine(CPU)}; the {library.variant()} build"
     report = f"{machine}\n\n{present.table(rows)}\n"
     (folder / "cpu.md").write_text(report)
     (folder / "cpu.json").write_text(json.dumps({"machine": machine, "rows": rows}, indent=2) + "\n")
@@ -134,18 +168,18 @@ def write(rows: list[present.Row], bandwidth: float, folder: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("results"))
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["smollm2-135m", "hybrid-250m"])
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, *NICKNAMES], default=["hybrid-250m", "llama-1b"])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=["short"])
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--brief", action="store_true", help="only fastdecode in bf16, and llama.cpp")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--brief", action="store_true", help="only greedy fastdecode, and llama.cpp")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    bandwidth, rows = read_bandwidth(CPU), []
+    rows: list[present.Row] = []
     cases = [CASES[name] for name in options.cases]
     for weights, shape in itertools.product(options.weights, options.shapes):
-        rows += run_shape(shape, weights, cases, options.rounds, bandwidth, options.brief)
-        report = write(rows, bandwidth, options.out)
+        rows += run_shape(shape, weights, cases, options.rounds, options.brief)
+        report = write(rows, options.out)
     print(report)
 
 

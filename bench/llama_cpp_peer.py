@@ -18,7 +18,7 @@ import llama_cpp
 import numpy as np
 
 
-def _describe(out: Any, shape: dict[str, Any], layers: str) -> None:
+def describe(out: Any, shape: dict[str, Any], layers: str) -> None:
     out.add_tokenizer_model("none")
     out.add_vocab_size(shape["vocab_size"])
     out.add_context_length(shape["max_position_embeddings"])
@@ -43,7 +43,7 @@ def write_gguf(shape: dict[str, Any], weights: str, path: Path) -> None:
     """A layer is "L" (Llama's), or one of NemotronH's "M", "*" and "-"."""
     out, random = gguf.GGUFWriter(path, shape["model_type"]), np.random.default_rng(0)
     layers = shape.get("hybrid_override_pattern") or "L" * shape["num_hidden_layers"]
-    _describe(out, shape, layers)
+    describe(out, shape, layers)
 
     def matrix(name: str, rows: int, columns: int) -> None:
         values, kind = (
