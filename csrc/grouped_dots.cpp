@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kStreams = 4;  // as in dots.cpp
 constexpr int kVectorsAtOnce = 2;
-constexpr Index kPrefetchBytes = 512;
+constexpr Index kPrefetchBytes = 1536;
 
 // A step multiplies one vector of words from each row.
 template <Packing P, bool Coarse>

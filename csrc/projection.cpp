@@ -8,8 +8,9 @@
 namespace fastdecode {
 namespace {
 
-constexpr Index kTaskBytes = 3 << 16;  // smaller tasks lose time starting up, and larger ones balance badly
-constexpr Index kTokensAtOnce = 512;   // bounds the packed activations
+// A task's first reads aren't prefetched, so small tasks are slow.
+constexpr Index kSmallestTaskBytes = 1 << 18, kLargestTaskBytes = 1 << 21, kMostTaskRows = 2048;
+constexpr Index kTokensAtOnce = 512;  // bounds the packed activations
 
 class Runner {
  public:
@@ -19,25 +20,24 @@ class Runner {
   // Few tokens. Each thread normalises its own copy of them, which is quicker than waiting for a shared one.
   template <class Multiplier>
   void stream(const Multiplier& dots, Team& team) const {
-    const Index tokens = op_.tokens, outputs = op_.outputs, most_rows = ceil_div(kTaskBytes, like_.row_bytes);
-    const Index rounds = ceil_div(outputs, team.threads() * most_rows);
-    const Index share = round_up(ceil_div(outputs, team.threads() * rounds), kLanes);
-    const Index room = round_up(least(outputs, most_rows), kLanes);
+    const Index tokens = op_.tokens, smallest = ceil_div(kSmallestTaskBytes, like_.row_bytes);
+    const Index largest = round_up(least(ceil_div(kLargestTaskBytes, like_.row_bytes), kMostTaskRows), kLanes);
+    const Index room = round_up(least(op_.outputs, largest), kLanes) + kLanes;  // padded, to spread over cache sets
     float* scratch = team.local<float>(most(width_ + spare_, dots.scratch_floats()));
     float* arranged = team.local<float>(tokens * dots.stride());
     float* sums = team.local<float>(tokens * room);
     float* ups = op_.gated ? team.local<float>(tokens * room) : sums;
     bool ready = false;
-    team.run(ceil_div(outputs, share), [&](Index task) {
-      each_part(task * share, least(outputs, (task + 1) * share), share, [&](const Part& part) {
+    team.taper(op_.outputs, kLanes, smallest, largest, [&](Index first, Index end) {
+      each_part(first, end, largest, [&](const Part& part) {
         for (Index token = 0; !ready && token < tokens; ++token)
           dots.arrange(input(token, scratch), arranged + token * dots.stride());
         ready = true;
-        dots.multiply(rows_of(part.weight, part), arranged, sums, share, scratch);
-        if (op_.gated) dots.multiply(rows_of(1, part), arranged, ups, share, scratch);
+        dots.multiply(rows_of(part.weight, part), arranged, sums, room, scratch);
+        if (op_.gated) dots.multiply(rows_of(1, part), arranged, ups, room, scratch);
         for (Index token = 0; token < tokens; ++token) {
           for (Index i = 0; i < part.rows; i += kLanes) {
-            const Index at = token * share + i;
+            const Index at = token * room + i;
             finish(part, token, i, load(sums + at, part.rows - i), load(ups + at, part.rows - i));
           }
         }

@@ -64,6 +64,24 @@ class Team {
     });
   }
 
+  // Runs body(first, end) on ranges that make up 0 to `count`. They start large, so that few are started, and get
+  // smaller, so that the threads finish together. Each is a multiple of `grain`, and so must `largest` be.
+  template <class Body>
+  void taper(Index count, Index grain, Index smallest, Index largest, Body&& body) {
+    const auto size = [&](Index first) {
+      const Index each = ceil_div(count - first, threads_);
+      return least(largest, round_up(each <= smallest ? each : each * 2 / 3, grain));
+    };
+    Index rounds = 0;
+    for (Index first = 0; first < count; first += threads_ * size(first)) ++rounds;
+    Index round = 0, first = 0;  // a thread gets its tasks in order
+    run(rounds * threads_, [&](Index task) {
+      for (; round < task / threads_; ++round) first += threads_ * size(first);
+      const Index start = first + task % threads_ * size(first);
+      if (start < count) body(start, least(count, start + size(first)));
+    });
+  }
+
  private:
   template <class T>
   static T* take(char* base, Index& used, Index count) {
