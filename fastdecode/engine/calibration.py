@@ -32,7 +32,8 @@ class _Moments:
         if latest and shared and torch.equal(latest[0], x):
             total = latest[1]
         else:
-            total = moments_of(x.flatten(0, 1)) if known is None else known[1].add_(moments_of(x.flatten(0, 1)))
+            more = moments_of(x.flatten(0, 1)).cpu()  # the model may nearly fill its device
+            total = more if known is None else known[1].add_(more)
         self.found[matrix.data_ptr()], self._latest = (matrix, total), (x, total)
 
 

@@ -123,11 +123,11 @@ def quantize(model: Model, dtype: str) -> Model:
     if ATTRIBUTE in vars(inner):
         runtime_of(inner).release()
     mark_quantised(inner)  # first, so that an interrupted call leaves a model that saves
-    with plain_modes(torch.device("cpu")):
-        for places, choice in tqdm(chosen, f"fastdecode: quantising to {dtype}", unit=" weights", leave=False):
-            packing = choice.packing + TRANSPOSED * getattr(places[0][0], "is_transposed", False)
+    for places, choice in tqdm(chosen, f"fastdecode: quantising to {dtype}", unit=" weights", leave=False):
+        packing = choice.packing + TRANSPOSED * getattr(places[0][0], "is_transposed", False)
+        with plain_modes(getattr(*places[0]).device):
             packed = nn.Parameter(PackedTensor.of(getattr(*places[0]), packing, choice.moments), requires_grad=False)
-            for module, name in places:
-                setattr(module, name, packed)
+        for module, name in places:
+            setattr(module, name, packed)
     inner.hf_quantizer.describe(inner)
     return model

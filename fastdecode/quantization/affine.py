@@ -80,7 +80,7 @@ class Affine(Format):
         importance = feedback.importance[:columns] if feedback else values.new_ones(columns, dtype=torch.float32)
         importance = F.normalize(importance.view(-1, self.group_columns), p=1, dim=1)
         fitted_rows = max(1, _ELEMENTS_AT_ONCE.get(values.device.type, _ELEMENTS_AT_ONCE["cpu"]) // columns)
-        step = max(1, _ELEMENTS_FED_BACK // columns) if feedback else fitted_rows
+        step = max(fitted_rows, _ELEMENTS_FED_BACK // columns) if feedback else fitted_rows
         for first in range(0, outputs, step):
             rows = slice(first, first + step)
             filled = F.pad(values[rows].float(), (0, columns - inputs), mode="replicate")
