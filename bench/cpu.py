@@ -174,6 +174,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--brief", action="store_true", help="only greedy fastdecode, and llama.cpp")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
     options.out.mkdir(parents=True, exist_ok=True)
     rows: list[present.Row] = []
     cases = [CASES[name] for name in options.cases]

@@ -44,3 +44,9 @@ def test_a_patched_models_options_and_class(stored):
 def test_a_quantised_weight(stored, packing):
     weight, values = stored[packing]
     torch.testing.assert_close(weight + 0, values)
+
+
+def test_a_weight_in_groups_of_64():
+    weight, values = torch.load(Path(__file__).with_name("int4_64.pt"), weights_only=False)
+    assert weight.packing == "int4_64"
+    torch.testing.assert_close(weight + 0, values)
