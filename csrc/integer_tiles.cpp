@@ -1,4 +1,5 @@
-// As in panel.cpp, a lane is a token and the weight is broadcast, but here a word holds four codes or four inputs.
+// As in panel.cpp, a lane is a token and the weight is broadcast, but here a word holds several codes or inputs: four
+// bytes for 4-bit codes, and two halves for 8-bit codes.
 #include "arrange.h"
 #include "products.h"
 #include "tiles.h"
@@ -6,53 +7,44 @@
 namespace fastdecode {
 namespace {
 
-constexpr Index kRun = IntegerTiles::kRun, kRunLines = IntegerTiles::kRunLines, kDepth = IntegerTiles::kDepth;
-constexpr int kRunWords = kRun / 4;
+constexpr Index kRun = IntegerTiles::kRun, kDepth = IntegerTiles::kDepth;
 
-// A slice of one row, with a byte for each code. Eight adjacent codes make one word in each of the two planes: with 4
-// bits the even and the odd codes, and with 8 bits the first four and the last four.
-struct Slice {
-  uint32_t planes[2][kDepth / 8];
-  float pairs[2 * kDepth / kRun];  // each group's scale and offset
-};
-static_assert(sizeof(Slice) * IntegerTiles::kRows == sizeof(float) * IntegerTiles::kScratchFloats);
-
+// A slice of one row, with each code in twice its bits. A stored word's even codes are in plane 0, its odd ones in 1.
 template <int Bits>
-void read_slice(const Weight& block, Index row, Index column, Index depth, Slice& slice) {
-  const float* words = reinterpret_cast<const float*>(block.row(row) + column * Bits / 8);
-  const Index count = depth * Bits / 32;
-  for (Index i = 0; i < depth / 8; i += kLanes) {
-    Words first, second;
-    if constexpr (Bits == 4) {
-      const Words both = Words(load(words + i, count - i));
-      first = both & 0x0f0f0f0f, second = both >> 4 & 0x0f0f0f0f;
-    } else {
-      const Vec a = load(words + 2 * i, count - 2 * i);
-      const Vec b = load(words + least(2 * i + kLanes, count), count - 2 * i - kLanes);
-      first = Words(evens(a, b)) ^ kByteCodeBias * 0x01010101u,
-      second = Words(odds(a, b)) ^ kByteCodeBias * 0x01010101u;
+struct Slice {
+  static constexpr int kRunWords = IntegerTiles::run_words(Bits);
+
+  uint32_t planes[2][kDepth * Bits / 32];
+  float pairs[2 * kDepth / kRun];  // each group's scale and offset
+
+  void read(const Weight& block, Index row, Index column, Index depth) {
+    constexpr uint32_t kMask = Bits == 4 ? 0x0f0f0f0f : 0x00ff00ff;
+    const float* words = reinterpret_cast<const float*>(block.row(row) + column * Bits / 8);
+    for (Index i = 0, count = depth * Bits / 32; i < count; i += kLanes) {
+      const Words both = Words(load(words + i, count - i)), even = both & kMask, odd = both >> Bits & kMask;
+      std::memcpy(planes[0] + i, &even, sizeof even);
+      std::memcpy(planes[1] + i, &odd, sizeof odd);
     }
-    std::memcpy(slice.planes[0] + i, &first, sizeof first);
-    std::memcpy(slice.planes[1] + i, &second, sizeof second);
+    block.widen_pairs(row, column, depth, pairs);
   }
-  const Index groups = block.widen_pairs(row, column, depth, slice.pairs);
-  for (Index i = 0; Bits == 8 && kByteCodeBias && i < groups; ++i)
-    slice.pairs[2 * i + 1] += kByteCodeBias * slice.pairs[2 * i];
-}
+};
+static_assert(sizeof(Slice<8>) * IntegerTiles::kRows == sizeof(float) * IntegerTiles::kScratchFloats);
 
 // Adds the products of kTileRows slices to `out`. A group has 2^shift runs.
-template <int Vecs>
-void multiply_tile(const Slice* rows, const Line* lines, Index runs, int shift, Line* out) {
-  for (Index run = 0; run < runs; ++run, lines += kRunLines) {
-    ByteSums sums[kTileRows][Vecs] = {};
+template <int Bits, int Vecs>
+void multiply_tile(const Slice<Bits>* rows, const Line* lines, Index runs, int shift, Line* out) {
+  constexpr int kRunWords = Slice<Bits>::kRunWords;
+  using Factors = std::conditional_t<Bits == 4, Bytes, Words>;
+  for (Index run = 0; run < runs; ++run, lines += kRunWords + 2) {
+    std::conditional_t<Bits == 4, ByteSums, Ints> sums[kTileRows][Vecs] = {};
     UNROLL for (int k = 0; k < kRunWords; ++k) {
-      Bytes inputs[Vecs];
+      Factors inputs[Vecs];
       UNROLL for (int v = 0; v < Vecs; ++v) {
-        inputs[v] = Bytes(lines[k].vecs[v]);
+        inputs[v] = Factors(lines[k].vecs[v]);
         keep_order(inputs[v]);
       }
       UNROLL for (int r = 0; r < kTileRows; ++r) {
-        const Bytes codes = Bytes(rows[r].planes[k % 2][run * kRunWords / 2 + k / 2] + Words{});
+        const Factors codes = Factors(rows[r].planes[k % 2][run * kRunWords / 2 + k / 2] + Words{});
         UNROLL for (int v = 0; v < Vecs; ++v) {
           sums[r][v] = add_products(sums[r][v], codes, inputs[v]);
           keep_order(sums[r][v]);
@@ -60,7 +52,8 @@ void multiply_tile(const Slice* rows, const Line* lines, Index runs, int shift, 
       }
     }
     UNROLL for (int r = 0; r < kTileRows; ++r) {
-      const Vec scale = splat(rows[r].pairs[2 * (run >> shift)]), offset = splat(rows[r].pairs[2 * (run >> shift) + 1]);
+      const float* pair = rows[r].pairs + 2 * (run >> shift);
+      const Vec scale = splat(pair[0]), offset = splat(pair[1]);
       UNROLL for (int v = 0; v < Vecs; ++v) {
         const Vec total = out[r].vecs[v] + offset * lines[kRunWords + 1].vecs[v];
         out[r].vecs[v] = total + to_floats(sums[r][v]) * lines[kRunWords].vecs[v] * scale;
@@ -69,47 +62,57 @@ void multiply_tile(const Slice* rows, const Line* lines, Index runs, int shift, 
   }
 }
 
-}  // namespace
-
-void IntegerTiles::pack(const float* const* tokens, Index count, Line* panel, Index vec) const {
-  for (Index first = 0; first < width_; first += kRun, panel += kRunLines) {
+template <int Bits>
+void pack_as(const float* const* tokens, Index count, Index width, Line* panel, Index vec) {
+  constexpr int kRunWords = Slice<Bits>::kRunWords, kPerWord = 32 / Bits;
+  for (Index first = 0; first < width; first += kRun, panel += kRunWords + 2) {
     Vec columns[kRun / kLanes][kLanes] = {};
     for (Index part = 0; part < kRun / kLanes; ++part) {
-      const Index at = least(first + part * kLanes, width_);
-      for (Index lane = 0; lane < count; ++lane) columns[part][lane] = load(tokens[lane] + at, width_ - at);
+      const Index at = least(first + part * kLanes, width);
+      for (Index lane = 0; lane < count; ++lane) columns[part][lane] = load(tokens[lane] + at, width - at);
       transpose(columns[part]);
     }
-    // `store_rounded` joins the even and the odd ones of each eight columns, which is the order of 4-bit codes.
-    Vec dealt[kRun / 8][8], words[kRunWords];
-    UNROLL for (int i = 0; i < kRun; ++i)
-      dealt[i / 8][bits_ == 4 ? i % 8 : i % 4 * 2 + i % 8 / 4] = columns[i / kLanes][i % kLanes];
-    const auto [unit, total] = store_rounded<8>(dealt, reinterpret_cast<float*>(words));
+    // `store_rounded` joins the even and the odd inputs of each word of codes, as the planes do.
+    Vec dealt[kRun / kPerWord][kPerWord], words[kRunWords];
+    std::memcpy(dealt, columns, sizeof dealt);
+    const auto [unit, total] = store_rounded<2 * Bits>(dealt, reinterpret_cast<float*>(words));
     UNROLL for (int k = 0; k < kRunWords; ++k)
       panel[k].vecs[vec] = words[k];
     panel[kRunWords].vecs[vec] = unit, panel[kRunWords + 1].vecs[vec] = total;
   }
 }
 
-void IntegerTiles::multiply(const Weight& block, const Panels& panels, float* scratch, Line* sums) const {
-  Slice* slices = reinterpret_cast<Slice*>(scratch);
-  const Index rows = round_up(block.rows, kTileRows), width = round_up(width_, kRun);
+template <int Bits>
+void multiply_as(const Weight& block, const Panels& panels, Index lines, float* scratch, Line* sums) {
+  constexpr Index kRows = IntegerTiles::kRows;
+  Slice<Bits>* slices = reinterpret_cast<Slice<Bits>*>(scratch);
+  const Index rows = round_up(block.rows, kTileRows), width = round_up(block.width, kRun);
   const int shift = block.group_shift() - __builtin_ctz(kRun);
   Lookahead fetch(block, ceil_div(width, kDepth) * panels.count() * rows / kTileRows);
   std::memset(static_cast<void*>(sums), 0, panels.count() * kRows * sizeof(Line));
   for (Index column = 0; column < width; column += kDepth) {
     const Index depth = least(kDepth, width - column);
-    for (Index row = 0; row < rows; ++row)
-      (bits_ == 4 ? read_slice<4> : read_slice<8>)(block, least(row, block.rows - 1), column, depth, slices[row]);
+    for (Index row = 0; row < rows; ++row) slices[row].read(block, least(row, block.rows - 1), column, depth);
     for (Index panel = 0; panel < panels.count(); ++panel) {
-      const Line* inputs = panels.lines + panel * lines() + column / kRun * kRunLines;
+      const Line* inputs = panels.lines + panel * lines + column / kRun * (Slice<Bits>::kRunWords + 2);
       for (Index row = 0; row < rows; row += kTileRows) {
         fetch();
         with_constant<kPanelVecs>(panels.vecs(panel), [&](auto vecs) {
-          multiply_tile<vecs>(slices + row, inputs, depth / kRun, shift, sums + panel * kRows + row);
+          multiply_tile<Bits, vecs>(slices + row, inputs, depth / kRun, shift, sums + panel * kRows + row);
         });
       }
     }
   }
+}
+
+}  // namespace
+
+void IntegerTiles::pack(const float* const* tokens, Index count, Line* panel, Index vec) const {
+  (bits_ == 4 ? pack_as<4> : pack_as<8>)(tokens, count, width_, panel, vec);
+}
+
+void IntegerTiles::multiply(const Weight& block, const Panels& panels, float* scratch, Line* sums) const {
+  (bits_ == 4 ? multiply_as<4> : multiply_as<8>)(block, panels, lines(), scratch, sums);
 }
 
 }  // namespace fastdecode

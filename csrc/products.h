@@ -20,6 +20,12 @@ INLINE Ints multiply_halves(Words a, Words b) {
 #endif
 }
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasHalfDots = true;
+#else
+constexpr bool kHasHalfDots = false;
+#endif
+
 INLINE Ints add_products(Ints total, Words a, Words b) {
 #if defined(__AVX512VNNI__)
   return Ints(_mm512_dpwssd_epi32(__m512i(total), __m512i(a), __m512i(b)));
@@ -44,7 +50,7 @@ INLINE Halves multiply_bytes(Halves a, Halves b) {
 // `add_products` of bytes adds, in each lane, the products of four codes and four signed inputs from -127 to 127.
 // Without a dot-product instruction the sums have 16 bits, which is room for eight calls with 4-bit codes.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || (defined(FASTDECODE_NEON) && defined(__ARM_FEATURE_DOTPROD))
-constexpr bool kHasDots = true;
+constexpr bool kHasByteDots = true;
 using ByteSums = Ints;
 
 INLINE Ints add_products(Ints total, Bytes codes, Bytes inputs) {
@@ -57,7 +63,7 @@ INLINE Ints add_products(Ints total, Bytes codes, Bytes inputs) {
 #endif
 }
 #else
-constexpr bool kHasDots = false;
+constexpr bool kHasByteDots = false;
 using ByteSums = Halves;
 
 INLINE Halves add_products(Halves total, Bytes codes, Bytes inputs) {
@@ -66,13 +72,6 @@ INLINE Halves add_products(Halves total, Bytes codes, Bytes inputs) {
 #endif
 
 INLINE Vec to_floats(Halves sums) { return to_floats(multiply_halves(Words(sums), Words{} + 0x10001)); }
-
-// Arm's instruction reads the codes as signed, so this has to be taken off 8-bit ones first.
-#if defined(FASTDECODE_NEON)
-constexpr int kByteCodeBias = 128;
-#else
-constexpr int kByteCodeBias = 0;
-#endif
 
 // A "pair" is two bf16 numbers in one lane. A CPU with a bf16 dot product multiplies them at twice fp32's rate.
 #if defined(__AVX512BF16__)

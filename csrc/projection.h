@@ -23,7 +23,7 @@ struct Projection {
   // Whether the tokens come from several rows, which allows rounding a few tokens' inputs to bf16. A single row's are
   // not rounded, so that verifying its draft gives the same logits as its plain steps.
   bool batched = false;
-  bool coarse = false;  // allows a packed weight's inputs to be rounded to 8-bit integers, or both to bf16
+  bool coarse = false;  // see `linear` in fastdecode/ops/linear.py
   const Norm* norm = nullptr;
   const Tensor* biases[kMostWeights] = {};  // (1 or tokens, rows)
   float scales[kMostWeights] = {1, 1, 1, 1};

@@ -56,22 +56,26 @@ class FloatTiles {
   bool pairs_;
 };
 
-// Integer codes, times inputs that are rounded to 8-bit integers with one unit for each run of 32.
+// Integer codes, times inputs that are rounded to integers with one unit for each run of 32. The inputs get twice the
+// bits of the codes, so that a large input in a run doesn't make their error greater than the weight's.
 class IntegerTiles {
  public:
   static constexpr Index kRows = FloatTiles::kRows, kGrain = kRows;
-  static constexpr Index kRun = 32, kDepth = 512;   // columns
-  static constexpr Index kRunLines = kRun / 4 + 2;  // the inputs, their unit and their sum
-  static constexpr Index kScratchFloats = kRows * kDepth / kRun * kRunLines;
+  static constexpr Index kRun = 32, kDepth = 512;  // columns
+
+  // The words of a run, for codes of `bits` bits. Two more follow: the inputs' unit and sum, or a scale and an offset.
+  static constexpr int run_words(int bits) { return kRun * 2 * bits / 32; }
+  static constexpr Index kScratchFloats = kRows * kDepth / kRun * (kRun / 2 + 2);
 
   // Whether this build has instructions that make it faster than `FloatTiles`.
   static constexpr bool serves(Packing packing) {
-    return (is_affine(packing) || has_zeros(packing)) && (kHasDots || (kLanes >= 8 && code_bits(packing) == 4));
+    return (is_affine(packing) || has_zeros(packing)) &&
+           (code_bits(packing) == 4 ? kHasByteDots || kLanes >= 8 : kHasHalfDots);
   }
 
   explicit IntegerTiles(const Weight& like) : width_(like.width), bits_(code_bits(like.packing)) {}
 
-  Index lines() const { return ceil_div(width_, kRun) * kRunLines; }
+  Index lines() const { return ceil_div(width_, kRun) * (run_words(bits_) + 2); }
   void pack(const float* const* tokens, Index count, Line* panel, Index vec) const;
   void multiply(const Weight& block, const Panels& panels, float* scratch, Line* sums) const;
 

@@ -13,6 +13,7 @@ from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row, Sampling
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
+from fastdecode.errors import Obstacle
 from fastdecode.ops.registry import choose_backend
 from fastdecode.quantization.feedback import moments_of
 
@@ -77,8 +78,15 @@ def own_texts(decoder: Decoder) -> list[list[int]]:
 
 
 def input_moments(decoder: Decoder) -> list[tuple[Tensor, Tensor]]:
-    """The layers' matrices, each with the moments of its inputs. Experts get too few tokens each, and are left out."""
-    moments, rows = _Moments(), [Row(slot, tokens) for slot, tokens in enumerate(own_texts(decoder))]
+    """The layers' matrices, each with the moments of its inputs. Experts get too few tokens each, and are left out.
+
+    There are none if the engine can't run the model, or if it is split over ranks, which hold only parts of the inputs.
+    """
+    try:
+        texts = [] if decoder.group() else own_texts(decoder)
+    except Obstacle:
+        return []
+    moments, rows = _Moments(), [Row(slot, tokens) for slot, tokens in enumerate(texts)]
     if rows:
         runner = _runner(_listening(decoder, moments))
         Scheduler(runner, runner.pool.take(len(rows), TOKENS), rows).feed()

@@ -71,10 +71,10 @@ def _plan_int4(decoder: Decoder) -> Callable[[Tensor], _Choice]:
     """A matrix whose inputs are known is rounded to suit them, and then groups of 64 are fine enough.
 
     Any other gets groups of 32, or 8 bits where errors cost the most: in logits, keys and values. The queries go with
-    those, to share one launch. Ranks hold only parts of the inputs, so a split model knows none.
+    those, to share one launch.
     """
     with plain_modes(decoder.device):
-        known = [] if decoder.group() else [(holds([matrix]), moments) for matrix, moments in input_moments(decoder)]
+        known = [(holds([matrix]), moments) for matrix, moments in input_moments(decoder)]
     qkv = [each for part in decoder.parts() if isinstance(part, Attention) for each in part.qkv]
     is_sensitive = _among([decoder.head, *qkv])
 

@@ -126,8 +126,8 @@ def linear(
     biases: none, or one for each weight: None, (out_i,), or (batch, T, out_i), which is how an adapter comes in.
     The norm is `ops.norm`'s, and is skipped without `norm_weight`. gains: (out,). residual and the result:
     (batch, T, out), the result in `dtype`. Sums are fp32; a kernel may first round the normalised x to the weights'
-    dtype, or a packed weight to the model's. With `coarse`, it may round x to 8-bit integers for integer weights, or
-    both x and a packed weight to bf16.
+    dtype, or a packed weight to the model's. With `coarse`, it may round x to 8-bit integers for 4-bit integer
+    weights, or both x and a packed weight to bf16.
     """
     check = Check("linear", x, backend)
     check.tensor("x", x, ("batch", "T", "in"), check.activations, "even rows")

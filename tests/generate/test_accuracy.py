@@ -80,6 +80,21 @@ def test_a_nan_in_a_correction_bias_shows(backend):
     assert torch.stack(generate(model, prompts(5), 3, output_logits=True).logits).isnan().all()
 
 
+@pytest.mark.parametrize("variant", library.variants())
+def test_a_huge_input_channel_costs_an_int8_prompt_no_more_than_it_costs_stock(variant, monkeypatch):
+    monkeypatch.setenv(library.OVERRIDE, variant)
+    half, batch = build("llama"), prompts(*[20] * 16)
+    for layer in half.model.layers:  # this leaves the model's function as it was
+        layer.post_attention_layernorm.weight.data[3] *= 100
+        layer.mlp.up_proj.weight.data[:, 3] /= 100
+        layer.mlp.gate_proj.weight.data[:, 3] /= 100
+    fastdecode.quantize(half.bfloat16(), "int8")
+    with torch.no_grad():
+        expected, stock = (each(**batch).logits[:, -1] for each in (copy.deepcopy(half).float(), half))
+    ours = generate(fastdecode.patch(half, strict=True), batch, 1, output_logits=True).logits[0]
+    assert (ours - expected).norm() <= (stock - expected).norm()
+
+
 @needs_native
 @pytest.mark.parametrize(("weights", "most"), [("plain", 1.0), ("int4", 1.5)])
 @pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next"])

@@ -71,6 +71,11 @@ def test_layers_that_read_the_embedding_fall_back(spread, name):
         generate(pair(name)[0], BATCH)
 
 
+@pytest.mark.parametrize(("name", "packing"), [("llama", "int4_64"), ("gemma4_text", "int4")])
+def test_int4_is_calibrated_unless_the_model_falls_back(spread, name, packing):
+    assert fastdecode.quantize(build(name), "int4").model.layers[-1].mlp.up_proj.weight.packing == packing
+
+
 @pytest.mark.parametrize("backend", [NATIVE, "reference"])
 @pytest.mark.parametrize("indices", [halves, tied_head])
 @pytest.mark.parametrize("name", ["nemotron_h", "llama_biased_tied"])
