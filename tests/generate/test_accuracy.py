@@ -26,8 +26,8 @@ def each_nan(model, twin):
     """Yields the name of each float tensor in turn, while one of its elements is NaN in both models."""
     generator = torch.Generator().manual_seed(0)
     for (key, own), other in zip(model.state_dict().items(), twin.state_dict().values(), strict=True):
-        tensors = [getattr(each, "scales", each).view(-1) for each in (own, other)]
-        place = int(torch.randint(len(tensors[0]), (), generator=generator))
+        tensors = [getattr(each, "scales", each) for each in (own, other)]
+        place = torch.unravel_index(torch.randint(tensors[0].numel(), (), generator=generator), tensors[0].shape)
         before = tensors[0][place].clone()
         for tensor in tensors:
             tensor[place] = torch.nan

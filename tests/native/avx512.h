@@ -130,5 +130,5 @@ inline void multiply_tiles(int sums, int a, int b) {
 #define _tile_stored emulated::store_tile
 #define _tile_dpbf16ps emulated::multiply_tiles
 #define _tile_zero(tile) std::memset(emulated::tiles[tile], 0, 1024)
-#define _tile_loadconfig(shapes) void(shapes)
+#define _tile_loadconfig(shapes) static_cast<void>(shapes)
 #define _tile_release() void()
