@@ -176,6 +176,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    if options.out.is_file():
+        parser.error(f"--out must be a folder, and {options.out} is a file")
     options.out.mkdir(parents=True, exist_ok=True)
     rows: list[present.Row] = []
     cases = [CASES[name] for name in options.cases]

@@ -30,7 +30,7 @@ def test_generate_streams_text_and_then_its_speed(capsys):
 @pytest.mark.parametrize("dtype", ["float32", "bf16"])
 def test_check_passes_a_sound_model(folder, dtype, capsys):
     assert main(["check", folder, "--dtype", dtype, "--max-new-tokens", "8"]) == 0
-    assert re.search(r"logit error.*Speed-up.*backend.*OK", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"logit error.*Speed-up.*backend.*OK\n$", capsys.readouterr().out, re.DOTALL)
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
@@ -78,6 +78,15 @@ def test_check_fails_on_wrong_logits(folder, flags, monkeypatch, capsys):
     monkeypatch.setattr("fastdecode.families.parts.common.activation", lambda module: "relu")
     assert main(["check", folder, "--max-new-tokens", "4", *flags]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+def test_check_names_a_fallback_in_its_verdict(tmp_path, capsys):
+    model = build("llama")
+    model.generation_config.update(output_attentions=True, return_dict_in_generate=True)
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="falling back"):
+        assert main(["check", str(tmp_path), "--max-new-tokens", "4"]) == 0
+    assert re.search(r"OK only by falling back, because .*output_attentions.*\n$", capsys.readouterr().out)
 
 
 @needs_native

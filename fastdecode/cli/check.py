@@ -82,7 +82,7 @@ def run(options: argparse.Namespace) -> int:
     model = patch(loading.load_model(options), backend=options.backend)
     prompt, steps = _prompt(options, model), max(2, options.max_new_tokens)
     text, ours = _generate(model, prompt, steps)
-    fast, report = time_best(model, prompt, steps, 2), str(explain(model))
+    fast, report = time_best(model, prompt, steps, 2), explain(model)
     unpatch(model)
 
     exact = _in_float32(model, text, steps)
@@ -108,5 +108,6 @@ def run(options: argparse.Namespace) -> int:
     )
     print(f"\n{report}\n")
     subject = "the kernels' error" if options.quantize else "the error"
-    print("OK" if error <= limit else f"FAILED: {subject} is above {limit:.1e}")
+    passed = f"OK only by falling back, because {'; '.join(report.fallbacks)}" if report.fallbacks else "OK"
+    print(passed if error <= limit else f"FAILED: {subject} is above {limit:.1e}")
     return 0 if error <= limit else 1
