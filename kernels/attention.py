@@ -7,23 +7,29 @@ import torch
 from torch import Tensor
 
 from fastdecode.kernels import common, tuning
-from fastdecode.kernels.attention_decode import attention_decode, attention_merge
+from fastdecode.kernels.attention_decode import attention_decode
 from fastdecode.kernels.attention_prefill import attention_append, attention_prefill
+from fastdecode.kernels.attention_shares import attention_merge
 from fastdecode.kernels.attention_tiles import operand_dtype
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
 from fastdecode.kernels.launch import launch
 
-_MOST_SPLITS = 128
-_MERGED_AT_ONCE = 4096  # elements in a tile of the merge
+_LISTED_ROWS = 256  # in one list of shares
+_MOST_SHARES = 128  # of a single row
+_LONGEST_DRAFT = 16  # tokens a row
+_MOST_SPLIT_TOKENS = 512  # over all rows. A larger chunk of prompts fills the card without splitting its keys.
 _LONGEST_TRIAL = 8192  # keys
 _LARGEST_TRIAL_PAGE = 256  # keys
 
 
 class Tiling(NamedTuple):
-    """How `attention_decode` is launched."""
+    """How `attention_decode` or `attention_prefill` is launched."""
 
+    queries: int
     keys: int
-    splits: int
+    shares: int  # about how many to cut all rows' cached keys into
+    least_tiles: int  # of keys, in a share
+    warps: int
     stages: int
 
 
@@ -128,41 +134,60 @@ class _Call:
         )
 
 
-def _decode(call: _Call, tiling: Tiling) -> Tensor:
+def _by_shares(call: _Call, kernel: object, tiling: Tiling, **arguments: object) -> Tensor:
+    """Launch `kernel` for each tile of queries and each share of the keys, and then merge the shares."""
     q = call.q
-    batch, _, kv_heads, group, head_dim = q.shape
-    heads = batch * kv_heads * group
+    batch, tokens, kv_heads, group, head_dim = q.shape
+    queries = tokens * kv_heads * group
+    lists = blocks(batch, _LISTED_ROWS)
+    entries = tiling.shares + min(batch, _LISTED_ROWS) - 1
+    kept = lists * entries if tiling.shares > 1 else 1
     out = q.new_empty(q.shape)
-    parts, log_sums = out, None
-    if tiling.splits > 1:
-        parts = q.new_empty((heads, tiling.splits, head_dim), dtype=torch.float32)
-        log_sums = q.new_empty((heads, tiling.splits), dtype=torch.float32)
-    launch(attention_decode, (batch * kv_heads * blocks(group, call.block_heads), tiling.splits))(
-        out=parts,
-        log_sums=log_sums,
+    parts = q.new_empty((kept, queries if tiling.shares > 1 else 1, head_dim), dtype=torch.float32)
+    log_sums = parts.new_empty(parts.shape[:2])
+    spans = q.new_empty((batch, 2), dtype=torch.int32)
+    launch(kernel, (entries * kv_heads * blocks(tokens * group, tiling.queries), lists))(
+        out=out,
+        partial=(parts, log_sums, spans),
         **call.query_arguments(),
-        **call.new_key_arguments(),
         **call.cache_arguments(),
-        COMMIT=call.commit,
-        BLOCK_HEADS=call.block_heads,
+        **arguments,
+        batch=batch,
+        wanted=tiling.shares,
+        LEAST_TILES=tiling.least_tiles,
+        BLOCK_ROWS=1 if batch == 1 else _LISTED_ROWS,
         BLOCK_KEYS=tiling.keys,
-        num_warps=8 if call.block_heads * call.block_dim > 4096 else 4,
+        num_warps=tiling.warps,
         num_stages=tiling.stages,
         **register_budget(255),
     )
-    if tiling.splits > 1:
-        block_splits = padded(tiling.splits, least=32)
-        block_dim = min(call.block_dim, _MERGED_AT_ONCE // block_splits)
-        launch(attention_merge, (heads, blocks(head_dim, block_dim)))(
+    if tiling.shares > 1:
+        block_shares, block_dim = (64, 64) if batch == 1 else (16, 128)
+        launch(attention_merge, (batch * queries, blocks(head_dim, block_dim)))(
             out=out,
             parts=parts,
             log_sums=log_sums,
-            splits=tiling.splits,
+            spans=spans,
+            queries=queries,
             HEAD_DIM=head_dim,
-            BLOCK_SPLITS=block_splits,
-            BLOCK_DIM=block_dim,
+            BLOCK_SHARES=block_shares,
+            BLOCK_DIM=min(call.block_dim, block_dim),
         )
     return out
+
+
+def _shares(call: _Call, programs: int, programs_each: int) -> int:
+    """How many shares give each multiprocessor `programs_each` programs, if a share takes `programs`.
+
+    With at least one for each row, no share is longer than the mean row, so one long row can't hold up the rest.
+    """
+    rows = min(len(call.q), _LISTED_ROWS)
+    return max(rows, min(programs_each * common.processors(call.q.device) // programs, rows * _MOST_SHARES))
+
+
+def _decode(call: _Call, tiling: Tiling) -> Tensor:
+    arguments = call.new_key_arguments()
+    return _by_shares(call, attention_decode, tiling, **arguments, COMMIT=call.commit, BLOCK_HEADS=tiling.queries)
 
 
 def _write(call: _Call, destination: dict[str, object]) -> None:
@@ -173,29 +198,40 @@ def _write(call: _Call, destination: dict[str, object]) -> None:
     )
 
 
-def _prefill(call: _Call) -> Tensor:
+def _prefill_tiling(call: _Call) -> Tiling:
+    """It changes only past a draft's length and where all rows' tokens pass a power of two, as `Shape.kind` expects."""
+    batch, tokens, kv_heads, group, _ = call.q.shape
+    hopper, draft = common.is_hopper(call.q.device), tokens <= _LONGEST_DRAFT
+    if not call.tensor_cores:
+        queries, warps, stages = SMALLEST_DOT, 4, 2
+    elif call.block_dim > (256 if hopper else 128):
+        queries, warps, stages = 32, 8, 2
+    else:  # with two stages, a tile's first instruction waits for all of the next tile's loads
+        queries, warps, stages = 64 if draft else 128, 4 if draft else 8, 3 if hopper else 2
+    shares = 1
+    if draft or batch * tokens <= _MOST_SPLIT_TOKENS:
+        programs = kv_heads * blocks(padded(tokens) * group, queries)
+        shares = _shares(call, programs, programs_each=8 // warps)
+    return Tiling(queries, call.block_keys, shares, least_tiles=4, warps=warps, stages=stages)
+
+
+def _prefill(call: _Call, tiling: Tiling) -> Tensor:
     """The new keys go to a buffer of their own first: in a ring they would overwrite keys that are still needed."""
-    batch, tokens, kv_heads, group, head_dim = call.q.shape
-    out = call.q.new_empty(call.q.shape)
+    batch, tokens, kv_heads, _, head_dim = call.q.shape
     new_keys, new_values = (call.keys.new_empty((batch, kv_heads, tokens, head_dim)) for _ in range(2))
     cache = call.cache_arguments()
     _write(call, cache | dict(keys=new_keys, values=new_values, lengths=None, capacity=tokens, PAGE_SIZE=None))
-    block_queries = (128 if call.block_dim <= 128 else 32) if call.tensor_cores else SMALLEST_DOT
     # The largest tile of queries leaves too few registers for a full tile of keys that lies in several pages.
     crowded = call.block_dim == 128 and call.page_size is not None and call.page_size < call.block_keys
-    launch(attention_prefill, (batch * kv_heads * blocks(tokens * group, block_queries),))(
-        out=out,
+    out = _by_shares(
+        call,
+        attention_prefill,
+        tiling,
         new_keys=new_keys,
         new_values=new_values,
-        **call.query_arguments(),
-        **cache,
         tokens=tokens,
-        BLOCK_QUERIES=block_queries,
-        BLOCK_CACHED_KEYS=call.block_keys // 2 if crowded else call.block_keys,
-        BLOCK_KEYS=call.block_keys,
-        num_warps=8 if call.tensor_cores else 4,
-        num_stages=2,
-        **register_budget(255),
+        BLOCK_QUERIES=tiling.queries,
+        BLOCK_CACHED_KEYS=tiling.keys // 2 if crowded else tiling.keys,
     )
     if call.commit:
         _write(call, cache)
@@ -230,13 +266,14 @@ def _trial(call: _Call, span: int) -> tuning.Trial[Tiling]:
 
 def _choose(call: _Call) -> Tiling:
     batch, _, kv_heads, group, head_dim = call.q.shape
-    programs = batch * kv_heads * blocks(group, call.block_heads)
-    processors = common.processors(call.q.device)
+    warps = 8 if call.block_heads * call.block_dim > 4096 else 4
+    stages = 3 if call.tensor_cores and call.block_heads < 64 else 2
 
     def tiling(keys: int, programs_each: int) -> Tiling:
         """Shared memory has room for about two programs a multiprocessor, or four with tiles of half the size."""
-        splits = min(programs_each * processors // programs, _MOST_SPLITS, blocks(padded(call.visible), keys))
-        return Tiling(keys, max(1, splits), 3 if call.tensor_cores and call.block_heads < 64 else 2)
+        shares = _shares(call, kv_heads * blocks(group, call.block_heads), programs_each)
+        shares = min(shares, batch * blocks(padded(call.visible), keys))
+        return Tiling(call.block_heads, keys, shares, least_tiles=1, warps=warps, stages=stages)
 
     full, half = call.block_keys, max(SMALLEST_DOT, call.block_keys // 2)
     key_bytes = 2 * batch * kv_heads * head_dim * call.keys.element_size()
@@ -269,7 +306,7 @@ def attention(
     offset: float = 0.0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """See `fastdecode.ops.attention.attention`. At most two launches for one token a row, and three for more."""
+    """See `fastdecode.ops.attention.attention`. At most two launches for one token a row, and four for more."""
     call = _Call(
         q=q,
         k=k,
@@ -291,7 +328,7 @@ def attention(
         commit=commit,
     )
     with torch.cuda.device_of(q):
-        return _decode(call, _choose(call)) if q.shape[1] == 1 else _prefill(call)
+        return _decode(call, _choose(call)) if q.shape[1] == 1 else _prefill(call, _prefill_tiling(call))
 
 
 def append(

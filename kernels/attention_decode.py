@@ -4,22 +4,15 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
-from fastdecode.kernels.attention_tiles import (
-    NO_SCORE,
-    attend,
-    cached_length,
-    in_base_2,
-    load_rotated,
-    no_keys,
-    with_sinks,
-)
+from fastdecode.kernels.attention_shares import find_share, keys_of_share, store_share
+from fastdecode.kernels.attention_tiles import attend, cached_length, in_base_2, load_rotated, no_keys, with_sinks
 from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens, wait_for_inputs
 
 
-@triton.jit(do_not_specialize=["pages_stride", "pool_size", "capacity", "window", "positions"])
+@triton.jit(do_not_specialize=["batch", "wanted", "pages_stride", "pool_size", "capacity", "window", "positions"])
 def attention_decode(
     out: tl.tensor,
-    log_sums: tl.tensor,
+    partial: tl.tuple,
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -39,6 +32,8 @@ def attention_decode(
     v_strides: tl.tuple,
     scale: tl.tensor,
     cap: tl.tensor,
+    batch: tl.tensor,
+    wanted: tl.tensor,
     pages_stride: tl.tensor,
     pool_size: tl.tensor,
     capacity: tl.tensor,
@@ -51,28 +46,27 @@ def attention_decode(
     PAGE_SIZE: tl.constexpr,
     COMMIT: tl.constexpr,
     OPERAND: tl.constexpr,
+    LEAST_TILES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """q: (batch, 1, KV_HEADS, GROUP, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
+    """q, out: (batch, 1, KV_HEADS, GROUP, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
 
-    out: (batch, heads, splits, HEAD_DIM), each split's own softmax. log_sums: (batch, heads, splits), in base 2, or
-    None if there is one split.
-
-    A program takes the query heads of one KV head as one tile, and an equal share of the keys that the row's length
-    makes visible. The last split, whose share is the shortest, also takes the new token and writes it to the cache.
-    The place that it writes is outside every window, so no program reads it.
+    A program takes the query heads of one KV head as one tile, and one share of the keys (see `attention_shares`).
+    A row's last share also takes the new token and writes it to the cache. The place that it writes is outside every
+    window, so no program reads it.
     """
     wait_for_inputs(DEPENDENT)
     HEAD_BLOCKS: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
     head_block = tl.program_id(0) % HEAD_BLOCKS
-    row_and_head = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
-    kv_head = row_and_head % KV_HEADS
-    row = row_and_head // KV_HEADS
-    split = tl.program_id(1)
-    splits = tl.num_programs(1)
+    kv_head = (tl.program_id(0) // HEAD_BLOCKS % KV_HEADS).to(tl.int64)
+    entry = tl.program_id(0) // (HEAD_BLOCKS * KV_HEADS)
+    row, share, shares = find_share(entry, lengths, counts, batch, window, wanted, LEAST_TILES, BLOCK_ROWS, BLOCK_KEYS)
+    if shares == 0:
+        return
     members = (head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
     present = members[:, None] < GROUP
     channels = tl.arange(0, BLOCK_DIM)[None, :]
@@ -103,8 +97,7 @@ def attention_decode(
     new_offset, writes = locate_writes(pages, pool_size, origin, active & (head_block == 0), KV_HEADS, PAGE_SIZE)
     bias_rows = (kv_head * GROUP + tl.minimum(members, GROUP - 1)) * positions
     visible = tl.where(active, tl.minimum(length, window - 1), 0)
-    share = tl.cdiv(tl.cdiv(visible, splits), BLOCK_KEYS) * BLOCK_KEYS
-    begin = split * share - visible
+    begin, end = keys_of_share(share, shares, visible, origin, BLOCK_KEYS)
     maximum, total, mixed = attend(
         running=no_keys(BLOCK_HEADS, BLOCK_DIM),
         queries=queries,
@@ -116,7 +109,7 @@ def attention_decode(
         origin=origin,
         capacity=capacity,
         begin=begin,
-        end=tl.minimum(begin + share, 0),
+        end=end,
         window=window,
         scale=scale,
         cap=cap,
@@ -128,7 +121,7 @@ def attention_decode(
         BLOCK_KEYS=BLOCK_KEYS,
     )
 
-    if active & (split == splits - 1):
+    if active & (share == shares - 1):
         whole = tl.full((1, 1), True, tl.int1)
         new_head = k + row * k_strides[0] + kv_head * k_strides[2]
         new_key = load_rotated(
@@ -162,35 +155,18 @@ def attention_decode(
             own_sinks = sinks + kv_head * GROUP + tl.minimum(members, GROUP - 1)
             maximum, total, mixed = with_sinks((maximum, total, mixed), own_sinks)
 
-    results = (row_and_head * GROUP + members) * splits + split
-    mixed *= tl.where(total == 0, 0.0, 1.0 / total)[:, None]
-    tl.store(out + results[:, None] * HEAD_DIM + channels, mixed, present & in_head)
-    if log_sums is not None:
-        tl.store(log_sums + results, maximum + tl.log2(total), members < GROUP)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def attention_merge(
-    out: tl.tensor,
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    splits: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    DEPENDENT: tl.constexpr = False,
-) -> None:
-    """parts: (batch, heads, splits, HEAD_DIM). log_sums: (batch, heads, splits). Writes out: (batch, heads, HEAD_DIM).
-
-    A program takes BLOCK_DIM channels of one head, and weighs each split by its share of the softmax's sum.
-    """
-    wait_for_inputs(DEPENDENT)
-    head = tl.program_id(0).to(tl.int64)
-    split = tl.arange(0, BLOCK_SPLITS)[:, None]
-    channels = tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, :]
-    logs = tl.load(log_sums + head * splits + split, split < splits, float("-inf"))
-    tile = load_wide(parts + (head * splits + split) * HEAD_DIM + channels, (split < splits) & (channels < HEAD_DIM))
-    shares = tl.exp2(logs - tl.maximum(tl.max(logs, 0, keep_dims=True), NO_SCORE))
-    total = tl.sum(shares, 0, keep_dims=True)
-    mixed = tl.sum(shares * tile, 0, keep_dims=True) / tl.where(total == 0, 1.0, total)
-    tl.store(out + head * HEAD_DIM + channels, mixed, channels < HEAD_DIM)
+    store_share(
+        running=(maximum, total, mixed),
+        out=out,
+        partial=partial,
+        row=row,
+        entry=entry,
+        share=share,
+        shares=shares,
+        entries=tl.num_programs(0) // (HEAD_BLOCKS * KV_HEADS),
+        query=kv_head * GROUP + members[:, None],
+        queries=KV_HEADS * GROUP,
+        present=present,
+        real=present,
+        HEAD_DIM=HEAD_DIM,
+    )

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
+from fastdecode.kernels.attention_shares import find_share, keys_of_share, store_share
 from fastdecode.kernels.attention_tiles import attend, cached_length, load_rotated, no_keys, with_sinks
-from fastdecode.kernels.common import load_wide, real_tokens
+from fastdecode.kernels.common import load_wide, real_tokens, wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["tokens", "pages_stride", "pool_size", "capacity"])
@@ -32,6 +33,7 @@ def attention_append(
     PAGE_SIZE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """k, v: (batch, T, KV_HEADS, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
 
@@ -41,6 +43,7 @@ def attention_append(
     Without `lengths`, keys and values are buffers (batch, KV_HEADS, T, HEAD_DIM), and `pages` only says which rows to
     skip.
     """
+    wait_for_inputs(DEPENDENT)
     token_blocks = tl.cdiv(tokens, BLOCK_TOKENS)
     row_and_head = (tl.program_id(0) // token_blocks).to(tl.int64)
     kv_head = row_and_head % KV_HEADS
@@ -78,9 +81,10 @@ def attention_append(
     tl.store(values + offsets, new_values, kept & mask)
 
 
-@triton.jit(do_not_specialize=["tokens", "pages_stride", "pool_size", "capacity", "window", "positions"])
+@triton.jit(do_not_specialize=["batch", "wanted", "tokens", "pages_stride", "pool_size", "capacity", "window", "positions"])
 def attention_prefill(
     out: tl.tensor,
+    partial: tl.tuple,
     q: tl.tensor,
     new_keys: tl.tensor,
     new_values: tl.tensor,
@@ -97,6 +101,8 @@ def attention_prefill(
     q_strides: tl.tuple,
     scale: tl.tensor,
     cap: tl.tensor,
+    batch: tl.tensor,
+    wanted: tl.tensor,
     tokens: tl.tensor,
     pages_stride: tl.tensor,
     pool_size: tl.tensor,
@@ -109,22 +115,29 @@ def attention_prefill(
     HALF: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     OPERAND: tl.constexpr,
+    LEAST_TILES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_CACHED_KEYS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """q, out: (batch, T, KV_HEADS, GROUP, HEAD_DIM). Writes `out` only.
+    """q, out: (batch, T, KV_HEADS, GROUP, HEAD_DIM). Writes `out` or `partial`, as `store_share` does.
 
     new_keys (rotated), new_values: (batch, KV_HEADS, T, HEAD_DIM). keys, values: as in `attention_pages`.
 
-    The queries of a KV head are ordered by token and then by head, and a program takes BLOCK_QUERIES of them. It
-    visits the cached keys and then the new ones, from its first token's window to its last token and no others.
+    The queries of a KV head are ordered by token and then by head. A program takes BLOCK_QUERIES of them and one share
+    of the cached keys (see `attention_shares`), and with a row's last share the new keys too. It visits the keys from
+    its first token's window to its last token, and no others.
     """
+    wait_for_inputs(DEPENDENT)
     query_blocks = tl.cdiv(tokens.to(tl.int64) * GROUP, BLOCK_QUERIES)
-    row_and_head = tl.program_id(0) // query_blocks
-    kv_head = row_and_head % KV_HEADS
-    row = row_and_head // KV_HEADS
+    kv_head = tl.program_id(0) // query_blocks % KV_HEADS
+    entry = (tl.program_id(0) // query_blocks // KV_HEADS).to(tl.int32)
+    row, share, shares = find_share(entry, lengths, counts, batch, window, wanted, LEAST_TILES, BLOCK_ROWS, BLOCK_KEYS)
+    if shares == 0:
+        return
     first = (query_blocks - 1 - tl.program_id(0) % query_blocks) * BLOCK_QUERIES  # the longest programs start first
     first_token = (first // GROUP).to(tl.int32)
     within = (first % GROUP).to(tl.int32) + tl.arange(0, BLOCK_QUERIES)[:, None]
@@ -151,10 +164,12 @@ def attention_prefill(
     queries = queries.to(OPERAND)
     end = tl.minimum(((first + BLOCK_QUERIES - 1) // GROUP).to(tl.int32) + 1, count)
     begin = tl.where(first_token < count, tl.maximum(first_token - window + 1, -length), end)
+    origin = length % capacity
+    share_begin, share_end = keys_of_share(share, shares, tl.minimum(length, window - 1), origin, BLOCK_KEYS)
     seen_by_all = (end - window, first_token + 1)
     bias_table = ((kv_head * GROUP + member) * positions, length, positions)
     old = head_offset(page, kv_head, capacity, KV_HEADS, PAGE_SIZE) * HEAD_DIM
-    new = row_and_head * tokens * HEAD_DIM
+    new = (row * KV_HEADS + kv_head) * tokens * HEAD_DIM
 
     running = attend(
         running=no_keys(BLOCK_QUERIES, BLOCK_DIM),
@@ -164,10 +179,10 @@ def attention_prefill(
         values=values + old,
         table=pages,
         pool_size=pool_size,
-        origin=length % capacity,
+        origin=origin,
         capacity=capacity,
-        begin=begin,
-        end=0,
+        begin=tl.maximum(begin, share_begin),
+        end=share_end,
         window=window,
         scale=scale,
         cap=cap,
@@ -190,7 +205,7 @@ def attention_prefill(
         origin=tl.full((), 0, tl.int32),
         capacity=tokens,
         begin=tl.maximum(begin, 0),
-        end=end,
+        end=tl.where(share == shares - 1, end, 0),
         window=window,
         scale=scale,
         cap=cap,
@@ -202,12 +217,22 @@ def attention_prefill(
         BLOCK_KEYS=BLOCK_KEYS,
         seen_by_all=seen_by_all,
     )
-    if sinks is not None:
-        members = (first + tl.arange(0, BLOCK_QUERIES)) % GROUP
-        running = with_sinks(running, sinks + kv_head * GROUP + members)
-    _, total, mixed = running
-
-    channels = tl.arange(0, BLOCK_DIM)[None, :]
-    results = (((row * tokens + token) * KV_HEADS + kv_head) * GROUP + member) * HEAD_DIM + channels
-    mixed = tl.where(token < count, mixed * (1.0 / total)[:, None], 0.0)
-    tl.store(out + results, mixed, (token < tokens) & (channels < HEAD_DIM))
+    if sinks is not None:  # noqa: SIM102 (decided when compiling, unlike the inner test)
+        if share == shares - 1:
+            members = (first + tl.arange(0, BLOCK_QUERIES)) % GROUP
+            running = with_sinks(running, sinks + kv_head * GROUP + members)
+    store_share(
+        running=running,
+        out=out,
+        partial=partial,
+        row=row,
+        entry=entry,
+        share=share,
+        shares=shares,
+        entries=tl.num_programs(0) // query_blocks // KV_HEADS,
+        query=(token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + member,
+        queries=tokens.to(tl.int64) * (KV_HEADS * GROUP),
+        present=token < tokens,
+        real=token < count,
+        HEAD_DIM=HEAD_DIM,
+    )

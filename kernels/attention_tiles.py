@@ -179,10 +179,9 @@ def attend(
         key_tile = tl.load(keys + offsets, filled, 0.0).to(queries.dtype)
         value_tile = tl.load(values + offsets, filled, 0.0).to(queries.dtype)
         scores = _scores(queries, key_tile, index, scale, cap, key_bias, bias_table)
-        if token is None:
-            visible = in_range[None, :]
-        else:  # keys before `begin` are outside every window
-            visible = (index[None, :] < end) & (index[None, :] <= token) & (index[None, :] > token - window)
+        visible = in_range[None, :]
+        if token is not None:
+            visible = visible & (index[None, :] <= token) & (index[None, :] > token - window)
         running = _fold(running, tl.where(visible, scores, float("-inf")), value_tile)
 
     if seen_by_all is not None:

@@ -27,6 +27,16 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """Whether it is an sm_90, where larger tiles fit.
+
+    A program gets 227 KB of shared memory there, from which the tensor cores read both operands. That leaves the
+    registers to the sums.
+    """
+    return device.type != "cuda" or (not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9)
+
+
 def register_budget(registers: int) -> dict[str, int]:
     """Launch options that grant each thread this many registers.
 

@@ -18,6 +18,18 @@ def _fold(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _row_sums(sums: tl.tensor) -> tl.tensor:
+    """Sum each row, first within runs of 8 and then across them.
+
+    A tile of codes is loaded by groups, which can put other rows between the threads that hold one row. Triton 3.6
+    adds the wrong threads' values if it has to sum across such a gap at once.
+    """
+    if sums.shape[1] > 8:
+        sums = _fold(sums)
+    return tl.sum(sums, 1)
+
+
+@triton.jit
 def _accumulate(sums: tl.tensor, inputs: tl.tensor, tile: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     if inputs.shape[0] == 1:
         sums += _fold(tile.to(tl.float32) * inputs.to(tl.float32))
@@ -28,7 +40,7 @@ def _accumulate(sums: tl.tensor, inputs: tl.tensor, tile: tl.tensor, OPERAND: tl
 
 @triton.jit
 def _inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps)
+    return tl.rsqrt(_row_sums(squares)[:, None] / WIDTH + eps)
 
 
 @triton.jit(do_not_specialize=["rows", "steps"])
@@ -231,8 +243,8 @@ def linear_fused(
         y = earlier_y
         multiplier = earlier_multiplier
     if BLOCK_ROWS == 1:
-        y = tl.sum(y, 1)[None, :]
-        multiplier = tl.sum(multiplier, 1)[None, :]
+        y = _row_sums(y)[None, :]
+        multiplier = _row_sums(multiplier)[None, :]
     if NORM == "after" and GROUPS == 1:
         scale = _inverse_rms(squares, eps, GROUP_WIDTH)
         y *= scale

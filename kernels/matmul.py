@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastdecode.kernels import common
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import activate
@@ -133,11 +134,6 @@ def most_packed_rows(weight: Weight, gated: bool) -> int:
     return 128 // (1 + gated) // (1 + weight.format.looks_up_codes)
 
 
-def fits_wide_tiles(device: torch.device) -> bool:
-    """sm_90's tensor cores read both operands from shared memory, which leaves the registers to the sums."""
-    return device.type != "cuda" or (not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9)
-
-
 def tile_shape(
     x: Tensor, *, stack: Weight, result: torch.dtype, tokens: int, choices: int, count: int, gated: bool
 ) -> tuple[int, int]:
@@ -148,7 +144,7 @@ def tile_shape(
         return padded(2 * padded(tokens) * choices // count, SMALLEST_DOT, min(64, most_packed_rows(stack, gated))), 64
     if stack.packed:
         return most_packed_rows(stack, gated), 64
-    wide = fits_wide_tiles(x.device) and result != torch.float32  # storing fp32 takes more registers
+    wide = common.is_hopper(x.device) and result != torch.float32  # storing fp32 takes more registers
     return 128, (256 if wide else 128) // (1 + gated)
 
 

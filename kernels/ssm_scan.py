@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens, silu
+from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens, silu, wait_for_inputs
 from fastdecode.kernels.slots import find_slot
 from fastdecode.kernels.ssm_update import step_size
 
@@ -26,11 +26,13 @@ def ssm_steps(
     A_IS_LOG: tl.constexpr,
     SOFTPLUS: tl.constexpr,
     CHUNK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """dt: (batch, T, HEADS). Writes steps: (batch, HEADS, chunks, 2, CHUNK), Δ and then log2 of the decay so far.
 
     A program takes one chunk of one head. Padding gets Δ = 0, which leaves a state as it is.
     """
+    wait_for_inputs(DEPENDENT)
     program = tl.program_id(0).to(tl.int64)
     chunks = tl.cdiv(tokens, CHUNK)
     head = program // chunks % HEADS
@@ -70,11 +72,13 @@ def ssm_scores(
     PRECISION: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """B, C: (batch, T, GROUPS, SIZE). Writes scores: (batch, GROUPS, chunks, CHUNK, CHUNK), C·Bᵀ within each chunk.
 
     A program takes one chunk of one group, whose heads all share the result.
     """
+    wait_for_inputs(DEPENDENT)
     program = tl.program_id(0).to(tl.int64)
     chunks = tl.cdiv(tokens, CHUNK)
     group = program // chunks % GROUPS
@@ -90,6 +94,15 @@ def ssm_scores(
     read = tl.load(C + row * C_strides[0] + token * C_strides[1] + group * C_strides[2] + lanes, mask, 0.0)
     products = tl.dot(read.to(OPERAND), tl.trans(write.to(OPERAND)), input_precision=PRECISION)
     tl.store(scores + (program * CHUNK + offsets[:, None]) * CHUNK + offsets[None, :], products)
+
+
+@triton.jit
+def _operand(x: tl.tensor, OPERAND: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """Round an fp32 tile for a product. For TF32 the tensor cores would drop 13 bits, always towards zero."""
+    if PRECISION == "tf32":
+        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, rounded, x)  # the carry would turn a NaN into zero
+    return x.to(OPERAND)
 
 
 @triton.jit(do_not_specialize=["tokens", "slot_count"])
@@ -163,21 +176,22 @@ def ssm_scan(
         inputs = tl.load(x + token * x_strides[1] + channels, real & in_head, 0.0).to(OPERAND)
         write = tl.load(B + token * B_strides[1] + lanes[None, :], real & in_size, 0.0).to(OPERAND)
         read = tl.load(C + token * C_strides[1] + lanes[None, :], real & in_size, 0.0).to(OPERAND)
+        if z is not None:  # loaded with the rest, so that the products hide the wait
+            gates = tl.load(z + row * z_strides[0] + head * z_strides[2] + token * z_strides[1] + channels, real & in_head, 0.0)
 
         mixing = tl.load(scores + token * CHUNK + offsets[None, :])
         mixing *= tl.exp2(decay[:, None] - decay[None, :]) * step[None, :]
-        mixing = tl.where(offsets[:, None] >= offsets[None, :], mixing, 0.0).to(OPERAND)
-        y = tl.dot(read, current.to(OPERAND), input_precision=PRECISION) * tl.exp2(decay)[:, None]
+        mixing = _operand(tl.where(offsets[:, None] >= offsets[None, :], mixing, 0.0), OPERAND, PRECISION)
+        y = tl.dot(read, _operand(current, OPERAND, PRECISION), input_precision=PRECISION) * tl.exp2(decay)[:, None]
         y = tl.dot(mixing, inputs, y, input_precision=PRECISION)
         if D is not None:
             y += skip * inputs.to(tl.float32)
         if z is not None:
-            gates = z + row * z_strides[0] + head * z_strides[2] + token * z_strides[1] + channels
-            y *= silu(load_wide(gates, real & in_head))
+            y *= silu(gates.to(tl.float32))
         tl.store(out + token * (HEADS * HEAD_DIM) + channels, y, real & in_head)
 
         added = inputs.to(tl.float32) * (step * tl.exp2(total - decay))[:, None]
-        rounded = added.to(OPERAND)
+        rounded = _operand(added, OPERAND, PRECISION)
         current = tl.dot(tl.trans(write), rounded, current * tl.exp2(total), input_precision=PRECISION)
         if rounded.dtype != tl.float32:  # add the rounding error too, or it would build up in the state
             current = tl.dot(tl.trans(write), (added - rounded.to(tl.float32)).to(OPERAND), current)

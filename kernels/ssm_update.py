@@ -73,8 +73,10 @@ def ssm_update(
     row = (program // CHANNEL_BLOCKS // HEADS).to(tl.int64)
     group = head // (HEADS // GROUPS)
     channels = (program % CHANNEL_BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[:, None]).to(tl.int64)
-    # B and C are loaded in the state's own shape. That gives them its layout, so nothing moves between threads.
-    lanes = tl.broadcast_to(tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :], (BLOCK_CHANNELS, BLOCK_SIZE))
+    # B and C are loaded in the state's own shape, and no wider than it. That gives them its layout, so nothing moves
+    # between threads.
+    lanes = tl.max_contiguous(tl.arange(0, BLOCK_SIZE), min(BLOCK_SIZE, 128 // state.dtype.element_ty.primitive_bitwidth))
+    lanes = tl.broadcast_to(lanes.to(tl.int64)[None, :], (BLOCK_CHANNELS, BLOCK_SIZE))
     in_head = channels < HEAD_DIM
     inside = in_head & (lanes < SIZE)
 

@@ -6,6 +6,7 @@ no memory until it is written), or on the meta device when calling `fastdecode.k
 
 import dataclasses
 import functools
+import json
 import re
 import subprocess
 import tempfile
@@ -20,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from fastdecode.kernels import common, linear, matmul
+from fastdecode.kernels import common, linear
 
 
 class Target(NamedTuple):
@@ -52,6 +53,7 @@ class Launch:
     shared: int = 0  # bytes a program
     wide_loads: int = 0  # instructions that load 16 bytes or more through a STREAMED parameter
     narrow_loads: int = 0  # those that load less
+    scattered_sums: int = 0  # reductions over lanes of a warp that are not adjacent
     error: str | None = None
     ptx: str = dataclasses.field(default="", repr=False, compare=False)
     cubin: bytes = dataclasses.field(default=b"", repr=False, compare=False)
@@ -108,6 +110,23 @@ def _streamed_load_sizes(ptx: str, parameters: list[str]) -> list[int]:
     return sizes + [int(size, 0) for address, size in copies if address in registers]
 
 
+def _scattered_sums(ttgir: str) -> int:
+    """Count the reductions and scans whose axis is spread over bits of the lane number that are not adjacent.
+
+    Triton 3.6 shuffles as if they were, and so adds the wrong lanes. Only a reshape gives such a layout.
+    """
+    lanes = dict(re.findall(r"^(#\w+) = #ttg\.linear<.*lane = (\[.*?\]), warp", ttgir, re.MULTILINE))
+    found = 0
+    for axis, layout in re.findall(r'"tt\.(?:reduce|scan)".*?axis = (\d).*?\}\) : \(tensor<\w+, (.*?)>[,)]', ttgir, re.S):
+        if bases := lanes.get(re.findall(r"#\w+", layout)[-1]):
+            axis = int(axis)
+            for removed in re.findall(r"dim = (\d)", layout):  # a slice lacks an axis of its parent
+                axis += axis >= int(removed)
+            bits = "".join("1" if basis[axis] else "0" for basis in json.loads(bases))
+            found += "0" in bits.strip("0")
+    return found
+
+
 @functools.cache
 def _inspect(compiled: Any, target: str) -> Launch:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -126,6 +145,7 @@ def _inspect(compiled: Any, target: str) -> Launch:
         shared=compiled.metadata.shared,
         wide_loads=sum(size >= _WIDE_BYTES for size in sizes),
         narrow_loads=sum(size < _WIDE_BYTES for size in sizes),
+        scattered_sums=_scattered_sums(compiled.asm["ttgir"]),
         ptx=ptx,
         cubin=compiled.asm["cubin"],
     )
@@ -149,7 +169,7 @@ def _intercepting(target: str, describe: Callable[..., Launch]) -> Iterator[list
         mock.patch.object(KernelInterface, "__getitem__", launcher),
         mock.patch.object(linear, "multiply", multiply),
         mock.patch.object(common, "processors", lambda device: TARGETS[target].processors),
-        mock.patch.object(matmul, "fits_wide_tiles", lambda device: target == "sm_90"),
+        mock.patch.object(common, "is_hopper", lambda device: target == "sm_90"),
     ):
         yield launches
 
@@ -185,7 +205,7 @@ def compiling(target: str) -> Iterator[list[Launch]]:
 
 
 def faults(launches: Iterable[Launch]) -> list[str]:
-    """What would keep these launches from running, or from running fast. Each fault is listed once."""
+    """What would keep these launches from running, from being right, or from running fast. Each fault is listed once."""
     found = []
     for launch in launches:
         limit = TARGETS[launch.target].shared_limit
@@ -195,6 +215,7 @@ def faults(launches: Iterable[Launch]) -> list[str]:
             (launch.spills > 0, f"spills {launch.spills} bytes a thread"),
             (launch.shared > limit, f"needs {launch.shared} bytes of shared memory, and the limit is {limit}"),
             (launch.narrow_loads > 0, f"streams with {launch.narrow_loads} loads under {_WIDE_BYTES} bytes"),
+            (launch.scattered_sums > 0, "sums over scattered lanes, which Triton 3.6 gets wrong"),
             (too_many, f"has the grid {launch.grid}, and the limit is {_GRID_LIMITS}"),
         )
         found += [f"{launch.kernel} on {launch.target} {message}" for failed, message in checks if failed]

@@ -22,7 +22,14 @@ def _widened(handle: Any) -> Any:
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _repair_bfloat16() -> None:
+def _as_tf32(handle: Any) -> Any:
+    """The tensor cores ignore the last 13 bits of an fp32 operand."""
+    if handle.dtype.scalar != tl.float32:
+        return handle
+    return interpreter.TensorHandle((handle.data.view(np.int32) & -0x2000).view(np.float32), tl.float32)
+
+
+def _repair_precisions() -> None:
     builder = interpreter.InterpreterBuilder
     cast, dot = builder.cast_impl, builder.create_dot
 
@@ -34,7 +41,14 @@ def _repair_bfloat16() -> None:
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     builder.cast_impl = rounding_cast
-    builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+
+    def truncating_dot(self: Any, a: Any, b: Any, sums: Any, precision: Any, *rest: Any) -> Any:
+        operands = [_widened(a), _widened(b)]
+        if precision.name == "TF32":
+            operands = [_as_tf32(each) for each in operands]
+        return dot(self, *operands, sums, precision, *rest)
+
+    builder.create_dot = truncating_dot
 
 
 def _repair_loop_bounds() -> None:
@@ -72,8 +86,8 @@ def _speed_up() -> None:
 
 @functools.cache
 def repair() -> None:
-    """Fix bf16 casts and products, and loops to a loaded bound. Calling it again does nothing."""
-    _repair_bfloat16()
+    """Fix bf16 casts, bf16 and TF32 products, and loops to a loaded bound. Calling it again does nothing."""
+    _repair_precisions()
     common.INTERPRETER_HAS_BF16 = True
     _repair_loop_bounds()
     _speed_up()

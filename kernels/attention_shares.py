@@ -1,0 +1,136 @@
+"""Cuts the cached keys of a batch into shares of equal size, and merges the shares' results.
+
+The *list of shares* has each row's shares in turn, oldest keys first. It follows from the rows' lengths, so a long row
+gets many shares and a short one a single share. Every program works the list out for itself, which takes less time than
+a launch that would store it. Each BLOCK_ROWS rows have a list of their own, and the grid's second axis counts the lists.
+"""
+
+import triton
+import triton.language as tl
+
+from fastdecode.kernels.attention_tiles import NO_SCORE
+from fastdecode.kernels.common import load_wide, wait_for_inputs
+
+
+@triton.jit
+def find_share(
+    entry: tl.tensor,
+    lengths: tl.tensor,
+    counts: tl.tensor,
+    batch: tl.tensor,
+    window: tl.tensor,
+    wanted: tl.tensor,
+    LEAST_TILES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tl.tuple:
+    """The row of the list's `entry`, which of the row's shares that is, and how many the row has: 0 past the list's end.
+
+    A share has at most a `wanted`-th of all rows' tiles of keys, or LEAST_TILES. Every row has a share, so the list is
+    shorter than `wanted` plus its rows.
+    """
+    lanes = tl.arange(0, BLOCK_ROWS)
+    rows = tl.program_id(1) * BLOCK_ROWS + lanes
+    inside = rows < batch
+    visible = tl.minimum(tl.load(lengths + rows, inside, 0), window - 1)
+    if counts is not None:
+        visible = tl.where(tl.load(counts + rows, inside, 0) > 0, visible, 0)
+    tiles = tl.where(inside, tl.maximum(tl.cdiv(visible, BLOCK_KEYS), 1), 0)
+    shares = tl.cdiv(tiles, tl.maximum(tl.cdiv(tl.sum(tiles), wanted), LEAST_TILES))
+    ends = tl.cumsum(shares, 0)
+    own = (ends - shares <= entry) & (entry < ends)
+    row = tl.sum(tl.where(own, rows, 0)).to(tl.int64)
+    return row, entry - tl.sum(tl.where(own, ends - shares, 0)), tl.sum(tl.where(own, shares, 0))
+
+
+@triton.jit
+def keys_of_share(
+    share: tl.tensor, shares: tl.tensor, visible: tl.tensor, origin: tl.tensor, BLOCK_KEYS: tl.constexpr
+) -> tl.tuple:
+    """The begin and end of a share of the `visible` cached keys. Shares meet where the cache's tiles do."""
+    first = -visible - ((origin - visible) & (BLOCK_KEYS - 1))
+    tiles = tl.cdiv(-first, BLOCK_KEYS)
+    size, longer = tiles // shares, tiles % shares  # the first shares get a tile more, since the last has the new keys
+    begin = first + (share * size + tl.minimum(share, longer)) * BLOCK_KEYS
+    end = begin + (size + (share < longer)) * BLOCK_KEYS
+    return tl.maximum(begin, -visible), tl.minimum(end, 0)
+
+
+@triton.jit
+def store_share(
+    running: tl.tuple,
+    out: tl.tensor,
+    partial: tl.tuple,
+    row: tl.tensor,
+    entry: tl.tensor,
+    share: tl.tensor,
+    shares: tl.tensor,
+    entries: tl.tensor,
+    query: tl.tensor,
+    queries: tl.tensor,
+    present: tl.tensor,
+    real: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    """Write a share's softmax: to `out` (batch, queries, HEAD_DIM) if it is the row's only one, else to `partial`.
+
+    query, present, real: (tile, 1). A query that is present and not real is padding, and gets zeros.
+    partial: the `parts`, `log_sums` and `spans` of `attention_merge`. A list has room for `entries` of them.
+    """
+    maximum, total, mixed = running
+    parts, log_sums, spans = partial
+    channels = tl.arange(0, mixed.shape[1])[None, :]
+    inside = present & (channels < HEAD_DIM)
+    mixed = tl.where(real, mixed * tl.where(total == 0, 0.0, 1.0 / total)[:, None], 0.0)
+    place = tl.program_id(1).to(tl.int64) * entries + entry
+    if shares == 1:
+        tl.store(out + (row * queries + query) * HEAD_DIM + channels, mixed, inside)
+    else:
+        tl.store(parts + (place * queries + query) * HEAD_DIM + channels, mixed, inside)
+        logs = tl.where(real, (maximum + tl.log2(total))[:, None], float("-inf"))
+        tl.store(log_sums + place * queries + query, logs, present)
+    if share == 0:  # the programs of all heads write the same two numbers
+        tl.store(spans + 2 * row, place.to(tl.int32))
+        tl.store(spans + 2 * row + 1, shares)
+
+
+@triton.jit(do_not_specialize=["queries"])
+def attention_merge(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    spans: tl.tensor,
+    queries: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SHARES: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
+) -> None:
+    """Writes the rows of out (batch, queries, HEAD_DIM) that have several shares.
+
+    parts: (shares, queries, HEAD_DIM), each share's own softmax. log_sums: (shares, queries), in base 2.
+    spans: (batch, 2), each row's first share and its number of shares.
+    A program takes BLOCK_DIM channels of one query, and weighs each share by its part of the softmax's sum.
+    """
+    wait_for_inputs(DEPENDENT)
+    row = tl.program_id(0) // queries
+    first = tl.load(spans + 2 * row).to(tl.int64)
+    shares = tl.load(spans + 2 * row + 1)
+    if shares > 1:
+        channels = tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)[None, :]
+        maximum = tl.full((1, 1), NO_SCORE, tl.float32)
+        total = tl.zeros((1, 1), tl.float32)
+        mixed = tl.zeros((1, BLOCK_DIM), tl.float32)
+        for start in tl.range(0, shares, BLOCK_SHARES, num_stages=1):
+            share = start + tl.arange(0, BLOCK_SHARES)[:, None]
+            places = (first + share) * queries + tl.program_id(0) % queries
+            logs = tl.load(log_sums + places, share < shares, float("-inf"))
+            tile = load_wide(parts + places * HEAD_DIM + channels, (share < shares) & (channels < HEAD_DIM))
+            new_maximum = tl.maximum(maximum, tl.max(logs, 0, keep_dims=True))
+            weights = tl.exp2(logs - new_maximum)
+            shrink = tl.exp2(maximum - new_maximum)
+            maximum = new_maximum
+            total = total * shrink + tl.sum(weights, 0, keep_dims=True)
+            mixed = mixed * shrink + tl.sum(weights * tile, 0, keep_dims=True)
+        mixed /= tl.where(total == 0, 1.0, total)
+        tl.store(out + tl.program_id(0).to(tl.int64) * HEAD_DIM + channels, mixed, channels < HEAD_DIM)
