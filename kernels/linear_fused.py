@@ -19,13 +19,13 @@ def _fold(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _row_sums(sums: tl.tensor) -> tl.tensor:
-    """Sum each row, first within runs of 8 and then across them.
+    """Sum each row of folded columns: within 32 columns, then within 64, and then across those.
 
-    A tile of codes is loaded by groups, which can put other rows between the threads that hold one row. Triton 3.6
-    adds the wrong threads' values if it has to sum across such a gap at once.
+    A tile of codes is loaded by groups of 32 or 64 columns, which can put other rows between the threads that hold one
+    row. Triton 3.6 adds the wrong threads' values if it has to sum across such a gap at once.
     """
-    if sums.shape[1] > 8:
-        sums = _fold(sums)
+    if sums.shape[1] >= 8:
+        sums = tl.sum(tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 8, 2, 4)), 3), 2)
     return tl.sum(sums, 1)
 
 

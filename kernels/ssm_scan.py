@@ -193,8 +193,9 @@ def ssm_scan(
         added = inputs.to(tl.float32) * (step * tl.exp2(total - decay))[:, None]
         rounded = _operand(added, OPERAND, PRECISION)
         current = tl.dot(tl.trans(write), rounded, current * tl.exp2(total), input_precision=PRECISION)
-        if rounded.dtype != tl.float32:  # add the rounding error too, or it would build up in the state
-            current = tl.dot(tl.trans(write), (added - rounded.to(tl.float32)).to(OPERAND), current)
+        if rounded.dtype != tl.float32 or PRECISION == "tf32":  # add the rounding error too, or it would build up
+            remainder = (added - rounded.to(tl.float32)).to(OPERAND)
+            current = tl.dot(tl.trans(write), remainder, current, input_precision=PRECISION)
 
     tl.debug_barrier()  # a small tile is loaded by several warps, which must all have read it by now
     tl.store(state + cells, current, in_state)

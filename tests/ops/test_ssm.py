@@ -9,7 +9,6 @@ from fastdecode import ops
 from fastdecode.ops.ssm import reference, ssm
 from tests.ops.backends import (
     BFLOAT16,
-    FLOAT16,
     FLOAT32,
     assert_near,
     assert_padding_is_zero,
@@ -67,9 +66,7 @@ def check(backend, arguments):
     result = ssm(**arguments, backend=backend.name)
     assert result.dtype == x.dtype and result.is_contiguous()
     assert_near(result, reference(**wanted), x.dtype)
-    # The scan of fp16 inputs multiplies in TF32 on a GPU. Every other path keeps an fp32 state exact to fp32.
-    in_tf32 = x.dtype == FLOAT16 and x.is_cuda and x.shape[1] > 1
-    assert_near(state, wanted["state"], FLOAT16 if in_tf32 else state.dtype)
+    assert_near(state, wanted["state"], state.dtype)
     return result
 
 
