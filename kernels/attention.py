@@ -202,17 +202,20 @@ def _prefill_tiling(call: _Call) -> Tiling:
     """It changes only past a draft's length and where all rows' tokens pass a power of two, as `Shape.kind` expects."""
     batch, tokens, kv_heads, group, _ = call.q.shape
     hopper, draft = common.is_hopper(call.q.device), tokens <= _LONGEST_DRAFT
+    keys = call.block_keys
     if not call.tensor_cores:
         queries, warps, stages = SMALLEST_DOT, 4, 2
+    elif draft:
+        queries, warps, stages = call.block_heads, 4, 3 if hopper else 2
     elif call.block_dim > (256 if hopper else 128):
         queries, warps, stages = 32, 8, 2
     else:  # with two stages, a tile's first instruction waits for all of the next tile's loads
-        queries, warps, stages = 64 if draft else 128, 4 if draft else 8, 3 if hopper else 2
+        queries, warps, stages = 128, 4 if hopper and call.block_dim <= 64 else 8, 3 if hopper else 2
     shares = 1
     if draft or batch * tokens <= _MOST_SPLIT_TOKENS:
         programs = kv_heads * blocks(padded(tokens) * group, queries)
         shares = _shares(call, programs, programs_each=8 // warps)
-    return Tiling(queries, call.block_keys, shares, least_tiles=4, warps=warps, stages=stages)
+    return Tiling(queries, keys, shares, least_tiles=4, warps=warps, stages=stages)
 
 
 def _prefill(call: _Call, tiling: Tiling) -> Tensor:
@@ -269,18 +272,16 @@ def _choose(call: _Call) -> Tiling:
     warps = 8 if call.block_heads * call.block_dim > 4096 else 4
     stages = 3 if call.tensor_cores and call.block_heads < 64 else 2
 
-    def tiling(keys: int, programs_each: int) -> Tiling:
-        """Shared memory has room for about two programs a multiprocessor, or four with tiles of half the size."""
+    def tiling(programs_each: int) -> Tiling:
         shares = _shares(call, kv_heads * blocks(group, call.block_heads), programs_each)
-        shares = min(shares, batch * blocks(padded(call.visible), keys))
-        return Tiling(call.block_heads, keys, shares, least_tiles=1, warps=warps, stages=stages)
+        shares = min(shares, batch * blocks(padded(call.visible), call.block_keys))
+        return Tiling(call.block_heads, call.block_keys, shares, least_tiles=1, warps=warps, stages=stages)
 
-    full, half = call.block_keys, max(SMALLEST_DOT, call.block_keys // 2)
     key_bytes = 2 * batch * kv_heads * head_dim * call.keys.element_size()
     span = min(padded(call.visible, most=_LONGEST_TRIAL), max(1, tuning.SCRATCH_BYTES // key_bytes))
     dtypes = (call.q.dtype, call.keys.dtype)
     key = ("attention", tuple(call.q.shape), span, call.page_size, dtypes, call.key_bias is not None)
-    candidates = (tiling(full, 2), tiling(full, 1), tiling(full, 8), tiling(half, 4))
+    candidates = (tiling(1), tiling(2), tiling(4))
     return tuning.choose(key, candidates, call.q.device, lambda: _trial(call, span))
 
 

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels import tuning
+from fastdecode.kernels import common, tuning
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.ssm_scan import ssm_scan, ssm_scores, ssm_steps
@@ -93,6 +93,13 @@ def _update(call: _Call, tiling: Tiling) -> Tensor:
     return out
 
 
+def _scan_options(device: torch.device, chunk: int) -> dict[str, int]:
+    """On sm_90, 128 registers let two programs share a multiprocessor, so each hides the other's wait for its loads."""
+    if chunk != 64:
+        return {"num_warps": 4, "num_stages": 2}
+    return {"num_warps": 8, "num_stages": 2, **(register_budget(128) if common.is_hopper(device) else {})}
+
+
 def _scan(call: _Call) -> Tensor:
     x = call.x
     batch, tokens, heads, head_dim = x.shape
@@ -172,8 +179,7 @@ def _scan(call: _Call) -> Tensor:
         CHUNK=chunk,
         BLOCK_CHANNELS=channels,
         BLOCK_SIZE=block_size,
-        num_warps=8 if chunk == 64 else 4,
-        num_stages=2,
+        **_scan_options(x.device, chunk),
     )
     return out
 

@@ -54,6 +54,7 @@ class Launch:
     wide_loads: int = 0  # instructions that load 16 bytes or more through a STREAMED parameter
     narrow_loads: int = 0  # those that load less
     scattered_sums: int = 0  # reductions over lanes of a warp that are not adjacent
+    negated_extremes: int = 0  # maxima and minima of three integers, one of them negated
     error: str | None = None
     ptx: str = dataclasses.field(default="", repr=False, compare=False)
     cubin: bytes = dataclasses.field(default=b"", repr=False, compare=False)
@@ -127,6 +128,22 @@ def _scattered_sums(ttgir: str) -> int:
     return found
 
 
+def _negated_extremes(ptx: str) -> int:
+    """Count the pairs of integer maxima, or of minima, that feed one another and have a negated operand.
+
+    For sm_90, ptxas 12.8 joins such a pair into one instruction of three operands, and leaves the negation out.
+    """
+    negated = set(re.findall(r"\bneg\.s32\s+(%r\d+)", ptx))
+    extremes = re.findall(r"\b(max|min)\.s32\s+(%r\d+), (\S+), (\S+);", ptx)
+    operands = {(kind, result): set(pair) for kind, result, *pair in extremes}
+    return sum(
+        bool(negated & (pair | operands[kind, inner]))
+        for (kind, _), pair in operands.items()
+        for inner in pair
+        if (kind, inner) in operands
+    )
+
+
 @functools.cache
 def _inspect(compiled: Any, target: str) -> Launch:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -146,6 +163,7 @@ def _inspect(compiled: Any, target: str) -> Launch:
         wide_loads=sum(size >= _WIDE_BYTES for size in sizes),
         narrow_loads=sum(size < _WIDE_BYTES for size in sizes),
         scattered_sums=_scattered_sums(compiled.asm["ttgir"]),
+        negated_extremes=_negated_extremes(ptx),
         ptx=ptx,
         cubin=compiled.asm["cubin"],
     )
@@ -216,6 +234,7 @@ def faults(launches: Iterable[Launch]) -> list[str]:
             (launch.shared > limit, f"needs {launch.shared} bytes of shared memory, and the limit is {limit}"),
             (launch.narrow_loads > 0, f"streams with {launch.narrow_loads} loads under {_WIDE_BYTES} bytes"),
             (launch.scattered_sums > 0, "sums over scattered lanes, which Triton 3.6 gets wrong"),
+            (launch.negated_extremes > 0, "negates one of three integers that it compares, which ptxas gets wrong"),
             (too_many, f"has the grid {launch.grid}, and the limit is {_GRID_LIMITS}"),
         )
         found += [f"{launch.kernel} on {launch.target} {message}" for failed, message in checks if failed]
