@@ -3,11 +3,17 @@
 Ranks *agree* before each call and each planned pass: they exchange a short message over gloo, and all raise unless all
 are about to do the same. A rank that has failed sends its error instead. So a collective in a pass never waits long for
 a healthy rank, and can have a short timeout.
+
+A gloo group must be freed before Python shuts down. Its threads take the GIL to drop a finished collective's tensors,
+which aborts the process if shutdown has begun, and only freeing the group waits for them. So torch.distributed alone
+owns the groups, and those that `destroy_process_group` hasn't freed are freed at exit.
 """
 
+import atexit
 import struct
 import threading
 import time
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -20,7 +26,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 PASS_SECONDS = 45.0  # the longest wait for another rank within a pass
+_ABORT_SECONDS = 3.0  # for NCCL to stop its kernels
 _PATIENCE = timedelta(hours=2)  # between passes, where a rank may be loading, compiling or running the user's code
+_GONE = "fastdecode: this model is one part of a split model, whose process group no longer exists"
 _NUMBERS = 4
 _MESSAGE = struct.Struct(f"q{_NUMBERS}q472s")  # a checksum, the numbers, and what the rank is doing
 
@@ -47,17 +55,30 @@ class Group:
 
 def link_named(name: str) -> "Link":
     link = _links.get(name)
-    if link is None or link.world is not dist.group.WORLD:
-        raise RanksError("fastdecode: this model is one part of a split model, whose process group no longer exists")
+    if link is None or not link.is_open:
+        raise RanksError(_GONE)
     return link
 
 
 def connect(members: Sequence[int], device: torch.device) -> Group:
     """The group of these global ranks. The first time, all of them must call this."""
     name = f"{device.type}:{','.join(map(str, members))}"
-    if name not in _links or _links[name].world is not dist.group.WORLD:
+    if name not in _links or not _links[name].is_open:
         _links[name] = Link(members, device)
     return Group(name, _links[name].rank, len(members))
+
+
+@atexit.register
+def _close_links() -> None:
+    while _links:
+        _links.popitem()[1].close()
+
+
+def _alive(reference: "weakref.ref[Any]") -> Any:
+    """The process group. Given None in its place, torch would use the default group."""
+    if (group := reference()) is None:
+        raise RanksError(_GONE)
+    return group
 
 
 def checksum(tensor: Tensor) -> int:
@@ -66,12 +87,12 @@ def checksum(tensor: Tensor) -> int:
 
 class Link:
     def __init__(self, members: Sequence[int], device: torch.device) -> None:
-        def new_group(backend: str, timeout: timedelta) -> Any:
-            return dist.new_group(
-                members, timeout, backend, use_local_synchronization=len(members) < dist.get_world_size()
-            )
+        def new_group(backend: str, timeout: timedelta) -> "weakref.ref[Any]":
+            is_subgroup = len(members) < dist.get_world_size()
+            return weakref.ref(dist.new_group(members, timeout, backend, use_local_synchronization=is_subgroup))
 
-        self.world, self.device = dist.group.WORLD, device
+        self.device = device
+        self._world = weakref.ref(dist.group.WORLD)
         self.rank, self.size = list(members).index(dist.get_rank()), len(members)
         self._control = new_group("gloo", _PATIENCE)
         self._lock = threading.RLock()
@@ -79,6 +100,18 @@ class Link:
         self._broken: str | None = None
         self._data = new_group("nccl" if device.type == "cuda" else "gloo", timedelta(seconds=PASS_SECONDS))
         self.all_reduce(torch.zeros(1, device=device))  # NCCL connects on first use, which a graph can't hold
+
+    @property
+    def is_open(self) -> bool:
+        """Whether torch.distributed is still the one that made the groups."""
+        return dist.is_initialized() and self._world() is dist.group.WORLD
+
+    def close(self) -> None:
+        """Free the gloo groups. NCCL's is left, since destroying it hangs while a CUDA graph holds its collectives."""
+        if not self.is_open:
+            return
+        for reference in [self._control] if self.device.type == "cuda" else [self._control, self._data]:
+            dist.destroy_process_group(_alive(reference))
 
     # Collectives of a pass.
 
@@ -99,11 +132,11 @@ class Link:
 
     def all_reduce(self, x: Tensor) -> None:
         with self._communicating():
-            dist.all_reduce(x, group=self._data)
+            dist.all_reduce(x, group=_alive(self._data))
 
     def all_gather(self, whole: Tensor, x: Tensor) -> None:
         with self._communicating():
-            _all_gather(whole.view(-1), x.view(-1), group=self._data)
+            _all_gather(whole.view(-1), x.view(-1), group=_alive(self._data))
 
     def finished(self) -> Callable[[], None]:
         """A function that waits for the work queued so far. Torch's own timeout doesn't see a graph's collectives."""
@@ -115,12 +148,21 @@ class Link:
         def wait() -> None:
             deadline = time.monotonic() + PASS_SECONDS
             while not event.query():
+                if self._broken:
+                    raise RanksError(self._broken)
                 if time.monotonic() > deadline:
-                    self._data.abort()
-                    raise self._give_up(f"a step took more than {PASS_SECONDS:.0f} s")
+                    error = self._give_up(f"a step took more than {PASS_SECONDS:.0f} s")
+                    self._abort()
+                    raise error
                 time.sleep(0)
 
         return wait
+
+    def _abort(self) -> None:
+        """Stop NCCL's kernels, on another thread: `abort` returns only once no graph holds them, and the step's does."""
+        thread = threading.Thread(target=_alive(self._data).abort, name="fastdecode-abort", daemon=True)
+        thread.start()
+        thread.join(_ABORT_SECONDS)
 
     # Agreement.
 
@@ -129,10 +171,11 @@ class Link:
     ) -> list[tuple[Any, ...]]:
         digest = zlib.crc32(repr((doing, details)).encode(errors="replace"))
         message = _MESSAGE.pack(digest, *numbers, *[0] * (_NUMBERS - len(numbers)), doing.encode(errors="replace"))
-        received = torch.empty(self.size * _MESSAGE.size, dtype=torch.uint8, device="cpu")
+        received = torch.empty(self.size, _MESSAGE.size, dtype=torch.uint8, device="cpu")
         own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
         try:
-            _all_gather(received, own, group=self._control, async_op=True).wait(timeout)
+            # The collective itself must time out, and not just the wait: a group can't be freed while one runs.
+            _alive(self._control).allgather(list(received), own, timeout).wait()
         except RuntimeError as error:
             raise self._give_up(next(iter(str(error).splitlines()), "")) from error
         return list(_MESSAGE.iter_unpack(received.numpy().tobytes()))
@@ -163,7 +206,7 @@ class Link:
         self.agree(doing)
         values: list[Any] = [None] * self.size
         with self._communicating(), torch.inference_mode(False):
-            dist.all_gather_object(values, value, group=self._control)
+            dist.all_gather_object(values, value, group=_alive(self._control))
         return values
 
     @contextmanager

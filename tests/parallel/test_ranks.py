@@ -4,12 +4,16 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
+from unittest import mock
 
 import pytest
+import torch
 from transformers.distributed import DistributedConfig
 
 import fastdecode
+from fastdecode.parallel import link
 from tests.checkpoints.writers import write
 from tests.models import build
 from tests.support import LOOPBACK, torchrun
@@ -36,18 +40,78 @@ model.generate(torch.tensor([[3, 4]]), max_new_tokens=4)
 """
 
 
-def test_a_rank_ends_with_an_error_when_another_is_killed(tmp_path):
-    """torchrun would stop the other rank itself, so this starts them without it."""
-    build("llama", vocab_size=102).save_pretrained(tmp_path)
+def on_two_ranks(program, folder):
+    """Each rank's exit status, stdout and stderr. torchrun isn't used, since it stops one rank when the other ends."""
+    build("llama", vocab_size=102).save_pretrained(folder)
     options = {"env": os.environ | LOOPBACK, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    ranks = [subprocess.Popen([sys.executable, "-c", DIES, tmp_path, str(rank)], **options) for rank in range(2)]
+    ranks = [subprocess.Popen([sys.executable, "-c", program, folder, str(rank)], **options) for rank in range(2)]
     try:
-        (_, error), (died, _) = (rank.communicate(timeout=300) for rank in ranks)
+        printed = [rank.communicate(timeout=300) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
-    assert ranks[0].returncode == 1 and "another rank has ended or has stopped answering" in error, error
+    return [(rank.returncode, *texts) for rank, texts in zip(ranks, printed, strict=True)]
+
+
+def test_a_rank_ends_with_an_error_when_another_is_killed(tmp_path):
+    (status, _, error), (_, died, _) = on_two_ranks(DIES, tmp_path)
+    assert status == 1 and "another rank has ended or has stopped answering" in error, error
     assert time.time() - float(died) < 60
+
+
+ENDS = """
+import atexit, pathlib, sys
+def count_threads():
+    names = [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(names.count("pt_gloo_runloop\\n"))
+atexit.register(count_threads)  # so that it runs after fastdecode's handler
+import fastdecode, torch
+from transformers.distributed import DistributedConfig
+folder, rank = sys.argv[1], int(sys.argv[2])
+torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+model = fastdecode.load(folder, distributed_config=DistributedConfig(tp_size=2), strict=True)
+model.generate(torch.tensor([[3, 4]]), max_new_tokens=2)
+count_threads()
+if rank == 1:
+    torch.distributed.destroy_process_group()
+    count_threads()
+    model.generate(torch.tensor([[3, 4]]), max_new_tokens=2)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_our_groups_is_left_when_python_shuts_down(tmp_path):
+    """Only rank 1 calls `destroy_process_group`. The default group and our two have two threads each."""
+    (status, threads, error), (_, threads_of_rank_1, refusal) = on_two_ranks(ENDS, tmp_path)
+    assert status == 0 and threads.split() == ["6", "2"], error
+    assert threads_of_rank_1.split() == ["6", "0", "0"], refusal
+    assert refusal.splitlines()[-1].endswith("whose process group no longer exists")
+
+
+def test_a_step_that_never_ends_raises_although_nccl_s_abort_blocks(monkeypatch):
+    released, returned = threading.Event(), threading.Event()
+
+    def abort():
+        released.wait(60)
+        returned.set()
+
+    group = mock.Mock(abort=mock.Mock(side_effect=abort))
+    monkeypatch.setattr(link, "dist", mock.Mock(new_group=lambda *_, **__: group, get_rank=int, get_world_size=int))
+    monkeypatch.setattr(torch.cuda, "Event", lambda: mock.Mock(query=lambda: False))
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    monkeypatch.setattr(link, "PASS_SECONDS", 0.0)
+    monkeypatch.setattr(link, "_ABORT_SECONDS", 0.01)
+    ours = link.Link(range(2), torch.device("cpu"))
+    ours.device = torch.device("cuda")
+    step, queued_step = ours.finished(), ours.finished()
+    try:
+        for call in (step, queued_step, lambda: ours.agree("goes on")):
+            with pytest.raises(link.RanksError, match="a step took more than 0 s"):
+                call()
+        assert not returned.is_set()
+    finally:
+        released.set()
+    assert returned.wait(60) and group.abort.call_count == 1
 
 
 def split(folder, size, **options):
