@@ -27,6 +27,7 @@ from fastdecode.engine.row import Row, Sampling
 from fastdecode.ops.delta import SHORTEST_SCAN
 from fastdecode.ops.pointwise import add, copy
 from fastdecode.ops.registry import Observer, observing, triton_kernels
+from fastdecode.ops.route import reference as reference_route
 from fastdecode.parallel.link import Group
 
 # A larger pass takes the same kernels as one of these sizes.
@@ -35,6 +36,7 @@ _MOST_LOGITS = 32  # rows
 _MOST_CAPACITY = 8192
 _MOST_KV_BYTES = 64 << 20
 _FEWEST_UNFUSED = 17  # rows
+_NEAR_TIE = 2**-20  # between two experts' ranks: eight ulps of a score near 1
 _MIXED = {"q", "k", "v", "x", "B", "C"}  # the activations that the ops mix with a state
 
 
@@ -181,6 +183,25 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
     return run
 
 
+def _route_with_ties_as_in(ids: Tensor, expected_ids: Tensor, arguments: Mapping[str, Any]) -> list[Tensor]:
+    """The reference's ids and shares, with near ties between experts, or groups of them, decided as in `ids`.
+
+    A GPU's `exp` and division are approximate, so it may order ranks that are a few ulps apart either way. Each expert's
+    rank is moved by that much for each place that it has gained or lost in `ids`, which can't make a wrong choice win.
+    """
+    logits, bias = arguments["logits"], arguments["bias"]
+    experts = torch.arange(logits.shape[2], device=logits.device)
+    points = torch.arange(ids.shape[2], 0, -1, device=logits.device)[:, None]
+
+    def standing(chosen: Tensor) -> Tensor:
+        return ((chosen[..., None] == experts) * points).sum(2)
+
+    bias = logits.new_zeros(()) if bias is None else bias.float()
+    moved = bias + (standing(ids) - standing(expected_ids)) * _NEAR_TIE * (1 + bias.abs().nan_to_num(posinf=0))
+    settings = {name: value for name, value in arguments.items() if name != "backend"}
+    return [*reference_route(**settings | {"bias": moved})]
+
+
 def _beside_reference(limit: float) -> Observer:
     def run(op: Callable[..., Any], arguments: dict[str, Any], mutated: Sequence[str]) -> Any:
         if "backend" not in arguments:  # a collective
@@ -199,6 +220,8 @@ def _beside_reference(limit: float) -> Observer:
             | {"backend": "reference"}
         )
         result, actual = outcome(arguments)
+        if op.__name__ == "route":
+            expected = _route_with_ties_as_in(actual[0], expected[0], arguments)
         for ours, theirs in zip(actual, expected, strict=True):
             error = error_of(ours, theirs) if theirs.is_floating_point() else float(not ours.equal(theirs))
             if ours is arguments.get("scores") and not ours.isneginf().equal(theirs.isneginf()):

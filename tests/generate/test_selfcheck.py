@@ -9,7 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdecode
 from fastdecode.engine import kernelcheck
-from fastdecode.ops.registry import triton_kernels
+from fastdecode.ops.registry import observing, triton_kernels
+from fastdecode.ops.route import reference as reference_route
+from fastdecode.ops.route import route
 from tests.models import assert_matches_oracle, generate, pair, prompts
 from tests.support import TRITON
 
@@ -91,6 +93,52 @@ def test_rounding_in_a_deep_expert_model_fails_no_kernel():
     ids = prompts(9)["input_ids"]
     half, exact = model(ids, use_cache=False).logits.float(), model.float()(ids, use_cache=False).logits
     assert (half - exact).norm() > 0.2 * exact.norm()
+
+
+ULP = 2**-24  # of a rank between 0.5 and 1
+
+
+def check_router(monkeypatch, ranks, ranks_in_the_kernel, kept_groups=3, spoil=lambda ids, shares: (ids, shares)):
+    """Check a kernel that sees other ranks than the reference, for two choices among three groups of two experts."""
+    logits = torch.tensor([[[-2.0, -1.0, 0.0, 1.0, 2.0, 3.0]]])
+    own, seen = (torch.tensor(each) - logits.sigmoid().flatten() for each in (ranks, ranks_in_the_kernel))
+    settings = dict(logits=logits, choices=2, softmax=False, groups=3, kept_groups=kept_groups, normalise=True, scale=1)
+    monkeypatch.setattr(triton_kernels("route"), "route", lambda **_: spoil(*reference_route(bias=seen, **settings)))
+    with observing(kernelcheck._beside_reference(0.01)):
+        ids, _ = route(bias=own, **settings, backend="triton")
+    return ids.flatten().tolist(), reference_route(bias=own, **settings)[0].flatten().tolist()
+
+
+@pytest.mark.parametrize("gap", [ULP, 1e-4], ids=["near tie", "wrong expert"])
+@pytest.mark.parametrize(
+    ("ranks", "raised", "kept_groups", "chosen", "expected"),
+    [
+        ([0.1, 0.2, 0.75, 0.3, 0.75, 0.4], 4, 3, [4, 2], [2, 4]),
+        ([0.1, 0.9, 0.75, 0.3, 0.75, 0.4], 4, 3, [1, 4], [1, 2]),
+        ([0.1, 0.2, 0.75, 0.0, 0.5, 0.25], 4, 1, [4, 5], [2, 3]),
+        ([0.9, 0.5, 0.75, 0.0, 0.375, 0.375], 4, 2, [0, 1], [0, 2]),
+    ],
+    ids=["order", "last choice", "group", "group without a choice"],
+)
+def test_a_router_may_decide_only_near_ties_its_own_way(ranks, raised, kept_groups, chosen, expected, gap, monkeypatch):
+    lower, higher = ([rank + by * (expert == raised) for expert, rank in enumerate(ranks)] for by in (-gap, gap))
+    with contextlib.nullcontext() if gap == ULP else pytest.raises(kernelcheck.Mismatch, match="route on"):
+        assert check_router(monkeypatch, lower, higher, kept_groups) == (chosen, expected)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda ids, shares: (ids.flip(2), shares),
+        lambda ids, shares: (ids[..., [0, 0]], shares[..., [0, 0]]),
+        lambda ids, shares: (ids + 6, shares),
+    ],
+    ids=["each other's shares", "one expert twice", "no such expert"],
+)
+def test_a_tie_excuses_no_other_fault_of_a_router(spoil, monkeypatch):
+    ranks = [0.1, 0.2, 0.75, 0.3, 0.75, 0.4]
+    with pytest.raises(kernelcheck.Mismatch, match="route on"):
+        check_router(monkeypatch, ranks, ranks, spoil=spoil)
 
 
 def test_the_check_calls_no_module_of_the_users_and_draws_none_of_their_random_numbers():
