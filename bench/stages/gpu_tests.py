@@ -1,4 +1,4 @@
-"""`pytest -m gpu`, in parallel. The log is the stage's stdout. A rehearsal only collects the tests."""
+"""The GPU tests, in parallel. The log is the stage's stdout. A rehearsal only collects the tests."""
 
 import importlib.util
 import os
@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import torch
+
 from bench.stages.records import ROOT, Row
 from bench.stages.setting import Setting
 
@@ -14,8 +16,21 @@ MOST_PROCESSES = 12
 COUNTING_SECONDS = 1.0  # before the deadline, in which the counts so far are saved
 
 
+def selection() -> list[str]:
+    """Pytest's arguments for the GPU tests that can run here. One that was skipped would make the stage incomplete."""
+    return ["-m", "gpu and not slow" + (" and not two_gpus" if torch.cuda.device_count() < 2 else "")]
+
+
 def _command(setting: Setting, arguments: Sequence[str], parallel: bool) -> list[str]:
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        *selection(),
+        "--continue-on-collection-errors",
+        "-p",
+        "no:cacheprovider",
+    ]
     command += ["-p", "bench.stages.tally", f"--tally={setting.records.path('tally.jsonl')}"]
     command += ["--collect-only", "-qq"] if setting.toy else ["-v", "-ra", "--durations=20"]
     if parallel and not setting.toy:

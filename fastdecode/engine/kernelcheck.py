@@ -186,8 +186,8 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
 def _route_with_ties_as_in(ids: Tensor, expected_ids: Tensor, arguments: Mapping[str, Any]) -> list[Tensor]:
     """The reference's ids and shares, with near ties between experts, or groups of them, decided as in `ids`.
 
-    A GPU's `exp` and division are approximate, so it may order ranks that are a few ulps apart either way. Each expert's
-    rank is moved by that much for each place that it has gained or lost in `ids`, which can't make a wrong choice win.
+    A GPU's `exp` and division are approximate, so it may order ranks that are a few ulps apart either way. Each
+    expert's rank is moved by that much for each place that it has gained or lost in `ids`: too little for a wrong one.
     """
     logits, bias = arguments["logits"], arguments["bias"]
     experts = torch.arange(logits.shape[2], device=logits.device)

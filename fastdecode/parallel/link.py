@@ -159,7 +159,7 @@ class Link:
         return wait
 
     def _abort(self) -> None:
-        """Stop NCCL's kernels, on another thread: `abort` returns only once no graph holds them, and the step's does."""
+        """Stop NCCL's kernels, on another thread, since `abort` blocks for as long as the step's graph lives."""
         thread = threading.Thread(target=_alive(self._data).abort, name="fastdecode-abort", daemon=True)
         thread.start()
         thread.join(_ABORT_SECONDS)

@@ -43,18 +43,25 @@ def _sizes(config):
     return model
 
 
-_MODELS = [_sizes(config) for config in SHAPES.values()]
+def _widths(names):
+    models = [_sizes(SHAPES[name]) for name in names]
+    hidden = sorted({(m.hidden, 1, m.center) for m in models})
+    inner = sorted({(m.inner, m.groups, False) for m in models if m.inner})
+    bare = {width for m in models for width in (m.intermediate, m.shared, m.expert_inner, m.heads * m.head_dim)}
+    return SimpleNamespace(
+        # The inputs of projections: a width, its norm's groups (0 for no norm), and whether the norm centres.
+        hidden=hidden,
+        inner=inner,
+        normed=sorted({*hidden, *inner}),
+        bare=[(width, 0, False) for width in sorted(bare) if width],
+        attention=sorted({(m.heads // m.kv_heads, m.head_dim, m.half) for m in models if m.heads}),
+        ssm=sorted({(m.ssm_head_dim, m.state) for m in models if m.inner}),
+        delta=sorted({(m.value_heads // m.key_heads, m.key_dim, m.value_dim) for m in models if m.key_heads}),
+        conv=sorted({(m.channels, m.taps) for m in models if m.taps}),
+        experts=sorted({(m.experts, m.choices) for m in models if m.experts}),
+        expert_widths=sorted({(m.hidden, m.expert_inner) for m in models if m.experts}),
+    )
 
-# The inputs of projections: a width, its norm's groups (0 for no norm), and whether the norm centres.
-HIDDEN = sorted({(m.hidden, 1, m.center) for m in _MODELS})
-INNER = sorted({(m.inner, m.groups, False) for m in _MODELS if m.inner})
-NORMED = sorted({*HIDDEN, *INNER})
-_BARE = {width for m in _MODELS for width in (m.intermediate, m.shared, m.expert_inner, m.heads * m.head_dim) if width}
-INPUTS = NORMED + [(width, 0, False) for width in sorted(_BARE) if (width, 1, False) not in NORMED]
 
-ATTENTION = sorted({(m.heads // m.kv_heads, m.head_dim, m.half) for m in _MODELS if m.heads})
-SSM = sorted({(m.ssm_head_dim, m.state) for m in _MODELS if m.inner})
-DELTA = sorted({(m.value_heads // m.key_heads, m.key_dim, m.value_dim) for m in _MODELS if m.key_heads})
-CONV = sorted({(m.channels, m.taps) for m in _MODELS if m.taps})
-EXPERTS = sorted({(m.experts, m.choices) for m in _MODELS if m.experts})
-EXPERT_WIDTHS = sorted({(m.hidden, m.expert_inner) for m in _MODELS if m.experts})
+EVERY = _widths(SHAPES)
+MAIN = _widths(["Nemotron-H-8B", "Llama-3.2-1B"])  # the models that the GPU report measures

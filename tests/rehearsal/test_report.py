@@ -247,6 +247,50 @@ def test_pytests_outcomes_are_counted(tmp_path, monkeypatch):
     assert "ValueError: planted" in setting.records.text("tracebacks.txt")
 
 
+WITH_ONE_GPU = """
+import json, sys
+from unittest import mock
+import pytest, torch
+from bench.stages import gpu_tests
+
+def one_gpu():
+    return mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: 1)
+
+class Plugin:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self):
+        with one_gpu():
+            return (yield)
+
+    def pytest_collection_finish(self, session):
+        with open(sys.argv[1], "w") as file:
+            json.dump({item.nodeid: [mark.name for mark in item.iter_markers()] for item in session.items}, file)
+
+with one_gpu():
+    selection = gpu_tests.selection()
+sys.exit(pytest.main([*selection, "--collect-only", "-qq", "-p", "no:cacheprovider"], [Plugin()]))
+"""
+
+
+def test_with_one_gpu_the_tests_stage_skips_nothing_and_covers_the_widths_of_its_models(tmp_path):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-c", WITH_ONE_GPU, tmp_path / "marks.json"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    marks = json.loads((tmp_path / "marks.json").read_text())
+    assert not [test for test, names in marks.items() if {"skip", "skipif"} & set(names)]
+    names = {test.partition("::")[2] for test in marks}
+    inputs = ["4096-1", "8192-8", "4096-0", "21504-0", "2048-1", "2048-0", "8192-0"]
+    assert names >= {
+        *(f"test_linear_widths[triton-cuda-{rows}-plain-{each}-False]" for rows in (1, 3, 17) for each in inputs),
+        *(f"test_attention_heads[triton-cuda-1-{each}]" for each in ("4-128-0", "4-64-32")),
+        "test_ssm_heads[triton-cuda-1-64-128]",
+        "test_conv_channels[triton-cuda-1-10240-4]",
+        "test_norm_widths[triton-cuda-8192-8-False]",
+        "test_every_family_in_one_graph[cuda-nemotron_h]",
+    }
+
+
 def test_unfinished_tests_and_missing_tools_are_no_pass(tmp_path, monkeypatch):
     events = [{"event": "collected", "count": 2}, {"event": "passed", "test": "a"}]
     assert gpu_tests.judge(events, None, False, True)["note"] == "1 unfinished"
