@@ -1,5 +1,6 @@
 """A stand-in for CUDA graphs on a CPU: it records a step's launches, and replays them without any op's Python."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
+from fastdecode import native
 from fastdecode.engine import selfcheck
 from fastdecode.ops.registry import observing
 
@@ -51,13 +53,23 @@ def _again(op: Any, args: Any, kwargs: Any, recorded: Any) -> None:
 
 def _record(function: Callable[[], Any]) -> tuple[list[Callable[[], object]], Any]:
     nodes: list[Callable[[], object]] = []
-    run = InterpretedFunction.run
+    run, call, thread = InterpretedFunction.run, native.call, threading.current_thread()
 
     def launch(kernel: Any, *arguments: Any, **options: Any) -> None:
         nodes.append(partial(run, kernel, *arguments, **options))
 
-    recording = TorchOps(lambda *call: nodes.append(partial(_again, *call)))
-    with mock.patch.object(InterpretedFunction, "run", launch), recording.watching():
+    def call_native(name: str, result: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
+        if threading.current_thread() is not thread:
+            return call(name, result, *arguments, **options)
+        nodes.append(partial(call, name, result, *arguments, **options))
+        return result
+
+    recording = TorchOps(lambda *op: nodes.append(partial(_again, *op)))
+    with (
+        mock.patch.object(InterpretedFunction, "run", launch),
+        mock.patch.object(native, "call", call_native),
+        recording.watching(),
+    ):
         return nodes, function()
 
 
