@@ -1,16 +1,20 @@
 """The one place from which kernels are launched, and their compilation ahead of the first launch."""
 
+import functools
 import logging
 import os
+import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import triton
 from triton.runtime import cache, driver
+
+SWITCH = "FASTDECODE_DEPENDENT_LAUNCH"
 
 _logger = logging.getLogger(__name__)
 
@@ -35,39 +39,49 @@ _collected: ContextVar[dict[object, _Call] | None] = ContextVar("collected_launc
 # When two threads compile one kernel, the later binary replaces the earlier in Triton's cache. From 3.8 on, Triton
 # unloads a binary that nothing refers to, even if a CUDA graph launches it.
 _launched: set[object] = set()
-_dependent: ContextVar[bool] = ContextVar("dependent_launch", default=False)
+_plain: ContextVar[bool] = ContextVar("plain_launches", default=False)
 
 
-def allows_dependent() -> bool:
-    """Whether the current device has dependent launch, as NVIDIA's do from sm_90 on."""
-    if triton.knobs.runtime.interpret:
-        return False
+@functools.cache
+def _why_plain_on(device: int) -> str | None:
+    if os.environ.get(SWITCH) == "0":
+        return f"{SWITCH} is 0"
     target = driver.active.get_current_target()
-    return bool(target.backend == "cuda" and target.arch >= 90)
+    if target.backend != "cuda" or target.arch < 90:
+        return "dependent launch needs an NVIDIA GPU of sm_90 or later"
+    return None
+
+
+def why_plain() -> str | None:
+    """What rules dependent launch out on the current device, or None if it is used."""
+    if triton.knobs.runtime.interpret:
+        return "the kernels run in Triton's interpreter"
+    return _why_plain_on(driver.active.get_current_device())
 
 
 @contextmanager
-def dependent() -> Iterator[None]:
-    """In the block, this thread's kernels may start before the one before them ends, if they declare DEPENDENT.
-
-    Such a kernel does nothing but prefetch weights until `common.wait_for_inputs` returns, which is when the kernel
-    before it has finished and its writes are visible. That one either waited in the same way or was launched plainly,
-    so every earlier kernel has finished too. Memory is therefore read and written in the same order as without this,
-    even where the allocator reuses a buffer. All other kernels, and cuBLAS, are launched as usual.
-    """
-    token = _dependent.set(True)
+def plain() -> Iterator[None]:
+    """In the block, this thread's launches are not dependent. A profiler then doesn't count a kernel's wait."""
+    token = _plain.set(True)
     try:
         yield
     finally:
-        _dependent.reset(token)
+        _plain.reset(token)
 
 
 def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
-    """`kernel[grid]`, with the options that every launch gets."""
+    """`kernel[grid]`, with the options that every launch gets.
+
+    Where the device allows it, a kernel that declares DEPENDENT may start before the one before it ends. It does
+    nothing but prefetch weights until `common.wait_for_inputs` returns, which is when the kernel before it has finished
+    and its writes are visible. That one either waited in the same way or was launched plainly, so every earlier kernel
+    has finished too. Memory is therefore read and written in the same order as without this, even where the allocator
+    reuses a buffer. All other kernels, and cuBLAS, are launched as usual.
+    """
 
     def run(*arguments: object, **options: object) -> None:
         options["enable_fp_fusion"] = True  # Triton 3.10 turns it off by default
-        if _dependent.get() and "DEPENDENT" in kernel.arg_names and allows_dependent():
+        if "DEPENDENT" in kernel.arg_names and not _plain.get() and why_plain() is None:
             options.update(DEPENDENT=True, launch_pdl=True)
         calls = _collected.get()
         if calls is None:
@@ -90,6 +104,29 @@ def _prepare(call: _Call) -> None:
         _logger.info("%s could not be compiled ahead of its launch", call.kernel.__name__, exc_info=True)
 
 
+def _prepare_all(waiting: deque[_Call]) -> None:
+    """Prepare the calls on a thread for each core.
+
+    Triton's AsyncCompileMode neither builds launchers nor recovers from an error on 3.6, and a ThreadPoolExecutor takes
+    no work once the main thread has returned.
+    """
+
+    def work() -> None:
+        with suppress(IndexError):
+            while True:
+                _prepare(waiting.popleft())
+
+    count = min(len(waiting), len(os.sched_getaffinity(0)))
+    threads = [threading.Thread(target=work, name="fastdecode-compile") for _ in range(count)]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        waiting.clear()  # after Ctrl-C, only the compilations that have begun are finished
+
+
 def compile_ahead(function: Callable[[], object]) -> None:
     """Compile and load, in parallel, the kernels that `function` launches. In the interpreter, do nothing.
 
@@ -108,10 +145,5 @@ def compile_ahead(function: Callable[[], object]) -> None:
     if not calls:
         return
     cache.triton_key()  # Triton hashes its own files once, which every thread would begin to do
-    # Plain threads, because Triton's AsyncCompileMode neither builds launchers nor recovers from an error on 3.6.
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "fastdecode-compile")
     with warnings.catch_warnings():  # Triton 3.6 saves and restores the filters, which threads do out of order
-        try:
-            list(pool.map(_prepare, calls.values()))
-        finally:
-            pool.shutdown(cancel_futures=True)  # after Ctrl-C, waits only for the compilations that have begun
+        _prepare_all(deque(calls.values()))

@@ -15,6 +15,7 @@ from bench.rehearsal.models import unwritten_decoder
 from bench.rehearsal.steps import Rig
 from fastdecode import families
 from fastdecode.engine.compiled import Programs
+from fastdecode.engine.graphs import GraphPool
 from fastdecode.engine.runner import decode
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, skeleton
@@ -56,7 +57,7 @@ def _captures() -> Iterator[Row]:
         function = Rig(decoder, "triton").bound(decode)
         with compiler.counting():
             began = time.perf_counter()
-            capture = programs.opaque(function, decoder.device)
+            capture = programs.opaque(function, GraphPool(decoder.device))
             capture()
             first = time.perf_counter() - began
             eager = _seconds(capture)

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, KernelInterface
 
 from fastdecode.kernels import common, linear, matmul
+from fastdecode.kernels.launch import plain
 
 
 class Target(NamedTuple):
@@ -157,7 +158,7 @@ def _intercepting(target: str, describe: Callable[..., Launch]) -> Iterator[list
 @contextmanager
 def counting(target: str = "sm_90") -> Iterator[list[Launch]]:
     """Yield a list that gains a record for each launch, which is neither compiled nor run."""
-    with _intercepting(target, lambda kernel, *_: Launch(kernel.__name__, target)) as launches:
+    with _intercepting(target, lambda kernel, *_: Launch(kernel.__name__, target)) as launches, plain():
         yield launches
 
 

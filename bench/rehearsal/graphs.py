@@ -66,7 +66,7 @@ def _backend(traced: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
     graphs: dict[tuple[int, ...], Any] = {}
 
     def call(*inputs: torch.Tensor) -> Any:
-        if not graphs:
+        if not graphs or torch._inductor.config.triton.force_cudagraphs_warmup:
             graphs[()] = None
             return traced(*inputs)
         addresses = tuple(tensor.data_ptr() for tensor in inputs)

@@ -26,6 +26,7 @@ from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Foreign
 from fastdecode.engine import compiled
+from fastdecode.engine.graphs import GraphPool
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.runner import commit, decode, verify
 from fastdecode.parallel.link import Group
@@ -185,7 +186,7 @@ def lower(
             function = rig.bound({"verify": verify, "commit": commit}.get(part, decode), sampled=part == "sampled")
             programs = compiled.Programs()
             if part == "opaque":
-                run = programs.opaque(function, decoder.device).run_here
+                run = programs.opaque(function, GraphPool(decoder.device)).run_here
             else:
                 compiled.mark_static(
                     [*decoder.weights(), *(tensor for _, tensor in rig.store.each()), *rig.batch.tensors()]

@@ -1,8 +1,11 @@
 """Batch-1 decode of one model, from its first call to each kernel's time, and stock compiled as the peer."""
 
+import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -13,7 +16,7 @@ from bench.stages.cold_start import first_call
 from bench.stages.graph import METHODS, step_faults
 from bench.stages.records import Row
 from bench.stages.setting import Setting
-from fastdecode.measure.compare import FASTDECODE, STOCK_COMPILED, Case, measure, time_per_op
+from fastdecode.measure.compare import FASTDECODE, STOCK_COMPILED, Case, device_seconds_a_step, measure, time_per_op
 from fastdecode.measure.timing import random_prompt, synchronize, time_best
 
 NEMOTRON, LLAMA = "Nemotron-H-8B", "Llama-3.2-1B"
@@ -71,24 +74,38 @@ def _decode(setting: Setting, shape: str) -> Row:
     return row | {"faults": "; ".join(setting.size(faults, []))}  # a toy's step is neither Triton's nor compiled
 
 
+def host_seconds_a_token(model: Any, case: Case) -> float:
+    """The median time from the end of one wait for a token to the start of the next: Python, and CUDA's own calls."""
+    wait, times = torch.cuda.Event.synchronize, []
+
+    def timed_wait(event: torch.cuda.Event) -> None:
+        times.append(time.perf_counter())
+        wait(event)
+        times.append(time.perf_counter())
+
+    prompt = random_prompt(model, case.batch, case.prompt)
+    settings = {"do_sample": False, "max_new_tokens": case.new, "min_new_tokens": case.new}
+    with mock.patch.object(torch.cuda.Event, "synchronize", timed_wait):
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+    return statistics.median(began - ended for ended, began in zip(times[1::2], times[2::2], strict=False))
+
+
 def _one_token(setting: Setting, shape: str) -> Row:
-    """The device's time is the sum of its kernels'. The host's is the rest of a token, when nothing hides it."""
+    """A token's time with and without running ahead, the device's and the host's parts of it, and each kernel's."""
     model, case, runs = fastdecode.patch(setting.model(shape), strict=True), _case(setting), setting.size(2, 1)
     timed = partial(time_best, model, random_prompt(model, 1, case.prompt), case.new, runs)
     whole = 1e3 / timed().decode_rate
     in_turns = 1e3 / timed(stopping_criteria=StoppingCriteriaList([NeverStop()])).decode_rate
+    row: Row = {"ms": whole, "ms without running ahead": in_turns}
+    if model.device.type == "cuda":
+        device = 1e3 * device_seconds_a_step(model, case)
+        host = 1e3 * host_seconds_a_token(model, case)
+        row |= {"device ms": device, "host ms": host, "host ms not hidden": whole - device}
     ops = time_per_op(model, case, steps=setting.size(16, 1))  # last, because the profiler slows later launches
     if not ops:
-        return {"ms": whole, "ms without running ahead": in_turns, "note": "the profiler recorded no kernel"}
-    device = sum(op["µs a step"] for op in ops) / 1e3
-    return {
-        "ms": whole,
-        "ms without running ahead": in_turns,
-        "device ms": device,
-        "host ms": in_turns - device,
-        "host ms not hidden": whole - device,
-        "ops": [op | {"op": op["op"][:80]} for op in ops],
-    }
+        return row | {"note": "the profiler recorded no kernel"}
+    plain = sum(op["µs a step"] for op in ops) / 1e3
+    return row | {"ms in plain kernels": plain, "ops": [op | {"op": op["op"][:80]} for op in ops]}
 
 
 def _headline(shape: str, setting: Setting) -> Iterator[Row]:

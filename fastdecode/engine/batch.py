@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,6 +56,36 @@ def random_numbers(seeds: np.ndarray, positions: np.ndarray) -> Tensor:
     return torch.from_numpy((mixed >> np.uint64(40)).astype(np.float32) / np.float32(1 << 24))
 
 
+class _Download:
+    """Copies tensors to the host behind the work that is queued. It is reused, since pinned memory is slow to get."""
+
+    def __init__(self, tensors: Sequence[Tensor], width: int) -> None:
+        self._device = tensors[0].device
+        on_gpu = self._device.type == "cuda"
+        hosts = [torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=on_gpu) for each in tensors]
+        self._copies = list(zip(hosts, tensors, strict=True))
+        self._arrays = [host.view(-1, width).numpy() for host in hosts]
+        self._done = torch.cuda.Event() if on_gpu else None
+        # A step leaves a CPU's caches cold, and then copying through numpy is several times faster than through torch.
+        self._sources = [] if self._device.type != "cpu" else [each.view(-1, width).numpy() for each in tensors]
+
+    def start(self) -> None:
+        if self._sources:
+            for array, source in zip(self._arrays, self._sources, strict=True):
+                array[:] = source
+            return
+        for host, tensor in self._copies:
+            host.copy_(tensor, non_blocking=self._done is not None)
+        if self._done is not None:
+            self._done.record(torch.cuda.current_stream(self._device.index))
+
+    def finish(self, rows: int) -> list[Any]:
+        """Wait for the copies, and return the first rows of each as lists."""
+        if self._done is not None:
+            self._done.synchronize()
+        return [array[:rows].tolist() for array in self._arrays]
+
+
 class Batch:
     """For `size` rows of `width` tokens. A width above 1 verifies drafts, and picks a successor for every token.
 
@@ -99,10 +130,7 @@ class Batch:
         self.logprobs = zeros(picks, dtype=torch.float32) if logprobs else None
         self.scores = zeros(picks, self._vocabulary, dtype=torch.float32) if records.scores else None
 
-        # A step leaves a CPU's caches cold, and then reading through numpy is several times faster than through torch.
-        self._picks_on_cpu = (
-            self.picks.view(size, width).numpy() if type(self.picks) is Tensor and self.picks.is_cpu else None
-        )
+        self._downloads: list[_Download] = []  # those that nobody is waiting for
         self._samplings: list[Sampling] = []
         self._held: list[tuple[int, int]] = []  # each row's slot and length
         self._table_version = -1
@@ -217,25 +245,17 @@ class Batch:
         self._held, self._latest = [(slot, length + 1) for slot, length in self._held], None
 
     def read_later(self) -> Callable[[], Picks]:
-        """Start copying the picks to the host. The result waits for that copy, and not for steps queued behind it."""
-        rows, samplings, copied = len(self._held), self._samplings, None
-
-        def to_host(tensor: Tensor) -> np.ndarray:
-            host = torch.empty((rows, self.width), dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-            return host.copy_(tensor.view(self.size, self.width)[:rows], non_blocking=tensor.is_cuda).numpy()
-
-        picks = to_host(self.picks) if self._picks_on_cpu is None else self._picks_on_cpu[:rows].copy()
-        logprobs = None if self.logprobs is None else to_host(self.logprobs)
-        if self.picks.is_cuda:
-            copied = torch.cuda.Event()
-            copied.record(torch.cuda.current_stream(self.picks.device))
+        """Start copying the picks to the host. Call the result once: it waits for that copy, not for later steps."""
+        rows, samplings = len(self._held), self._samplings
+        wanted = [self.picks] if self.logprobs is None else [self.picks, self.logprobs]
+        download = self._downloads.pop() if self._downloads else _Download(wanted, self.width)
+        download.start()
 
         def read() -> Picks:
-            if copied:
-                copied.synchronize()
-            tokens = picks.tolist()
+            tokens, *logprobs = download.finish(rows)
+            self._downloads.append(download)
             stopped = any(row[0] in each.stops for row, each in zip(tokens, samplings, strict=True))
             self._latest = None if stopped else tokens  # a stop has made its row idle on the device
-            return tokens, [] if logprobs is None else logprobs.tolist()
+            return tokens, logprobs[0] if logprobs else []
 
         return read

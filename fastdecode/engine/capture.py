@@ -3,11 +3,9 @@
 import threading
 from collections.abc import Callable
 
-import torch
-
 from fastdecode.native.tape import Tape
 
-# While any thread records a CUDA graph, torch 2.11's default generator refuses all other threads.
+# While any thread records a CUDA graph, no other may wait for the whole device or, in torch 2.11, draw random numbers.
 RECORDING = threading.RLock()
 
 
@@ -39,36 +37,8 @@ class Taped(Capture):
 
     def __init__(self, function: Callable[[], object]) -> None:
         self.tape = Tape()
-        self._function = function  # which keeps alive what the tape points to
         with self.tape.recording():
             function()
 
     def __call__(self) -> None:
         self.tape.replay()
-
-
-class Graphed(Capture):
-    """A CUDA graph of the eager function, for when compiling has failed. Like torch's, its first call warms up."""
-
-    method = "torch.cuda.graph"
-
-    def __init__(self, function: Callable[[], object]) -> None:
-        self._function = function
-        self._stream: torch.cuda.Stream | None = None
-        self._graph = torch.cuda.CUDAGraph()
-
-    def __call__(self) -> None:
-        if self._stream is None:
-            self._stream = torch.cuda.Stream()
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                self._function()  # cuBLAS sets a stream up on its first use, which a graph can't hold
-            torch.cuda.current_stream().wait_stream(self._stream)
-            # Torch frees cuBLAS's workspaces whenever it compiles a graph, so this one's must lie in its own memory.
-            torch._C._cuda_clearCublasWorkspaces()
-            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._function()
-            torch._C._cuda_clearCublasWorkspaces()
-        else:
-            self._graph.replay()
-            self.replayed = True

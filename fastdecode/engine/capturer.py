@@ -1,4 +1,4 @@
-"""Checks kernels before their first use, and captures each step by the first method that passes its self-check."""
+"""Checks kernels before their first use, and captures each step as a tape or as a graph that passes a self-check."""
 
 import threading
 import weakref
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,19 +15,18 @@ from fastdecode.blocks.base import NO_RECORDS, Pass, Records
 from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Router
 from fastdecode.cache.store import Layers, Store
-from fastdecode.engine import dependent, relay, selfcheck
+from fastdecode.engine import relay, selfcheck
 from fastdecode.engine.batch import Batch
-from fastdecode.engine.capture import RECORDING, Capture, Eager, Graphed, Taped
-from fastdecode.engine.compiled import Opaque, Programs, mark_static
+from fastdecode.engine.capture import RECORDING, Capture, Eager, Taped
+from fastdecode.engine.compiled import Programs, mark_static
+from fastdecode.engine.graphs import GraphPools
 from fastdecode.engine.kernelcheck import Shape, check_kernels
 from fastdecode.engine.modes import plain_modes
-from fastdecode.engine.report import Launches, Report
+from fastdecode.engine.report import Report
 from fastdecode.engine.team import Team
 from fastdecode.errors import Obstacle
 from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kernels, why_unavailable
 from fastdecode.parallel.link import Group, RanksError
-
-Method = Callable[["partial[None]"], Capture]
 
 
 class Kind(NamedTuple):
@@ -43,6 +42,14 @@ class Kind(NamedTuple):
     @property
     def verifies(self) -> bool:
         return self.width > 1 and not self.prefills
+
+    def shape(self, store: Store) -> Shape:
+        shape = Shape(
+            self.size, self.width, page_size=store.page_size, logprobs=self.logprobs, scores=self.records.scores
+        )
+        if self.verifies:
+            return replace(shape, logits=self.width, verifies=True)
+        return replace(shape, capacity=store.capacity)
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Captured:
     key_bias: Tensor | None
     batches: dict[Kind, Batch] = field(default_factory=dict)  # a greedy and a sampled step share theirs
     steps: dict[Kind, Step] = field(default_factory=dict)
+    pools: GraphPools = field(default_factory=GraphPools)  # of its opaque steps
 
 
 def _addresses(store: Store) -> list[int]:
@@ -78,9 +86,8 @@ class Capturer:
         self._has_experts = any(isinstance(part, Router) for part in decoder.parts())
         self.team, self._is_new = Team(decoder.group()), True
         self._lock = threading.RLock()
-        self._failed: set[tuple[str, str]] = set()  # a method, and what it failed to capture
+        self._failed: set[str] = set()  # the kinds of capture that are not tried again
         self._checked: set[tuple[object, ...]] = set()
-        self._why_plain: str | None = None if compiles else "the step is not captured as a graph"
         self.context = decoder.on(choose_backend(backend, self._device))
         interpreted = self.context.backend == "triton" and self._device.type == "cpu"
         if interpreted and decoder.dtype == torch.bfloat16 and not triton_kernels("common").INTERPRETER_HAS_BF16:
@@ -88,11 +95,6 @@ class Capturer:
         if backend == "auto" and self.context.backend == "reference":
             cause = why_unavailable(fastest_backend(self._device), self._device)
             report.warn(f"using the slow reference ops, because {cause}")
-
-    @property
-    def launches(self) -> Launches | None:
-        """None until a plain step has been captured."""
-        return Launches(False, self._why_plain) if self._why_plain else self._report.launches
 
     def checked(self, shape: Shape) -> Pass:
         """How to run a pass of this shape. Once any kernel has failed its check, that is on the reference ops."""
@@ -153,9 +155,10 @@ class Capturer:
         fitting = [kind for kind in steps if kind.prefills and kind.size >= rows and kind.width >= width]
         return steps[min(fitting, key=lambda kind: kind.size * kind.width)] if fitting else None
 
-    def tune(self, store: Store, batch: Batch, decode: Callable[..., None]) -> None:
+    def tune(self, store: Store, kind: Kind, decode: Callable[..., None]) -> None:
         """Find the fastest launches for a plain step. Whatever was captured with others is captured again."""
-        context = self.checked(Shape(batch.size, 1, capacity=store.capacity))
+        context = self.checked(kind.shape(store))
+        batch = self.batch(store, kind)
         if not self.team.all("tunes", context.backend == "triton" and self.compiles):
             return
         # Tuning takes each rank its own time, so none may wait for another.
@@ -169,18 +172,12 @@ class Capturer:
 
     def step(self, store: Store, kind: Kind, code: Sequence[Callable[..., None]]) -> Step:
         """`code` is the step's functions, which are captured on its first use."""
-        step = self._of(store).steps.get(kind)
+        steps = self._of(store).steps
         # Checking a graph runs its collectives, so the ranks capture together.
-        if (self.team.all("looks for a captured step", bool(step)) if self.compiles else True) and step:
-            return step
-        self._of(store).steps.pop(kind, None)
-        shape = Shape(
-            kind.size, kind.width, page_size=store.page_size, logprobs=kind.logprobs, scores=kind.records.scores
-        )
-        changes: dict[str, Any] = (
-            {"logits": kind.width, "verifies": True} if kind.verifies else {"capacity": store.capacity}
-        )
-        context, batch = self.checked(replace(shape, **changes)), self.batch(store, kind)
+        if self.team.all("looks for a captured step", kind in steps) if self.compiles else kind in steps:
+            return steps[kind]
+        steps.pop(kind, None)
+        context, batch = self.checked(kind.shape(store)), self.batch(store, kind)
         context = batch.placed(context, self.key_bias(store))
         if self.compiles:
             self.team.most("has checked its kernels", [])
@@ -194,71 +191,50 @@ class Capturer:
             self._report.captures += 1
         return self._of(store).steps.setdefault(kind, Step(batch, [*map(relay.capture, functions)], captures))
 
-    def _methods(self, store: Store) -> dict[str, Method]:
-        def traced(function: "partial[None]") -> Capture:
-            stage, layers, batch, context, sampled = function.args
-            state = [tensor for layer in layers for tensor in layer.values()]
-            key_bias = [] if context.key_bias is None else [context.key_bias]
-            mark_static([*stage.weights(), *state, *batch.tensors(), *key_bias])
-            sizes = (*(tensor.shape for tensor in state), store.capacity, batch.tokens.shape, batch.logprobs is None)
-            shapes = (stage.signature(addresses=False), sizes, context.backend, sampled, batch.records)
-            return self._programs.traced(function, shapes, stage.device)
-
-        if self.has_foreign_modules:  # any other graph would freeze their Python
-            return {"torch.compile": traced}
-        plain: dict[str, Method] = {Graphed.method: Graphed} if self._device.type == "cuda" else {}
-        return {"torch.compile": lambda function: self._programs.opaque(function, function.args[0].device), **plain}
-
-    def _may_try_dependent(self) -> bool:
-        if self._decoder.stages or self.team:
-            self._why_plain = "the model is on several devices"
-        self._why_plain = self._why_plain or dependent.why_unavailable(
-            self.context.backend, self._device, traced=self.has_foreign_modules
-        )
-        return self.launches is None or self.launches.dependent
-
-    def _fastest(self, store: Store, batch: Batch, function: "partial[None]", plain: Capture) -> Capture:
-        return dependent.choose(
-            plain=plain,
-            function=function,
-            capture=Graphed if plain.method == Graphed.method else partial(Opaque, device=self._device),
-            outcome=partial(selfcheck.outcome, self._decoder, store, batch),
-            seconds=partial(selfcheck.seconds, self._decoder, store, batch),
-            device=self._device,
-            report=self._report,
-        )
+    def _compile(self, store: Store, function: "partial[None]") -> Capture:
+        """One opaque op, unless the step calls foreign modules, whose Python that would freeze."""
+        stage, layers, batch, context, sampled = function.args
+        if not self.has_foreign_modules:
+            return self._programs.opaque(function, self._of(store).pools[stage.device])
+        state = [tensor for layer in layers for tensor in layer.values()]
+        key_bias = [] if context.key_bias is None else [context.key_bias]
+        mark_static([*stage.weights(), *state, *batch.tensors(), *key_bias])
+        sizes = (*(tensor.shape for tensor in state), store.capacity, batch.tokens.shape, batch.logprobs is None)
+        shapes = (stage.signature(addresses=False), sizes, context.backend, sampled, batch.records)
+        return self._programs.traced(function, shapes, stage.device)
 
     def _as_graphs(
         self, store: Store, batch: Batch, functions: Sequence[list["partial[None]"]], kind: Kind
     ) -> list[Capture] | None:
-        methods = self._methods(store)
         what = (
             "a prefill's capture" if kind.prefills else "the verifying step's capture" if kind.verifies else "capture"
         )
+        if not self.team.all("tries torch.compile", what not in self._failed):
+            return None
 
         def outcome(step: Sequence[Capture]) -> selfcheck.Outcome:
             return selfcheck.outcome(self._decoder, store, batch, [*map(self.team.awaited, step)])
 
-        remaining = [name for name in methods if self.team.all(f"tries {name}", (name, what) not in self._failed)]
-        expected = outcome([*map(relay.capture, functions)]) if remaining else {}
-        for name, instead in zip(remaining, [*remaining[1:], "the step without it"], strict=False):
-            try:
-                captures = [relay.capture(each, methods[name]) for each in functions]
-                if self.has_foreign_modules and self._has_experts:
-                    expected = outcome(captures)  # Inductor's rounding can choose other experts than eager's
-                selfcheck.compare(outcome(captures), expected, self._decoder.dtype)
-                selfcheck.prove(captures, self._device)
-                if kind.width == 1 and self._may_try_dependent():
-                    captures = [self._fastest(store, batch, functions[0][0], captures[0])]
-                    selfcheck.compare(outcome(captures), expected, self._decoder.dtype)  # a failed trial spoilt nothing
-                failure = None
-            except (MemoryError, torch.OutOfMemoryError, RanksError):
-                raise
-            except Exception as error:
-                self._report.fall_back(failure := f"{what} by {name} failed", instead, error)
-            if self.team.all(f"has tried {name}", failure is None):
-                return captures
-            if failure is None:
-                self._report.fall_back(f"{what} by {name} failed on another rank", instead)
-            self._failed.add((name, what))
+        eager = partial(outcome, [*map(relay.capture, functions)])
+        expected = eager()
+        torch.cuda.empty_cache()  # torch warms a graph up in a private pool, which can't take cached memory
+        # Inductor rounds in its own way, and NCCL and the reference ops may sum in another order each time.
+        exact = not (self.has_foreign_modules or self.team or self.context.backend == "reference")
+        failure, instead = None, "the step without it"
+        try:
+            captures = [relay.capture(each, partial(self._compile, store)) for each in functions]
+            if self.has_foreign_modules and self._has_experts:
+                expected = selfcheck.with_equal_experts(partial(outcome, captures), eager)
+            selfcheck.compare(outcome(captures), expected, 0 if exact else selfcheck.rounding(self._decoder))
+            selfcheck.prove(captures, self._device)
+        except (MemoryError, torch.OutOfMemoryError, RanksError):
+            raise
+        except Exception as error:
+            failure = f"{what} by torch.compile failed"
+            self._report.fall_back(failure, instead, error)
+        if self.team.all("has tried torch.compile", failure is None):
+            return captures
+        if failure is None:
+            self._report.fall_back(f"{what} by torch.compile failed on another rank", instead)
+        self._failed.add(what)
         return None

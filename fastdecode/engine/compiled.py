@@ -10,14 +10,15 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from fastdecode.engine import graph_thread
 from fastdecode.engine.capture import Capture
+from fastdecode.engine.graphs import GraphPool, GraphPools
+from fastdecode.engine.modes import without_python_modes
 from fastdecode.ops.registry import calls_so_far, register
 
 MAX_PROGRAMS = 32
 MAX_RECORDINGS = 64  # torch stops using graphs for a function once it has recorded 128 sets of addresses
 
-_running: list[Callable[[], object]] = []  # what `run_step` calls. Only the graph thread touches it.
+_running: list[Callable[[], object]] = []  # what `run_step` calls. `GraphPool.run` allows one call at a time.
 
 
 @register(fake=lambda anchor: None, mutates=("anchor",))
@@ -55,11 +56,12 @@ def mark_static(tensors: Sequence[Tensor]) -> None:
 
 
 class _Compiled(Capture):
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, pool: GraphPool) -> None:
+        self._pool = pool
 
     def __call__(self) -> None:
-        graph_thread.run(self._run_and_observe, self._device)
+        with without_python_modes():
+            self._pool.run(self._run_and_observe, self)
 
     def _run_and_observe(self) -> None:
         before = calls_so_far()
@@ -67,7 +69,7 @@ class _Compiled(Capture):
         self.replayed = calls_so_far() == before
 
     def run_here(self) -> bool:
-        """Run the step on this thread. Returns whether torch ran it as compiled code."""
+        """Make the compiled call. Returns whether torch ran it as compiled code."""
         raise NotImplementedError
 
 
@@ -79,17 +81,22 @@ class Opaque(_Compiled):
 
     method = "torch.compile"
 
-    def __init__(self, function: Callable[[], object], device: torch.device) -> None:
-        super().__init__(device)
-        self._function, self._anchor = function, torch.zeros(4, device=device)
+    def __init__(self, function: Callable[[], object], pool: GraphPool) -> None:
+        super().__init__(pool)
+        self._function = function
+        self._anchor = torch.zeros(4, device=pool.device)
+        self._is_new = True
         mark_static([self._anchor])
         self._program = _compile(_call_op, self)
 
     def run_here(self) -> bool:
         _running.append(self._function)
         try:
-            return self._program(self._anchor)
+            # The op has no kernel to compile, yet Inductor would start a worker process for each core.
+            with torch._inductor.config.patch(compile_threads=1) if self._is_new else nullcontext():
+                return self._program(self._anchor)
         finally:
+            self._is_new = False
             _running.pop()
 
 
@@ -130,8 +137,8 @@ class Traced(_Compiled):
 
     method = "torch.compile, traced"
 
-    def __init__(self, program: Program, step: functools.partial[None], device: torch.device) -> None:
-        super().__init__(device)
+    def __init__(self, program: Program, step: functools.partial[None], pool: GraphPool) -> None:
+        super().__init__(pool)
         self._program, self._step = program, step
 
     def run_here(self) -> bool:
@@ -143,11 +150,12 @@ class Programs:
 
     def __init__(self) -> None:
         self._programs: OrderedDict[object, Program] = OrderedDict()
+        self._pools = GraphPools()  # compiled code keeps its first manager, whichever store it then serves
         self.compilations = 0
 
-    def opaque(self, function: Callable[[], object], device: torch.device) -> Opaque:
+    def opaque(self, function: Callable[[], object], pool: GraphPool) -> Opaque:
         self.compilations += 1
-        return Opaque(function, device)
+        return Opaque(function, pool)
 
     def traced(self, step: functools.partial[None], shapes: object, device: torch.device) -> Traced:
         """All tensors among the step's arguments must have been marked static."""
@@ -160,4 +168,4 @@ class Programs:
         self._programs[key] = program
         if len(self._programs) > MAX_PROGRAMS:
             self._programs.popitem(last=False)
-        return Traced(program, step, device)
+        return Traced(program, step, self._pools[device])

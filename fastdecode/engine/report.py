@@ -6,17 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
-
-
-class Launches(NamedTuple):
-    """How a model's steps launch their kernels."""
-
-    dependent: bool
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{'dependent' if self.dependent else 'plain'}, because {self.reason}"
 
 
 class Report:
@@ -30,7 +19,6 @@ class Report:
         self.tracebacks: dict[str, str] = {}  # of the fallbacks that an error caused
         self.picks: Counter[str] = Counter()  # calls, by where their tokens were picked
         self.seconds: dict[str, float] = {}  # of the host, by phase of getting ready
-        self.launches: Launches | None = None  # once both ways have been compared
         self._warned: set[str] = set()
 
     @contextmanager

@@ -30,7 +30,7 @@ from fastdecode.native.tape import Tape
 from fastdecode.ops.pointwise import copy
 
 # A chunk of more tokens keeps a GPU busy for longer than the host needs to launch its kernels.
-PREFILL_TOKENS = {"cuda": (64, 128, 256, 512)}
+PREFILL_TOKENS = {"cuda": (64, 128, 256, 512, 1024, 2048)}
 QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the one before it runs
 
 Found = dict[tuple[str, int], Tensor]
@@ -234,9 +234,9 @@ class Runner:
                 if 1 < width < 2 * longest:
                     self.capturer.step(store, Kind(rows, width, prefills=True), (prefill,))
 
-    def tune(self, store: Store) -> None:
-        batch = self.capturer.batch(store, Kind(store.slots))
-        self.capturer.tune(store, batch, decode)
+    def tune(self, store: Store, rows: int, logprobs: bool = False) -> None:
+        """Tune the plain step for this many rows. The store's captured steps are dropped if any choice changes."""
+        self.capturer.tune(store, Kind(self._size(store, rows), logprobs=logprobs), decode)
 
     def _size(self, store: Store, rows: int) -> int:
         """A tape is quick to record, so it follows the batch closely. In a graph, an idle row costs little."""

@@ -3,9 +3,9 @@
 It borrows the first slot of the live store for a few tokens, so it needs a copy of those alone.
 """
 
-import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from fastdecode.engine.batch import Batch
 from fastdecode.engine.capture import Capture
 from fastdecode.engine.kernelcheck import Mismatch, error_of
 from fastdecode.engine.row import Row, Sampling
+from fastdecode.ops.registry import observing
 
 CALLS = 3  # torch warms a graph up, records it, and only then replays it
 _PROMPT_TOKENS = 5  # for each call of a prefill, so that all fit the smallest page
@@ -49,31 +50,47 @@ def outcome(decoder: Decoder, store: Store, batch: Batch, step: Sequence[Callabl
     return {name: torch.cat(parts) for name, parts in found.items()}
 
 
-def seconds(decoder: Decoder, store: Store, batch: Batch, step: Capture) -> float:
-    """The time of a plain step, over a few calls that are queued one after another."""
+def rounding(decoder: Decoder) -> float:
+    """How far two runs of a step may differ if they round differently.
 
-    def now() -> float:
-        if decoder.device.type == "cuda":
-            torch.cuda.current_stream(decoder.device).synchronize()
-        return time.perf_counter()
-
-    with store.borrowed(CALLS):
-        batch.load(decoder, store, [Row(0, sampling=Sampling(1.0, top_k=1))], [[0]])
-        batch.draw(fed=1)
-        began = now()
-        for _ in range(CALLS):
-            step()
-            batch.note_step()
-        return (now() - began) / CALLS
+    Each layer adds about one of bf16's steps, and such errors add like noise. A module that we call may compute in
+    less than the model's precision, so fp16 is allowed as much as bf16, and fp32 a fixed 1%.
+    """
+    if decoder.dtype == torch.float32:
+        return 0.01
+    return min(0.2, 4 * torch.finfo(torch.bfloat16).eps * (len(decoder.layers) + 1) ** 0.5)
 
 
-def compare(actual: Outcome, expected: Outcome, dtype: torch.dtype) -> None:
-    """An opaque step is exact. The limit leaves room for how Inductor rounds within traced modules."""
-    limit = 0.01 if dtype == torch.float32 else 0.2
+def compare(actual: Outcome, expected: Outcome, limit: float) -> None:
     for name, theirs in expected.items():
         error = error_of(actual[name], theirs)
         if not error <= (limit if theirs.is_floating_point() else 0):
-            raise Mismatch(f"its {name} differ from the eager step's by {error:.0%}")
+            raise Mismatch(f"its {name} differ from the eager step's by {100 * error:.2g}%")
+
+
+def with_equal_experts(traced: Callable[[], Outcome], eager: Callable[[], Outcome]) -> Outcome:
+    """What `eager` gives if its tokens go to the experts that `traced` chooses.
+
+    Inductor's rounding can turn a near tie between experts, which changes the logits beyond any limit. A graph doesn't
+    show its choices, so here the compiled code runs without one.
+    """
+    choices: deque[list[Tensor]] = deque()
+
+    def note(op: Callable[..., Any], arguments: dict[str, Any], mutated: object) -> Any:
+        result = op(**arguments)
+        if op.__name__ == "route":
+            choices.append([each.to("cpu", copy=True) for each in result])  # nothing may stay in a graph's memory
+        return result
+
+    def repeat(op: Callable[..., Any], arguments: dict[str, Any], mutated: object) -> Any:
+        if op.__name__ == "route":
+            return tuple(each.to(arguments["logits"].device) for each in choices.popleft())
+        return op(**arguments)
+
+    with torch._inductor.config.patch({"triton.force_cudagraphs_warmup": True}), observing(note):
+        traced()
+    with observing(repeat):
+        return eager()
 
 
 def expects_graph(device: torch.device) -> bool:

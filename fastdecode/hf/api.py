@@ -150,7 +150,7 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
         while scheduler.rows:
             scheduler.step()
         with plain_modes(runner.layout.device):
-            runner.tune(store)
+            runner.tune(store, batch)
             for sampled in (False, True):
                 runner.step(store, batch, 1, sampled)
             runner.capture_prefills(store, batch)

@@ -8,10 +8,12 @@ from typing import Any
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Plain
 from fastdecode.engine.capture import Eager
+from fastdecode.engine.modes import plain_modes
 from fastdecode.errors import Obstacle
 from fastdecode.hf import loops
 from fastdecode.hf.runtime import Runtime
 from fastdecode.native import library
+from fastdecode.ops.registry import triton_kernels
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Explanation:
     seconds: dict[str, float] = field(default_factory=dict)  # spent so far on each phase of getting ready
     tracebacks: dict[str, str] = field(default_factory=dict)  # for each cause of a fallback that was an error
     prefills: tuple[Step, ...] = ()  # the captured ones, from `warmup`
-    dependent_launch: bool = False  # the plain steps' kernels overlap their launches
+    dependent_launch: bool = False  # each kernel may start while the one before it still runs
     stock_loop_calls: int = 0  # of `forward`, by a hand-written loop that continues a stock cache
 
     def __repr__(self) -> str:
@@ -114,9 +116,11 @@ def describe(model: Any, runtime: Runtime | None) -> Explanation:
                 found = Step(kind.size, store.capacity, kind.width, kind.sampled, method, graph, kind.prefills)
                 (prefills if kind.prefills else steps).append(found)
         rows += [("step", str(step)) for step in steps] + [("prefill", str(step)) for step in prefills]
-        if (launches := runner.capturer.launches) and (backend == "triton" or report.launches):
-            rows.append(("launches", str(launches)))
-            dependent_launch = launches.dependent
+        if backend == "triton":
+            with plain_modes(layout.device):
+                why_plain = triton_kernels("launch").why_plain()
+            rows.append(("launches", f"plain, because {why_plain}" if why_plain else "dependent"))
+            dependent_launch = not why_plain
     if report.picks:
         rows.append(("tokens picked", ", ".join(f"{where} ({count}×)" for where, count in report.picks.items())))
     if spent := [f"{phase} {seconds:.1f} s" for phase, seconds in report.seconds.items() if seconds >= 0.05]:

@@ -1,22 +1,28 @@
 """One benchmark case, for fastdecode and for stock transformers."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fastdecode.engine.capture import Taped
+from fastdecode.engine.capturer import Step
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import Row
+from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.api import patch, unpatch, warmup
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.measure.bandwidth import step_bytes
 from fastdecode.measure.memory import peak_bytes, reset_peak
 from fastdecode.measure.timing import random_prompt, time_best
+from fastdecode.ops.registry import triton_kernels
 
 FASTDECODE, STOCK, STOCK_COMPILED = "fastdecode", "stock", "stock compiled"
+_LEAD = 4  # untimed replays, which let the host get ahead of the device
 
 
 @dataclass(frozen=True)
@@ -51,18 +57,45 @@ def measure(model: Any, system: str, case: Case, bandwidth: float, runs: int, ba
     }
 
 
-def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) -> list[dict[str, Any]]:
-    """Where a decode step's time goes: by native op on a CPU, and by kernel on a GPU."""
+@contextmanager
+def _step_after_prompt(model: Any, case: Case, backend: str, steps: int) -> Iterator[tuple[Runner, Step]]:
+    """The greedy step, with room for `steps` calls. Each call feeds the picks of the one before."""
     runner = runtime_of(patch(model, backend=backend, strict=True)).runner(model)
     store = runner.pool.take(case.batch, case.prompt + steps + 2)
     prompts = random_prompt(model, case.batch, case.prompt).tolist()
     scheduler = Scheduler(runner, store, [Row(slot, tokens, budget=2) for slot, tokens in enumerate(prompts)])
     while scheduler.rows:
         scheduler.step()
+    with plain_modes(model.device):
+        yield runner, runner.step(store, case.batch, 1, sampled=False)
+    runner.pool.give_back(store)
+
+
+def device_seconds_a_step(model: Any, case: Case, steps: int = 64) -> float:
+    """A decode step's time on a GPU, from two events around a run of replays."""
+    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with _step_after_prompt(model, case, "auto", steps + _LEAD) as (_, step):
+        for index in range(_LEAD + steps):
+            if index == _LEAD:
+                began.record()
+            step.captures[0]()
+        ended.record()
+        ended.synchronize()
+    return began.elapsed_time(ended) / 1e3 / steps
+
+
+def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) -> list[dict[str, Any]]:
+    """Where a decode step's time goes: by native op on a CPU, and by kernel on a GPU.
+
+    The kernels are launched plainly, one at a time, since a dependent kernel's time includes its wait for the last one.
+    """
     calls: dict[str, int] = defaultdict(int)
     seconds: dict[str, float] = defaultdict(float)
-    with plain_modes(model.device):
-        replay = runner.step(store, case.batch, 1, sampled=False).captures[0]  # each replay feeds its previous picks
+    with _step_after_prompt(model, case, backend, steps) as (runner, step), ExitStack() as stack:
+        replay, eager = step.captures[0], step.functions[0]
+        if runner.capturer.context.backend == "triton":
+            stack.enter_context(triton_kernels("launch").plain())
+            triton_kernels("launch").compile_ahead(eager)
         if isinstance(replay, Taped):
             for name, time in (entry for _ in range(steps) for entry in replay.tape.profile()):
                 calls[name] += 1
@@ -70,7 +103,7 @@ def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) 
         else:
             with torch.profiler.profile() as profile:
                 for _ in range(steps):
-                    replay()
+                    eager()
             on_gpu = model.device.type == "cuda"
             for event in profile.key_averages():
                 if not on_gpu or event.device_type == torch.autograd.DeviceType.CUDA:

@@ -51,9 +51,9 @@ def encode(name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]
 class _Calls:
     encoded: bytes
     count: int = 1
-    # Weights and state that Python code earlier in the tape may move, with their offsets in `encoded` and addresses.
-    movable: list[Tensor] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
+    # The tensors that the tape doesn't own, each with its offsets in `encoded`, and their addresses. Holding a tensor
+    # doesn't keep its memory in place: `share_memory_`, in a hook or on another thread, moves it and frees the old.
+    movable: dict[Tensor, list[int]] = field(default_factory=dict)
     addresses: list[int] = field(default_factory=list)
 
     def follow_moves(self) -> None:
@@ -61,11 +61,12 @@ class _Calls:
         if addresses == self.addresses:
             return
         encoded = bytearray(self.encoded)
-        for tensor, offset, address in zip(self.movable, self.offsets, addresses, strict=True):
+        for (tensor, offsets), address in zip(self.movable.items(), addresses, strict=True):
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + last + 1) * tensor.itemsize:
-                raise ValueError("fastdecode: a hook freed the memory of a weight or a state in the middle of a step")
-            struct.pack_into("Q", encoded, offset, address)
+                raise ValueError("fastdecode: the memory of a weight or a state was freed in the middle of a call")
+            for offset in offsets:
+                struct.pack_into("Q", encoded, offset, address)
         self.encoded, self.addresses = bytes(encoded), addresses
 
 
@@ -77,9 +78,9 @@ def _run(calls: _Calls, seconds: ctypes.Array[ctypes.c_double] | None = None) ->
 
 
 class Tape:
-    """Native calls with their addresses and scalars frozen, as in a CUDA graph.
+    """Native calls with their shapes and scalars frozen, as in a CUDA graph.
 
-    The tape owns the intermediate results. Whoever replays it keeps the weights and the state alive.
+    The tape owns the intermediate results. It holds the other tensors, and follows them if their memory moves.
     """
 
     def __init__(self) -> None:
@@ -125,11 +126,12 @@ class Tape:
         self._names.append(name)
         if not self._segments or not isinstance(calls := self._segments[-1], _Calls):
             self._segments.append(calls := _Calls(b"", 0))
-        for index, tensor in enumerate(tensors if len(self._segments) > 1 else ()):
+        for index, tensor in enumerate(tensors):
             if tensor is not None and tensor.untyped_storage().data_ptr() not in self._own:
-                calls.movable.append(tensor)
-                calls.offsets.append(len(calls.encoded) + _HEADER.size + index * _TENSOR.size)
-                calls.addresses.append(tensor.data_ptr())
+                offsets = calls.movable.setdefault(tensor, [])
+                if not offsets:
+                    calls.addresses.append(tensor.data_ptr())
+                offsets.append(len(calls.encoded) + _HEADER.size + index * _TENSOR.size)
         calls.encoded += encoded
         calls.count += 1
 

@@ -1,6 +1,8 @@
 """The step under torch.compile, on a CPU."""
 
+import contextlib
 import gc
+import importlib
 import os
 import subprocess
 import sys
@@ -12,10 +14,12 @@ import torch
 from torch._dynamo.utils import counters
 
 import fastdecode
-from fastdecode.engine import compiled, graph_thread, runner
+from fastdecode.engine import compiled, runner
 from fastdecode.ops import pointwise
 from tests.models import assert_matches_oracle, cache_of, generate, next_turn, pair, prompts, with_foreign_head
-from tests.support import TRITON
+from tests.support import TRITON, needs_native
+
+route = importlib.import_module("fastdecode.ops.route")
 
 
 def graphs():
@@ -140,30 +144,46 @@ def test_batch_sizes_share_a_bucket(name, traced):
     assert_matches_oracle(generate(model, batch, past_key_values=cache_of(first)), stock, batch["attention_mask"])
 
 
-def test_importing_torchs_graphs_leaves_them_to_the_callers_thread():
-    """In torch 2.11, only the thread that imports them can use them."""
+def test_a_thread_can_generate_after_the_main_thread_has_returned():
     program = """
-import torch
-from fastdecode.engine import graph_thread
-use = lambda: torch._inductor.cudagraph_trees.get_container(0)
-graph_thread.run(use, torch.device("cpu"))
-use()
+import threading
+from tests.models import generate, pair, prompts
+model, _ = pair("llama", {"num_hidden_layers": 1}, compile=True)
+
+def work():
+    threading.main_thread().join()
+    print(generate(model, prompts(4), 3).sequences.shape[1])
+
+threading.Thread(target=work).start()
 """
     done = subprocess.run([sys.executable, "-c", program], env=os.environ, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == ["7"], done.stderr
 
 
-def test_a_replay_waits_for_those_on_another_stream(monkeypatch):
-    log = mock.Mock()
-    streams = iter([log.a, log.a, log.b, log.a])
-    monkeypatch.setattr(graph_thread, "_latest_streams", {})
-    monkeypatch.setattr(graph_thread, "_current_stream", lambda device: next(streams))
-    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: None)
-    for _ in range(4):
-        graph_thread.run(log.replay, torch.device("cpu"))
-    call = mock.call
-    waits = [call.b.wait_stream(log.a), call.replay(), call.a.wait_stream(log.b), call.replay()]
-    assert log.mock_calls == [call.replay(), call.replay(), *waits]
+def test_the_opaque_op_is_compiled_without_worker_processes(monkeypatch):
+    threads = []
+
+    def backend(graph, _):
+        threads.append(torch._inductor.config.compile_threads)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda code, real=torch.compile, **_: real(code, backend=backend))
+    with torch._inductor.config.patch(compile_threads=8):
+        generate(pair("llama", compile=True)[0], prompts(4), 2)
+        assert threads == [1] and torch._inductor.config.compile_threads == 8
+
+
+def test_cached_memory_is_released_just_before_a_graph_warms_up(traced, monkeypatch):
+    events = []
+
+    def decode(*arguments, real=runner.decode):
+        events.append("compiled" if compiled._running else "eager")
+        real(*arguments)
+
+    monkeypatch.setattr(runner, "decode", decode)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("released"))
+    generate(pair("llama", compile=True)[0], prompts(4), 2)
+    assert events[events.index("compiled") - 1] == "released"
 
 
 def test_the_callers_thread_and_modes_cause_no_recompilation(traced):
@@ -177,10 +197,12 @@ def test_the_callers_thread_and_modes_cause_no_recompilation(traced):
         call()
     with torch.autocast("cpu"):
         call()
+    with torch.device("cpu"):
+        call()
     thread = threading.Thread(target=call)
     thread.start()
     thread.join()
-    assert results == results[:1] * 3
+    assert results == results[:1] * 4
     assert len(traced) == 1
 
 
@@ -240,6 +262,39 @@ def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, m
     assert_matches_oracle(output, stock, prompts(7)["attention_mask"])
     kept = generate(model, prompts(3, 5))
     assert kept and "batch 2, capacity 256, greedy: torch.compile" in fastdecode.explain(model)
+
+
+@needs_native
+def test_an_opaque_step_must_be_exact(traced, monkeypatch):
+    def last_bit(into, x, backend):
+        pointwise.copy(into, x, backend)
+        if compiled._running:
+            into.view(torch.int32).bitwise_xor_(1)
+
+    monkeypatch.setattr(runner, "copy", last_bit)
+    with pytest.raises(RuntimeError, match="logits differ"):
+        generate(pair("llama", compile=True)[0], prompts(4), 2)
+
+
+@pytest.mark.parametrize("fault", [None, "logits"])
+def test_a_traced_step_with_experts_is_held_to_the_eager_one_whichever_experts_it_chooses(fault, traced, monkeypatch):
+    running = []
+
+    def run_here(self, real=compiled.Traced.run_here):
+        running.append(self)
+        result = real(self)
+        if fault:
+            self._step.args[2].logits.mul_(1.1)
+        return running.pop() and result
+
+    def other_experts(*, logits, real=route.reference, **settings):
+        return real(logits=-logits if running else logits, **settings)
+
+    monkeypatch.setattr(compiled.Traced, "run_here", run_here)
+    monkeypatch.setattr(route, "reference", other_experts)
+    model, _ = pair("nemotron_h_experts", {"hybrid_override_pattern": "EME"}, backend="reference", compile=True)
+    with pytest.raises(RuntimeError, match="logits differ") if fault else contextlib.nullcontext():
+        generate(with_foreign_head(model), prompts(4), 2)
 
 
 @pytest.mark.parametrize("name", ["nemotron_h_experts", "mistral", "llama_longrope"])

@@ -1,14 +1,19 @@
 """The checks that a GPU's first call makes of the kernels and of the captured step, here in the interpreter."""
 
 import contextlib
+import functools
+import math
+import pickle
 from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import ContinuousBatchingConfig
 
 import fastdecode
 from fastdecode.engine import kernelcheck
+from fastdecode.measure.compare import Case, time_per_op
 from fastdecode.ops.registry import triton_kernels
 from tests.models import assert_matches_oracle, generate, pair, prompts
 from tests.support import TRITON
@@ -168,6 +173,48 @@ def test_only_warmup_tunes_and_what_it_chose_is_checked(monkeypatch):
     for length in (5, 13, 40):
         generate(model, prompts(length), 1)
     assert checks.call_count == made
+
+
+def test_a_manager_tunes_every_bucket_before_it_captures_any(monkeypatch, tmp_path):
+    tuning, cache, tuned = triton_kernels("tuning"), triton_kernels("tuning_cache"), []
+
+    def timer(call):
+        tuned.append(fastdecode.explain(model).captures)
+        return 1.0
+
+    monkeypatch.setenv("FASTDECODE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "choices", functools.cache(cache.choices.__wrapped__))
+    monkeypatch.setattr(tuning, "enabled", functools.partial(tuning.enabled, timer, budget=math.inf))
+    model, _ = checked_pair(overrides={"hybrid_override_pattern": "-"})
+    sizes = ContinuousBatchingConfig(max_requests_per_batch=2, num_blocks=2)
+    with model.continuous_batching_context_manager(continuous_batching_config=sizes) as manager:
+        assert {int(key.split(",")[1]) for key in cache.choices(model.device).names} == {1, 2}
+        assert set(tuned) == {0} and fastdecode.explain(model).captures == 4
+        for name in manager.add_requests([[3, 4], [5]], max_new_tokens=3, do_sample=True):
+            assert manager.get_result(name).error is None
+        assert fastdecode.explain(model).captures == 4
+
+
+def test_explain_says_how_kernels_are_launched(monkeypatch):
+    model, _ = checked_pair()
+    report = fastdecode.explain(model)
+    assert "plain, because the kernels run in Triton's interpreter" in report and not report.dependent_launch
+    monkeypatch.setattr(triton_kernels("launch"), "why_plain", lambda: None)
+    report = pickle.loads(pickle.dumps(fastdecode.explain(model)))
+    assert "launches          dependent\n" in report and report.dependent_launch
+
+
+def test_each_kernels_time_is_taken_from_plain_launches(monkeypatch):
+    launch, conv, plain = triton_kernels("launch"), triton_kernels("conv"), []
+
+    def noted(kernel, grid):
+        if torch.autograd.profiler._is_profiler_enabled:
+            plain.append(launch._plain.get())
+        return launch.launch(kernel, grid)
+
+    monkeypatch.setattr(conv, "launch", noted)
+    assert time_per_op(checked_pair()[0], Case(1, 3, 2), "triton", steps=2)
+    assert plain == [True, True]
 
 
 def test_bfloat16_is_kept_out_of_an_interpreter_that_is_not_repaired(monkeypatch):

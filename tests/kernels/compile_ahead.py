@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
@@ -115,23 +115,17 @@ def other_thread(driver):
 def interrupted(driver):
     """Ctrl-C arrives while the caller waits for the first of two compilations, on one core."""
 
-    def result(future, timeout=None):
+    def join(thread):
+        workers.append(thread)
         begun.wait(WAIT)
         raise KeyboardInterrupt
 
-    def shutdown(pool, cancel_futures=False):
-        real_shutdown(pool, wait=False, cancel_futures=cancel_futures)
-        cancelled.set()
-        real_shutdown(pool)
-
-    begun, cancelled, real_shutdown = threading.Event(), threading.Event(), ThreadPoolExecutor.shutdown
+    begun, cancelled, workers = threading.Event(), threading.Event(), []
     driver.while_compiling = lambda: (begun.set(), cancelled.wait(WAIT))
-    with (
-        mock.patch.object(os, "sched_getaffinity", lambda _: {0}),
-        mock.patch.object(ThreadPoolExecutor, "shutdown", shutdown),
-        mock.patch.object(Future, "result", result),
-    ):
+    with mock.patch.object(os, "sched_getaffinity", lambda _: {0}), mock.patch.object(threading.Thread, "join", join):
         yield error_of(compile_ahead, lambda: fills(32, 64))
+    cancelled.set()
+    workers[0].join()
     yield driver.drain()
     driver.while_compiling = lambda: None
     fills(32, 64)
@@ -151,6 +145,14 @@ def memory(driver):
     yield len(alive)
 
 
+def after_main(driver, findings):
+    threading.main_thread().join()
+    driver.set_current_device(1)
+    with mock.patch.object(triton.compiler, "compile", driver.recorded_compile):
+        compile_ahead(lambda: fills(128))
+    print(json.dumps(findings | {"after_main": driver.drain()}))
+
+
 def main():
     driver, findings = Recorder(), {}
     triton.runtime.driver.set_active(driver)
@@ -162,7 +164,8 @@ def main():
         for case in (in_parallel, failing_kernel, failing_function, other_thread, interrupted, memory):
             driver.while_compiling = driver.while_building = lambda: None
             findings[case.__name__] = list(case(driver))
-    print(json.dumps(findings | {"threads": [thread.name for thread in threading.enumerate()]}))
+    findings["threads"] = [thread.name for thread in threading.enumerate()]
+    threading.Thread(target=after_main, args=(driver, findings)).start()
 
 
 if __name__ == "__main__":

@@ -54,6 +54,10 @@ def test_neither_tensors_nor_threads_pile_up(findings):
     assert not [name for name in findings["threads"] if name.startswith("fastdecode")]
 
 
+def test_kernels_compile_after_the_main_thread_has_returned(findings):
+    assert findings["after_main"] == {"compiled": [128], "built": [128], "loaded on": [1]}
+
+
 def test_the_interpreter_has_nothing_to_compile(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     function = mock.Mock()
@@ -62,9 +66,9 @@ def test_the_interpreter_has_nothing_to_compile(monkeypatch):
 
 
 def test_a_launch_fuses_multiply_adds():
-    kernel = mock.Mock(return_value=None)
-    launch.launch({(2, 3): kernel}, (2, 3))("x", num_warps=2)
-    kernel.assert_called_once_with("x", num_warps=2, enable_fp_fusion=True)
+    kernel = mock.MagicMock()
+    launch.launch(kernel, (2, 3))("x", num_warps=2)
+    kernel[2, 3].assert_called_once_with("x", num_warps=2, enable_fp_fusion=True)
 
 
 @pytest.mark.parametrize(
@@ -75,23 +79,27 @@ def test_a_launch_fuses_multiply_adds():
         ({"arch": 89}, False),
         ({"backend": "hip", "arch": "gfx942"}, False),
         ({"interpret": "1"}, False),
+        ({"switch": "0"}, False),
         ({"parameters": ["x"]}, False),
     ],
     ids=str,
 )
-def test_a_launch_is_dependent_only_in_the_block_on_a_card_and_for_a_kernel_that_allow_it(
+def test_a_launch_is_dependent_where_the_card_and_the_kernel_allow_it_and_never_in_a_plain_block(
     changes, expected, monkeypatch
 ):
-    case = {"backend": "cuda", "arch": 90, "interpret": "0", "parameters": ["x", "DEPENDENT"]} | changes
+    case = {"backend": "cuda", "arch": 90, "interpret": "0", "switch": "", "parameters": ["x", "DEPENDENT"]} | changes
     monkeypatch.setenv("TRITON_INTERPRET", case["interpret"])
+    monkeypatch.setenv(launch.SWITCH, case["switch"])
     monkeypatch.setattr(launch, "driver", mock.Mock(**{"active.get_current_target.return_value": mock.Mock(**case)}))
     kernel = mock.MagicMock(arg_names=case["parameters"])
-    with launch.dependent():
+    with launch.plain():
         launch.launch(kernel, (1,))()
-    launch.launch(kernel, (1,))()
-    inside, outside = (call.kwargs for call in kernel[1].call_args_list)
-    assert outside == {"enable_fp_fusion": True}
-    assert inside == outside | ({"DEPENDENT": True, "launch_pdl": True} if expected else {})
+    for _ in range(2):
+        launch.launch(kernel, (1,))()
+    inside, _, outside = (call.kwargs for call in kernel[1].call_args_list)
+    assert launch.driver.active.get_current_target.call_count <= 1
+    assert inside == {"enable_fp_fusion": True}
+    assert outside == inside | ({"DEPENDENT": True, "launch_pdl": True} if expected else {})
 
 
 def hasty(sources):

@@ -8,7 +8,10 @@ import fastdecode
 from bench.rehearsal.steps import Rig
 from fastdecode import families
 from fastdecode.engine.capture import Taped
+from fastdecode.engine.row import Row
 from fastdecode.engine.runner import decode
+from fastdecode.engine.scheduler import Scheduler
+from fastdecode.hf.runtime import runtime_of
 from fastdecode.native import library
 from tests.models import CONFIGS, assert_matches_oracle, generate, pair, prompts
 from tests.support import needs_native
@@ -48,6 +51,20 @@ def test_a_step_is_one_c_call_and_reuses_its_buffers(monkeypatch):
     monkeypatch.setattr("fastdecode.native.tape._run", calls.append)
     deep()
     assert len(calls) == 1
+
+
+def test_a_tape_follows_weights_that_move_unnoticed_between_two_tokens():
+    """As when another thread calls `share_memory`, which frees their old memory."""
+    model, _ = pair("llama", backend="native")
+    runner = runtime_of(model).runner(model)
+    row = Row(0, prompts(5)["input_ids"][0].tolist(), budget=9)
+    scheduler = Scheduler(runner, runner.pool.take(1, 16), [row])
+    while len(row.tokens) < 8:
+        scheduler.step()
+    model.share_memory().lm_head.weight.data.zero_()
+    while scheduler.rows:
+        scheduler.step()
+    assert row.tokens[8:] == [0] * 6
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])

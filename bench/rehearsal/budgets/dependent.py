@@ -14,7 +14,7 @@ from bench.rehearsal.launches import launch_all
 from bench.stages.records import Row
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.kernels.common import wait_for_inputs
-from fastdecode.kernels.launch import dependent, launch
+from fastdecode.kernels.launch import launch
 
 _WAIT = re.compile(r"^\s*griddepcontrol\.wait", re.MULTILINE)
 _BEFORE_THE_WAIT = {
@@ -59,7 +59,7 @@ def _rows(launches: Iterable[Launch]) -> Iterator[Row]:
 
 def step_rows(decoder: Decoder, batch: int, page_size: int = 0, target: str = "sm_90") -> Iterator[Row]:
     """For every kernel of a decode step, greedy and sampled."""
-    with compiling(target) as launches, dependent():
+    with compiling(target) as launches:
         launch_all(decoder, batch, tokens=1, page_size=page_size)
     return _rows(launches)
 
@@ -77,6 +77,6 @@ def hasty(x: tl.tensor, out: tl.tensor, rows: tl.tensor, DEPENDENT: tl.constexpr
 
 
 def planted() -> list[str]:
-    with compiling("sm_90") as launches, dependent():
+    with compiling("sm_90") as launches:
         launch(hasty, (3,))(x=torch.empty(1), out=torch.empty(1), rows=2)
     return _faults(launches[0])

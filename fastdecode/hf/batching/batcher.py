@@ -1,5 +1,6 @@
 """Requests become rows, and the rows' tokens become transformers' outputs. One thread at a time may use it."""
 
+import itertools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,8 +13,9 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from fastdecode import families
 from fastdecode.cache.layout import graph_bucket
 from fastdecode.cache.paged import PagedStore
-from fastdecode.engine import graph_thread
+from fastdecode.engine.capture import RECORDING
 from fastdecode.engine.continuous import ContinuousScheduler
+from fastdecode.engine.graphs import import_trees
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.row import Row
@@ -74,7 +76,7 @@ class Batcher:
         self._model, self._config, self._workload = model, config, (longest, requests)
         self._runner = runner_for(model)
         if self._runner.capturer.compiles:
-            graph_thread.prepare()
+            import_trees()  # on the user's thread, before the manager's can
         self.sizes = self._choose_sizes()
         self._own_prefixes: Prefixes | None = None
         self._scheduler: ContinuousScheduler | None = None
@@ -127,13 +129,16 @@ class Batcher:
         return scheduler.store.free_pages / pages if pages else 1 - len(scheduler.rows) / self.sizes.slots
 
     def warm_up(self) -> None:
-        """Allocate the store, and capture a graph for each bucket, so that no request waits for one."""
+        """Allocate the store, and tune and capture the steps of each bucket, so that no request waits for one."""
         runner, store = self._runner, self.scheduler.store
         buckets = {graph_bucket(rows) for rows in range(1, store.slots + 1)} if runner.capturer.compiles else ()
+        logprobs = bool(self._config.return_logprobs)
         self.scheduler.stop_running_ahead()  # a capture's self-check overwrites its batch
         with plain_modes(runner.layout.device):
-            for rows, sampled in ((rows, sampled) for rows in sorted(buckets) for sampled in (False, True)):
-                runner.step(store, min(rows, store.slots), 1, sampled, bool(self._config.return_logprobs))
+            for rows in sorted(buckets):  # all come first, because tuning drops the captured steps
+                runner.tune(store, min(rows, store.slots), logprobs)
+            for rows, sampled in itertools.product(sorted(buckets), (False, True)):
+                runner.step(store, min(rows, store.slots), 1, sampled, logprobs)
             for rows in {1, min(4, store.slots)}:
                 runner.capture_prefills(store, rows)
 
@@ -154,8 +159,9 @@ class Batcher:
 
     def wait_for_device(self) -> None:
         if self._runner.layout.device.type == "cuda":
-            for part in self._runner.layout.by_device():
-                torch.cuda.synchronize(part.device)
+            with RECORDING:
+                for part in self._runner.layout.by_device():
+                    torch.cuda.synchronize(part.device)
 
     def release_memory(self) -> int:
         """Free the store, and return its size. The requests read their texts again."""
