@@ -202,20 +202,20 @@ def _prefill_tiling(call: _Call) -> Tiling:
     """It changes only past a draft's length and where all rows' tokens pass a power of two, as `Shape.kind` expects."""
     batch, tokens, kv_heads, group, _ = call.q.shape
     hopper, draft = common.is_hopper(call.q.device), tokens <= _LONGEST_DRAFT
-    keys = call.block_keys
+    stages = 3 if hopper else 2  # with two, a tile's first instruction waits for all of the next tile's loads
     if not call.tensor_cores:
         queries, warps, stages = SMALLEST_DOT, 4, 2
-    elif draft:
-        queries, warps, stages = call.block_heads, 4, 3 if hopper else 2
     elif call.block_dim > (256 if hopper else 128):
         queries, warps, stages = 32, 8, 2
-    else:  # with two stages, a tile's first instruction waits for all of the next tile's loads
-        queries, warps, stages = 128, 4 if hopper and call.block_dim <= 64 else 8, 3 if hopper else 2
+    elif draft:
+        queries, warps = 64, 4
+    else:
+        queries, warps = 128, 4 if hopper and call.block_dim <= 64 else 8
     shares = 1
     if draft or batch * tokens <= _MOST_SPLIT_TOKENS:
         programs = kv_heads * blocks(padded(tokens) * group, queries)
         shares = _shares(call, programs, programs_each=8 // warps)
-    return Tiling(queries, keys, shares, least_tiles=4, warps=warps, stages=stages)
+    return Tiling(queries, call.block_keys, shares, least_tiles=4, warps=warps, stages=stages)
 
 
 def _prefill(call: _Call, tiling: Tiling) -> Tensor:
@@ -281,7 +281,7 @@ def _choose(call: _Call) -> Tiling:
     span = min(padded(call.visible, most=_LONGEST_TRIAL), max(1, tuning.SCRATCH_BYTES // key_bytes))
     dtypes = (call.q.dtype, call.keys.dtype)
     key = ("attention", tuple(call.q.shape), span, call.page_size, dtypes, call.key_bias is not None)
-    candidates = (tiling(1), tiling(2), tiling(4))
+    candidates = (tiling(1 if call.block_dim >= 128 else 2), tiling(1), tiling(2), tiling(4))  # narrow heads load less
     return tuning.choose(key, candidates, call.q.device, lambda: _trial(call, span))
 
 

@@ -81,7 +81,9 @@ def attention_append(
     tl.store(values + offsets, new_values, kept & mask)
 
 
-@triton.jit(do_not_specialize=["batch", "wanted", "tokens", "pages_stride", "pool_size", "capacity", "window", "positions"])
+@triton.jit(
+    do_not_specialize=["batch", "wanted", "tokens", "pages_stride", "pool_size", "capacity", "window", "positions"]
+)
 def attention_prefill(
     out: tl.tensor,
     partial: tl.tuple,

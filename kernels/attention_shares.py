@@ -1,8 +1,8 @@
 """Cuts the cached keys of a batch into shares of equal size, and merges the shares' results.
 
 The *list of shares* has each row's shares in turn, oldest keys first. It follows from the rows' lengths, so a long row
-gets many shares and a short one a single share. Every program works the list out for itself, which takes less time than
-a launch that would store it. Each BLOCK_ROWS rows have a list of their own, and the grid's second axis counts the lists.
+gets many shares and a short one a single share. Every program works the list out for itself, which takes less time
+than a launch that would store it. Each BLOCK_ROWS rows have a list of their own, along the grid's second axis.
 """
 
 import triton
@@ -24,7 +24,7 @@ def find_share(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """The row of the list's `entry`, which of the row's shares that is, and how many the row has: 0 past the list's end.
+    """The row of the list's `entry`, which of the row's shares that is, and how many it has: 0 past the list's end.
 
     A share has at most a `wanted`-th of all rows' tiles of keys, or LEAST_TILES. Every row has a share, so the list is
     shorter than `wanted` plus its rows.

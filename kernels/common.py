@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, num_threads
 
 LOG2_E = tl.constexpr(1.4426950408889634)  # exponents are kept in base 2, which the hardware exponentiates
 SMALLEST_DOT = 16  # the least extent of a tensor-core product, on each axis
@@ -34,7 +34,7 @@ def is_hopper(device: torch.device) -> bool:
     A program gets 227 KB of shared memory there, from which the tensor cores read both operands. That leaves the
     registers to the sums.
     """
-    return device.type != "cuda" or (not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9)
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def register_budget(registers: int) -> dict[str, int]:
@@ -43,6 +43,11 @@ def register_budget(registers: int) -> dict[str, int]:
     Left alone, NVIDIA's assembler saves registers by issuing loads one at a time, just before their use.
     """
     return {} if torch.version.hip else {"maxnreg": registers}
+
+
+def row_stride(x: Tensor) -> int:
+    """From one token to the next, in (batch, T, width) whose tokens are evenly spaced. 0 if there is one token."""
+    return x.stride(1) if x.shape[1] > 1 else x.stride(0) if x.shape[0] > 1 else 0
 
 
 def blocks(size: int, block: int) -> int:
@@ -63,10 +68,11 @@ def strides(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
 
 @triton.jit
 def wait_for_inputs(DEPENDENT: tl.constexpr) -> None:
-    """Wait until all earlier kernels have finished, and then let the next one start. See `launch.dependent`.
+    """Wait until all earlier kernels have finished, and then let the next one start. See `launch.launch`.
 
     A kernel whose last parameter is `DEPENDENT: tl.constexpr = False` calls this once, outside any branch or loop, and
-    before any load, store or return. Only `prefetch` may come earlier. `launch` sets DEPENDENT, and wrappers never do.
+    before any load, store or return. Only `prefetch` may come earlier, and under `launch.constant_weights` a load of
+    weights. `launch` sets DEPENDENT, and wrappers never do.
     """
     if DEPENDENT:
         gdc_wait()
@@ -74,9 +80,29 @@ def wait_for_inputs(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Start to bring weights into the L2 cache, a line of 128 bytes for each pointer. Call it only if DEPENDENT."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+def prefetch(pointers: tl.tensor, nbytes: tl.tensor) -> None:
+    """Start to bring `nbytes` after each pointer into the L2 cache. Call it only if DEPENDENT, with a pointer a thread.
+
+    The instruction wants multiples of 16 bytes, so both are rounded down. A prefetch of each 128-byte line would hold
+    up the program's own loads.
+    """
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b64 a; .reg .b32 n; and.b64 a, $1, -16; and.b32 n, $2, -16; setp.gt.s32 p, n, 0;"
+        " @p cp.async.bulk.prefetch.L2.global [a], n; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [pointers, nbytes],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
+def prefetch_span(pointer: tl.tensor, count: tl.tensor) -> None:
+    """`prefetch` for `count` elements from one pointer, in pieces of 8 KB, of which each thread takes up to one."""
+    ITEM: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth // 8
+    first = tl.arange(0, num_threads()) * (8192 // ITEM)
+    prefetch(pointer + first, tl.minimum((count - first) * ITEM, 8192))
 
 
 @triton.jit

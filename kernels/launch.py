@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from triton.runtime import cache, driver
 
@@ -40,6 +41,7 @@ _collected: ContextVar[dict[object, _Call] | None] = ContextVar("collected_launc
 # unloads a binary that nothing refers to, even if a CUDA graph launches it.
 _launched: set[object] = set()
 _plain: ContextVar[bool] = ContextVar("plain_launches", default=False)
+_constant_weights: ContextVar[bool] = ContextVar("constant_weights", default=False)
 
 
 @functools.cache
@@ -67,6 +69,24 @@ def plain() -> Iterator[None]:
         yield
     finally:
         _plain.reset(token)
+
+
+@contextmanager
+def constant_weights() -> Iterator[None]:
+    """Promise that no kernel in the block writes a weight, as a step that calls no module can.
+
+    A projection may then load its first weights before its wait, which hides more time than a prefetch does.
+    """
+    token = _constant_weights.set(True)
+    try:
+        yield
+    finally:
+        _constant_weights.reset(token)
+
+
+def weights_are_constant() -> bool:
+    """Only while a graph is recorded, since a replay starts after all earlier work has finished."""
+    return _constant_weights.get() and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
 def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:

@@ -1,6 +1,5 @@
 """Projections: the fused kernel up to 16 rows, and a matrix product between two small kernels above that."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,36 +7,35 @@ import torch
 from torch import Tensor
 
 from fastdecode.kernels import common, tuning
-from fastdecode.kernels.common import DTYPES, SMALLEST_DOT, blocks, padded, register_budget
-from fastdecode.kernels.launch import launch
+from fastdecode.kernels.common import DTYPES, blocks, padded, register_budget, row_stride
+from fastdecode.kernels.launch import launch, weights_are_constant
 from fastdecode.kernels.linear_epilogue import linear_epilogue, output_sizes
 from fastdecode.kernels.linear_fused import linear_fused
 from fastdecode.kernels.linear_narrow import MOST_OUTPUTS, project_narrow
 from fastdecode.kernels.linear_tiles import Tiles, project_tiles, tiles_for
+from fastdecode.kernels.linear_tilings import (
+    Tiling,
+    hopper_vector_tiling,
+    matrix_tilings,
+    packed_tilings,
+    vector_tilings,
+    word_tilings,
+)
+from fastdecode.kernels.linear_window import Window, window_arguments
 from fastdecode.kernels.norm import norm
-from fastdecode.kernels.packed_row import largest_code, run_columns
+from fastdecode.kernels.packed_row import largest_code
 from fastdecode.kernels.packing import SMALLEST_TILE, packing_of, tables_of
 from fastdecode.kernels.pointwise import join_into
 from fastdecode.kernels.reorder import reorder
 from fastdecode.kernels.unpack import unpack
-from fastdecode.quantization.weight import Format, Weight
+from fastdecode.ops.checks import empty_rows
+from fastdecode.quantization.weight import Weight
 
 FUSED_ROWS = 16
 _EPILOGUE_BLOCK = 1024
 _JOINED_ROWS = 64  # up to here, one launch reads several plain weights
 _PACKED_ROWS = 256  # above this, a packed weight is unpacked once for cuBLAS
 _MOST_UNPACKED_BYTES = 256 << 20
-
-
-class Tiling(NamedTuple):
-    """How `linear_fused` is launched. As a choice, None stands for the unfused way."""
-
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
-    words: bool = False  # whether one row is multiplied by whole words of codes
-    norm_first: bool = False  # whether the norm is a launch of its own, which the programs then don't repeat
 
 
 class _Layer(NamedTuple):
@@ -59,6 +57,12 @@ class _Layer(NamedTuple):
     center: bool = False
     factor: float = 1.0
     offset: float = 0.0
+    aligned: bool = False
+    window: Window | None = None
+
+    def new_result(self, x: Tensor) -> Tensor:
+        shape = (*x.shape[:-1], sum(output_sizes(self.weights, self.gated)))
+        return empty_rows(x, shape, self.dtype, self.aligned)
 
     @property
     def packed(self) -> bool:
@@ -92,7 +96,7 @@ class _Layer(NamedTuple):
             present = dict(enumerate(present[0].chunk(2, dim=-1)))
         return {
             "biases": tuple(present.values()) or None,
-            "bias_strides": tuple(0 if bias.dim() == 1 else _row_stride(bias) for bias in present.values()) or None,
+            "bias_strides": tuple(0 if bias.dim() == 1 else row_stride(bias) for bias in present.values()) or None,
             "scales": self.scales * (1 + self.halves) or None,
             "gains": self.gains,
             "residual": self.residual,
@@ -136,76 +140,6 @@ def _reordered(x: Tensor, layer: _Layer, order: Tensor) -> Tensor:
     ).view(x.shape)
 
 
-def _row_stride(x: Tensor) -> int:
-    return x.stride(1) if x.shape[1] > 1 else x.stride(0) if x.shape[0] > 1 else 0
-
-
-@functools.cache
-def _packed_tilings(*, outputs: int, group_width: int, streams: int, rows: int, processors: int) -> tuple[Tiling, ...]:
-    """A thread's 16-byte load unpacks to as many as 32 values, so it has fewer in flight than with plain weights."""
-    if rows > 1:
-        return tuple(Tiling(32, padded(group_width, SMALLEST_TILE, 128), 4, stages) for stages in (3, 5))
-    columns = padded(group_width, SMALLEST_TILE, 1024)
-    heights = (8, 4) if outputs * streams >= 16 * processors else (4, 8)
-    return tuple(Tiling(height // streams, columns, padded(height * columns // 2048), 1) for height in heights)
-
-
-@functools.cache
-def _word_tilings(*, outputs: int, group_width: int, streams: int, form: Format, processors: int) -> tuple[Tiling, ...]:
-    """For one row and packed weights. There are none if the width would leave over a quarter of a warp idle."""
-    span = 32 * run_columns(form.packing)  # the columns that one warp takes
-    for warps in (4, 2, 1):
-        columns = warps * span
-        if 4 * group_width >= 3 * columns * blocks(group_width, columns):
-            heights = (8, 4) if outputs * streams * warps >= 64 * processors else (4, 8)
-            if form.looks_up_codes:  # each code that is being looked up takes registers
-                heights = (4, 2)
-            return tuple(Tiling(height // streams, columns, warps, 1, words=True) for height in heights)
-    return ()
-
-
-@functools.cache
-def _vector_tilings(*, outputs: int, group_width: int, streams: int, item: int, processors: int) -> tuple[Tiling, ...]:
-    """For one row. A program has 16 KB of weights in flight, which is eight 16-byte loads in each of 128 threads."""
-    lanes = 32 * 16 // item  # the columns that one warp loads at once
-    widest = padded(group_width, least=lanes)
-    rows, columns = 8 // streams, min(4 * lanes, widest)
-    while rows > 1 and outputs < 3 * processors * rows:
-        rows, columns = rows // 2, min(2 * columns, widest, 16 * lanes)
-    warps = min(4, columns // lanes)
-    wider = min(2 * columns, widest)
-    return (
-        Tiling(rows, columns, warps, 1),
-        Tiling(max(1, rows // 2), wider, min(8, wider // lanes), 1),
-        Tiling(rows, min(columns, 2 * lanes), min(warps, 2), 4),
-    )
-
-
-@functools.cache
-def _matrix_tilings(
-    *, outputs: int, group_width: int, streams: int, item: int, x_item: int, processors: int
-) -> tuple[Tiling, ...]:
-    """For 2 to 16 rows. Up to 16 KB of weights a stage keeps the stages within any card's shared memory.
-
-    Every warp holds the whole tile of x, and normalises it. At 512 bytes a row that takes 64 of a thread's registers.
-    """
-
-    def tiling(rows: int) -> Tiling:
-        most = min(256 // streams, 8192 // (rows * streams)) if item == 2 else 32  # fp32 products are held in registers
-        columns = padded(group_width, least=2 * SMALLEST_DOT, most=min(most, 512 // x_item))
-        if x_item <= item:
-            return Tiling(rows, columns, 4, 4)
-        # A wider x takes more of the shared memory, which leaves room for up to 32 KB of weights in flight.
-        return Tiling(rows, columns, 4, 3 if rows * streams * columns * item > 8192 else 5)
-
-    # Taller tiles read x less often, but there must be about one for every multiprocessor.
-    if outputs * streams >= 128 * processors:
-        heights = (64 // streams, 32 // streams)
-    else:
-        heights = (32, 16) if outputs >= 28 * processors else (16, 32)
-    return tuple(map(tiling, heights))
-
-
 def _fused(
     *, out: Tensor, x: Tensor, layer: _Layer, tiling: Tiling, ids: Tensor | None = None, experts: int = 1
 ) -> Tensor:
@@ -221,6 +155,8 @@ def _fused(
     if tiling.words and not layer.weights[0].format.looks_up_codes:
         registers = 168  # for three programs
     pairs = 1 if ids is None else ids.numel()
+    # More prefetches than these hold up the end of the kernel before. Long rows have further tiles to make up for it.
+    prefetching = common.processors(x.device) * (32 if width > 2 * tiling.inputs else 12) // tiling.warps
     launch(linear_fused, (sum(blocks(size, tiling.outputs) for size in sizes), pairs))(
         out=out,
         x=x,
@@ -229,13 +165,15 @@ def _fused(
         norm_weight=layer.norm_weight,
         norm_bias=layer.norm_bias,
         ids=ids,
-        x_stride=_row_stride(x),
+        x_stride=row_stride(x),
         sizes=sizes,
-        width=sum(sizes),
+        width=out.stride(-2),
         rows=rows,
         steps=layer.groups * blocks(width // layer.groups, tiling.inputs),
         eps=layer.eps,
         code_mask=largest_code(layer.packing) if tiling.words else None,
+        prefetching=prefetching,
+        constant_weights=int(tiling.preloads and weights_are_constant()),
         GROUPS=layer.groups,
         GROUP_WIDTH=width // layer.groups,
         NORM="none" if layer.norm_weight is None else "before" if before else "after",
@@ -252,7 +190,9 @@ def _fused(
         BLOCK_OUT=tiling.outputs,
         BLOCK_IN=tiling.inputs,
         STAGES=tiling.stages,
+        PRELOAD=tiling.preloads,
         num_warps=tiling.warps,
+        **window_arguments(layer.window),
         **layer.epilogue(),
         **register_budget(registers),
     )
@@ -276,13 +216,13 @@ def _finished(products: Sequence[Tensor], layer: _Layer, splits: int = 1) -> Ten
     """The result, from one (splits·rows, outputs) product for each weight."""
     sizes, rows = output_sizes(layer.weights, layer.gated), len(products[0]) // splits
     parts = products[0].chunk(2, dim=1) if layer.halves else tuple(products)
-    out = parts[0].new_empty((rows, sum(sizes)), dtype=layer.dtype)
+    out = layer.new_result(parts[0][:rows])
     launch(linear_epilogue, (rows * sum(blocks(size, _EPILOGUE_BLOCK) for size in sizes),))(
         out=out,
         products=parts,
         product_strides=tuple(part.stride(0) for part in parts),
         sizes=sizes,
-        width=sum(sizes),
+        width=out.stride(0),
         rows=rows,
         SPLITS=splits,
         BLOCK=_EPILOGUE_BLOCK,
@@ -294,20 +234,21 @@ def _finished(products: Sequence[Tensor], layer: _Layer, splits: int = 1) -> Ten
 def _by_cublas(x: Tensor, layer: _Layer) -> Tensor:
     sizes = list(output_sizes(layer.weights, layer.gated))
     product = layer.operand if layer.dtype == layer.operand else torch.float32
-    if layer.bare and layer.dtype == product and len(sizes) == 1:
-        return _product(x, weight=layer.weights[0], dtype=product)
     if layer.bare and layer.dtype == layer.operand:
-        out = x.new_empty((len(x), sum(sizes)))
+        out = layer.new_result(x)
         for weight, columns in zip(layer.weights, out.split(sizes, dim=1), strict=True):
             _product(x, weight=weight, dtype=layer.operand, out=columns)
         return out
+    if layer.bare and layer.dtype == product and len(sizes) == 1 and not layer.aligned:
+        return _product(x, weight=layer.weights[0], dtype=product)
     return _finished([_product(x, weight=weight, dtype=product) for weight in layer.weights], layer)
 
 
 def _by_tiles(x: Tensor, layer: _Layer, tiles: Tiles) -> Tensor:
     if tiles.splits == 1:
-        out = x.new_empty((len(x), sum(output_sizes(layer.weights, layer.gated))), dtype=layer.dtype)
-        return project_tiles(out=out, x=x, weights=layer.weights, tiles=tiles, epilogue=layer.epilogue())
+        return project_tiles(
+            out=layer.new_result(x), x=x, weights=layer.weights, tiles=tiles, epilogue=layer.epilogue()
+        )
     sizes = [weight.outputs for weight in layer.weights]
     sums = x.new_empty((tiles.splits * len(x), sum(sizes)), dtype=torch.float32)
     bare = _Layer(weights=layer.weights, activation="none", gated=False, dtype=sums.dtype, operand=layer.operand)
@@ -326,7 +267,7 @@ def _choose_tiles(x: Tensor, layer: _Layer) -> Tiles | None:
     if layer.packed:
         unpacks = rows > _PACKED_ROWS and max(sizes) * width * x.element_size() <= _MOST_UNPACKED_BYTES
         return None if unpacks else tiles_for(x, layer.weights, layer.gated)
-    joins = len(sizes) > 1 or layer.gated
+    joins = len(sizes) > 1 or layer.gated or (layer.residual is not None and common.is_hopper(x.device))
     if not joins or not FUSED_ROWS < rows <= _JOINED_ROWS or x.dtype == torch.float32:
         return None
 
@@ -351,7 +292,7 @@ def _is_narrow(x: Tensor, layer: _Layer) -> bool:
     """Whether it is like a router in a small batch, which tiles of 16 outputs would give only a few programs."""
     alone = len(layer.weights) == 1 and layer.bare and layer.norm_weight is None and not layer.packed
     few = 1 < x.shape[0] * x.shape[1] <= FUSED_ROWS and layer.weights[0].outputs <= MOST_OUTPUTS
-    return alone and few and layer.dtype == torch.float32
+    return alone and few and layer.dtype == torch.float32 and not layer.aligned
 
 
 def _run(x: Tensor, layer: _Layer, tiling: Tiling | None) -> Tensor:
@@ -359,8 +300,7 @@ def _run(x: Tensor, layer: _Layer, tiling: Tiling | None) -> Tensor:
         return _unfused(x, layer)
     if tiling.norm_first:
         x, layer = layer.normalise(x), layer.without_norm()
-    out = x.new_empty((*x.shape[:2], sum(output_sizes(layer.weights, layer.gated))), dtype=layer.dtype)
-    return _fused(out=out, x=x, layer=layer, tiling=tiling)
+    return _fused(out=layer.new_result(x), x=x, layer=layer, tiling=tiling)
 
 
 def _tilings(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tiling, ...]:
@@ -371,11 +311,13 @@ def _tilings(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tili
         "processors": common.processors(x.device),
     }
     if layer.packed:
-        by_words = _word_tilings(**sizes, form=layer.weights[0].format) if rows == 1 and layer.in_words else ()
-        return by_words or _packed_tilings(**sizes, rows=rows)
+        by_words = word_tilings(**sizes, form=layer.weights[0].format) if rows == 1 and layer.in_words else ()
+        return by_words or packed_tilings(**sizes, rows=rows)
+    if rows == 1 and common.is_hopper(x.device):
+        return (hopper_vector_tiling(**sizes, item=layer.operand.itemsize),)
     if rows == 1:
-        return _vector_tilings(**sizes, item=layer.operand.itemsize)
-    return _matrix_tilings(**sizes, item=layer.operand.itemsize, x_item=x.element_size())
+        return vector_tilings(**sizes, item=layer.operand.itemsize)
+    return matrix_tilings(**sizes, item=layer.operand.itemsize, x_item=x.element_size())
 
 
 def _candidates(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tiling | None, ...]:
@@ -385,6 +327,8 @@ def _candidates(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[T
         like_normalised = x.new_empty((0, x.shape[-1]), dtype=layer.operand)
         tiling = _tilings(layer.without_norm(), outputs=outputs, x=like_normalised, rows=rows)[0]
         tilings += (tiling._replace(norm_first=True),)
+    if len(tilings) == 1 or layer.window:
+        return tilings
     return (*tilings, None)
 
 
@@ -396,9 +340,10 @@ def _choose(x: Tensor, layer: _Layer) -> Tiling | None:
 
     def trial() -> tuning.Trial[Tiling | None]:
         inputs = tuning.noise(x.shape, x.dtype, x.device)
-        return tuning.Trial(lambda tiling: _run(inputs, layer, tiling), (x.dtype, layer.operand, layer.dtype))
+        stateless = layer._replace(window=None)
+        return tuning.Trial(lambda tiling: _run(inputs, stateless, tiling), (x.dtype, layer.operand, layer.dtype))
 
-    extras = tuple(extra is not None for extra in (layer.norm_weight, layer.norm_bias, layer.residual))
+    extras = tuple(extra is not None for extra in (layer.norm_weight, layer.norm_bias, layer.residual, layer.window))
     form = (layer.packing, layer.groups, layer.center, layer.activation, layer.gated, bool(layer.biases), extras)
     key = ("linear", padded(rows), width, sizes, x.dtype, layer.operand, layer.dtype, form)
     return tuning.choose(key, _candidates(layer, outputs=sum(sizes), x=x, rows=rows), x.device, trial)
@@ -410,7 +355,7 @@ def each_by_its_expert(
     """Fill row i of `out` with the ids[i]-th matrix of the stack times x[i // copies]. Both are 2-D. One launch."""
     operand = x.dtype if stack.packed else stack.matrix.dtype
     layer = _Layer(weights=(stack,), activation=activation, gated=gated, dtype=out.dtype, operand=operand)
-    tiling = _tilings(layer, outputs=out.numel(), x=x, rows=1)[0]
+    tiling = _tilings(layer, outputs=out.numel(), x=x, rows=1)[0]._replace(preloads=False)
     _fused(out=out, x=x[None], layer=layer, tiling=tiling, ids=ids, experts=experts)
 
 
@@ -432,8 +377,13 @@ def linear(
     gated: bool = False,
     gains: Tensor | None = None,
     residual: Tensor | None = None,
+    aligned: bool = False,
+    window: Window | None = None,
 ) -> Tensor:
-    """See `fastdecode.ops.linear.linear`. One launch up to 16 rows, unless tuning found the unfused way faster."""
+    """See `fastdecode.ops.linear.linear`, and `fastdecode.ops.joined.linear_conv` for `window`.
+
+    It takes one launch up to 16 rows, unless tuning found the unfused way faster.
+    """
     operand = weights[0].matrix.dtype
     if weights[0].packed:  # codes don't tell the model's dtype, so it is taken to be the narrowest one in the call
         operand = min((x.dtype, dtype, (x if norm_weight is None else norm_weight).dtype), key=lambda d: d.itemsize)
@@ -447,6 +397,8 @@ def linear(
         scales=tuple(map(float, scales or ())),
         gains=gains,
         residual=residual,
+        aligned=aligned,
+        window=window,
     )
     if norm_weight is not None:
         layer = without_norm._replace(

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import load_wide, pick, wait_for_inputs
+from fastdecode.kernels.common import as_mask, load_wide, pick, prefetch_span, wait_for_inputs
 from fastdecode.kernels.linear_epilogue import finish, locate
-from fastdecode.kernels.linear_prefetch import prefetch_first_tiles
+from fastdecode.kernels.linear_prefetch import prefetch_tile
+from fastdecode.kernels.linear_window import convolve, find_window, prefetch_window
 from fastdecode.kernels.norm import moments, norm_scales
 from fastdecode.kernels.packed_row import by_position, run_columns, run_sums
 from fastdecode.kernels.packing import load_tile
@@ -43,7 +44,7 @@ def _inverse_rms(squares: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.
     return tl.rsqrt(_row_sums(squares)[:, None] / WIDTH + eps)
 
 
-@triton.jit(do_not_specialize=["rows", "steps"])
+@triton.jit(do_not_specialize=["rows", "steps", "slot_count", "prefetching", "constant_weights"])
 def linear_fused(
     out: tl.tensor,
     x: tl.tensor,
@@ -57,6 +58,12 @@ def linear_fused(
     gains: tl.tensor,
     residual: tl.tensor,
     ids: tl.tensor,
+    window: tl.tensor,
+    taps: tl.tensor,
+    tap_bias: tl.tensor,
+    counts: tl.tensor,
+    slots: tl.tensor,
+    slot_count: tl.tensor,
     x_stride: tl.tensor,
     sizes: tl.tuple,
     width: tl.tensor,
@@ -64,6 +71,9 @@ def linear_fused(
     steps: tl.tensor,
     eps: tl.tensor,
     code_mask: tl.tensor,
+    prefetching: tl.tensor,
+    constant_weights: tl.tensor,
+    WINDOW: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP_WIDTH: tl.constexpr,
     NORM: tl.constexpr,
@@ -83,9 +93,10 @@ def linear_fused(
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     STAGES: tl.constexpr,
+    PRELOAD: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x: (rows, GROUPS·GROUP_WIDTH). weights: each (size, the same). out: (rows, width). Writes `out` only.
+    """x: (rows, GROUPS·GROUP_WIDTH). weights: each (size, the same). Writes `out`, whose rows lie `width` apart.
 
     A program owns BLOCK_OUT rows of a weight and walks along them BLOCK_IN columns at a time, never across the end
     of a norm's group. One row of x is multiplied on the FMA units, and more on the tensor cores.
@@ -97,10 +108,12 @@ def linear_fused(
 
     If GATED, the second weight is read from its SECOND_ROW on. With `ids`, the weight is a stack of EXPERTS matrices,
     and the grid's second axis counts single rows of `out`, each with its own matrix; COPIES of them share a row of x.
+
+    With `window`, one row's results go through `linear_window.convolve`, which mutates that. WINDOW has its sizes.
+
+    Under dependent launch, the first `prefetching` programs prefetch plain weights while the kernel before still runs.
+    With PRELOAD and `constant_weights`, every program loads its first tile then instead.
     """
-    if DEPENDENT and PACKING == "plain" and ids is None:
-        prefetch_first_tiles(weights, sizes, GROUPS * GROUP_WIDTH, GATED, SECOND_ROW, BLOCK_OUT, BLOCK_IN)
-    wait_for_inputs(DEPENDENT)
     WIDTH: tl.constexpr = GROUPS * GROUP_WIDTH
     TILES: tl.constexpr = (GROUP_WIDTH + BLOCK_IN - 1) // BLOCK_IN
     EVICTION: tl.constexpr = "evict_first" if STAGES == 1 else ""  # read once, so they shouldn't push x out of cache
@@ -108,15 +121,38 @@ def linear_fused(
     part, size, offset, block = locate(tl.program_id(0), sizes, BLOCK_OUT)
     outputs = block * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     first_row = block.to(tl.int64) * BLOCK_OUT
+    owned_rows = BLOCK_OUT if WHOLE_BLOCKS else tl.minimum(size - block * BLOCK_OUT, BLOCK_OUT)
+    owned = (outputs[:, None] < size) | WHOLE_BLOCKS
+    weight = pick(weights, part)
+    PREFETCH: tl.constexpr = DEPENDENT and PACKING == "plain" and ids is None and not PRELOAD
+    if DEPENDENT and norm_weight is not None:
+        prefetch_span(norm_weight, tl.where(tl.program_id(0) == 0, WIDTH, 0))
+    if PREFETCH:
+        fetched_rows = tl.where(tl.program_id(0) < prefetching, owned_rows, 0)
+        prefetch_tile(weight, first_row, fetched_rows, 0, WIDTH, BLOCK_OUT, BLOCK_IN)
+        if GATED:
+            prefetch_tile(weights[1], first_row + SECOND_ROW, fetched_rows, 0, WIDTH, BLOCK_OUT, BLOCK_IN)
+    if PRELOAD:
+        tl.static_assert(PACKING == "plain" and ids is None and not GATED and GROUP_WIDTH % BLOCK_IN == 0)
+        cells = (first_row + tl.arange(0, BLOCK_OUT)[:, None]) * WIDTH + tl.arange(0, BLOCK_IN)[None, :]
+        held = tl.load(weight + cells, owned & as_mask(constant_weights > 0), 0.0, eviction_policy=EVICTION)
+    wait_for_inputs(DEPENDENT)
+    if PRELOAD:
+        held = tl.load(weight + cells, owned & as_mask(constant_weights == 0), held, eviction_policy=EVICTION)
+    if PREFETCH and WIDTH > 2 * BLOCK_IN:  # keeps the memory busy while the first tile is read from the cache
+        prefetch_tile(weight, first_row, fetched_rows, BLOCK_IN, WIDTH, BLOCK_OUT, BLOCK_IN)
+        if GATED:
+            prefetch_tile(weights[1], first_row + SECOND_ROW, fetched_rows, BLOCK_IN, WIDTH, BLOCK_OUT, BLOCK_IN)
+    if window is not None:
+        slot, real = find_window(counts, slots, slot_count)
+        if DEPENDENT:
+            prefetch_window(window, taps, tap_bias, slots, slot_count, WINDOW[1] * WINDOW[2], WINDOW[1])
     if ids is not None:
         pair = tl.program_id(1).to(tl.int64)
         first_row += tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64) * (size + SECOND_ROW)
         x += pair // COPIES * x_stride
         out += pair * width
     own = first_row + tl.arange(0, BLOCK_OUT)[:, None]
-    owned_rows = BLOCK_OUT if WHOLE_BLOCKS else size - block * BLOCK_OUT
-    owned = (outputs[:, None] < size) | WHOLE_BLOCKS
-    weight = pick(weights, part)
     row = tl.arange(0, BLOCK_ROWS).to(tl.int64)[:, None]
     present = (row < rows) | (BLOCK_ROWS == 1)
     x += row * x_stride
@@ -197,6 +233,10 @@ def linear_fused(
                     PACKING=PACKING,
                     OVERHANGS=GROUP_WIDTH % BLOCK_IN != 0,
                 )
+        elif PRELOAD:
+            y = _accumulate(y, inputs, held, OPERAND)
+            more = owned & as_mask(step + 1 < steps)
+            held = tl.load(weight + own * WIDTH + columns + BLOCK_IN, more, 0.0, eviction_policy=EVICTION)
         else:
             if PACKING == "plain":
                 tile = tl.load(weight + own * WIDTH + columns, owned & inside, 0.0, eviction_policy=EVICTION)
@@ -268,4 +308,8 @@ def linear_fused(
         ACTIVATION=ACTIVATION,
         GATED=GATED,
     )
+    if window is not None:  # noqa: SIM102
+        if (first_row + BLOCK_OUT > WINDOW[0]) & (first_row < WINDOW[0] + WINDOW[1]):
+            y = y.to(out.dtype.element_ty).to(tl.float32)  # as a convolution of its own would get it
+            y = convolve(y, outputs[None, :], window, taps, tap_bias, slot, real, WINDOW[0], WINDOW[1], WINDOW[2])
     tl.store(out + row * width + offset + outputs[None, :], y, kept)

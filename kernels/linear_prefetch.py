@@ -2,28 +2,24 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import num_threads
 
-from fastdecode.kernels.common import pick, prefetch
-from fastdecode.kernels.linear_epilogue import locate
+from fastdecode.kernels.common import prefetch
 
 
 @triton.jit
-def prefetch_first_tiles(
-    weights: tl.tuple,
-    sizes: tl.tuple,
+def prefetch_tile(
+    weight: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    START: tl.constexpr,
     WIDTH: tl.constexpr,
-    GATED: tl.constexpr,
-    SECOND_ROW: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
 ) -> None:
-    """Prefetch the first BLOCK_IN columns of this program's rows of plain weights. Arguments are `linear_fused`'s."""
-    LINE: tl.constexpr = 1024 // weights[0].dtype.element_ty.primitive_bitwidth  # the columns in 128 bytes
-    LINES: tl.constexpr = (BLOCK_IN + LINE - 1) // LINE
-    part, size, _, block = locate(tl.program_id(0), sizes, BLOCK_OUT)
-    index = tl.arange(0, BLOCK_OUT * LINES)
-    rows = tl.minimum(block.to(tl.int64) * BLOCK_OUT + index // LINES, size - 1)
-    columns = tl.minimum(index % LINES * LINE, WIDTH - 1)
-    prefetch(pick(weights, part) + rows * WIDTH + columns)
-    if GATED:
-        prefetch(weights[1] + (rows + SECOND_ROW) * WIDTH + columns)
+    """Prefetch BLOCK_IN columns, from START on, of the first `rows` of a program's rows. A thread takes a row."""
+    BYTES: tl.constexpr = min(BLOCK_IN, WIDTH - START) * weight.dtype.element_ty.primitive_bitwidth // 8
+    APART: tl.constexpr = max(num_threads() // BLOCK_OUT, 1)  # so that all warps share the work
+    thread = tl.arange(0, num_threads())
+    wanted = (thread % APART == 0) & (thread // APART < rows)
+    prefetch(weight + (first_row + thread // APART) * WIDTH + START, tl.where(wanted, BYTES, 0))

@@ -1,4 +1,4 @@
-"""Projections of a batch in one launch, for what cuBLAS can't do: several separate weights, or packed ones."""
+"""Projections of a batch in one launch, for what cuBLAS can't do: several weights, packed ones, or a residual."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -136,6 +136,8 @@ def tiles_for(x: Tensor, weights: Sequence[Weight], gated: bool) -> Tiles:
         outputs = 64 if 3 * total >= 2 * processors * 64 * streams else 32
         inputs = 128 if outputs * streams == 32 else 64
         stages = min(5, 1 + _BYTES_IN_FLIGHT // ((block_rows + outputs * streams) * inputs * x.element_size()))
+        if common.is_hopper(x.device) and outputs * streams == 32:  # a program then has a multiprocessor to itself
+            outputs, inputs, stages = 16 if total <= 16 * processors else 32, 256, 4
     programs = blocks(rows, block_rows) * blocks(total, outputs)  # of one split, where each reads a single weight
     # Unpacking keeps a multiprocessor busy, so all must have work. A few can stream plain weights at nearly full speed.
     if packed:
@@ -164,7 +166,7 @@ def project_tiles(
         tables=tables_of(weights),
         x_stride=x.stride(0),
         sizes=sizes,
-        width=sum(sizes),
+        width=out.stride(0),
         rows=rows,
         steps=blocks(blocks(width, tiles.inputs), tiles.splits),
         WIDTH=width,

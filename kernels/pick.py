@@ -31,6 +31,7 @@ def pick_scan(
     segment_masses: tl.tensor,
     totals: tl.tensor,
     shown: tl.tensor,
+    kept: tl.tensor,
     logits: tl.tensor,
     active: tl.tensor,
     lengths: tl.tensor,
@@ -50,17 +51,19 @@ def pick_scan(
     It writes their largest (infinity for NaN) to `peaks`, and that token's rank to `ranks`, both (rows, BLOCKS). If
     `scores` (rows, BLOCKS·BLOCK) is given it fills that too, with each segment's peak and its weight relative to that.
     If `totals` (rows, BLOCKS) is given, it gets the block's sum of exp(score - largest). If `shown` (rows, VOCABULARY)
-    is given, it gets the scores of the rows that aren't sampled.
+    is given, it gets the scores of the rows that aren't sampled. If `kept` is given, it gets all rows' logits.
     """
     wait_for_inputs(DEPENDENT)
     program = tl.program_id(0).to(tl.int64)
     row = program // BLOCKS
+    segments = tl.arange(0, BLOCK // SEGMENT)
+    lanes = segments[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
+    ids = tl.program_id(0) % BLOCKS * BLOCK + lanes
+    inside = ids < VOCABULARY
+    values = tl.load(logits + row * logits_stride + ids, inside, -INFINITY)
+    if kept is not None:
+        tl.store(kept + row * VOCABULARY + ids, values, inside)
     if tl.load(active + row) > 0:
-        segments = tl.arange(0, BLOCK // SEGMENT)
-        lanes = segments[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
-        ids = tl.program_id(0) % BLOCKS * BLOCK + lanes
-        inside = ids < VOCABULARY
-        values = tl.load(logits + row * logits_stride + ids, inside, -INFINITY)
         settings += row * settings_stride
         penalty = tl.load(settings + 4)
         wanted = tl.where(penalty != 1, _SEEN, 0)
@@ -219,6 +222,7 @@ def pick(
     uniform: Tensor | None,
     logprobs: Tensor | None = None,
     scores: Tensor | None = None,
+    kept: Tensor | None = None,
 ) -> None:
     """See `fastdecode.ops.pick.pick`. Two launches, or four with `uniform`."""
     rows, vocabulary = logits.shape
@@ -241,6 +245,7 @@ def pick(
             segment_masses=segment_masses,
             totals=totals,
             shown=scores,
+            kept=kept,
             logits=logits,
             active=active,
             lengths=lengths,

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels.common import blocks, load_wide, padded, strides, wait_for_inputs
+from fastdecode.kernels.common import blocks, load_wide, padded, row_stride, strides, wait_for_inputs
 from fastdecode.kernels.launch import launch
 
 _BLOCK = 1024
@@ -204,18 +204,18 @@ def join_rows(
     piece_strides: tl.tuple,
     shapes: tl.tuple,
     tokens: tl.tensor,
-    WIDTH: tl.constexpr,
+    out_stride: tl.tensor,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """pieces[i]: (batch, tokens, *shapes[i]). Writes `out` (batch, tokens, WIDTH).
+    """pieces[i]: (batch, tokens, *shapes[i]). Writes `out` (batch, tokens, any), whose tokens are evenly spaced.
 
     A program takes the same BLOCK columns of each piece, for one token.
     """
     wait_for_inputs(DEPENDENT)
     place = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    out += place * WIDTH
+    out += place * out_stride
     for index in tl.static_range(len(pieces)):
         inside = columns < shapes[index][0] * shapes[index][1]
         parts = _by_part(
@@ -227,7 +227,7 @@ def join_rows(
 
 def join_into(out: Tensor, pieces: Sequence[Tensor]) -> Tensor:
     """See `fastdecode.ops.pointwise.join`."""
-    batch, tokens, width = out.shape
+    batch, tokens, _ = out.shape
     shapes = tuple(tuple(piece.shape[2:]) for piece in pieces)
     widest = max(map(math.prod, shapes))
     block = padded(widest, most=_BLOCK // 2)
@@ -238,7 +238,7 @@ def join_into(out: Tensor, pieces: Sequence[Tensor]) -> Tensor:
             piece_strides=tuple(strides(piece, 3) for piece in pieces),
             shapes=shapes,
             tokens=tokens,
-            WIDTH=width,
+            out_stride=row_stride(out),
             BLOCK=block,
             num_warps=4,
         )

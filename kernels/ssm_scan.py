@@ -177,7 +177,9 @@ def ssm_scan(
         write = tl.load(B + token * B_strides[1] + lanes[None, :], real & in_size, 0.0).to(OPERAND)
         read = tl.load(C + token * C_strides[1] + lanes[None, :], real & in_size, 0.0).to(OPERAND)
         if z is not None:  # loaded with the rest, so that the products hide the wait
-            gates = tl.load(z + row * z_strides[0] + head * z_strides[2] + token * z_strides[1] + channels, real & in_head, 0.0)
+            gates = tl.load(
+                z + row * z_strides[0] + head * z_strides[2] + token * z_strides[1] + channels, real & in_head, 0.0
+            )
 
         mixing = tl.load(scores + token * CHUNK + offsets[None, :])
         mixing *= tl.exp2(decay[:, None] - decay[None, :]) * step[None, :]

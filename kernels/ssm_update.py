@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.common import as_mask, load_wide, real_tokens, silu, softplus, wait_for_inputs
+from fastdecode.kernels.common import as_mask, load_wide, prefetch_span, real_tokens, silu, softplus, wait_for_inputs
 from fastdecode.kernels.slots import find_slot, store_zeros
 
 
@@ -66,16 +66,21 @@ def ssm_update(
     read and written once. With PER_HEAD, Δ and A are scalars and the decay takes one exponential. No load waits for the
     row's count: padding is computed on, and its results are discarded.
     """
-    wait_for_inputs(DEPENDENT)
     CHANNEL_BLOCKS: tl.constexpr = (HEAD_DIM + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
     program = tl.program_id(0)
+    if DEPENDENT and PER_HEAD and HEAD_DIM % BLOCK_CHANNELS == 0:  # a single slot is known before the wait
+        tile = state + program.to(tl.int64) * (BLOCK_CHANNELS * SIZE)
+        prefetch_span(tile, tl.where((slot_count == 1) & (program < HEADS * CHANNEL_BLOCKS), BLOCK_CHANNELS * SIZE, 0))
+    wait_for_inputs(DEPENDENT)
     head = (program // CHANNEL_BLOCKS % HEADS).to(tl.int64)
     row = (program // CHANNEL_BLOCKS // HEADS).to(tl.int64)
     group = head // (HEADS // GROUPS)
     channels = (program % CHANNEL_BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)[:, None]).to(tl.int64)
     # B and C are loaded in the state's own shape, and no wider than it. That gives them its layout, so nothing moves
     # between threads.
-    lanes = tl.max_contiguous(tl.arange(0, BLOCK_SIZE), min(BLOCK_SIZE, 128 // state.dtype.element_ty.primitive_bitwidth))
+    lanes = tl.max_contiguous(
+        tl.arange(0, BLOCK_SIZE), min(BLOCK_SIZE, 128 // state.dtype.element_ty.primitive_bitwidth)
+    )
     lanes = tl.broadcast_to(lanes.to(tl.int64)[None, :], (BLOCK_CHANNELS, BLOCK_SIZE))
     in_head = channels < HEAD_DIM
     inside = in_head & (lanes < SIZE)

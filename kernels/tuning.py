@@ -171,6 +171,8 @@ def choose(
     make_trial: Callable[[], Trial[Candidate]],
 ) -> Candidate:
     """The stored choice for `key`, whose first item names the op. Without one, tune if enabled, else take the first."""
+    if len(candidates) == 1:
+        return candidates[0]
     choices = tuning_cache.choices(device)
     shape = repr(key)
     if name := choices.names.get(shape):

@@ -119,7 +119,9 @@ def _scattered_sums(ttgir: str) -> int:
     """
     lanes = dict(re.findall(r"^(#\w+) = #ttg\.linear<.*lane = (\[.*?\]), warp", ttgir, re.MULTILINE))
     found = 0
-    for axis, layout in re.findall(r'"tt\.(?:reduce|scan)".*?axis = (\d).*?\}\) : \(tensor<\w+, (.*?)>[,)]', ttgir, re.S):
+    for axis, layout in re.findall(
+        r'"tt\.(?:reduce|scan)".*?axis = (\d).*?\}\) : \(tensor<\w+, (.*?)>[,)]', ttgir, re.S
+    ):
         if bases := lanes.get(re.findall(r"#\w+", layout)[-1]):
             axis = int(axis)
             for removed in re.findall(r"dim = (\d)", layout):  # a slice lacks an axis of its parent
@@ -224,7 +226,7 @@ def compiling(target: str) -> Iterator[list[Launch]]:
 
 
 def faults(launches: Iterable[Launch]) -> list[str]:
-    """What would keep these launches from running, from being right, or from running fast. Each fault is listed once."""
+    """What would keep these launches from running, or make them wrong or slow. Each fault is listed once."""
     found = []
     for launch in launches:
         limit = TARGETS[launch.target].shared_limit

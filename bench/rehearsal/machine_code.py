@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton
 
-from bench.rehearsal.compiler import Launch
+from bench.rehearsal.compiler import TARGETS, Launch
 
 
 class Loop(NamedTuple):
@@ -47,3 +47,10 @@ def loops(launch: Launch) -> list[Loop]:
     return [
         Loop(len(body), sum(bool(re.search(r"\bBAR\.", text)) for text in body), "\n".join(body)) for body in bodies
     ]
+
+
+def waits_for_every_copy(loop: Loop, launch: Launch) -> bool:
+    """Whether the loop leaves no load in flight while it computes, and no second program can hide that."""
+    threads = int(re.findall(r"\.reqntid (\d+)", launch.ptx)[0])
+    two_fit = 2 * threads * launch.registers <= 1 << 16 and 2 * launch.shared <= TARGETS[launch.target].shared_limit
+    return re.findall(r"DEPBAR\.LE SB0, (\w+)", loop.text)[:1] == ["0x0"] and not two_fit

@@ -36,9 +36,9 @@ class DeltaNet(Mixer):
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
         groups = [self.into[first : first + MAX_WEIGHTS] for first in range(0, len(self.into), MAX_WEIGHTS)]
-        projected, *more = (project(x, group, context, norm=self.norm) for group in groups)
+        projected, *more = (project(x, group, context, norm=self.norm, aligned=True) for group in groups)
         if more:
-            projected = join([each[:, :, None] for each in (projected, *more)], backend=context.backend)
+            projected = join([each[:, :, None] for each in (projected, *more)], backend=context.backend, aligned=True)
         if self.interleaved:
             projected = self._deinterleave(projected, context)
         y = self.mix_and_keep_inputs(projected, state, context)
@@ -49,7 +49,7 @@ class DeltaNet(Mixer):
         by_head, values = (*projected.shape[:2], self.key_heads, -1), self.heads // self.key_heads * self.value_dim
         wide, narrow = projected[:, :, : -2 * self.heads], projected[:, :, -2 * self.heads :]
         pieces = wide.view(by_head).split([self.key_dim, self.key_dim, values, values], 3)
-        return join([*pieces, *narrow.view(by_head).chunk(2, dim=3)], backend=context.backend)
+        return join([*pieces, *narrow.view(by_head).chunk(2, dim=3)], backend=context.backend, aligned=True)
 
     def step_sizes(self, dt: Tensor) -> Tensor:
         return F.softplus(dt.float() + self.dt_bias)

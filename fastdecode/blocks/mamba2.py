@@ -1,4 +1,7 @@
-"""The Mamba2 mixer: four launches. The gate is folded into the recurrence, and its norm into the last projection."""
+"""The Mamba2 mixer: four launches, or three for a single token.
+
+The gate is folded into the recurrence, and its norm into the last projection.
+"""
 
 from dataclasses import dataclass
 
@@ -7,8 +10,9 @@ from torch import Tensor
 
 from fastdecode.blocks.base import Mixer, Pass, State
 from fastdecode.blocks.conv import Conv
-from fastdecode.blocks.projection import Norm, Projection, project
+from fastdecode.blocks.projection import Norm, Projection, bare_weight, project
 from fastdecode.cache.layout import Recurrent, Spec
+from fastdecode.ops.joined import linear_conv
 from fastdecode.ops.ssm import ssm
 
 
@@ -34,20 +38,54 @@ class Mamba2(Mixer):
         return {"conv": self.conv.spec(), "ssm": Recurrent((self.heads, self.head_dim, self.state_size))}
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
-        projected = project(x, [self.into], context, norm=self.norm, gains=self.gains)
-        y, norm = self.mix_and_keep_inputs(projected, state, context), self.gated_norm
+        projected = self._project_and_convolve(x, state, context)
+        if projected is None:
+            projected = project(x, [self.into], context, norm=self.norm, gains=self.gains, aligned=True)
+            y = self.mix_and_keep_inputs(projected, state, context)
+        else:
+            y = self._scan(*self._split(projected), state, context)
+        norm = self.gated_norm
         if self.gate_last and norm is not None:
             y, norm = norm(y, context, gate=projected[:, :, : y.shape[2]]), None
         return project(y, [self.out], context, norm=norm, residual=residual)
+
+    def _project_and_convolve(self, x: Tensor, state: State, context: Pass) -> Tensor | None:
+        """The first projection with its xBC convolved, if one launch can do both."""
+        if context.backend != "triton" or x.shape[:2] != (1, 1) or not context.commits:
+            return None
+        weight, norm_weight = bare_weight(self.into), self.norm.rms_weight
+        if weight is None or norm_weight is None or self.norm.offset or self.gains is not None or not self.conv.silu:
+            return None
+        return linear_conv(
+            x=x,
+            weight=weight,
+            dtype=context.dtype,
+            norm_weight=norm_weight,
+            eps=self.norm.eps,
+            state=state["conv"],
+            conv_weight=self.conv.weight,
+            conv_bias=self.conv.bias,
+            first=self.heads * self.head_dim,
+            counts=context.counts,
+            slots=context.slots,
+            backend=context.backend,
+        )
+
+    def _split(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        z, xBC, dt = projected.split([self.heads * self.head_dim, len(self.conv.weight), self.heads], 2)
+        return z, xBC, dt
 
     def step_sizes(self, dt: Tensor) -> Tensor:
         return F.softplus(dt.float() + self.dt_bias[:, 0]).clamp(*self.dt_limit)
 
     def mix(self, projected: Tensor, state: State, context: Pass) -> Tensor:
+        z, xBC, dt = self._split(projected)
+        return self._scan(z, self.conv(xBC, state, context), dt, state, context)
+
+    def _scan(self, z: Tensor, convolved: Tensor, dt: Tensor, state: State, context: Pass) -> Tensor:
         inner, shared = self.heads * self.head_dim, self.groups * self.state_size
-        by_head, by_group = (*projected.shape[:2], self.heads, -1), (*projected.shape[:2], self.groups, -1)
-        z, xBC, dt = projected.split([inner, inner + 2 * shared, self.heads], 2)
-        x, B, C = self.conv(xBC, state, context).split([inner, shared, shared], 2)
+        by_head, by_group = (*z.shape[:2], self.heads, -1), (*z.shape[:2], self.groups, -1)
+        x, B, C = convolved.split([inner, shared, shared], 2)
         context.note_dt(dt)
         y = ssm(
             x=x.view(by_head),

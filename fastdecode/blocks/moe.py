@@ -7,12 +7,15 @@ from torch import Tensor
 
 from fastdecode.blocks.base import Block, Pass, State
 from fastdecode.blocks.mlp import Mlp
-from fastdecode.blocks.projection import Norm, Plain, Projection, project
+from fastdecode.blocks.projection import Norm, Plain, Projection, bare_weight, project
 from fastdecode.blocks.split import summed
 from fastdecode.ops.experts import experts
+from fastdecode.ops.joined import MOST_ROUTED_TOKENS, norm_and_logits
 from fastdecode.ops.pointwise import cast, gate, scale
 from fastdecode.ops.route import route
 from fastdecode.parallel.link import Group
+
+Choice = tuple[Tensor, Tensor]  # each token's experts, and their shares
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,9 @@ class Router:
     gains: Tensor | None = None
     norm: Norm | None = None  # with one, the router reads the residual stream through it, and not the experts' input
 
-    def __call__(self, x: Tensor, context: Pass) -> tuple[Tensor, Tensor]:
+    def __call__(self, logits: Tensor, context: Pass) -> Choice:
         return route(
-            logits=project(x, [self.logits], context, norm=self.norm, dtype=torch.float32),
+            logits=logits,
             bias=self.bias,
             choices=self.choices,
             softmax=self.softmax,
@@ -72,13 +75,40 @@ class Moe(Block):
     clamped: Clamped = Clamped()
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
-        normed = self.norm(x, context)
+        normed, logits = self._norm_and_logits(x, context)
+        choice = self.router(logits, context)
         if self.down.split:
-            return self._across_ranks(self.down.split.group, x, normed, residual, state, context)
-        return self._add_routed(x, normed, self._add_shared(x, normed, residual, state, context), context)
+            return self._across_ranks(self.down.split.group, x, normed, choice, residual, state, context)
+        return self._add_routed(normed, choice, self._add_shared(x, normed, residual, state, context), context)
+
+    def _norm_and_logits(self, x: Tensor, context: Pass) -> tuple[Tensor, Tensor]:
+        """The experts' input and the router's logits. For a few tokens, one Triton launch gives both."""
+        router, norm_weight = self.router, self.norm.rms_weight
+        if context.backend == "triton" and x.shape[0] * x.shape[1] <= MOST_ROUTED_TOKENS and router.norm is None:
+            weight = bare_weight(router.logits)
+            if norm_weight is not None and weight is not None and not weight.packed:
+                return norm_and_logits(
+                    x=x,
+                    norm_weight=norm_weight,
+                    eps=self.norm.eps,
+                    offset=self.norm.offset,
+                    weight=weight.matrix,
+                    dtype=context.dtype,
+                    backend=context.backend,
+                )
+        normed = self.norm(x, context)
+        inputs = x if router.norm else normed
+        return normed, project(inputs, [router.logits], context, norm=router.norm, dtype=torch.float32)
 
     def _across_ranks(
-        self, group: Group, x: Tensor, normed: Tensor, residual: Tensor | None, state: State, context: Pass
+        self,
+        group: Group,
+        x: Tensor,
+        normed: Tensor,
+        choice: Choice,
+        residual: Tensor | None,
+        state: State,
+        context: Pass,
     ) -> Tensor:
         """One all-reduce serves the shared and the routed experts. Only rank 0 adds what every rank has whole."""
 
@@ -89,13 +119,15 @@ class Moe(Block):
         if self.latent and isinstance(self.latent[1], Plain):
             own = replace(own, latent=(self.latent[0], self.latent[1].share_of_sum(group)))
         elif self.latent:  # a module that we call has to get the whole input
-            return self._add_routed(x, normed, self._add_shared(x, normed, residual, state, context), context, group)
+            return self._add_routed(
+                normed, choice, self._add_shared(x, normed, residual, state, context), context, group
+            )
         if type(shared) is Mlp and isinstance(shared.down, Plain):
             own = replace(own, shared=replace(shared, down=shared.down.share_of_sum(group)))
             residual = own._add_shared(x, normed, once(residual), state, context)
         else:
             residual = once(self._add_shared(x, normed, residual, state, context))
-        return summed(own._add_routed(x, normed, residual, context), group)
+        return summed(own._add_routed(normed, choice, residual, context), group)
 
     def _add_shared(
         self, x: Tensor, normed: Tensor, residual: Tensor | None, state: State, context: Pass
@@ -106,10 +138,10 @@ class Moe(Block):
         return gate(x=shared[:, :, None], by=logit[:, :, None], residual=residual, backend=context.backend)
 
     def _add_routed(
-        self, x: Tensor, normed: Tensor, residual: Tensor | None, context: Pass, group: Group | None = None
+        self, normed: Tensor, choice: Choice, residual: Tensor | None, context: Pass, group: Group | None = None
     ) -> Tensor:
         """With `group`, the experts' results are summed over it before they leave the latent space."""
-        ids, shares = self.router(x if self.router.norm else normed, context)
+        ids, shares = choice
         if self.latent is None:
             inputs = cast(normed, dtype=context.dtype, backend=context.backend)
         else:

@@ -28,6 +28,12 @@ class Norm:
     gate_last: bool = True  # otherwise a gate multiplies x before the norm
     source: Source | None = field(default=None, compare=False)
 
+    @property
+    def rms_weight(self) -> Tensor | None:
+        """Its weight, if it is an RMSNorm of the whole width with no more than an offset."""
+        is_rms = type(self) is Norm and self.bias is None and self.groups == 1 and not self.center and self.factor == 1
+        return self.weight if is_rms else None
+
     def __call__(
         self, x: Tensor, context: Pass, *, gate: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
@@ -135,6 +141,13 @@ class Foreign:
 Projection = Plain | Foreign
 
 
+def bare_weight(projection: Projection) -> Weight | None:
+    """Its weight, if multiplying by that is all it does."""
+    if isinstance(projection, Foreign) or projection.adapters or projection.split:
+        return None
+    return projection.weight if projection.bias is None and projection.scale == 1 else None
+
+
 def _fusable(projections: Sequence[Projection]) -> list[Plain] | None:
     plain = [part for part in projections if isinstance(part, Plain) and not part.split]
     alike = all(part.weight.is_like(plain[0].weight) and part.order == plain[0].order for part in plain)
@@ -165,6 +178,7 @@ def project(
     gains: Tensor | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    aligned: bool = False,
 ) -> Tensor:
     """`ops.linear`, in one launch if the kernels can read all the weights together."""
     result = dtype or (context.dtype if residual is None else residual.dtype)
@@ -195,6 +209,7 @@ def project(
             gains=gains,
             residual=residual,
             coarse=context.coarse,
+            aligned=aligned,
             backend=context.backend,
         )
 

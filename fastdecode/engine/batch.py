@@ -158,6 +158,7 @@ class Batch:
         return replace(context, key_bias=key_bias, **{name: getattr(self, name) for name in names})
 
     def pick(self, logits: Tensor, backend: str, sampled: bool) -> None:
+        """Pick from these logits, and keep them in `self.logits`."""
         pick(
             tokens=self.picks,
             logits=logits.view(-1, logits.shape[-1]),
@@ -169,6 +170,7 @@ class Batch:
             uniform=self.uniform if sampled else None,
             logprobs=self.logprobs,
             scores=self.scores,
+            kept=self.logits.flatten(0, 1),
             backend=backend,
         )
 

@@ -195,7 +195,10 @@ class Capturer:
         """One opaque op, unless the step calls foreign modules, whose Python that would freeze."""
         stage, layers, batch, context, sampled = function.args
         if not self.has_foreign_modules:
-            return self._programs.opaque(function, self._of(store).pools[stage.device])
+            step: Callable[[], None] = function
+            if context.backend == "triton":
+                step = triton_kernels("launch").constant_weights()(function)
+            return self._programs.opaque(step, self._of(store).pools[stage.device])
         state = [tensor for layer in layers for tensor in layer.values()]
         key_bias = [] if context.key_bias is None else [context.key_bias]
         mark_static([*stage.weights(), *state, *batch.tensors(), *key_bias])

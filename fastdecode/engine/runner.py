@@ -48,9 +48,7 @@ def _finish(decoder: Decoder, batch: Batch, hidden: Tensor, context: Pass, sampl
     """Fill `batch.logits` and pick. A prefill, and a stage before the last, fill `batch.hidden` instead."""
     if batch.hidden is not None:
         return copy(batch.hidden, hidden, context.backend)
-    logits = decoder.logits(hidden, context)
-    copy(batch.logits, logits, context.backend)
-    batch.pick(logits, context.backend, sampled)
+    batch.pick(decoder.logits(hidden, context), context.backend, sampled)
 
 
 def decode(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
@@ -78,7 +76,7 @@ def verify(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sample
     pending: list[Tensor] = []
     _finish(decoder, batch, _run(decoder, layers, batch, context, pending, found=None), context, sampled)
     if not batch.pending:
-        batch.pending.extend(inputs.new_empty(inputs.shape) for inputs in pending)
+        batch.pending.extend(inputs.new_empty_strided(inputs.shape, inputs.stride()) for inputs in pending)
     for kept, found in zip(batch.pending, pending, strict=True):
         copy(kept, found, context.backend)
 

@@ -133,6 +133,17 @@ def as_activation(tensor: Tensor, backend: str) -> Tensor:
     return tensor if tensor.dim() == 0 or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
+def empty_rows(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, aligned: bool) -> Tensor:
+    """A new tensor. If `aligned`, its rows lie a multiple of 16 elements apart, whatever their width.
+
+    Triton compiles a kernel anew as each stride is such a multiple or not, and only then loads 16 bytes at a time.
+    """
+    width = shape[-1]
+    if not aligned or width % 16 == 0:
+        return like.new_empty(shape, dtype=dtype)
+    return like.new_empty((*shape[:-1], width + -width % 16), dtype=dtype)[..., :width]
+
+
 def packed(tensor: MaybeTensor) -> MaybeTensor:
     """A user's tensor made contiguous."""
     return tensor if tensor is None else tensor.contiguous()

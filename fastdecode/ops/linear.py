@@ -1,6 +1,7 @@
 """Projections, with the norm before them and the bias, activation, gating and residual after them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops import norm as norm_op
-from fastdecode.ops.checks import Check, as_activation, packed, wide
+from fastdecode.ops.checks import Check, as_activation, empty_rows, packed, wide
 from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, register, triton_kernels
 from fastdecode.ops.weights import check_weight
@@ -92,8 +93,8 @@ def _result_shape(x: Tensor, *, weights: Sequence[Weight], gated: bool) -> tuple
     return (*x.shape[:2], sum(weight.outputs for weight in weights) // (1 + gated))
 
 
-def _fake(x: Tensor, weights: Sequence[Weight], gated: bool, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(_result_shape(x, weights=weights, gated=gated), dtype=dtype)
+def _fake(x: Tensor, weights: Sequence[Weight], gated: bool, dtype: torch.dtype, aligned: bool, backend: str) -> Tensor:
+    return empty_rows(x, _result_shape(x, weights=weights, gated=gated), dtype, aligned and backend == "triton")
 
 
 @register(fake=_fake)
@@ -116,6 +117,7 @@ def linear(
     gains: Tensor | None = None,
     residual: Tensor | None = None,
     coarse: bool = False,
+    aligned: bool = False,
     backend: str,
 ) -> Tensor:
     """act(y)·gains + residual, where y joins the parts (norm(x) @ weights[i].T + biases[i])·scales[i].
@@ -127,7 +129,8 @@ def linear(
     The norm is `ops.norm`'s, and is skipped without `norm_weight`. gains: (out,). residual and the result:
     (batch, T, out), the result in `dtype`. Sums are fp32; a kernel may first round the normalised x to the weights'
     dtype, or a packed weight to the model's. With `coarse`, it may round x to 8-bit integers for 4-bit integer
-    weights, or both x and a packed weight to bf16.
+    weights, or both x and a packed weight to bf16. The result is contiguous, except that with `aligned` Triton's
+    may have gaps between its rows (see `checks.empty_rows`).
     """
     check = Check("linear", x, backend)
     check.tensor("x", x, ("batch", "T", "in"), check.activations, "even rows")
@@ -155,8 +158,9 @@ def linear(
     result_shape = _result_shape(x, weights=weights, gated=gated)
     check.tensor("gains", gains, result_shape[2:])
     check.tensor("residual", residual, result_shape, check.activations, "contiguous")
+    check.that(not aligned or residual is None, "a result with a residual can't be aligned")
     if backend != "native":
-        run = triton_kernels("linear").linear if backend == "triton" else reference
+        run = partial(triton_kernels("linear").linear, aligned=aligned) if backend == "triton" else reference
         return run(
             x=x,
             weights=weights,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops.checks import FLOAT32, INT32, Check
+from fastdecode.ops.pointwise import copy
 from fastdecode.ops.registry import register, triton_kernels
 
 NO_TOKEN = -1  # sampled from logits that hold NaN or infinity, or that rule out every token
@@ -45,14 +46,17 @@ def reference(
     uniform: Tensor | None,
     logprobs: Tensor | None = None,
     scores: Tensor | None = None,
+    kept: Tensor | None = None,
 ) -> None:
+    if kept is not None:
+        kept.copy_(logits)
     temperature, penalty = settings[:, 0], settings[:, 4:]
     processed = logits.where(marks & SEEN == 0, (logits * penalty).where(logits < 0, logits / penalty))
     processed.masked_fill_((marks & STOP != 0) & (lengths < min_lengths)[:, None], -torch.inf)
     chosen, chances = processed.argmax(1), processed if logprobs is None else processed.softmax(1)
     if uniform is not None:
-        drawn, kept, cut = _sample(processed, settings, uniform)
-        chosen, chances = drawn.where(temperature > 0, chosen), kept.where(temperature[:, None] > 0, chances)
+        drawn, shares, cut = _sample(processed, settings, uniform)
+        chosen, chances = drawn.where(temperature > 0, chosen), shares.where(temperature[:, None] > 0, chances)
         processed = cut.where(temperature[:, None] > 0, processed)
     running = active > 0
     found = running & (chosen != NO_TOKEN)
@@ -67,7 +71,7 @@ def reference(
     active.copy_((found & (mark[:, 0] & STOP == 0)).int().where(running, active))
 
 
-@register(fake=lambda: None, mutates=("tokens", "active", "marks", "logprobs", "scores"))
+@register(fake=lambda: None, mutates=("tokens", "active", "marks", "logprobs", "scores", "kept"))
 def pick(
     *,
     tokens: Tensor,
@@ -80,6 +84,7 @@ def pick(
     uniform: Tensor | None,
     logprobs: Tensor | None,
     scores: Tensor | None = None,
+    kept: Tensor | None = None,
     backend: str,
 ) -> None:
     """Write each active row's next token to `tokens`, mark it SEEN, and clear `active` if it is a STOP or NO_TOKEN.
@@ -94,6 +99,8 @@ def pick(
     `logprobs`, if given, gets the token's log-probability after all of that. `scores`, if given, gets the logits after
     all of that, as transformers' processors return them: -inf where a token is ruled out, and in a sampled row divided
     by the temperature. It must not overlap `logits`. For NO_TOKEN both may be anything.
+
+    `kept`, if given, gets a copy of all rows' logits, which saves a step a launch. It may be `logits` itself.
     """
     check = Check("pick", logits, backend)
     check.tensor("logits", logits, ("rows", "vocabulary"), FLOAT32)
@@ -107,7 +114,10 @@ def pick(
     check.tensor("uniform", uniform, (rows,), FLOAT32)
     check.tensor("logprobs", logprobs, (rows,), FLOAT32, "contiguous")
     check.tensor("scores", scores, logits.shape, FLOAT32, "contiguous")
+    check.tensor("kept", kept, logits.shape, FLOAT32, "contiguous")
     if backend == "native":
+        if kept is not None and kept.data_ptr() != logits.data_ptr():
+            copy(into=kept, x=logits.contiguous(), backend=backend)
         native.call("pick", tokens, [logits, active, lengths, min_lengths, marks, settings, uniform, logprobs, scores])
         return
     run = triton_kernels("pick").pick if backend == "triton" else reference
@@ -122,4 +132,5 @@ def pick(
         uniform=uniform,
         logprobs=logprobs,
         scores=scores,
+        kept=kept,
     )

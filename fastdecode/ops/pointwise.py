@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import FLOAT32, FLOATS, Check, wide
+from fastdecode.ops.checks import FLOAT32, FLOATS, Check, empty_rows, wide
 from fastdecode.ops.registry import like_first, register, triton_kernels
 
 
@@ -29,12 +29,18 @@ def scale(x: Tensor, factor: float, cap: float, backend: str) -> Tensor:
 
 @register(fake=lambda into, x, backend: None, mutates=("into",))
 def copy(into: Tensor, x: Tensor, backend: str) -> None:
-    """Write x to `into`, rounded to its dtype. They have one shape, of any rank, and both are contiguous."""
+    """Write x to `into`, rounded to its dtype. They have one shape, of any rank.
+
+    Both are contiguous, or are (batch, T, width) with gaps between the rows, as an aligned result of `ops.linear` is.
+    """
     check = Check("copy", x, backend)
-    check.tensor("x", x, ("size",) * x.dim(), FLOATS, "contiguous")
-    check.tensor("into", into, x.shape, FLOATS, "contiguous")
+    layout = "even rows" if x.dim() == 3 and backend != "native" else "contiguous"
+    check.tensor("x", x, ("size",) * x.dim(), FLOATS, layout)
+    check.tensor("into", into, x.shape, FLOATS, layout)
     if backend == "native":
         native.call("copy", into.view(-1), [x.view(-1)])
+    elif backend == "triton" and not (x.is_contiguous() and into.is_contiguous()):
+        triton_kernels("pointwise").join_into(out=into, pieces=[x[:, :, None]])
     elif backend == "triton":
         triton_kernels("pointwise").scale_into(out=into, x=x, factor=None, cap=0.0)
     else:
@@ -113,9 +119,16 @@ def _joined_shape(pieces: Sequence[Tensor]) -> tuple[int, ...]:
     return (*pieces[0].shape[:2], sum(piece.shape[2] * piece.shape[3] for piece in pieces))
 
 
-@register(fake=lambda pieces, backend: pieces[0].new_empty(_joined_shape(pieces)))
-def join(pieces: Sequence[Tensor], backend: str) -> Tensor:
-    """Flatten each piece (batch, T, parts, size) to (batch, T, parts·size), and concatenate them on the last axis."""
+def _empty_joined(pieces: Sequence[Tensor], backend: str, aligned: bool) -> Tensor:
+    return empty_rows(pieces[0], _joined_shape(pieces), pieces[0].dtype, aligned and backend == "triton")
+
+
+@register(fake=_empty_joined)
+def join(pieces: Sequence[Tensor], backend: str, aligned: bool = False) -> Tensor:
+    """Flatten each piece (batch, T, parts, size) to (batch, T, parts·size), and concatenate them on the last axis.
+
+    `aligned` is as in `ops.linear`.
+    """
     if not pieces:
         raise ValueError("join: expected at least one piece")
     first = pieces[0]
@@ -126,5 +139,5 @@ def join(pieces: Sequence[Tensor], backend: str) -> Tensor:
     if backend == "native":
         return native.call("join", native.empty(_joined_shape(pieces)), pieces)
     if backend == "triton":
-        return triton_kernels("pointwise").join_into(out=first.new_empty(_joined_shape(pieces)), pieces=pieces)
+        return triton_kernels("pointwise").join_into(out=_empty_joined(pieces, backend, aligned), pieces=pieces)
     return torch.cat([piece.flatten(2) for piece in pieces], dim=2).contiguous()

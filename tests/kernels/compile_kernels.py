@@ -1,5 +1,6 @@
 """Compiles each kernel, and some faulty ones, and prints the findings as JSON. It needs a process of its own."""
 
+import hashlib
 import json
 import re
 
@@ -49,6 +50,18 @@ def deeply_staged(out, x, steps):
     for step in tl.range(steps, num_stages=9):
         total += tl.load(x + step * 4096 + offsets)
     tl.store(out + offsets, total)
+
+
+@triton.jit
+def negating(out, a, b, c):
+    tl.store(out, tl.maximum(tl.maximum(a, -b), c))
+
+
+@triton.jit
+def scattered(out, codes):
+    rows, groups = tl.arange(0, 4)[:, None, None], tl.arange(0, 4)[None, :, None]
+    tile = tl.load(codes + (rows * 3 + groups) * 64 + tl.arange(0, 64)[None, None, :], groups < 3, 0)
+    tl.store(out + tl.arange(0, 4), tl.sum(tl.reshape(tile.to(tl.float32), (4, 256)), 1))
 
 
 def launch(shape, batch, tokens, packing="plain", dtype=torch.bfloat16):
@@ -196,6 +209,12 @@ def main():
                 launch("Nemotron-Nano-9B-v2", 1, tokens)
         findings[name] = describe(found)
 
+    for tokens in (100, 101):
+        with compiling("sm_90") as found:
+            launch("mamba2-130m", 2, tokens)
+        findings[f"odd_width_{tokens}"] = sorted({hashlib.sha256(each.cubin).hexdigest() for each in found})
+    findings["odd_width_loads"] = max(each.ptx.count("ld.global.b16") for each in found if each.kernel == "conv_tiles")
+
     with compiling("sm_120") as found:
         x = torch.empty(1, 1, 255, dtype=torch.bfloat16)
         linear(x=x, weights=[plain(x.new_empty(8, 255))] * 3, dtype=x.dtype)
@@ -203,6 +222,8 @@ def main():
         misshapen[(1,)](buffer)
         hoarding[(1, 70000)](buffer, buffer, num_warps=1, maxnreg=32)
         deeply_staged[(1,)](buffer, buffer, 100)
+        negating[(1,)](buffer.int(), 5, 6, 7)
+        scattered[(1,)](buffer, buffer.to(torch.uint8), num_warps=1)
     findings["planted"] = describe(found)
     print(json.dumps(findings))
 

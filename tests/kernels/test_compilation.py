@@ -3,7 +3,7 @@ import pytest
 from tests.kernels.process import findings_of
 
 STREAMING = {"attention_decode", "attention_prefill", "conv_tiles", "delta_update", "linear_fused", "matmul_tiles"}
-STREAMING |= {"ssm_scan", "ssm_update"}
+STREAMING |= {"linear_narrow", "ssm_scan", "ssm_update"}
 OTHERS = {"attention_append", "attention_merge", "experts_sum", "linear_epilogue", "norm_rows", "route_tokens"}
 OTHERS |= {"experts_sort", "ssm_scores", "ssm_steps", "advance_rows", "embed_rows", "gate_rows", "rope_angles"}
 OTHERS |= {"pick_cut", "pick_finish", "pick_scan", "pick_weigh", "scale_elements", "join_rows", "add_rows"}
@@ -54,6 +54,11 @@ def test_other_lengths_and_capacities_compile_nothing_new(findings):
     assert findings["many_sizes"]["variants"] == findings["one_size"]["variants"]
 
 
+def test_a_projection_of_an_odd_width_compiles_nothing_new_and_is_read_in_wide_loads(findings):
+    assert findings["odd_width_100"] == findings["odd_width_101"]
+    assert findings["odd_width_loads"] <= 5
+
+
 @pytest.mark.parametrize(
     "fault",
     [
@@ -62,6 +67,8 @@ def test_other_lengths_and_capacities_compile_nothing_new(findings):
         "hoarding on sm_120 spills",
         "hoarding on sm_120 has the grid",
         "deeply_staged on sm_120 needs",
+        "negating on sm_120 negates",
+        "scattered on sm_120 sums over scattered lanes",
     ],
 )
 def test_a_planted_fault_is_found(findings, fault):

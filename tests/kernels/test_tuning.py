@@ -122,7 +122,7 @@ def test_any_other_error_is_raised_and_nothing_is_stored(error, place):
     toy = Toy(error)
     with pytest.raises(type(error)) as raised, tuning.enabled(fail if place == "timer" else toy.timer):
         if place == "trial":
-            tuning.choose(("toy",), ("default",), CPU, fail)
+            tuning.choose(("toy",), ("default", "fast"), CPU, fail)
         toy.choose(("default", "broken" if place == "run" else "fast"))
     assert raised.value is error and not tuning_cache.choices(CPU).names
 
@@ -224,7 +224,7 @@ def call_and_check(op, backend):
         arguments = test_attention.make(backend, BFLOAT16, **test_attention.CASES["split"])
         return lambda: test_attention.check(backend, arguments, BFLOAT16)
     if op == "attention-pages":
-        case = test_attention_pages.make_case(backend, BFLOAT16, 16, tokens=1, lengths=[150], capacity=256)
+        case = test_attention_pages.make_case(backend, BFLOAT16, 16, tokens=1, lengths=[150], capacity=512)
         arguments = test_attention_pages.in_pages(*case)
         return lambda: test_attention.check(backend, arguments, BFLOAT16)
     if op == "ssm":
@@ -259,7 +259,9 @@ def test_every_candidate_agrees_and_tuning_leaves_live_state_alone(triton_backen
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPS)
-def test_tuning_on_the_card(op):
+def test_tuning_on_the_card(op, monkeypatch):
+    """On sm_90 one row has a single tiling, which is not tuned."""
+    monkeypatch.setattr("fastdecode.kernels.common.is_hopper", lambda device: False)
     with tuning.enabled():
         result = call_and_check(op, Backend("triton", "cuda"))()
     assert len(tuning_cache.choices(result.device).names) == 1

@@ -18,7 +18,10 @@ _BACKENDS = [
 
 @pytest.fixture(params=_BACKENDS)
 def backend(request, monkeypatch):
-    """Every way to run an op: each backend, the main builds of the native one, and the interpreter in both orders."""
+    """Every way to run an op: each backend, the main builds of the native one, and the interpreter in both orders.
+
+    The reversed order also takes the tiles of sm_90.
+    """
     name, _, variant = request.param.partition("-")
     order = contextlib.nullcontext()
     if name == "native":
@@ -31,5 +34,6 @@ def backend(request, monkeypatch):
             if request.node.callspec.params.get("dtype", torch.float32) != torch.float32:
                 pytest.skip("the order of programs is the same matter in every dtype")
             order = interpreter.reversed_grid()
+            monkeypatch.setattr("fastdecode.kernels.common.is_hopper", lambda device: True)
     with order:
         yield Backend(name, "cuda" if variant == "cuda" else "cpu", variant)

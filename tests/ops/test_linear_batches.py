@@ -5,9 +5,11 @@ import torch
 
 from bench.rehearsal.compiler import LIBRARY, counting
 from fastdecode.kernels import common
-from fastdecode.ops.linear import linear
+from fastdecode.kernels import linear as kernels
+from fastdecode.ops.linear import linear, reference
+from fastdecode.ops.pointwise import copy
 from tests.ops import test_linear
-from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, INTERPRETED
+from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, INTERPRETED, assert_near, exact
 from tests.ops.weights import PACKED, weight_of
 
 pytestmark = pytest.mark.parametrize(
@@ -39,12 +41,13 @@ CASES = {  # packing, dtype, rows, width, sizes, multiprocessors, the launches, 
 }
 
 
-def check(backend, monkeypatch, arguments, precision, processors, launches):
-    with counting() as found, monkeypatch.context() as patch:
+def check(backend, monkeypatch, arguments, precision, processors, launches, target="sm_80"):
+    with counting(target) as found, monkeypatch.context() as patch:
         patch.setattr(common, "processors", lambda device: processors)
         linear(**arguments, backend=backend.name)
     assert [launch.kernel for launch in found] == launches
     monkeypatch.setattr(common, "processors", lambda device: processors)
+    monkeypatch.setattr(common, "is_hopper", lambda device: target == "sm_90")
     test_linear.check(backend, arguments, precision)
 
 
@@ -68,3 +71,29 @@ def test_one_weight_holds_the_gate_and_what_it_multiplies(backend, monkeypatch, 
         dtype=torch.float32,
     )
     check(backend, monkeypatch, arguments, BFLOAT16, 4, launches)
+
+
+def test_sm_90_adds_a_batchs_residual_in_its_product(backend, monkeypatch):
+    arguments = test_linear.make(backend, (33, 1), BFLOAT16, 300, [40], residual=True)
+    check(backend, monkeypatch, arguments, BFLOAT16, 4, WHOLE, "sm_90")
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_the_first_tile_may_be_loaded_on_either_side_of_the_wait(backend, monkeypatch, constant):
+    monkeypatch.setattr(kernels, "weights_are_constant", lambda: asked.append(1) or constant)
+    arguments, asked = test_linear.make(backend, (1, 1), BFLOAT16, 8192, [9, 5], groups=2, residual=True), []
+    check(backend, monkeypatch, arguments, BFLOAT16, 4, ["linear_fused"], "sm_90")
+    assert asked
+
+
+@pytest.mark.parametrize("sizes", [[19], [9, 14]], ids=str)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [(2, 3), (3, 7), (2, 35)], ids=str)
+def test_aligned_results_have_the_same_values_and_can_be_copied(backend, rows, sizes, bias):
+    arguments = test_linear.make(backend, rows, BFLOAT16, 40, sizes, groups=1, bias=bias)
+    result = linear(**arguments, aligned=True, backend=backend.name)
+    assert result.stride() == (32 * rows[1], 32, 1)
+    assert_near(result, reference(**exact(arguments) | {"dtype": torch.float64}), BFLOAT16)
+    kept = result.new_empty_strided(result.shape, result.stride())
+    copy(kept, result, backend.name)
+    assert kept.equal(result)

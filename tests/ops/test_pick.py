@@ -23,7 +23,7 @@ def picked(backend, logits, settings, uniform=None, marks=None, active=None, len
     active = active or [1] * rows
     given = torch.nn.functional.pad(logits, (3, 2), value=torch.nan).to(backend.device)[:, 3:-2]
     tokens, running = torch.full((rows, 1), -7, device=backend.device), backend.integers(active)
-    marked = marks.to(backend.device, copy=True)
+    marked, kept = marks.to(backend.device, copy=True), torch.full(logits.shape, 7.0, device=backend.device)
     pick(
         tokens=tokens,
         logits=given,
@@ -35,6 +35,7 @@ def picked(backend, logits, settings, uniform=None, marks=None, active=None, len
         uniform=None if uniform is None else torch.as_tensor(uniform, dtype=torch.float32, device=backend.device),
         logprobs=logprobs,
         scores=scores,
+        kept=kept,
         backend=backend.name,
     )
     tokens = tokens[:, 0].tolist()
@@ -44,7 +45,8 @@ def picked(backend, logits, settings, uniform=None, marks=None, active=None, len
         if token >= 0:
             marks[row, token] |= SEEN
     assert marked.cpu().equal(marks)
-    torch.testing.assert_close(given.cpu(), logits, rtol=0, atol=0, equal_nan=True)
+    for each in (given, kept):
+        torch.testing.assert_close(each.cpu(), logits, rtol=0, atol=0, equal_nan=True)
     return tokens
 
 

@@ -133,7 +133,7 @@ def test_advance(backend, rows):
 def _calls():
     x, ones = torch.randn(2, 3, 4, 5), torch.ones(2, dtype=torch.int32)
     marks, settings = torch.zeros(2, 9, dtype=torch.uint8), torch.ones(2, 5)
-    draws = (torch.rand(2), torch.zeros(2), torch.zeros(2, 9))  # random numbers, and room for logprobs and scores
+    draws = (torch.rand(2), torch.zeros(2), torch.zeros(2, 9), torch.zeros(2, 9))  # random numbers, and room for results
     pick = torch.ops.fastdecode.pick.default
     return [
         (rope, ones, torch.rand(2, 4), 3, 1.0),
@@ -158,7 +158,7 @@ def test_the_compiler_is_told_what_an_op_changes_and_returns(index):
     ("call", "message"),
     [
         (lambda x: copy(x[:1], x, "reference"), r"copy: into must have shape \(2, 3, 4\)"),
-        (lambda x: copy(x.mT, x.mT.contiguous(), "reference"), "copy: into must be contiguous"),
+        (lambda x: copy(x.mT, x.mT.contiguous(), "reference"), "copy: into must have a last stride of 1"),
         (lambda x: cast(x, torch.int32, "reference"), "cast: dtype must be"),
         (lambda x: scale(x[0], 2.0, 0.0, "reference"), "scale: x must have shape"),
         (lambda x: add(x, x[0, :, 0], "reference"), r"add: y must have shape \(4\)"),

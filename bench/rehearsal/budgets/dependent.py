@@ -1,4 +1,7 @@
-"""Under dependent launch, no kernel touches memory before its wait. A prefetch changes no result, so it may."""
+"""Under dependent launch, no kernel touches memory before its wait. A prefetch changes no result, so it may.
+
+A tiling that `preloads` is the one exception, and Nemotron-H-8B has none.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,7 +21,7 @@ from fastdecode.kernels.launch import launch
 
 _WAIT = re.compile(r"^\s*griddepcontrol\.wait", re.MULTILINE)
 _BEFORE_THE_WAIT = {
-    "loads": r"(?:ldu?\.(?!param|shared)|cp\.)",
+    "loads": r"(?:ldu?\.(?!param|shared)|cp\.(?!async\.bulk\.prefetch))",
     "stores": r"(?:st\.(?!param|shared)|atom\.|red\.)",
     "branches or returns": r"(?:bra|brx|ret|exit)\b",
 }
@@ -52,7 +55,7 @@ def _rows(launches: Iterable[Launch]) -> Iterator[Row]:
             "kernel": kernel,
             "launches": len(found),
             "that wait": sum(bool(_WAIT.search(each.ptx)) for each in found),
-            "that prefetch": sum(bool(_count(r"prefetch\.", each.ptx)) for each in found),
+            "that prefetch": sum(".prefetch." in each.ptx for each in found),
             "faults": "; ".join(dict.fromkeys(faults)),
         }
 

@@ -50,5 +50,5 @@ def rows() -> Iterator[Row]:
 
 def planted() -> list[str]:
     """The product forms each weight's value, as it does for widths that don't suit whole words."""
-    with mock.patch.object(linear, "_word_tilings", return_value=()):
+    with mock.patch.object(linear, "word_tilings", return_value=()):
         return [fault for fault in str(_measure("int4")["faults"]).split("; ") if fault]
