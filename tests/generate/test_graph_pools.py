@@ -77,7 +77,7 @@ def test_a_traced_step_keeps_its_code_and_frees_its_graph(card):
 
 
 def test_a_traced_step_with_experts_shows_its_choices_without_a_graph_even_when_its_code_is_warm(card):
-    model, stock = pair("nemotron_h_experts", {"hybrid_override_pattern": "E*"}, compile=True)
+    model, stock = pair("mixtral", {"num_hidden_layers": 1}, compile=True)
     for _ in range(2):
         assert text(with_foreign_head(model), 4) == text(stock, 4) and len(card.steps()) == 1
         drop_stores(model)
