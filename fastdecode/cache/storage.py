@@ -15,7 +15,7 @@ def dump(store: Store, lengths: list[int]) -> dict[str, Any]:
 
     def entry(spec: Spec) -> dict[str, Any]:
         kind = {"kind": "kv", "window": spec.window} if isinstance(spec, KV) else {"kind": "recurrent"}
-        return {**kind, "tensor": next(views).clone(memory_format=torch.contiguous_format)}
+        return {**kind, "tensor": next(views).detach().clone(memory_format=torch.contiguous_format)}
 
     return {
         "lengths": list(lengths),

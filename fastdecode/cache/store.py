@@ -33,16 +33,28 @@ def fits(layout: Layout, slots: int, capacity: int, spare: bool = False) -> bool
     return all(free is None or part.nbytes(slots, capacity) <= share * free for part, free in rooms)
 
 
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source to its target. On a GPU, dense tensors of one dtype share a launch."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 class Store:
-    """Each slot has one page of `capacity` tokens, so a row's keys are contiguous and can be shown to the user."""
+    """Each slot has one page of `capacity` tokens, so a row's keys are contiguous and can be shown to the user.
+
+    A `private` store serves one cache only, and starts as zeros. No other store's tensors may reach a user, since a
+    view carries its whole storage, with whatever earlier texts have left there.
+    """
 
     table_width = 1
     page_size = 0  # if a row has several pages
     table_version = 0  # it counts the changes to the page table
 
-    def __init__(self, layout: Layout, slots: int, capacity: int) -> None:
-        self.layout, self.slots = layout, slots
-        self.shown = False  # a user may hold its tensors, so it must never serve other texts
+    def __init__(self, layout: Layout, slots: int, capacity: int, private: bool = False) -> None:
+        self.layout = layout
+        self.slots = slots
+        self.private = private
+        self.shown = False  # a user may hold its tensors
         self.updating = False  # a pass is writing to it, or failed while it was
         self._check_memory(capacity)
         self.capacity = capacity
@@ -68,7 +80,8 @@ class Store:
         return layout.nbytes(self.slots, capacity)
 
     def _allocate(self, spec: Spec, capacity: int, device: torch.device) -> Tensor:
-        new = torch.empty if isinstance(spec, KV) else torch.zeros  # a key is never read before it is written
+        # No kernel reads a key before it is written.
+        new = torch.empty if isinstance(spec, KV) and not self.private else torch.zeros
         with torch.inference_mode(False):
             return new(self._shape(spec, capacity), dtype=self.layout.dtype_of(spec), device=device)
 
@@ -114,6 +127,10 @@ class Store:
         """Views of everything that texts of up to `tokens` tokens can have written to these slots."""
         return [each[slots, :, :tokens] if isinstance(spec, KV) else each[slots] for spec, each in self.each()]
 
+    def recurrent(self, rows: int) -> list[Tensor]:
+        """Views of the recurrent state in the first slots."""
+        return [tensor[:rows] for spec, tensor in self.each() if not isinstance(spec, KV)]
+
     def clear(self, slots: int | slice) -> None:
         for tensor in self.filled(slots, 0):
             tensor.zero_()
@@ -123,6 +140,21 @@ class Store:
         read, written = (torch.tensor(slots, device=self.layout.device) for slots in (sources, targets))
         for mine, theirs in zip(self.filled(slice(None), tokens), source.filled(slice(None), tokens), strict=True):
             mine[written.to(mine.device)] = theirs[read.to(theirs.device)].to(mine.device)
+
+    def copy_rows(self, source: "Store", lengths: Sequence[int]) -> None:
+        """Copy another store's texts, which have these lengths. Row i is in slot i of both."""
+        rows = slice(len(lengths))
+        longest = max(lengths)
+        self.reserve(max(1, longest))
+        with torch.no_grad():
+            copy_all(self.recurrent(len(lengths)), source.recurrent(len(lengths)))
+            for (spec, mine), (_, theirs) in zip(self.each(), source.each(), strict=True):
+                if isinstance(spec, KV):
+                    mine[rows, :, :longest] = theirs[rows, :, :longest]
+        self.updating = False
+        if self.private:
+            self.wipe_unfilled(lengths)
+        self.updating = source.updating
 
     def fork(self, source: int, targets: Sequence[int], tokens: int) -> None:
         self.copy(self, [source], targets, tokens)
@@ -145,10 +177,11 @@ class Store:
         finally:
             self.write(0, tokens, saved)
 
-    def checkpoint(self, lengths: dict[int, int], more: int | None) -> Callable[[], None]:
+    def checkpoint(self, lengths: dict[int, int], more: int | None) -> Callable[..., None]:
         """A function that undoes up to `more` further tokens in these slots, whose lengths are given.
 
         It saves only what those tokens can overwrite. With None it saves the whole texts, which may be read again.
+        If the texts have moved to another store since, pass that to the function.
         """
         rows = torch.tensor([list(lengths), list(lengths.values())], device=self.layout.device)
         longest = max(lengths.values())
@@ -166,19 +199,27 @@ class Store:
 
         indices = [at_risk(spec, tensor) for spec, tensor in self.each()]
         saved = {at: tensor[index] for at, (_, tensor) in enumerate(self.each()) if (index := indices[at])}
+        reach = min(self.capacity, longest + (more or 0))
 
-        def restore() -> None:
-            for at, (_, tensor) in enumerate(self.each()):  # these may have grown since
+        def restore(store: Store = self) -> None:
+            store.reserve(reach)
+            for at, (_, tensor) in enumerate(store.each()):
                 if at in saved:
                     tensor[indices[at]] = saved[at]
-            self.updating = False
+            store.updating = False
 
         return restore
 
-    def wipe_unfilled(self, lengths: Sequence[int]) -> None:
-        """Zero what earlier texts left beside the shorter rows, before anyone looks. Row i is in slot i."""
-        longest = max(lengths)
-        for spec, tensor in () if self.updating else self.each():  # during a pass, the lengths are behind the keys
-            for slot, length in enumerate(lengths):
-                if isinstance(spec, KV) and length < longest:
-                    tensor[slot, :, length:longest] = 0
+    def wipe_unfilled(self, lengths: Sequence[int], end: int | None = None) -> None:
+        """Zero the keys and values from each row's length up to `end`, or to the longest's. Row i is in slot i."""
+        start = min(lengths)
+        end = max(lengths) if end is None else end
+        if self.updating or start >= end:  # during a pass, the lengths are behind the keys
+            return
+        on_host = torch.arange(start, end, device="cpu") >= torch.tensor(lengths, device="cpu")[:, None]
+        unfilled = {device: on_host.to(device) for device in self.layout.places or [self.layout.device]}
+        with torch.no_grad():
+            for index, specs in enumerate(self.layout.layers):
+                for name in (name for name, spec in specs.items() if isinstance(spec, KV)):
+                    part = self.layers[index][name][: len(lengths), :, start:end]
+                    part.masked_fill_(unfilled[self.layout.device_of(index)][:, None, : part.shape[2], None], 0)

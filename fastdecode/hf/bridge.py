@@ -4,7 +4,8 @@ Theirs keep a place for every column, padding included, and ours one for every r
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fastdecode.hf.ledger import Ledger
 from fastdecode.hf.texts import Texts
 
 _LAYERS = re.compile(r"(Dummy|(LinearAttentionAnd)?(Dynamic|Static)?(Full|SlidingWindow|Linear)?(Attention)?)Layer")
+_UNROUNDED = "_fastdecode_conv"  # the attribute of a stock layer that has its conv state as it was in fp32
 
 
 def check_layout(layout: Layout) -> None:
@@ -79,15 +81,31 @@ def _copies(config: Any) -> int:
     return config.num_attention_heads // config.num_kv_heads if repeats else 1
 
 
-def read(stock: Any, texts: Texts, fed: Tensor, config: Any) -> None:
-    """Copy the state of `stock`, whose real columns are `fed` (batch, columns), to the texts' store."""
-    lengths, position = fed.sum(1), fed.cumsum(1) - 1
+def _indices(fed: Tensor, window: int | None, size: int, first: int, device: torch.device) -> tuple[Tensor, ...]:
+    """The row, our place and stock's column of each key that is needed. Stock holds the columns from `first` on."""
+    position = fed.cumsum(1) - 1
+    needed = fed & (position > fed.sum(1)[:, None] - window) if window else fed
+    if needed[:, :first].any():
+        raise Obstacle("the stock cache has dropped keys that are still inside the window")
+    row, column = needed.nonzero(as_tuple=True)
+    return torch.stack([row, position[row, column] % size, column - first]).to(device).unbind()
+
+
+def read(stock: Any, texts: Texts, fed: Tensor, config: Any, skipped: Collection[tuple[int, str]] = ()) -> None:
+    """Copy the state of `stock`, whose real columns are `fed` (batch, columns), to the texts' store.
+
+    `skipped` are the layers and names of states to leave out.
+    """
     columns = fed.shape[1]
-    store = texts.reserve(max(1, int(lengths.max())))
-    copies: list[tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor] | None]] = []
+    unpadded = bool(fed.all())
+    store = texts.reserve(max(1, int(fed.sum(1).max())))
+    indices = cache(lambda *arguments: _indices(fed, *arguments))  # most layers share theirs
+    copies: list[tuple[Tensor, Tensor, tuple[Tensor, ...] | None]] = []
     for index, (specs, tensors) in enumerate(zip(store.layout.layers, store.layers, strict=True)):
         layer = stock.layers[index] if index < len(stock.layers) else None
         for name, spec in specs.items():
+            if (index, name) in skipped:
+                continue
             ours, theirs = tensors[name][: len(fed)], _stock_tensor(layer, name)
             theirs = theirs if theirs is None else theirs[:, :: _copies(config)]
             shape = ours.shape if theirs is None or not isinstance(spec, KV) else spec.shape(len(ours), theirs.shape[2])
@@ -98,19 +116,18 @@ def read(stock: Any, texts: Texts, fed: Tensor, config: Any) -> None:
                 )
             if not isinstance(spec, KV):
                 copies.append((ours, theirs, None))
-                continue
-            first = columns - min(columns, theirs.shape[2])  # a windowed layer holds only its last columns
-            needed = fed & (position > lengths[:, None] - spec.window) if spec.window else fed
-            if needed[:, :first].any():
-                raise Obstacle("the stock cache has dropped keys that are still inside the window")
-            row, column = needed.nonzero(as_tuple=True)
-            copies.append((ours, theirs, (row, position[row, column] % ours.shape[2], column - first)))
-    for ours, theirs, where in copies:  # only now that nothing can fail
-        if where is None:
-            ours.copy_(theirs.detach())
-        else:
-            row, place, column = (index.cpu() for index in where)
-            ours[row, :, place] = theirs.detach()[row, :, column].to(ours)
+            elif unpadded and columns <= min(ours.shape[2], theirs.shape[2]):
+                copies.append((ours[:, :, :columns], theirs[:, :, :columns], None))
+            else:
+                first = columns - min(columns, theirs.shape[2])  # a windowed layer holds only its last columns
+                copies.append((ours, theirs, indices(spec.window, ours.shape[2], first, ours.device)))
+    with torch.no_grad():
+        for ours, theirs, where in copies:  # only now that nothing can fail
+            if where is None:
+                ours.copy_(theirs)
+            else:
+                row, place, column = where
+                ours[row, :, place] = theirs.to(ours.device)[row, :, column].to(ours)
 
 
 def _stock_tensor(layer: Any, name: str) -> Tensor | None:
@@ -118,7 +135,12 @@ def _stock_tensor(layer: Any, name: str) -> Tensor | None:
         held = getattr(layer, name, None)
         return held if held is not None and held.dim() == 4 else None
     held = getattr(layer, "conv_states" if name == "conv" else "recurrent_states", {0: None})[0]
-    return held.transpose(1, 2) if held is not None and name == "conv" else held
+    if held is None or name != "conv":
+        return held
+    unrounded = getattr(layer, _UNROUNDED, None)
+    if unrounded is not None and (unrounded.shape, unrounded.device) == (held.shape, held.device):
+        held = unrounded.where(unrounded.to(held.dtype) == held, held)  # whatever has changed since is stock's
+    return held.transpose(1, 2)
 
 
 def write(texts: Texts, ledger: Ledger, stock: Any, config: Any, start: int) -> None:
@@ -128,24 +150,51 @@ def write(texts: Texts, ledger: Ledger, stock: Any, config: Any, start: int) -> 
         return
     if not stock.layers and not _only_attends(store.layout):  # a bare DynamicCache() adds attention layers only
         vars(stock).update(vars(DynamicCache(config=config)))
-    device, dtype = store.layout.device, store.layout.dtype
-    position = (ledger.fed.cumsum(1) - 1)[:, start:].to(device)
-    fed, lengths = ledger.fed[:, start:].to(device), torch.tensor(texts.lengths, device=device)[:, None]
+    dtype = store.layout.dtype
+    copies = _copies(config)
+    lengths = texts.lengths
+    unpadded = bool(ledger.fed.all()) and min(lengths) == max(lengths) == ledger.columns
+
+    @cache
+    def places(first: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Where each column from `first` on lies in a ring of this size, and whether it is missing there."""
+        position = (ledger.fed.cumsum(1) - 1)[:, first:]
+        held = ledger.fed[:, first:] & (position >= torch.tensor(lengths, device="cpu")[:, None] - size)
+        return (position % size)[:, None, :, None].to(device), ~held[:, None, :, None].to(device)
+
+    def as_columns(tensor: Tensor, first: int) -> Tensor:
+        if unpadded and ledger.columns <= tensor.shape[2]:
+            found = tensor[:, :, first : ledger.columns]
+        else:
+            place, missing = places(first, tensor.shape[2], tensor.device)
+            found = tensor.gather(2, place.expand(-1, tensor.shape[1], -1, tensor.shape[3])).masked_fill_(missing, 0)
+        return found if copies == 1 else found.repeat_interleave(copies, 1)
+
     for index, layer in enumerate(store.layers):
-        tensors = {name: tensor[: len(fed)] for name, tensor in layer.items()}
+        tensors = {name: tensor.detach()[: len(lengths)] for name, tensor in layer.items()}
         if "keys" in tensors:
-            size = tensors["keys"].shape[2]
-            held = (fed & (position >= lengths - size))[:, None, :, None].to(tensors["keys"].device)
-            place = (position % size)[:, None, :, None].to(held.device)
-            new = (tensors[name].take_along_dim(place, 2).where(held, 0) for name in ("keys", "values"))
-            stock.update(*(tensor.repeat_interleave(_copies(config), 1) for tensor in new), index)
+            first = start + _pass_over(stock, index, count)
+            stock.update(as_columns(tensors["keys"], first), as_columns(tensors["values"], first), index)
         if "conv" in tensors:
-            conv = tensors["conv"].transpose(1, 2).to(dtype)
+            conv = tensors["conv"].transpose(1, 2)
             # Stock counts the columns that it is given, and keeps only the last few.
-            stock.update_conv_state(conv[:, :, -1:].expand(-1, -1, count), index, conv_kernel_size=conv.shape[2])
+            latest = conv[:, :, -1:].to(dtype).expand(-1, -1, count)
+            stock.update_conv_state(latest, index, conv_kernel_size=conv.shape[2])
             stock.layers[index].conv_states[0].copy_(conv)
+            if dtype != conv.dtype:
+                setattr(stock.layers[index], _UNROUNDED, conv.clone())
         if "ssm" in tensors:
             stock.update_recurrent_state(tensors["ssm"], index)
+
+
+def _pass_over(stock: Any, index: int, count: int) -> int:
+    """Count as added those of `count` new columns that a layer's window would drop at once. Returns how many."""
+    layer = stock.layers[index] if index < len(stock.layers) else None
+    if not isinstance(layer, cache_utils.DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
+        return 0
+    dropped = max(0, count - layer.sliding_window)
+    layer.cumulative_length += dropped
+    return dropped
 
 
 def empty(stock: Any) -> None:

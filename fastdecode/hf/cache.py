@@ -127,10 +127,14 @@ class Cache(transformers.Cache):
     __copy__ = __deepcopy__
 
     def __getstate__(self) -> dict[str, Any]:
+        stored = None
+        ledger = Ledger.empty(0)
         if texts := self.texts:
             texts.check_whole()
-        stored = storage.dump(texts.store, texts.lengths) | {"rope_limit": texts.rope_limit} if texts else None
-        return {"format": PICKLE_FORMAT, "state": stored, "ledger": vars(texts.ledger if texts else Ledger.empty(0))}
+            with texts.lease.in_use():
+                stored = storage.dump(texts.store, texts.lengths) | {"rope_limit": texts.rope_limit}
+            ledger = texts.ledger.rows(range(len(texts.rows)))  # a copy, without the storage of cropped columns
+        return {"format": PICKLE_FORMAT, "state": stored, "ledger": vars(ledger)}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         if stored["format"] > PICKLE_FORMAT:

@@ -1,7 +1,6 @@
 """`model(input_ids, cache)` with our cache: the captured step, for hand-written loops and for beam search."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from fastdecode import families
 from fastdecode.cache.layout import KV, Layout
 from fastdecode.errors import Obstacle
-from fastdecode.hf import bridge, inputs, media, served
+from fastdecode.hf import bridge, gradients, inputs, media, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.interrupts import all_or_nothing, uninterrupted
 from fastdecode.hf.ledger import Ledger
@@ -29,22 +28,30 @@ def forward(model: Any, kwargs: dict[str, Any]) -> Any:
     inputs.check_shapes(given, None, 0)
     cache.check_fits(model, len(given))
     states = kwargs.pop(STATES, None)
+    loses_gradient = bool(gradients.in_cache(cache.texts))  # stock code gets the cache's values, without their graph
+    hooked = False
     try:
         if media.are_in(model, kwargs, given.shape[1]):
             check_stock_can_record(states, Obstacle("stock code reads images and sounds"))
             output = through_stock(model, cache, given, media.after_cached(model, kwargs, cache.get_seq_length()))
         else:
-            output = _fast(model, cache, given, media.others(model, kwargs), states)
+            output, hooked = _fast(model, cache, given, media.others(model, kwargs), states)
             setattr(output, name, cache)
+            loses_gradient = True
     except Obstacle as obstacle:
         check_stock_can_record(states, obstacle)
         runtime_of(model).report.fall_back(str(obstacle))
         output = through_stock(model, cache, given, kwargs)
+    if cache.texts and (sources := gradients.sources(model, given, cache.texts, hooked)):
+        cache.texts.lacks_gradient = True
+        if loses_gradient:
+            gradients.refuse_backward(output, sources)
     wants_dict = kwargs.get("return_dict")
     return output if (model.config.return_dict if wants_dict is None else wants_dict) else output.to_tuple()
 
 
-def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any], states: Any) -> Any:
+def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any], states: Any) -> tuple[Any, bool]:
+    """The output, and whether the user's hooks had a part in it."""
     runtime = runtime_of(model)
     with falling_back_together(model):
         served.check_forward_arguments(kwargs)
@@ -59,7 +66,12 @@ def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any],
     inputs.check_length(longest, runtime.options.max_length)
     columns, wanted = given.shape[1], kwargs.get("logits_to_keep")
     kept = min(wanted, columns) if isinstance(wanted, int) and wanted > 0 else columns
-    feed, calls_out = partial(texts.feed, runner, turn, kept, recording), runner.capturer.has_foreign_modules
+    calls_out = runner.capturer.has_foreign_modules
+
+    def feed() -> torch.Tensor:
+        with texts.running(longest, hooks_look=runner.hooked):
+            return texts.feed(runner, turn, kept, recording)
+
     if columns == 1 and texts.ledger.columns and not (turn.resumed.any() or calls_out or runner.hooked):
         with uninterrupted():  # one short call that runs none of the user's code, so it needs no copy to go back to
             logits = feed()
@@ -69,7 +81,7 @@ def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any],
     output = CausalLMOutputWithPast(logits=logits, **{inputs.CACHE_FIELD: cache})
     if recording:
         recording.add_to(output, by_step=False)
-    return output
+    return output, runner.hooked
 
 
 def _check_stock_can_go_on(layout: Layout, past: Ledger, new: Ledger) -> None:
@@ -108,7 +120,7 @@ def through_stock(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[st
             raise ValueError(f"fastdecode: this cache can't be used, because {obstacle}. Use a DynamicCache.") from None
         texts = cache.bind(model, runner, batch)
         if resumed is not None:
-            with uninterrupted():
+            with uninterrupted(), texts.running(max(texts.lengths) + int(resumed.sum(1).max())):
                 texts.feed_skipped(runner, resumed)
     past = texts.ledger
     new = Ledger.of(kwargs.get("input_ids"), real[:, -columns:])
@@ -120,7 +132,8 @@ def through_stock(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[st
         Ledger.of(None, past.fed.sort(dim=1).values) if flat and not (past.fed & ~real[:, :-columns]).any() else past
     )
     stock, fed = DynamicCache(config=model.config), (shown + new).fed
-    bridge.write(texts, shown, stock, model.config, 0)
+    with texts.lease.in_use():
+        bridge.write(texts, shown, stock, model.config, 0)
     for layer in stock.layers:
         if getattr(layer, "is_sliding", False):
             layer.activate_past_recording()  # so that it drops nothing that our ring still needs
@@ -140,8 +153,9 @@ def through_stock(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[st
         raise ValueError("fastdecode: this call needs stock code, which gave this model's cache a wrong length")
     if shifted and (shifts := media.rope_shifts(model)) is not None:
         ledger = replace(ledger, shifts=shifts.flatten().cpu().repeat_interleave(batch // len(shifts)))
-    with uninterrupted():
+    with uninterrupted(), texts.lease.in_use():
         bridge.read(stock, texts, fed, model.config)
         texts.follow(ledger)
+        texts.lease.pause()
     output[name] = cache
     return output

@@ -14,6 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from fastdecode import families
 from fastdecode.blocks.base import NO_RECORDS
+from fastdecode.cache.store import Store
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import Row, Sampling, new_seeds
 from fastdecode.engine.scheduler import Scheduler
@@ -22,6 +23,7 @@ from fastdecode.hf import inputs, media, route, rules, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.columns import Columns
 from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.mirror import noted_ledger
 from fastdecode.hf.ranks import on_all_ranks, share_the_clock
 from fastdecode.hf.recording import check_stock_can_record
 from fastdecode.hf.request import Request
@@ -46,6 +48,8 @@ class Generates:
             inputs.check_shapes(prompt, kwargs.get("attention_mask"), cached)
         if isinstance(cache, Cache) and cache.texts:
             media.restore_rope_shifts(self, cache.texts.ledger)
+        elif media.rope_shifts(self) is not None and (ledger := noted_ledger(cache)):
+            media.restore_rope_shifts(self, ledger)
         named = dict(zip(_PARAMETERS, args, strict=False)) | {key: kwargs[key] for key in _PARAMETERS if key in kwargs}
         kwargs[route.KEY] = chosen = Route()
         if not isinstance(named.get("custom_generate"), str):
@@ -109,7 +113,7 @@ class Generates:
             streamer.end()
         if not generation_config.return_dict_in_generate:
             return columns.ids
-        cache = {inputs.CACHE_FIELD: request.users_cache}
+        cache = {inputs.CACHE_FIELD: request.users_cache if chosen.returns_cache else None}
         output = GenerateDecoderOnlyOutput(columns.ids, columns.scores, columns.logits, **cache)
         if chosen.recording:
             chosen.recording.add_to(output, by_step=True)
@@ -146,9 +150,10 @@ class Generates:
             return search(synced_gpus, **model_kwargs)
 
         output = request.serve(run, only_appends=False)
-        if generation_config.return_dict_in_generate:
-            output[inputs.CACHE_FIELD] = request.users_cache
-        return output
+        if not generation_config.return_dict_in_generate:
+            return output
+        cache = {inputs.CACHE_FIELD: request.users_cache if chosen.returns_cache else None}
+        return type(output)(**(dict(output) | cache))
 
 
 class Generation:
@@ -160,9 +165,11 @@ class Generation:
         hooked = request.runner.hooked
         self._users_code = columns.has_users_code or hooked
         self._watched = self._users_code and request.held  # the cache has to be current at every token
-        # Stock code goes on feeding a finished row. So do we, if anyone can tell, and put its state back at the end.
+        # Stock code goes on feeding a finished row. That is done here too if the user can see its logits or states, or
+        # gets a stock cache from a model that they may change. The row's own state is put back at the end.
         shown = columns.shows_logits or hooked or chosen.recording is not None
-        self._feeds_finished = (shown and columns.pads) or (self._watched and request.mirror is not None)
+        mirrored = self._users_code and request.mirror is not None
+        self._feeds_finished = ((shown or mirrored) and columns.pads) or (mirrored and request.held)
         self.logprobs: list[list[float]] = [[] for _ in self._rows]
         self._scheduler: Scheduler | None = None
         self._put_back: dict[Row, Callable[[], None]] = {}
@@ -189,6 +196,9 @@ class Generation:
                 scheduler = Scheduler(request.runner, texts.store, self._rows_that_go_on(), records=records)
                 on_host = True
             self._park_finished()
+        if self._feeds_finished and request.mirror:  # while the finished rows are as stock code would leave them
+            self._record(len(columns) - 1)
+            request.mirror.write()
         for put_back in dict.fromkeys(self._put_back.values()):
             put_back()
         self._record(len(columns) - 1)
@@ -273,16 +283,19 @@ class Generation:
             whole = logits.new_zeros(len(self._rows), logits.shape[2], device=columns.ids.device)
             whole[[row.slot for row in rows]] = logits[:, -1].to(whole)
         before, going_on, edits = texts.ledger.columns, columns.going_on, self._weight_edits()
+        store = texts.store
+        texts.lease.pause()
         if self._watched and request.mirror:
             request.mirror.show()
         self._take_records()
-        picks = self._pick(scores := columns.process(whole))
+        picks = self._pick(store, scores := columns.process(whole))
         if self._route.logprobs:
             chances = scores.float().log_softmax(-1)[range(len(picks)), picks].tolist()
             for found, chance in zip(self.logprobs, chances, strict=True):
                 found[len(columns) :] = [*[0.0] * (len(columns) - len(found)), chance]
         columns.add(dict(enumerate(picks)))
         inputs.check_unmoved(before, texts.ledger.columns if request.cache.texts is texts else 0)
+        texts.lease.resume(store)
         if self._watched and request.mirror:
             request.mirror.take_edits()
         self._notice_change()
@@ -295,7 +308,7 @@ class Generation:
         """An edit in place needs no new runner, but the rest of a draft was verified without it."""
         return runtime_of(self._request.model).edits() if self._users_code and self._route.draft_tokens else 0
 
-    def _pick(self, scores: Tensor) -> list[int]:
+    def _pick(self, store: Store, scores: Tensor) -> list[int]:
         runner = self._request.runner
         if scores.shape != (len(self._rows), runner.layout.vocabulary) or scores.dtype != torch.float32:
             picks = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._columns.sampled else scores.argmax(-1)
@@ -304,7 +317,7 @@ class Generation:
         for row, sampling in zip(self._rows, self._samplings, strict=True):
             row.sampling = sampling
         with plain_modes(runner.layout.device):
-            read = runner.pick(self._texts.store, self._rows, scores).picks
+            read = runner.pick(store, self._rows, scores).picks
         assert read is not None
         return [token for (token,) in read()[0]]
 
@@ -351,6 +364,7 @@ class Generation:
             runtime.report.fall_back(str(obstacle))
             return False
         request.cache.bind(request.model, request.runner, len(self._rows))
+        self._texts.lease.prepare(max(self._texts.lengths), 0, request.hooks_look)
         self._feeds_finished |= request.runner.hooked and self._columns.pads
         self._model_changed = False
         return True

@@ -114,8 +114,13 @@ def check_prompt(turn: Turn, past: Ledger) -> None:
         )
 
 
+def diverges(past: Ledger, ids: Tensor) -> bool:
+    """Whether `ids` begin with other tokens than those in the cache."""
+    return bool((past.fed & (past.ids != UNKNOWN) & (past.ids != ids[:, : past.columns].cpu())).any())
+
+
 def warn_if_diverged(past: Ledger, ids: Tensor) -> None:
-    if (past.fed & (past.ids != UNKNOWN) & (past.ids != ids[:, : past.columns].cpu())).any():
+    if diverges(past, ids):
         warnings.warn(
             "fastdecode: input_ids don't begin with the tokens in the cache. The text goes on from the cache's tokens.",
             stacklevel=2,

@@ -13,7 +13,7 @@ def _assign(name: object, view: Tensor | None, value: Any) -> None:
             f"fastdecode: a cache's state {name!r} can't change from {held} to {given}; only its values can"
         )
     if value is not view:
-        view.copy_(value.detach().clone())  # it may be another view of the same memory
+        view.copy_(value.clone())  # it may be another view of the same memory
 
 
 class Views(dict[Any, Tensor]):

@@ -1,49 +1,80 @@
-"""Our cache standing in for a user's DynamicCache or StaticCache, which is kept up to date from it."""
+"""Our cache standing in for a DynamicCache or StaticCache, which is kept up to date from it."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StaticCache
+from transformers import DynamicCache, StaticCache
 
-from fastdecode.digest import digest
+from fastdecode import families
+from fastdecode.cache.layout import KV, Layout
+from fastdecode.cache.store import Store
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
 from fastdecode.hf import bridge, inputs
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.ledger import Ledger
 
-# Columns can't express gaps in a row, so the exact state goes along with a stock cache until anyone changes that.
-_EXACT = "_fastdecode_source"
+# This attribute of a stock cache has what its layers can't express, and holds until anyone changes those. It holds
+# only tensors and plain values, so the cache's pickles need no fastdecode.
+_NOTES = "_fastdecode_notes"
+
+States = dict[tuple[int, str], Tensor]  # by layer and name
 
 
-def _contents(stock: Any) -> Tensor:
-    return torch.cat(
-        [torch.tensor([bridge.columns_in(stock)], device="cpu"), digest(bridge.tensors_of(stock)).flatten()]
-    )
+def _checksums(stock: Any) -> Tensor:
+    """Sums of the state's bits along each of the last two axes, which show edits that torch doesn't count.
+
+    Any change to one value alters them, and so does moving values. They take three launches a tensor, and no wait.
+    """
+    sums = []
+    for tensor in bridge.tensors_of(stock):
+        bits = tensor.detach().contiguous().view(torch.int16).int()
+        sums += [bits.sum(axis, dtype=torch.int32).flatten() for axis in (-1, -2)]
+    if not sums:
+        return torch.empty(0, dtype=torch.int32, device="cpu")
+    return torch.cat([each.to(sums[0].device) for each in sums])
+
+
+def _same(these: Tensor, those: Tensor) -> bool:
+    return these.equal(those.to(these.device))
 
 
 class Mirror:
-    def __init__(self, model: Any, runner: Runner, stock: Any, batch: int, mask: Tensor | None) -> None:
+    """`stock` holds the first `written` columns of `cache`."""
+
+    def __init__(self, model: Any, cache: Cache, stock: Any, written: int) -> None:
+        assert cache.texts is not None
+        self.cache = cache
+        self.stock = stock
+        self._texts = cache.texts
+        self._config = model.config.get_text_config()
+        self._written = written
+        self._shown: Tensor | None = None  # the checksums from when the user's code last had the stock cache
+        self._shown_columns = 0
+
+    @staticmethod
+    def to_return(model: Any, cache: Cache) -> "Mirror | None":
+        """A mirror to the new cache that stock's `generate` would return. A class of the user's own has none."""
+        if not families.defining_class(model).__module__.startswith("transformers."):
+            return None
+        return Mirror(model, cache, DynamicCache(config=model.config.get_text_config(decoder=True)), written=0)
+
+    @staticmethod
+    def of(model: Any, runner: Runner, stock: Any, ids: Tensor, mask: Tensor | None) -> "Mirror":
+        """A mirror to the user's cache, with its state copied in. `ids` and `mask` are the call's."""
         bridge.check_convertible(stock)
         bridge.check_layout(runner.layout)
-        self.stock, self._config = stock, model.config.get_text_config()
+        cache = Cache()
         layout = runner.layout.without_windows(bridge.layers_that_keep_all(stock, runner.layout))
-        exact, contents = vars(stock).get(_EXACT) or (None, torch.empty(0))
-        self.cache = Cache()
-        if exact is not None and exact.texts.layout == layout and contents.equal(_contents(stock).to(contents)):
-            self.cache.texts = exact.texts.fork()
-            self.cache.texts.model = None  # a stock cache serves any copy of its model
-        self._texts = self.cache.bind(model, runner, batch, layout)
-        if not self._texts.ledger.columns and not bridge.is_empty(stock):
-            if not (columns := bridge.columns_in(stock)):
-                raise Obstacle("the stock cache has no attention layer to tell its length")
-            fed = inputs.read_mask(None if mask is None else mask[:, :columns], batch, columns)
-            bridge.read(stock, self._texts, fed, model.config)
-            self._texts.follow(Ledger.of(None, fed))
-        self._written = self.cache.get_seq_length()
-        self._shown: Tensor | None = None  # what the stock cache held when the user's code last had it
+        texts = cache.bind(model, runner, len(ids), layout)
+        if not bridge.is_empty(stock):
+            ledger, states = _read_notes(stock, layout, ids, mask) or (_from_mask(stock, len(ids), mask), {})
+            bridge.read(stock, texts, ledger.fed, model.config, skipped=states)
+            for (index, name), state in states.items():
+                _put(texts.store, index, name, state)
+            texts.follow(ledger)
+        return Mirror(model, cache, stock, written=cache.get_seq_length())
 
     def check_room(self, columns: int) -> None:
         for layer in self.stock.layers if isinstance(self.stock, StaticCache) else ():
@@ -53,7 +84,8 @@ class Mirror:
                     f"fastdecode: the StaticCache has room for {room} tokens, and the text may need {columns}"
                 )
 
-    def _write(self) -> None:
+    def write(self) -> None:
+        """Append to the stock cache the columns that it lacks."""
         texts = self._texts
         if any(row.reread for row in texts.rows):
             bridge.empty(self.stock)
@@ -65,28 +97,102 @@ class Mirror:
 
     def show(self) -> None:
         """Bring the stock cache up to date, before the user's code runs."""
-        if self._shown is not None and not self._shown.equal(_contents(self.stock)):
+        if self._shown is not None and not _same(self._shown, _checksums(self.stock)):
             raise ValueError(
                 "fastdecode: a hook changed the stock cache in the middle of a step, which can't take effect. Change "
                 "it from a logits processor, or use a fastdecode.Cache."
             )
-        self._write()
-        self._shown = _contents(self.stock)
+        self.write()
+        self._shown = _checksums(self.stock)
+        self._shown_columns = bridge.columns_in(self.stock)
 
     def take_edits(self) -> None:
-        """After the user's code has run."""
+        """Copy in whatever the user's code has changed in the stock cache."""
         assert self._shown is not None
-        contents = _contents(self.stock)
-        if not contents.equal(self._shown):
-            inputs.check_unmoved(self._written, self._written + int(contents[0] - self._shown[0]))
+        inputs.check_unmoved(self._written, self._written + bridge.columns_in(self.stock) - self._shown_columns)
+        checksums = _checksums(self.stock)
+        if not _same(checksums, self._shown):
             bridge.read(self.stock, self._texts, self._texts.ledger.fed, self._config)
-            self._shown = contents
+            self._shown = checksums
 
     def finish(self, runner: Runner) -> None:
-        cache, ledger = self.cache, self._texts.ledger
-        holes = (ledger.fed[:, :-1] & ~ledger.fed[:, 1:]).any()
-        exact = copy.deepcopy(cache) if holes or ledger.skipped.any() else None
+        """Bring the stock cache up to date at the end of a call."""
+        ledger = self._texts.ledger
+        states = self._inexpressible()
         if ledger.skipped[:, self._written :].any():  # stock code feeds a finished row's EOS and padding too
             self._texts.feed_skipped(runner, ledger.skipped)
-        self._write()
-        vars(self.stock)[_EXACT] = (exact, _contents(self.stock)) if exact is not None else None
+        self.write()
+        vars(self.stock).pop(_NOTES, None)
+        if states or ledger.shifts is not None or not bridge.columns_in(self.stock):
+            vars(self.stock)[_NOTES] = {
+                "ledger": vars(ledger),
+                "states": states,
+                "sizes": _sizes(self.stock, self._texts.layout, len(ledger.fed)),
+                "checksums": _checksums(self.stock),
+            }
+
+    def _inexpressible(self) -> States:
+        """Copies of the states that a stock cache gets wrong once a row has a gap or has finished early.
+
+        Its windows count padding, and its recurrent state has been fed a finished row's padding.
+        """
+        texts = self._texts
+        fed = texts.ledger.fed
+        if not (texts.ledger.skipped.any() or (fed[:, :-1] & ~fed[:, 1:]).any()):
+            return {}
+        store = texts.store
+        store.wipe_unfilled(texts.lengths)
+        views = iter(store.filled(slice(len(fed)), max(texts.lengths)))
+        states = {}
+        for index, specs in enumerate(store.layout.layers):
+            for name, spec in specs.items():
+                view = next(views)
+                if not isinstance(spec, KV) or spec.window or texts.rope_limit:
+                    states[index, name] = view.clone(memory_format=torch.contiguous_format)
+        return states
+
+
+def _sizes(stock: Any, layout: Layout, batch: int) -> list[int | None]:
+    return [batch, bridge.columns_in(stock), *(spec.window for spec in layout.specs() if isinstance(spec, KV))]
+
+
+def _from_mask(stock: Any, batch: int, mask: Tensor | None) -> Ledger:
+    if not (columns := bridge.columns_in(stock)):
+        raise Obstacle("the stock cache has no attention layer to tell its length")
+    return Ledger.of(None, inputs.read_mask(None if mask is None else mask[:, :columns], batch, columns))
+
+
+def noted_ledger(stock: Any) -> Ledger | None:
+    """The ledger that an earlier call left with a stock cache, unless the cache has changed since."""
+    notes = getattr(stock, _NOTES, None)
+    if not notes or not _same(_checksums(stock), notes["checksums"]):
+        return None
+    return Ledger(**{name: tensor.cpu() for name, tensor in notes["ledger"].items() if tensor is not None})
+
+
+def _read_notes(stock: Any, layout: Layout, ids: Tensor, mask: Tensor | None) -> tuple[Ledger, States] | None:
+    """That ledger and the exact states, if they can serve this call."""
+    notes = getattr(stock, _NOTES, None)
+    if not notes or notes["sizes"] != _sizes(stock, layout, len(ids)):
+        return None
+    ledger = noted_ledger(stock)
+    if ledger is None or not (bridge.columns_in(stock) or _covers(ledger, ids, mask)):
+        return None
+    return ledger, notes["states"]
+
+
+def _covers(ledger: Ledger, ids: Tensor, mask: Tensor | None) -> bool:
+    """Whether the ids or the mask include the cached columns. Without attention, stock code needs neither to."""
+    if mask is not None and mask.shape[1] == ledger.columns + ids.shape[1]:
+        return True
+    return ids.shape[1] > ledger.columns and not inputs.diverges(ledger, ids)
+
+
+def _put(store: Store, index: int, name: str, state: Tensor) -> None:
+    ours = store.layers[index].get(name) if index < len(store.layers) else None
+    if ours is None or (ours.dim(), ours.shape[1], ours.shape[-1]) != (state.dim(), state.shape[1], state.shape[-1]):
+        raise ValueError(
+            f"fastdecode: this cache is from another model or batch size: layer {index} has no place for {name} of "
+            f"shape {tuple(state.shape)}"
+        )
+    ours[tuple(map(slice, state.shape))] = state

@@ -92,7 +92,12 @@ class Recording:
     def _as_stock(self, points: Tensor | None) -> tuple[Tensor | None, ...]:
         """`points` is (batch, columns, points, width)."""
         dtypes = {entry[1] for entry in self._entries if entry}
-        by_dtype = {each: points.movedim(2, 0).to(each).contiguous().unbind() for each in dtypes if points is not None}
+        by_dtype = {}
+        if points is not None:
+            # Always a copy: the step's own tensor also has the batch's idle rows, which hold earlier calls' tokens.
+            for dtype in dtypes:
+                copied = points.movedim(2, 0).to(dtype, copy=True, memory_format=torch.contiguous_format)
+                by_dtype[dtype] = copied.unbind()
         return tuple(entry and by_dtype[entry[1]][entry[0]] for entry in self._entries)
 
     def take_stocks(self, hidden_states: tuple[Tensor, ...]) -> None:

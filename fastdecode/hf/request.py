@@ -28,7 +28,7 @@ class Request:
     texts: Texts
     turn: Turn
     budget: int
-    mirror: Mirror | None  # of the user's own DynamicCache or StaticCache, which `cache` stands in for
+    mirror: Mirror | None  # of the stock cache that the user passed or will get, which `cache` stands in for
     held: bool  # the user has the cache already
     undo: Callable[[], None] | None = None  # set if stock code has read a part of the prompt into the cache
 
@@ -36,17 +36,24 @@ class Request:
     def users_cache(self) -> Any:
         return self.mirror.stock if self.mirror else self.cache
 
+    @property
+    def hooks_look(self) -> bool:
+        """Whether a hook may take views of our cache in the middle of a pass."""
+        return self.runner.hooked and self.held and self.mirror is None
+
     def serve(self, work: Callable[[], Result], only_appends: bool) -> Result:
         """A failure leaves the user's cache as it was. Success brings a stock one up to date.
 
         Unless `work` only appends tokens, that takes a copy of the whole state.
         """
         runtime_of(self.model).report.fast_calls += 1
+        longest = self.turn.longest(self.texts.ledger)
 
         def whole() -> Result:
-            result = work()
-            if self.mirror:
-                self.mirror.finish(self.runner)
+            with self.texts.running(longest, self.budget, self.hooks_look):
+                result = work()
+                if self.mirror:
+                    self.mirror.finish(self.runner)
             return result
 
         if not self.held:
@@ -55,8 +62,7 @@ class Request:
             return all_or_nothing(whole, self.undo)
         if self.mirror:
             return all_or_nothing(whole, bridge.checkpoint(self.mirror.stock))
-        longest = self.turn.longest(self.texts.ledger) + self.budget
-        return all_or_nothing(whole, self.cache.checkpoint(longest if only_appends else None))
+        return all_or_nothing(whole, self.cache.checkpoint(longest + self.budget if only_appends else None))
 
 
 def open_request(
@@ -65,7 +71,7 @@ def open_request(
     """`input_ids` and `kwargs` are as `generate` has prepared them, and `given` is the user's cache, if any."""
     runtime = runtime_of(model)
     runner, batch, mask = runtime.runner(model), len(input_ids), kwargs.get("attention_mask")
-    mirror = None if given is None or isinstance(given, Cache) else Mirror(model, runner, given, batch, mask)
+    mirror = None if given is None or isinstance(given, Cache) else Mirror.of(model, runner, given, input_ids, mask)
     cache = mirror.cache if mirror else Cache() if given is None else given
     texts = cache.bind(model, runner, batch)
     past = texts.ledger
@@ -91,5 +97,4 @@ def open_request(
     inputs.check_length(turn.longest(past) + budget, runtime.options.max_length)
     if mirror:
         mirror.check_room(past.columns + prompt.shape[1] + budget - 1)
-    texts.reserve(turn.longest(past), budget)
     return Request(model, runner, cache, texts, turn, budget, mirror, held=given is not None)

@@ -20,6 +20,7 @@ from fastdecode.errors import Obstacle
 from fastdecode.hf import inputs, media, rules, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.media_prompt import open_with_media
+from fastdecode.hf.mirror import Mirror
 from fastdecode.hf.ranks import falling_back_together
 from fastdecode.hf.recording import STATES, Recording, check_stock_can_record, logprobs_from_scores
 from fastdecode.hf.request import Request, open_request
@@ -51,6 +52,7 @@ class Route:
     logprobs: bool = False
     states: Any = None  # the layers whose SSM states are wanted
     recording: Recording | None = None
+    returns_cache: bool = False
     config: Any = None  # set if stock code is to run: a copy of its generation config from before we changed it
 
     def take_outputs(self, kwargs: dict[str, Any]) -> None:
@@ -143,8 +145,15 @@ class Route:
             if media.are_in(model, kwargs, media.new_columns(model, ids, given)):
                 if self.recording:
                     raise Obstacle("the prompt has images or sounds, and hidden or SSM states are recorded")
-                return open_with_media(model, runner, ids, given, config, max_length, kwargs)
-            return open_request(model, ids, given, config, max_length, kwargs)
+                request = open_with_media(model, runner, ids, given, config, max_length, kwargs)
+            else:
+                request = open_request(model, ids, given, config, max_length, kwargs)
+            self.returns_cache = bool(
+                config.return_dict_in_generate and (request.held or config.use_cache is not False)
+            )
+            if self.returns_cache and not request.held:
+                request.mirror = Mirror.to_return(model, request.cache)
+            return request
         except Obstacle as obstacle:
             self._fall_back(model, config, kwargs, obstacle)
         return None

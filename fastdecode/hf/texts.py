@@ -1,7 +1,8 @@
 """What a `Cache` holds: a store, a row for each text, and the ledger that maps columns to the rows' tokens."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from fastdecode.blocks.base import NO_RECORDS
 from fastdecode.cache.layout import Layout
-from fastdecode.cache.pool import Pool
+from fastdecode.cache.lease import Lease
 from fastdecode.cache.store import Store
-from fastdecode.engine.row import UNKNOWN, Row
+from fastdecode.engine.row import UNKNOWN, Row, Sampling
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.ledger import Ledger, Turn
@@ -19,29 +20,27 @@ from fastdecode.hf.recording import Recording
 
 
 class Texts:
-    """Row i is in slot i. The pool and the model are held weakly, so a cache keeps no weights or graphs alive."""
-
-    _store: Store | None = None  # until the first tokens come
+    """Row i is in slot i. The model is held weakly, so a cache keeps no weights alive."""
 
     def __init__(self, layout: Layout, batch: int) -> None:
+        rows = [Row(slot) for slot in range(batch)]
         self.layout = layout
-        self.rows = [Row(slot) for slot in range(batch)]
+        self.rows = rows
+        self.lease = Lease(layout, lambda: [row.fed for row in rows])
         self.ledger = Ledger.empty(batch)
         self.model: Callable[[], Any] | None = None
-        self.pool: Callable[[], Pool | None] = lambda: None
         self.rope_limit: int | None = None  # a longer text was fed with LongRoPE's other frequencies
-
-    def __del__(self) -> None:
-        if self._store and (pool := self.pool()):
-            pool.give_back(self._store)
+        self.lacks_gradient = False  # stock's cache would lead back to an earlier forward's graph
 
     def attach(self, model: Any, runner: Runner) -> None:
-        self.model, self.pool = weakref.ref(model), weakref.ref(runner.pool)
+        self.model = weakref.ref(model)
+        self.lease.attach(runner.pool, runner.capturer.compiles)
         self.rope_limit = getattr(runner.decoder.positions, "limit", None) if runner.decoder.positions_switch else None
 
     @property
     def store(self) -> Store:
-        return self._store or self.reserve(1)
+        """Outside `lease.in_use`, another call may take it away."""
+        return self.lease.current or self.reserve(1)
 
     @property
     def lengths(self) -> list[int]:
@@ -49,15 +48,20 @@ class Texts:
 
     def reserve(self, needed: int, more: int = 0) -> Store:
         """Have room for `needed` tokens a row. If that takes new memory, make it fit `more` as well."""
-        if self._store is None:
-            pool = self.pool()
-            pool = pool if pool and pool.layout == self.layout else Pool(self.layout)
-            self._store = pool.take(len(self.rows), needed, more)
-        self._store.reserve(needed, more)
-        return self._store
+        return self.lease.reserve(needed, more)
+
+    @contextmanager
+    def running(self, needed: int, more: int = 0, hooks_look: bool = False) -> Iterator[None]:
+        """In the block, passes can run on `store`. Afterwards the user's views are up to date."""
+        with self.lease.in_use():
+            try:
+                self.lease.prepare(max(1, needed), more, hooks_look)
+                yield
+            finally:
+                self.lease.pause()
 
     def check_whole(self) -> None:
-        if self._store and self._store.updating:
+        if self.lease.current and self.lease.current.updating:
             raise ValueError("fastdecode: this cache was copied or interrupted in the middle of a step")
 
     def follow(self, ledger: Ledger) -> None:
@@ -75,18 +79,25 @@ class Texts:
     def fork(self, rows: Sequence[int] | None = None) -> "Texts":
         """An independent copy of all rows, or of these."""
         rows = range(len(self.rows)) if rows is None else rows
-        twin, longest = Texts(self.layout, len(rows)), max(self.lengths)
-        twin.model, twin.pool, twin.rope_limit = self.model, self.pool, self.rope_limit
-        twin.reserve(max(1, longest), self.store.capacity - longest).copy(self.store, rows, range(len(rows)), longest)
-        # In a hook, the state may be ahead of the ledger.
-        twin.store.updating = self.store.updating or self.lengths != self.ledger.fed.sum(1).tolist()
+        longest = max(self.lengths)
+        twin = Texts(self.layout, len(rows))
+        twin.model = self.model
+        twin.rope_limit = self.rope_limit
+        twin.lacks_gradient = self.lacks_gradient
+        copied = twin.lease.reserve(max(1, longest), private=True)
+        with self.lease.in_use():
+            copied.copy(self.store, rows, range(len(rows)), longest)
+            copied.wipe_unfilled([self.rows[row].fed for row in rows], longest)
+            # In a hook, the state may be ahead of the ledger.
+            copied.updating = self.store.updating or self.lengths != self.ledger.fed.sum(1).tolist()
         twin.follow(self.ledger.rows(rows))
         return twin
 
     def reorder(self, rows: Sequence[int]) -> None:
         if moved := [slot for slot, source in enumerate(rows) if source != slot]:
-            self.store.copy(self.store, [rows[slot] for slot in moved], moved, max(self.lengths))
-            self.follow(self.ledger.rows(rows))
+            with self.lease.in_use():
+                self.store.copy(self.store, [rows[slot] for slot in moved], moved, max(self.lengths))
+                self.follow(self.ledger.rows(rows))
 
     def crop(self, columns: int) -> None:
         """A row that is cut back to LongRoPE's original length is fed again by the next call."""
@@ -102,13 +113,21 @@ class Texts:
         """A function that undoes up to `more` further tokens, or with None any change. With `rows`, only theirs."""
         ledger, lengths = self.ledger, {row.slot: row.fed for row in rows or self.rows}
         rereads = self.rope_limit is not None and max(self.lengths) + (more or 0) > self.rope_limit
-        restore_state = self.store.checkpoint(lengths, None if rereads else more)
+        with self.lease.in_use():
+            restore_state = self.store.checkpoint(lengths, None if rereads else more)
 
-        def restore() -> None:
-            restore_state()
-            self.follow(ledger)
+        def restore_rows() -> None:
+            restore_state(self.store)
 
-        return restore_state if rows else restore
+        def restore_all() -> None:
+            with self.lease.in_use():
+                restore_state(self.store)
+                self.follow(ledger)
+                self.lease.pause()
+                if self.store.private:
+                    self.store.wipe_unfilled(self.lengths, self.store.capacity)
+
+        return restore_rows if rows else restore_all
 
     def begin(self, turn: Turn) -> Ledger:
         """Give the rows the turn's tokens. Returns what the ledger will be once they are fed."""
@@ -144,11 +163,13 @@ class Texts:
         return logits.clone() if columns == 1 else logits
 
     def feed_skipped(self, runner: Runner, skipped: Tensor) -> None:
+        for row in self.rows:
+            row.sampling = Sampling()  # so that this takes the plainest step, which `warmup` has captured
         self.feed(runner, Turn(Ledger.empty(len(self.rows)), resumed=skipped))
 
     def views(self) -> list[Tensor]:
         """Of every layer's state, for the user to keep."""
-        self.store.shown = True
-        self.store.wipe_unfilled(self.lengths)
+        store = self.lease.show()
+        store.wipe_unfilled(self.lengths)
         with torch.inference_mode(False):
-            return self.store.filled(slice(len(self.rows)), max(self.lengths))
+            return store.filled(slice(len(self.rows)), max(self.lengths))

@@ -31,6 +31,11 @@ EMPTY_CACHES = {
 }
 
 
+def filled(model, batch, steps):
+    """A cache of ours, after a call."""
+    return cache_of(generate(model, batch, steps, past_key_values=fastdecode.Cache()))
+
+
 def contents(cache):
     return [tensor.clone() for layer in cache.layers for tensor in layer.states.values()]
 
@@ -109,7 +114,7 @@ def test_a_turn_after_rows_that_finished_early(name, kind, hide_padding):
 
 def test_only_the_new_tokens_with_a_mask_for_the_whole_text():
     model, _ = pair("llama")
-    first = generate(model, prompts(7, 3), 4)
+    first = generate(model, prompts(7, 3), 4, past_key_values=fastdecode.Cache())
     batch = next_turn(first.sequences, prompts(7, 3)["attention_mask"], 2, 3)
     new = batch | {"input_ids": batch["input_ids"][:, 10:]}
     continued = generate(model, new, 5, past_key_values=cache_of(first))
@@ -117,9 +122,9 @@ def test_only_the_new_tokens_with_a_mask_for_the_whole_text():
 
 
 @pytest.mark.parametrize("name", STATE_KINDS)
-def test_later_calls_leave_a_returned_cache_alone_and_deepcopy_forks_it(name):
+def test_later_calls_leave_a_cache_alone_and_deepcopy_forks_it(name):
     model, stock = pair(name)
-    first = generate(model, prompts(9, 2), 4)
+    first = generate(model, prompts(9, 2), 4, past_key_values=fastdecode.Cache())
     cache = cache_of(first)
     views, before = cache.layers, contents(cache)
     generate(model, prompts(12, 12, seed=5))
@@ -179,7 +184,7 @@ def test_state_can_be_read_and_edited():
 def test_a_view_shows_nothing_of_an_earlier_call():
     model, _ = pair("llama")
     model.generate(**prompts(20, 20), max_new_tokens=2)
-    cache = cache_of(generate(model, prompts(9, 2), 1))
+    cache = filled(model, prompts(9, 2), 1)
     assert not cache.layers[0].keys[1, :, 2:].any()
 
 
@@ -188,15 +193,14 @@ def test_the_cache_is_sized_by_the_request_and_mistrals_stops_at_its_window():
     for name in ("llama", "mistral"):
         model, _ = pair(name, {"max_position_embeddings": 10**9})
         for length in (20, 700):
-            output = generate(model, prompts(length), 2)
-            sizes[name, length] = cache_of(output).texts.store.capacity
+            sizes[name, length] = filled(model, prompts(length), 2).texts.store.capacity
     assert sizes == {("llama", 20): 256, ("llama", 700): 1024, ("mistral", 20): WINDOW, ("mistral", 700): WINDOW}
 
 
 def test_crop_select_and_repeat():
     model, stock = pair("llama")
     batch = prompts(9, 4)
-    cache = cache_of(generate(model, batch, 5))
+    cache = filled(model, batch, 5)
     cache.crop(-6)
     cache.batch_select_indices(torch.tensor([1]))
     cache.batch_repeat_interleave(3)
@@ -207,16 +211,17 @@ def test_crop_select_and_repeat():
 
 @pytest.mark.parametrize("name", ["nemotron_h", "mistral"])
 def test_cropping_what_has_no_past_is_refused(name):
-    cache = cache_of(generate(pair(name)[0], prompts(9), 2))
+    cache = filled(pair(name)[0], prompts(9), 2)
     with pytest.raises(ValueError, match="can't be cropped"):
         cache.crop(-1)
     assert cache.lengths == [10]
 
 
 @pytest.mark.parametrize("name", STATE_KINDS)
-def test_a_saved_cache_goes_on_in_another_copy_of_the_model(name):
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_saved_cache_goes_on_in_another_copy_of_the_model(name, ours):
     model, stock = pair(name)
-    first = generate(model, prompts(9, 2), 4)
+    first = generate(model, prompts(9, 2), 4, past_key_values=fastdecode.Cache() if ours else None)
     batch = next_turn(first.sequences, prompts(9, 2)["attention_mask"], 1, 3)
     file = io.BytesIO()
     torch.save(cache_of(first), file)
@@ -228,7 +233,7 @@ def test_a_saved_cache_goes_on_in_another_copy_of_the_model(name):
 
 def test_assigning_to_a_state_edits_it_once_and_a_wrong_shape_is_refused():
     model, _ = pair("nemotron_h")
-    layer = (cache := cache_of(generate(model, prompts(5), 1))).layers[0]
+    layer = (cache := filled(model, prompts(5), 1)).layers[0]
     before = layer.ssm.clone()
     layer.ssm *= 0.5
     layer.states["ssm"] = 4 * layer.ssm
@@ -239,7 +244,9 @@ def test_assigning_to_a_state_edits_it_once_and_a_wrong_shape_is_refused():
 
 
 def test_our_cache_answers_as_stocks_does():
-    ours, theirs = (cache_of(generate(each, prompts(4), 1)) for each in pair("gemma3_text"))
+    model, stock = pair("gemma3_text")
+    ours = filled(model, prompts(4), 1)
+    theirs = cache_of(generate(stock, prompts(4), 1))
     assert (len(ours), ours.is_sliding, ours.layers[1].get_seq_length()) == (2, theirs.is_sliding, 4)
     torch.testing.assert_close(list(ours), list(theirs), atol=1e-4, rtol=1e-4)
 
@@ -314,7 +321,7 @@ def test_longrope_reads_a_stock_caches_text_again(kind):
 def test_longrope_after_a_crop_back_to_its_original_length():
     model, stock = pair("llama_longrope")
     ids = prompts(12)["input_ids"]
-    cache = pickle.loads(pickle.dumps(cache_of(generate(model, prompts(12), 10))))
+    cache = pickle.loads(pickle.dumps(filled(model, prompts(12), 10)))
     cache.crop(11)
     assert relative_error(model(ids[:, -1:], past_key_values=cache).logits[:, 0], stock(ids).logits[:, -1]) < 5e-4
 

@@ -187,11 +187,12 @@ def test_a_hook_that_edits_a_stock_cache_is_refused():
 def test_a_finished_row_has_stocks_scores_and_its_own_state(name, drafts):
     (model, stock), batch = pair(name, EXACT_DT), prompts(9, 9)
     settings = {"eos_token_id": int(generate(stock, batch, 2).sequences[0, -1])}
-    output = generate(model, batch, 12, output_scores=True, assistant_model=stock if drafts else None, **settings)
+    drafting = {"assistant_model": stock} if drafts else {}
+    output = generate(model, batch, 12, output_scores=True, past_key_values=fastdecode.Cache(), **drafting, **settings)
     torch.testing.assert_close(
         output.scores, generate(stock, batch, 12, output_scores=True, **settings).scores, atol=1e-3, rtol=0
     )
-    unseen = cache_of(generate(model, batch, 12, **settings))
+    unseen = cache_of(generate(model, batch, 12, past_key_values=fastdecode.Cache(), **settings))
     assert cache_of(output).lengths == unseen.lengths and unseen.lengths[0] < unseen.lengths[1]
     torch.testing.assert_close(
         *([dict(layer.states) for layer in each.layers] for each in (cache_of(output), unseen)), atol=1e-4, rtol=1e-4

@@ -134,7 +134,7 @@ def test_batch_sizes_share_a_bucket(name, traced):
         batch = prompts(*range(2, 2 + rows))
         assert_matches_oracle(generate(model, batch, 9), stock, batch["attention_mask"])
     assert len(traced) == 1 and [step.batch for step in fastdecode.explain(model).steps] == [8]
-    first = generate(model, batch, 4, assistant_model=stock)
+    first = generate(model, batch, 4, assistant_model=stock, past_key_values=fastdecode.Cache())
     assert len(cache_of(first).layers[0].states.popitem()[1]) == 7
     batch = next_turn(first.sequences, batch["attention_mask"], *[3] * 7)
     assert_matches_oracle(generate(model, batch, past_key_values=cache_of(first)), stock, batch["attention_mask"])

@@ -150,7 +150,7 @@ def test_a_four_dimensional_mask():
 def test_our_cache_goes_through_stock_code_and_back(name):
     model, stock = pair(name, {"time_step_min": 1e-9}, strict=False)
     batch = prompts(9, 3)
-    output = generate(model, batch, 3)
+    output = generate(model, batch, 3, past_key_values=fastdecode.Cache())
     cache = cache_of(output)
     with one_warning("hook"):
         for hidden_states in (True, False):
@@ -175,7 +175,7 @@ def test_a_later_turn_that_falls_back_is_right_or_refused(name, turn):
     cached, uncached = (generate(stock, prompts(4, 4), 3, use_cache=each).sequences for each in (True, False))
     if not cached.equal(uncached):
         pytest.skip("this version of stock decodes a batch of this family wrongly")
-    first = generate(model, prompts(9, 3), 3)
+    first = generate(model, prompts(9, 3), 3, past_key_values=fastdecode.Cache())
     batch = next_turn(first.sequences, prompts(9, 3)["attention_mask"], *turn)
     settings = {"past_key_values": cache_of(first), "output_logits": True}
     try:

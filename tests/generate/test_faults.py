@@ -61,7 +61,7 @@ def test_a_cache_that_cannot_fit():
 
 def test_a_cache_in_the_wrong_place_is_refused_and_stays_usable():
     model, stock = pair("nemotron_h")
-    first = generate(model, prompts(5, 2), 3)
+    first = generate(model, prompts(5, 2), 3, past_key_values=fastdecode.Cache())
     cache, batch = cache_of(first), next_turn(first.sequences, prompts(5, 2)["attention_mask"], 2, 2)
     with pytest.raises(ValueError, match="another model"):
         generate(pair("nemotron_h", {"seed": 1})[0], batch, past_key_values=cache)
@@ -89,7 +89,7 @@ def test_a_stock_cache_from_another_model_or_batch_size():
 
 def test_a_text_that_is_not_the_caches_gets_a_warning():
     model, _ = pair("llama")
-    cache = cache_of(generate(model, prompts(4), 2))
+    cache = cache_of(generate(model, prompts(4), 2, past_key_values=fastdecode.Cache()))
     with pytest.warns(UserWarning, match="don't begin with the tokens in the cache"):
         generate(model, prompts(9, seed=3), past_key_values=cache)
 
@@ -107,7 +107,7 @@ def test_right_padding_gets_a_warning_and_the_unpadded_answer():
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 def test_an_aborted_call_leaves_the_cache_as_it_was(name, hook, error):
     model, stock = pair(name)
-    first = generate(model, prompts(5, 2), 3)
+    first = generate(model, prompts(5, 2), 3, past_key_values=fastdecode.Cache())
     cache, batch = cache_of(first), next_turn(first.sequences, prompts(5, 2)["attention_mask"], 2, 3)
 
     def abort(input_ids, scores):

@@ -211,9 +211,9 @@ def test_running_ahead_changes_neither_text_nor_state(name, monkeypatch):
     model, stock = pair(name)
     batch = prompts(8, 3)
     stops = early_stops(stock, batch)
-    plain = generate(model, batch, 12, eos_token_id=stops)
+    plain = generate(model, batch, 12, eos_token_id=stops, past_key_values=fastdecode.Cache())
     monkeypatch.setattr("fastdecode.engine.runner.QUEUES_STEPS", ["cpu"])
-    ahead = generate(model, batch, 12, eos_token_id=stops)
+    ahead = generate(model, batch, 12, eos_token_id=stops, past_key_values=fastdecode.Cache())
     assert ahead.sequences.equal(plain.sequences)
     assert cache_of(ahead).lengths == cache_of(plain).lengths
     for ours, theirs in zip(cache_of(ahead).layers, cache_of(plain).layers, strict=True):

@@ -79,7 +79,9 @@ def test_a_row_that_stopped_on_the_device_can_be_fed_again():
     model, stock = pair("nemotron_h")
     batch = prompts(6)
     text = generate(model, batch, 4).sequences
-    cache = cache_of(generate(model, batch, 9, eos_token_id=int(text[0, -1]), min_new_tokens=3))
+    cache = cache_of(
+        generate(model, batch, 9, eos_token_id=int(text[0, -1]), min_new_tokens=3, past_key_values=fastdecode.Cache())
+    )
     logits = model(text[:, -1:], past_key_values=cache).logits
     torch.testing.assert_close(logits[:, 0], stock(text).logits[:, -1].to(logits), rtol=0, atol=1e-3)
     assert cache.lengths == [10]

@@ -87,9 +87,9 @@ def test_a_row_ends_inside_an_accepted_run(name, case, foresee):
         **({"logits_processor": [PreferEven()]} if case == "processor" else {}),
     }
     streamers = Collector(), Collector()
-    plain = generate(model, batch, 20, streamer=streamers[0], **settings)
+    plain = generate(model, batch, 20, streamer=streamers[0], past_key_values=fastdecode.Cache(), **settings)
     foresee(torch.cat([plain.sequences[:, 7:], free], dim=1) if case != "eos" else free, spoilt=0)
-    output = generate(model, batch, 20, streamer=streamers[1], **settings, **LOOKUP)
+    output = generate(model, batch, 20, streamer=streamers[1], past_key_values=fastdecode.Cache(), **settings, **LOOKUP)
     assert output.sequences.equal(plain.sequences)
     assert streamers[0].seen == streamers[1].seen
     assert cache_of(output).lengths == cache_of(plain).lengths
@@ -206,5 +206,5 @@ def test_a_trained_model_copies_and_stops_at_a_string():
     inputs = tokenizer(2 * line + "The old", return_tensors="pt")
     output = generate(model, inputs, 30, stop_strings=["winding"], tokenizer=tokenizer, **LOOKUP)
     assert tokenizer.decode(output.sequences[0]) == 2 * line + "The old lighthouse keeper climbed the winding"
-    assert cache_of(output).lengths == [output.sequences.shape[1] - 1]
+    assert cache_of(output).get_seq_length() == output.sequences.shape[1] - 1
     assert fastdecode.explain(model).acceptance > 0

@@ -9,6 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+import fastdecode
 from tests.generate.test_batching import assert_right, sizes, texts
 from tests.models import STATE_KINDS, cache_of, expected_logits, generate, next_turn, pair, prompts, relative_error
 
@@ -48,9 +49,10 @@ def machine_for(name, speculative):
         def begin(self):
             self.chats = [self.answer(prompts(4, 2), None, False)]
 
-        @rule(rows=st.integers(1, 3), lengths=LENGTHS, seed=SEEDS, output_logits=st.booleans())
-        def call(self, rows, lengths, seed, output_logits):
-            self.chats = [*self.chats[-2:], self.answer(prompts(*lengths[:rows], seed=seed), None, output_logits)]
+        @rule(rows=st.integers(1, 3), lengths=LENGTHS, seed=SEEDS, output_logits=st.booleans(), ours=st.booleans())
+        def call(self, rows, lengths, seed, output_logits, ours):
+            cache = fastdecode.Cache() if ours else None
+            self.chats = [*self.chats[-2:], self.answer(prompts(*lengths[:rows], seed=seed), cache, output_logits)]
 
         @rule(lengths=LENGTHS, seed=SEEDS, output_logits=st.booleans())
         def go_on(self, lengths, seed, output_logits):
