@@ -58,6 +58,7 @@ class Scheduler:
         self._drafter, self._longest_step = drafter, longest_step
         self._runs_ahead = runner.can_run_ahead and runner.team.all("begins to decode", runs_ahead)
         self.queued: tuple[Plan, Result] | None = None  # a step that was started ahead
+        self.before_queueing: Callable[[], None] | None = None  # its work runs on the device just before such a step
         for row in rows:
             self.add(row)
 
@@ -77,6 +78,8 @@ class Scheduler:
                 plan = plan if self.records is NO_RECORDS else replace(plan, records=self.records)
                 result = self.runner.run(self.store, plan)
             if result.step and self._may_run_ahead(plan):
+                if self.before_queueing:
+                    self.before_queueing()
                 self.queued = (plan, self.runner.run_loaded(self.store, plan, result.step))
         if result.recorded:
             self.recorded.append((plan, result.recorded))
@@ -92,6 +95,11 @@ class Scheduler:
         if self.queued:
             plan, result = self.queued
             self.queued = (plan, replace(result, step=None))
+
+    def drop_queued(self) -> None:
+        """Forget any queued step, and queue no more. The caller undoes what it did to recurrent state."""
+        self.queued = None
+        self._runs_ahead = False
 
     def feed(self) -> Tensor:
         """Feed the rows' tokens and pick nothing. Returns their wanted logits, which a later step may overwrite."""
