@@ -2,13 +2,14 @@
 
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from transformers import PreTrainedConfig
 
 from fastdecode.digest import stored
@@ -167,3 +168,34 @@ class Watch:
         self._prefetch()  # a step has emptied the CPU's caches, and waiting for memory would be most of the time
         model = self._model()
         return model is None or self._entry.differ(self._entry_values(model)) or self._differs(model)
+
+
+class TensorWatch(TorchFunctionMode):
+    """Notices whether a block uses any tensor but token ids, which are int64 on the CPU.
+
+    A block that doesn't has edited no weight, not even through `.data` or an alias, which torch doesn't count.
+    """
+
+    touched = False
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not self.touched:
+            tensors = (each for each in _contents([args, kwargs], set()) if isinstance(each, Tensor))
+            self.touched = not all(
+                type(each) is Tensor and each.is_cpu and each.dtype == torch.int64 for each in tensors
+            )
+        return function(*args, **(kwargs or {}))
+
+    def __exit__(self, *error: Any) -> None:
+        if self in _get_current_function_mode_stack():
+            super().__exit__(*error)
+
+    @staticmethod
+    def end_early() -> None:
+        """End this thread's watch, if there is one, and count its block as having used a tensor."""
+        for mode in _get_current_function_mode_stack()[-1:]:
+            if isinstance(mode, TensorWatch):
+                mode.touched = True
+                mode.__exit__(None, None, None)

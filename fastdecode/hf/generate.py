@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from fastdecode.engine.row import Row, Sampling, new_seeds
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
 from fastdecode.hf import inputs, media, route, rules, served
+from fastdecode.hf.ahead import Lookahead, can_undo_steps
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.columns import Columns
 from fastdecode.hf.ledger import Ledger
@@ -172,6 +173,7 @@ class Generation:
         self._feeds_finished = ((shown or mirrored) and columns.pads) or (mirrored and request.held)
         self.logprobs: list[list[float]] = [[] for _ in self._rows]
         self._scheduler: Scheduler | None = None
+        self._lookahead: Lookahead | None = None  # if the host runs ahead of a streamer of the user's own
         self._put_back: dict[Row, Callable[[], None]] = {}
         self._model_changed = False
         self._first_turn = not self._texts.ledger.columns
@@ -233,15 +235,20 @@ class Generation:
         if in_step and columns.returns_logits:
             records = records._replace(logits=columns.logits is not None, scores=columns.scores is not None)
         runner.report.picks["in the step" if in_step else "on the host"] += 1
+        runs_ahead = bool(in_step) and not (drafts or columns.criteria or runner.hooked or self._feeds_finished)
+        if runs_ahead and self._users_code:  # which is then a streamer, with no cache to look at
+            runs_ahead = can_undo_steps(runner, len(self._rows))
         scheduler = Scheduler(
             runner,
             self._texts.store,
             self._rows,
             drafter=self._route.drafter(runner, self._rows) if drafts else None,
-            runs_ahead=not (columns.criteria or self._users_code or self._feeds_finished),
+            runs_ahead=runs_ahead,
             shares=self._first_turn,
             records=records,
         )
+        if runs_ahead and self._users_code:
+            self._lookahead = Lookahead(scheduler, len(self._rows), runtime_of(self._request.model).edits)
         return scheduler, not in_step
 
     def _collect(self, scheduler: Scheduler) -> None:
@@ -252,7 +259,8 @@ class Generation:
             if any(len(row.tokens) - row.start <= len(columns) for row in live):
                 return
             self._take_records()
-            columns.add({row.slot: row.tokens[row.start + len(columns)] for row in live})
+            with self._lookahead.guarding() if self._lookahead else nullcontext():
+                columns.add({row.slot: row.tokens[row.start + len(columns)] for row in live})
             if self._feeds_finished:
                 scheduler.rows = self._rows_that_go_on()
             else:
@@ -260,6 +268,8 @@ class Generation:
                     row.tokens[-1] = columns.tokens[-1][row.slot]
                 scheduler.rows = [row for row in scheduler.rows if columns.going_on[row.slot]]
             self._notice_change()
+            if self._model_changed and self._lookahead:
+                self._lookahead.undo()
 
     def _take_records(self) -> None:
         """Keep what the passes that led to the next column have recorded."""

@@ -15,7 +15,7 @@ from fastdecode.engine.report import Report
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families import hidden_states, taps
-from fastdecode.families.watch import Watch
+from fastdecode.families.watch import TensorWatch, Watch
 
 ATTRIBUTE = "_fastdecode"
 STOCK = "_patched"  # the attribute of a patched class that holds the class it came from
@@ -76,6 +76,7 @@ class Runtime:
 
     def runner(self, model: Any) -> Runner:
         """The runner for `model` as it is now. Raises `Obstacle` if there can be none."""
+        TensorWatch.end_early()  # a streamer is calling a patched model
         if mode := _function_mode():
             raise Obstacle(f"the TorchFunctionMode {mode} is active")
         with self._lock:
