@@ -23,7 +23,6 @@ else:
 fastdecode.patch(model, strict=True)
 
 text = torch.randint(model.config.vocab_size, (1, 200))
-torch.set_grad_enabled(False)
 cache = fastdecode.Cache()
 model(text[:, :-1], past_key_values=cache, logits_to_keep=1)
 

@@ -53,7 +53,9 @@ class Pool:
             return roomy and store.layout == layout
 
         with self._lock:
-            suitable = filter(suits, [*reversed(self.idle), *self._offered])
+            # Both lists are copies, since the garbage collector may give a store back meanwhile.
+            offered = [store for reference in self._offered.keyrefs() if (store := reference())]
+            suitable = filter(suits, [*reversed(self.idle), *offered])
             for store in sorted(suitable, key=lambda it: (it not in self.warmed, it in self._offered, it.capacity)):
                 if self._claim(store):
                     store.clear(slice(rows))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import psutil
@@ -129,7 +130,7 @@ class Store:
 
     def recurrent(self, rows: int) -> list[Tensor]:
         """Views of the recurrent state in the first slots."""
-        return [tensor[:rows] for spec, tensor in self.each() if not isinstance(spec, KV)]
+        return [tensor.detach()[:rows] for spec, tensor in self.each() if not isinstance(spec, KV)]
 
     def clear(self, slots: int | slice) -> None:
         for tensor in self.filled(slots, 0):
@@ -146,11 +147,10 @@ class Store:
         rows = slice(len(lengths))
         longest = max(lengths)
         self.reserve(max(1, longest))
-        with torch.no_grad():
-            copy_all(self.recurrent(len(lengths)), source.recurrent(len(lengths)))
-            for (spec, mine), (_, theirs) in zip(self.each(), source.each(), strict=True):
-                if isinstance(spec, KV):
-                    mine[rows, :, :longest] = theirs[rows, :, :longest]
+        copy_all(self.recurrent(len(lengths)), source.recurrent(len(lengths)))
+        for (spec, mine), (_, theirs) in zip(self.each(), source.each(), strict=True):
+            if isinstance(spec, KV):
+                mine.detach()[rows, :, :longest] = theirs.detach()[rows, :, :longest]
         self.updating = False
         if self.private:
             self.wipe_unfilled(lengths)
@@ -217,9 +217,8 @@ class Store:
         if self.updating or start >= end:  # during a pass, the lengths are behind the keys
             return
         on_host = torch.arange(start, end, device="cpu") >= torch.tensor(lengths, device="cpu")[:, None]
-        unfilled = {device: on_host.to(device) for device in self.layout.places or [self.layout.device]}
-        with torch.no_grad():
-            for index, specs in enumerate(self.layout.layers):
-                for name in (name for name, spec in specs.items() if isinstance(spec, KV)):
-                    part = self.layers[index][name][: len(lengths), :, start:end]
-                    part.masked_fill_(unfilled[self.layout.device_of(index)][:, None, : part.shape[2], None], 0)
+        unfilled = cache(on_host.to)  # on each device
+        for spec, tensor in self.each():
+            if isinstance(spec, KV):
+                part = tensor.detach()[: len(lengths), :, start:end]
+                part.masked_fill_(unfilled(tensor.device)[:, None, : part.shape[2], None], 0)

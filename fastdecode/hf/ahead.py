@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from torch import Tensor
-
 from fastdecode.cache.store import copy_all
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.runner import Runner
@@ -31,7 +29,8 @@ class Lookahead:
         self._scheduler = scheduler
         self._edits = edits  # counts the edits of the weights, on any thread
         self._state = scheduler.store.recurrent(rows)  # growth doesn't move it
-        self._saved: list[Tensor] = [tensor.new_empty(tensor.shape) for tensor in self._state]
+        with plain_modes(scheduler.runner.layout.device):
+            self._saved = [tensor.new_empty(tensor.shape) for tensor in self._state]
         scheduler.before_queueing = partial(copy_all, self._saved, self._state)
 
     @contextmanager

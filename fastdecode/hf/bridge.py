@@ -121,13 +121,12 @@ def read(stock: Any, texts: Texts, fed: Tensor, config: Any, skipped: Collection
             else:
                 first = columns - min(columns, theirs.shape[2])  # a windowed layer holds only its last columns
                 copies.append((ours, theirs, indices(spec.window, ours.shape[2], first, ours.device)))
-    with torch.no_grad():
-        for ours, theirs, where in copies:  # only now that nothing can fail
-            if where is None:
-                ours.copy_(theirs)
-            else:
-                row, place, column = where
-                ours[row, :, place] = theirs.to(ours.device)[row, :, column].to(ours)
+    for ours, theirs, where in copies:  # only now that nothing can fail
+        if where is None:
+            ours.detach().copy_(theirs.detach())
+        else:
+            row, place, column = where
+            ours.detach()[row, :, place] = theirs.detach().to(ours.device)[row, :, column].to(ours)
 
 
 def _stock_tensor(layer: Any, name: str) -> Tensor | None:

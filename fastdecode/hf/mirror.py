@@ -1,5 +1,6 @@
 """Our cache standing in for a DynamicCache or StaticCache, which is kept up to date from it."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -43,13 +44,14 @@ def _same(these: Tensor, those: Tensor) -> bool:
 class Mirror:
     """`stock` holds the first `written` columns of `cache`."""
 
-    def __init__(self, model: Any, cache: Cache, stock: Any, written: int) -> None:
+    def __init__(self, model: Any, cache: Cache, stock: Any, written: int, is_new: bool = False) -> None:
         assert cache.texts is not None
         self.cache = cache
         self.stock = stock
         self._texts = cache.texts
         self._config = model.config.get_text_config()
         self._written = written
+        self._is_new = is_new
         self._shown: Tensor | None = None  # the checksums from when the user's code last had the stock cache
         self._shown_columns = 0
 
@@ -58,7 +60,9 @@ class Mirror:
         """A mirror to the new cache that stock's `generate` would return. A class of the user's own has none."""
         if not families.defining_class(model).__module__.startswith("transformers."):
             return None
-        return Mirror(model, cache, DynamicCache(config=model.config.get_text_config(decoder=True)), written=0)
+        with torch.inference_mode(False):
+            stock = DynamicCache(config=model.config.get_text_config(decoder=True))
+        return Mirror(model, cache, stock, written=0, is_new=True)
 
     @staticmethod
     def of(model: Any, runner: Runner, stock: Any, ids: Tensor, mask: Tensor | None) -> "Mirror":
@@ -92,7 +96,9 @@ class Mirror:
             self._written = 0
         for row in texts.rows:
             row.reread = False
-        bridge.write(texts, texts.ledger, self.stock, self._config, self._written)
+        # A new cache gets ordinary tensors, which a later call can update outside inference mode too.
+        with torch.inference_mode(False) if self._is_new else nullcontext():
+            bridge.write(texts, texts.ledger, self.stock, self._config, self._written)
         self._written = texts.ledger.columns
 
     def show(self) -> None:

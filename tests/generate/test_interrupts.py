@@ -73,6 +73,7 @@ def test_a_cache_is_never_half_changed(call, kind):
     for line in {*range(1, total, total // TRIES), *range(total - 30, total, 3)}:
         cache = copy.deepcopy(base)
         interrupted(lambda cache=cache: CALLS[call](model, cache), (line,))
+        assert torch.is_grad_enabled()
         outcomes.add(int(cache.get_seq_length()))
         output = model.generate(
             TEXT, max_new_tokens=1, past_key_values=cache, output_logits=True, return_dict_in_generate=True

@@ -54,13 +54,15 @@ def early_end(stock, batch):
 
 @pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_stock_code_goes_on_from_a_returned_cache(name):
-    @torch.no_grad()
-    def next_logits(model):
-        output = generate(model, prompts(11), 4)
-        assert type(cache_of(output)) is DynamicCache
-        return model(output.sequences[:, -1:], past_key_values=cache_of(output)).logits
-
-    assert relative_error(*map(next_logits, pair(name, EXACT_DT))) < 5e-4
+    model, stock = pair(name, EXACT_DT)
+    output = generate(model, prompts(11), 4)
+    assert type(cache_of(output)) is DynamicCache
+    theirs = DynamicCache(config=stock.config)
+    keyword = model.fastdecode_cache_name
+    with torch.no_grad():
+        stock(output.sequences[:, :-1], use_cache=True, **{keyword: theirs})
+        logits = [stock(TOKEN, use_cache=True, **{keyword: each}).logits for each in (cache_of(output), theirs)]
+    assert relative_error(*logits) < 5e-4
 
 
 @pytest.mark.parametrize("name", STATE_KINDS)

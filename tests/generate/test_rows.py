@@ -64,7 +64,7 @@ def test_finished_rows_cost_nothing(passes):
         return torch.arange(16) != 11
 
     settings = {"pad_token_id": 0, "eos_token_id": 1, "min_new_tokens": 6, "stopping_criteria": [all_but_one]}
-    assert generate(model, batch, 6, **settings).sequences[11].equal(together[11])
+    assert model.generate(**batch, max_new_tokens=6, **settings)[11].equal(together[11])
     assert [tokens for kind, tokens in passes if kind == "step"] == [1] * 5
 
 

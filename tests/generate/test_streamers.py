@@ -100,6 +100,7 @@ def test_a_streamers_change_acts_from_the_next_token(name, change, at):
 def test_an_undone_step_changes_no_seeded_text_whenever_rows_finish(name, at, compile, traced):
     model, _ = pair(name, compile=compile)
 
+    @torch.inference_mode()
     def text(**settings):
         torch.manual_seed(1)
         return model.generate(**prompts(9, 4, 6), max_new_tokens=9, do_sample=True, **settings)
