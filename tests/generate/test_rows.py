@@ -64,7 +64,7 @@ def test_finished_rows_cost_nothing(passes):
         return torch.arange(16) != 11
 
     settings = {"pad_token_id": 0, "eos_token_id": 1, "min_new_tokens": 6, "stopping_criteria": [all_but_one]}
-    assert generate(model, batch, 6, **settings).sequences[11].equal(together[11])
+    assert model.generate(**batch, max_new_tokens=6, **settings)[11].equal(together[11])
     assert [tokens for kind, tokens in passes if kind == "step"] == [1] * 5
 
 
@@ -79,7 +79,9 @@ def test_a_row_that_stopped_on_the_device_can_be_fed_again():
     model, stock = pair("nemotron_h")
     batch = prompts(6)
     text = generate(model, batch, 4).sequences
-    cache = cache_of(generate(model, batch, 9, eos_token_id=int(text[0, -1]), min_new_tokens=3))
+    cache = cache_of(
+        generate(model, batch, 9, eos_token_id=int(text[0, -1]), min_new_tokens=3, past_key_values=fastdecode.Cache())
+    )
     logits = model(text[:, -1:], past_key_values=cache).logits
     torch.testing.assert_close(logits[:, 0], stock(text).logits[:, -1].to(logits), rtol=0, atol=1e-3)
     assert cache.lengths == [10]
