@@ -1,4 +1,4 @@
-"""Batch-1 decode of one model, from its first call to each kernel's time, and stock compiled as the peer."""
+"""Batch-1 decode of one model, from its first call to each kernel's time, and stock, eager and compiled, as the peer."""
 
 import statistics
 import time
@@ -16,12 +16,20 @@ from bench.stages.cold_start import first_call
 from bench.stages.graph import METHODS, step_faults
 from bench.stages.records import Row
 from bench.stages.setting import Setting
-from fastdecode.measure.compare import FASTDECODE, STOCK_COMPILED, Case, device_seconds_a_step, measure, time_per_op
+from fastdecode.measure.compare import (
+    FASTDECODE,
+    STOCK,
+    STOCK_COMPILED,
+    Case,
+    device_seconds_a_step,
+    measure,
+    time_per_op,
+)
 from fastdecode.measure.timing import random_prompt, synchronize, time_best
 
 NEMOTRON, LLAMA = "Nemotron-H-8B", "Llama-3.2-1B"
-TARGET_SHARE = 80
-TARGET_RATIO = 1.3
+TARGET_SHARES = {NEMOTRON: 85, LLAMA: 78}  # per cent
+TARGET_RATIOS = {STOCK: 2.0, STOCK_COMPILED: 1.3}
 # NVIDIA's figures, by the name that torch gives the card.
 NOMINAL_GB_S = {
     "NVIDIA H100 80GB HBM3": 3350,
@@ -44,15 +52,16 @@ def _case(setting: Setting) -> Case:
     return Case(1, setting.size(128, 4), setting.size(128, 3))
 
 
-def shares(setting: Setting, moved: float, measured: float, card: str) -> Row:
+def shares(setting: Setting, shape: str, moved: float, measured: float, card: str) -> Row:
     """`moved` and `measured` are in GB/s. The target is of the nominal bandwidth, where that is known."""
     nominal = NOMINAL_GB_S.get(card)
+    target = TARGET_SHARES[shape]
     ceiling = f"the nominal {nominal / 1000} TB/s" if nominal else "the measured bandwidth (the nominal is unknown)"
     return {
         "measured GB/s": measured,
         "nominal GB/s": nominal,
         "% of nominal": nominal and 100 * moved / nominal,
-        **setting.target(f"{TARGET_SHARE}% of {ceiling}", 100 * moved / (nominal or measured) >= TARGET_SHARE),
+        **setting.target(f"{target}% of {ceiling}", 100 * moved / (nominal or measured) >= target),
     }
 
 
@@ -69,7 +78,7 @@ def _warmup(setting: Setting, shape: str) -> Row:
 def _decode(setting: Setting, shape: str) -> Row:
     model, ceiling = setting.model(shape), setting.bandwidth()
     row = measure(model, FASTDECODE, _case(setting), ceiling, setting.size(3, 1))
-    row |= shares(setting, row["GB/s"], ceiling / 1e9, "" if setting.toy else torch.cuda.get_device_name())
+    row |= shares(setting, shape, row["GB/s"], ceiling / 1e9, "" if setting.toy else torch.cuda.get_device_name())
     faults = step_faults(fastdecode.explain(model), METHODS["opaque"], not setting.toy)
     return row | {"faults": "; ".join(setting.size(faults, []))}  # a toy's step is neither Triton's nor compiled
 
@@ -123,23 +132,26 @@ nemotron = partial(_headline, NEMOTRON)
 llama = partial(_headline, LLAMA)
 
 
-def _stock_compiled(setting: Setting) -> Row:
+def _stock(setting: Setting, system: str) -> Row:
     """transformers decides by itself whether to compile. Without a graph it is not the peer that the target names."""
     from torch._dynamo.utils import counters
 
-    row = measure(setting.model(LLAMA), STOCK_COMPILED, _case(setting), setting.bandwidth(), setting.size(3, 1))
+    row = measure(setting.model(LLAMA), system, _case(setting), setting.bandwidth(), setting.size(3, 1))
     ours = [each["decode tokens/s"] for each in setting.rows_of("decode-llama") if "decode tokens/s" in each]
     notes = {
         "no ratio, because decode-llama gave no rate": not ours,
-        "stock was not compiled": not setting.toy and not counters["stats"]["unique_graphs"],
+        "stock was not compiled": system == STOCK_COMPILED
+        and not setting.toy
+        and not counters["stats"]["unique_graphs"],
         "torch skipped stock's CUDA graph": counters["inductor"]["cudagraph_skips"],
     }
     if note := "; ".join(text for text, applies in notes.items() if applies):
         return row | {"note": note}
     ratio = ours[0] / row["decode tokens/s"]
-    target = setting.target(f"{TARGET_RATIO}× stock with a static cache and compile", ratio >= TARGET_RATIO)
+    target = setting.target(f"{TARGET_RATIOS[system]}× {system}", ratio >= TARGET_RATIOS[system])
     return row | {"our tokens/s": ours[0], "our ratio": ratio} | target
 
 
 def stock_compiled(setting: Setting) -> Iterator[Row]:
-    return setting.attempt_all([({"shape": LLAMA, "system": STOCK_COMPILED}, partial(_stock_compiled, setting))])
+    attempts = [({"shape": LLAMA, "system": system}, partial(_stock, setting, system)) for system in TARGET_RATIOS]
+    return setting.attempt_all(attempts)

@@ -39,7 +39,7 @@ def _call_traced(function: Callable[..., None], *arguments: object) -> bool:
 
 def _free(function: types.FunctionType) -> None:
     torch._dynamo.reset_code(function.__code__)
-    function.__globals__.clear()
+    function.__globals__.update(dict.fromkeys(function.__globals__))  # Dynamo deletes some of the names later
 
 
 def _compile(function: Callable[..., bool], owner: object) -> Callable[..., bool]:

@@ -25,7 +25,6 @@ def check(model, stock, batch, **settings):
     for output_logits in (True, False):
         output = generate(model, batch, 12, output_logits=output_logits, **settings)
         assert_matches_oracle(output, stock, batch["attention_mask"])
-        del output
 
 
 @pytest.mark.parametrize("name", EVERY_FAMILY)

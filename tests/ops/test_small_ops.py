@@ -133,7 +133,12 @@ def test_advance(backend, rows):
 def _calls():
     x, ones = torch.randn(2, 3, 4, 5), torch.ones(2, dtype=torch.int32)
     marks, settings = torch.zeros(2, 9, dtype=torch.uint8), torch.ones(2, 5)
-    draws = (torch.rand(2), torch.zeros(2), torch.zeros(2, 9), torch.zeros(2, 9))  # random numbers, and room for results
+    draws = (
+        torch.rand(2),
+        torch.zeros(2),
+        torch.zeros(2, 9),
+        torch.zeros(2, 9),
+    )  # random numbers, and room for results
     pick = torch.ops.fastdecode.pick.default
     return [
         (rope, ones, torch.rand(2, 4), 3, 1.0),

@@ -153,7 +153,7 @@ def test_our_own_quantisation_before_saving_and_after_loading(tmp_path):
 )
 def test_a_block_takes_one_all_reduce(tmp_path, monkeypatch, name, overrides, blocks):
     model, _ = pair(tmp_path, name, overrides)
-    cache, counts = cache_of(generate(model, ONE, 2)), Counter()
+    cache, counts = cache_of(generate(model, ONE, 2, past_key_values=fastdecode.Cache())), Counter()
     for op in ("all_reduce", "all_gather"):
         real = getattr(link.Link, op)
         monkeypatch.setattr(link.Link, op, lambda *given, op=op, real=real: counts.update([op]) or real(*given))
