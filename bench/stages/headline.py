@@ -1,4 +1,4 @@
-"""Batch-1 decode of one model, from its first call to each kernel's time, and stock, eager and compiled, as the peer."""
+"""Batch-1 decode of one model, from its first call to each kernel's time, and stock as the peer."""
 
 import statistics
 import time

@@ -45,7 +45,7 @@ def plant(monkeypatch, op, is_faulty):
 
 @pytest.mark.parametrize(
     ("op", "batch", "shape"),
-    [("conv", 1, (1, 3)), ("linear", 1, (1, 1)), ("conv", 1, (1, 1)), ("conv", 3, (4, 1))],
+    [("conv", 1, (1, 3)), ("linear", 1, (1, 1)), ("ssm", 1, (1, 1)), ("conv", 3, (4, 1))],
     ids=["the prompt", "one row", "the step", "a bucket"],
 )
 def test_a_kernel_that_is_wrong_at_the_size_that_runs_is_never_used(op, batch, shape, monkeypatch):
@@ -253,14 +253,14 @@ def test_explain_says_how_kernels_are_launched(monkeypatch):
 
 
 def test_each_kernels_time_is_taken_from_plain_launches(monkeypatch):
-    launch, conv, plain = triton_kernels("launch"), triton_kernels("conv"), []
+    launch, ssm, plain = triton_kernels("launch"), triton_kernels("ssm"), []
 
     def noted(kernel, grid):
         if torch.autograd.profiler._is_profiler_enabled:
             plain.append(launch._plain.get())
         return launch.launch(kernel, grid)
 
-    monkeypatch.setattr(conv, "launch", noted)
+    monkeypatch.setattr(ssm, "launch", noted)
     assert time_per_op(checked_pair()[0], Case(1, 3, 2), "triton", steps=2)
     assert plain == [True, True]
 

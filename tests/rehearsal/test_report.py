@@ -321,7 +321,7 @@ def test_a_wrong_token_falls_short_of_stocks_choice(tmp_path):
 
 
 def test_the_target_is_a_share_of_the_nominal_bandwidth(tmp_path):
-    known = headline.shares(setting_in(tmp_path), 2512.5, 3000.0, "NVIDIA H100 80GB HBM3")
-    assert (known["% of nominal"], known["met"], known["target"]) == (75, False, "80% of the nominal 3.35 TB/s")
-    unknown = headline.shares(setting_in(tmp_path), 2512.5, 3000.0, "another card")
+    known = headline.shares(setting_in(tmp_path), headline.LLAMA, 2512.5, 3000.0, "NVIDIA H100 80GB HBM3")
+    assert (known["% of nominal"], known["met"], known["target"]) == (75, False, "78% of the nominal 3.35 TB/s")
+    unknown = headline.shares(setting_in(tmp_path), headline.LLAMA, 2512.5, 3000.0, "another card")
     assert unknown["% of nominal"] is None and unknown["met"] and "measured" in unknown["target"]

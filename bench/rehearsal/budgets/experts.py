@@ -40,9 +40,10 @@ def _experts(tokens: int, chosen: int) -> Row:
     products = [launch for launch in found if launch.kernel == "matmul_tiles"]
     if not products:
         return {"case": case, "faults": f"with {case}, an expert is read again for each token"}
-    height, outputs = matmul.tile_shape(
-        x, stack=up, result=x.dtype, tokens=tokens, choices=CHOICES, count=COUNT, gated=False
-    )
+    with compiler.counting():  # for the tiles of its target
+        height, outputs = matmul.tile_shape(
+            x, stack=up, result=x.dtype, tokens=tokens, choices=CHOICES, count=COUNT, gated=False
+        )
     lengths = (torch.arange(tokens * CHOICES) % chosen).bincount().tolist()
     working = sum(blocks(length, height) for length in lengths) * blocks(INNER, outputs)
     checks = (
