@@ -171,6 +171,7 @@ def _by_shares(call: _Call, kernel: object, tiling: Tiling, **arguments: object)
             queries=queries,
             HEAD_DIM=head_dim,
             BLOCK_SHARES=block_shares,
+            BRIEF=batch == 1,
             BLOCK_DIM=min(call.block_dim, block_dim),
         )
     return out

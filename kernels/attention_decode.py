@@ -6,7 +6,7 @@ import triton.language as tl
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
 from fastdecode.kernels.attention_shares import find_share, keys_of_share, store_share
 from fastdecode.kernels.attention_tiles import attend, cached_length, in_base_2, load_rotated, no_keys, with_sinks
-from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, real_tokens, wait_for_inputs
+from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, prefetch_span, real_tokens, wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["batch", "wanted", "pages_stride", "pool_size", "capacity", "window", "positions"])
@@ -59,11 +59,16 @@ def attention_decode(
     A row's last share also takes the new token and writes it to the cache. The place that it writes is outside every
     window, so no program reads it.
     """
-    wait_for_inputs(DEPENDENT)
     HEAD_BLOCKS: tl.constexpr = (GROUP + BLOCK_HEADS - 1) // BLOCK_HEADS
     head_block = tl.program_id(0) % HEAD_BLOCKS
     kv_head = (tl.program_id(0) // HEAD_BLOCKS % KV_HEADS).to(tl.int64)
     entry = tl.program_id(0) // (HEAD_BLOCKS * KV_HEADS)
+    if DEPENDENT and BLOCK_ROWS == 1 and PAGE_SIZE is None:  # in a short text, share i of the only page is tile i
+        tile = (kv_head * capacity + entry * BLOCK_KEYS) * HEAD_DIM
+        count = tl.where((pool_size == 1) & ((entry + 1) * BLOCK_KEYS <= capacity), BLOCK_KEYS * HEAD_DIM, 0)
+        prefetch_span(keys + tile, count)
+        prefetch_span(values + tile, count)
+    wait_for_inputs(DEPENDENT)
     row, share, shares = find_share(entry, lengths, counts, batch, window, wanted, LEAST_TILES, BLOCK_ROWS, BLOCK_KEYS)
     if shares == 0:
         return

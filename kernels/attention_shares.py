@@ -105,6 +105,7 @@ def attention_merge(
     HEAD_DIM: tl.constexpr,
     BLOCK_SHARES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
+    BRIEF: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
     """Writes the rows of out (batch, queries, HEAD_DIM) that have several shares.
@@ -113,7 +114,7 @@ def attention_merge(
     spans: (batch, 2), each row's first share and its number of shares.
     A program takes BLOCK_DIM channels of one query, and weighs each share by its part of the softmax's sum.
     """
-    wait_for_inputs(DEPENDENT)
+    wait_for_inputs(DEPENDENT, BRIEF=BRIEF)
     row = tl.program_id(0) // queries
     first = tl.load(spans + 2 * row).to(tl.int64)
     shares = tl.load(spans + 2 * row + 1)

@@ -67,13 +67,18 @@ def strides(tensor: Tensor | None, axes: int) -> tuple[int, ...]:
 
 
 @triton.jit
-def wait_for_inputs(DEPENDENT: tl.constexpr) -> None:
+def wait_for_inputs(DEPENDENT: tl.constexpr, BRIEF: tl.constexpr = False) -> None:
     """Wait until all earlier kernels have finished, and then let the next one start. See `launch.launch`.
 
     A kernel whose last parameter is `DEPENDENT: tl.constexpr = False` calls this once, outside any branch or loop, and
     before any load, store or return. Only `prefetch` may come earlier, and under `launch.constant_weights` a load of
     weights. `launch` sets DEPENDENT, and wrappers never do.
+
+    A BRIEF kernel lets the next one start before the wait, since its own work would hide little of a prefetch. That is
+    as safe: the next one still waits for this one to finish, which it does only after all earlier ones have.
     """
+    if DEPENDENT and BRIEF:
+        gdc_launch_dependents()
     if DEPENDENT:
         gdc_wait()
         gdc_launch_dependents()

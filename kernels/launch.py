@@ -89,7 +89,7 @@ def weights_are_constant() -> bool:
     return _constant_weights.get() and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
 
 
-def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+def launch(kernel: Any, grid: tuple[int, ...], early: bool = True) -> Callable[..., None]:
     """`kernel[grid]`, with the options that every launch gets.
 
     Where the device allows it, a kernel that declares DEPENDENT may start before the one before it ends. It does
@@ -97,12 +97,15 @@ def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
     and its writes are visible. That one either waited in the same way or was launched plainly, so every earlier kernel
     has finished too. Memory is therefore read and written in the same order as without this, even where the allocator
     reuses a buffer. All other kernels, and cuBLAS, are launched as usual.
+
+    Without `early` the kernel starts as usual too. Early programs go to the multiprocessors that are free first, so a
+    few long ones would share some multiprocessors and leave the others idle.
     """
 
     def run(*arguments: object, **options: object) -> None:
         options["enable_fp_fusion"] = True  # Triton 3.10 turns it off by default
         if "DEPENDENT" in kernel.arg_names and not _plain.get() and why_plain() is None:
-            options.update(DEPENDENT=True, launch_pdl=True)
+            options.update(DEPENDENT=True, launch_pdl=early)
         calls = _collected.get()
         if calls is None:
             _launched.add(kernel[grid](*arguments, **options))

@@ -15,6 +15,7 @@ from fastdecode.kernels.linear_narrow import MOST_OUTPUTS, project_narrow
 from fastdecode.kernels.linear_tiles import Tiles, project_tiles, tiles_for
 from fastdecode.kernels.linear_tilings import (
     Tiling,
+    hopper_matrix_tilings,
     hopper_vector_tiling,
     matrix_tilings,
     packed_tilings,
@@ -157,7 +158,7 @@ def _fused(
     pairs = 1 if ids is None else ids.numel()
     # More prefetches than these hold up the end of the kernel before. Long rows have further tiles to make up for it.
     prefetching = common.processors(x.device) * (32 if width > 2 * tiling.inputs else 12) // tiling.warps
-    launch(linear_fused, (sum(blocks(size, tiling.outputs) for size in sizes), pairs))(
+    launch(linear_fused, (sum(blocks(size, tiling.outputs) for size in sizes), pairs), early=rows == 1)(
         out=out,
         x=x,
         weights=tuple(weight.matrix for weight in weights),
@@ -172,7 +173,7 @@ def _fused(
         steps=layer.groups * blocks(width // layer.groups, tiling.inputs),
         eps=layer.eps,
         code_mask=largest_code(layer.packing) if tiling.words else None,
-        prefetching=prefetching,
+        prefetching=prefetching if rows == 1 else 0,
         constant_weights=int(tiling.preloads and weights_are_constant()),
         GROUPS=layer.groups,
         GROUP_WIDTH=width // layer.groups,
@@ -317,6 +318,8 @@ def _tilings(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tili
         return (hopper_vector_tiling(**sizes, item=layer.operand.itemsize),)
     if rows == 1:
         return vector_tilings(**sizes, item=layer.operand.itemsize)
+    if common.is_hopper(x.device) and x.element_size() == 2 == layer.operand.itemsize and layer.norm_weight is None:
+        return hopper_matrix_tilings(**sizes)
     return matrix_tilings(**sizes, item=layer.operand.itemsize, x_item=x.element_size())
 
 
@@ -325,8 +328,9 @@ def _candidates(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[T
     tilings = _tilings(layer, outputs=outputs, x=x, rows=rows)
     if rows > 1 and layer.norm_weight is not None:
         like_normalised = x.new_empty((0, x.shape[-1]), dtype=layer.operand)
-        tiling = _tilings(layer.without_norm(), outputs=outputs, x=like_normalised, rows=rows)[0]
-        tilings += (tiling._replace(norm_first=True),)
+        apart = _tilings(layer.without_norm(), outputs=outputs, x=like_normalised, rows=rows)
+        apart = tuple(tiling._replace(norm_first=True) for tiling in apart)
+        tilings = apart + tilings[:1] if common.is_hopper(x.device) and not layer.packed else tilings + apart[:1]
     if len(tilings) == 1 or layer.window:
         return tilings
     return (*tilings, None)

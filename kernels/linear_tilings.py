@@ -88,6 +88,20 @@ def matrix_tilings(
 
 
 @functools.cache
+def hopper_matrix_tilings(*, outputs: int, group_width: int, streams: int, processors: int) -> tuple[Tiling, ...]:
+    """For 2 to 16 rows in half precision, with sm_90's larger shared memory.
+
+    A weight that gives each multiprocessor about one program needs a deep pipeline, to have enough loads in flight.
+    """
+
+    def tiling(rows: int, columns: int, stages: int) -> Tiling:
+        return Tiling(rows // streams, padded(group_width, least=2 * SMALLEST_DOT, most=columns), 4, stages)
+
+    deep, usual, tall = tiling(32, 256, 6), tiling(64, 128, 4), tiling(128, 128, 3)
+    return (deep, tiling(64, 256, 4)) if outputs * streams <= 32 * processors else (usual, tall)
+
+
+@functools.cache
 def hopper_vector_tiling(*, outputs: int, group_width: int, streams: int, item: int, processors: int) -> Tiling:
     """For one row on sm_90, where kernels overlap, so that timing one alone says little. It comes from whole steps.
 

@@ -93,6 +93,11 @@ def _update(call: _Call, tiling: Tiling) -> Tensor:
     return out
 
 
+def _is_aligned(tensor: Tensor) -> bool:
+    """Whether Triton can tell that each head's or group's values start and end at a multiple of 16 bytes."""
+    return all(number % 16 == 0 for number in (tensor.data_ptr(), tensor.shape[3], *strides(tensor, 3)))
+
+
 def _scan_options(device: torch.device, chunk: int) -> dict[str, int]:
     """On sm_90, 128 registers let two programs share a multiprocessor, so each hides the other's wait for its loads."""
     if chunk != 64:
@@ -106,7 +111,10 @@ def _scan(call: _Call) -> Tensor:
     slot_count, size, groups = len(call.state), call.state.shape[3], call.B.shape[2]
     block_size = padded(size, least=SMALLEST_DOT)
     dtypes = {x.dtype, call.B.dtype, call.C.dtype}
-    chunk = 64 if dtypes == {torch.bfloat16} and block_size <= 128 else SMALLEST_DOT  # longer ones spill registers
+    # Long chunks spill registers with other dtypes or a longer state. With inputs that can't be loaded 16 bytes at a
+    # time, two products share a buffer, and ptxas 12.8 then gives one of them a wrong address on sm_90.
+    aligned = all(map(_is_aligned, (x, call.B, call.C)))
+    chunk = 64 if dtypes == {torch.bfloat16} and block_size <= 128 and aligned else SMALLEST_DOT
     operand = tl.bfloat16 if dtypes == {torch.bfloat16} else tl.float32
     # The state can exceed fp16's range, and TF32 has fp16's digits with fp32's range.
     precision = "tf32" if dtypes == {torch.float16} and not torch.version.hip else "ieee"

@@ -6,7 +6,6 @@ no memory until it is written), or on the meta device when calling `fastdecode.k
 
 import dataclasses
 import functools
-import json
 import re
 import subprocess
 import tempfile
@@ -21,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, KernelInterface
 
+from bench.rehearsal.miscompiles import miscompiles
 from fastdecode.kernels import common, linear
 from fastdecode.kernels.launch import plain
 
@@ -54,8 +54,7 @@ class Launch:
     shared: int = 0  # bytes a program
     wide_loads: int = 0  # instructions that load 16 bytes or more through a STREAMED parameter
     narrow_loads: int = 0  # those that load less
-    scattered_sums: int = 0  # reductions over lanes of a warp that are not adjacent
-    negated_extremes: int = 0  # maxima and minima of three integers, one of them negated
+    miscompiles: tuple[str, ...] = ()
     error: str | None = None
     ptx: str = dataclasses.field(default="", repr=False, compare=False)
     cubin: bytes = dataclasses.field(default=b"", repr=False, compare=False)
@@ -112,41 +111,6 @@ def _streamed_load_sizes(ptx: str, parameters: list[str]) -> list[int]:
     return sizes + [int(size, 0) for address, size in copies if address in registers]
 
 
-def _scattered_sums(ttgir: str) -> int:
-    """Count the reductions and scans whose axis is spread over bits of the lane number that are not adjacent.
-
-    Triton 3.6 shuffles as if they were, and so adds the wrong lanes. Only a reshape gives such a layout.
-    """
-    lanes = dict(re.findall(r"^(#\w+) = #ttg\.linear<.*lane = (\[.*?\]), warp", ttgir, re.MULTILINE))
-    found = 0
-    for axis, layout in re.findall(
-        r'"tt\.(?:reduce|scan)".*?axis = (\d).*?\}\) : \(tensor<\w+, (.*?)>[,)]', ttgir, re.S
-    ):
-        if bases := lanes.get(re.findall(r"#\w+", layout)[-1]):
-            axis = int(axis)
-            for removed in re.findall(r"dim = (\d)", layout):  # a slice lacks an axis of its parent
-                axis += axis >= int(removed)
-            bits = "".join("1" if basis[axis] else "0" for basis in json.loads(bases))
-            found += "0" in bits.strip("0")
-    return found
-
-
-def _negated_extremes(ptx: str) -> int:
-    """Count the pairs of integer maxima, or of minima, that feed one another and have a negated operand.
-
-    For sm_90, ptxas 12.8 joins such a pair into one instruction of three operands, and leaves the negation out.
-    """
-    negated = set(re.findall(r"\bneg\.s32\s+(%r\d+)", ptx))
-    extremes = re.findall(r"\b(max|min)\.s32\s+(%r\d+), (\S+), (\S+);", ptx)
-    operands = {(kind, result): set(pair) for kind, result, *pair in extremes}
-    return sum(
-        bool(negated & (pair | operands[kind, inner]))
-        for (kind, _), pair in operands.items()
-        for inner in pair
-        if (kind, inner) in operands
-    )
-
-
 @functools.cache
 def _inspect(compiled: Any, target: str) -> Launch:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -165,8 +129,7 @@ def _inspect(compiled: Any, target: str) -> Launch:
         shared=compiled.metadata.shared,
         wide_loads=sum(size >= _WIDE_BYTES for size in sizes),
         narrow_loads=sum(size < _WIDE_BYTES for size in sizes),
-        scattered_sums=_scattered_sums(compiled.asm["ttgir"]),
-        negated_extremes=_negated_extremes(ptx),
+        miscompiles=miscompiles(compiled),
         ptx=ptx,
         cubin=compiled.asm["cubin"],
     )
@@ -236,8 +199,7 @@ def faults(launches: Iterable[Launch]) -> list[str]:
             (launch.spills > 0, f"spills {launch.spills} bytes a thread"),
             (launch.shared > limit, f"needs {launch.shared} bytes of shared memory, and the limit is {limit}"),
             (launch.narrow_loads > 0, f"streams with {launch.narrow_loads} loads under {_WIDE_BYTES} bytes"),
-            (launch.scattered_sums > 0, "sums over scattered lanes, which Triton 3.6 gets wrong"),
-            (launch.negated_extremes > 0, "negates one of three integers that it compares, which ptxas gets wrong"),
+            *((True, message) for message in launch.miscompiles),
             (too_many, f"has the grid {launch.grid}, and the limit is {_GRID_LIMITS}"),
         )
         found += [f"{launch.kernel} on {launch.target} {message}" for failed, message in checks if failed]

@@ -90,6 +90,8 @@ def _limit(block: Block, batch: int) -> int:
         return own + _more_of_experts(block, batch)
     if isinstance(block, DeltaNet) and len(block.into) > MAX_WEIGHTS:  # a second product, and joining its result
         own += 2 + 2 * large
+    if 1 < batch <= FUSED_ROWS:  # on sm_90, each norm before a projection is faster as a launch of its own
+        own += 1 + (type(block).__name__ in ("Mamba2", "Mamba"))
     if large:  # the first norm and the residual take a launch each, as do an inner norm and an activation
         own += 2 + (type(block).__name__ == "Mamba2") + (isinstance(block, Mlp) and not block.gated)
     if isinstance(block, Attention):  # a norm outside the op takes a launch, and joining its result another

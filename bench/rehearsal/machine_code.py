@@ -1,14 +1,10 @@
 """Finds the loops in a compiled kernel's machine code."""
 
-import functools
 import re
-import subprocess
-import tempfile
 from typing import NamedTuple
 
-import triton
-
 from bench.rehearsal.compiler import TARGETS, Launch
+from bench.rehearsal.miscompiles import disassemble
 
 
 class Loop(NamedTuple):
@@ -17,25 +13,9 @@ class Loop(NamedTuple):
     text: str  # one instruction a line
 
 
-@functools.cache
-def _disassemble(cubin: bytes) -> list[tuple[int, str]]:
-    """Each instruction's address and text."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name]
-        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    labels = {name: at for name, at in re.findall(r"^(\.L_\w+):\n(?:\.L_\w+:\n)*\s*/\*(\w+)\*/", listing, re.MULTILINE)}
-    found = re.findall(r"^\s*/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing, re.MULTILINE)
-    return [
-        (int(address, 16), re.sub(r"`\((\.L_\w+)\)", lambda label: "0x" + labels.get(label[1], "ffffffff"), text))
-        for address, text in found
-    ]
-
-
 def loops(launch: Launch) -> list[Loop]:
     """The innermost ones, in their order. One of under 8 instructions only waits, and is part of its parent."""
-    code, spans = _disassemble(launch.cubin), {}
+    code, spans = disassemble(launch.cubin), {}
     last_exit = max(address for address, text in code if "EXIT" in text)  # what lies after it only waits and returns
     for address, text in code:
         if (jump := re.search(r"\bBRA\b.*0x(\w+)", text)) and (

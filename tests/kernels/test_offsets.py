@@ -135,6 +135,6 @@ def test_the_last_rows_of_a_large_weight(triton_backend, huge, rows):
     with pytest.MonkeyPatch.context() as patch:
         last = (size // 16 - 1, 0, 0)
         patch.setattr(interpreter.InterpreterBuilder, "set_grid_idx", lambda self, *_: setattr(self, "grid_idx", last))
-        patch.setattr(linear, "launch", lambda kernel, grid: kernel[(1,)])
+        patch.setattr(linear, "launch", lambda kernel, grid, early: kernel[(1,)])
         linear._fused(out=out, x=x[None], layer=layer, tiling=tiling)
     assert_near(out[:, -16:], exact(x) @ exact(weight[-16:]).T, BFLOAT16)

@@ -68,7 +68,9 @@ def test_attention_heads(backend, tokens, group, head_dim, half):
 
 @cases("tokens, head_dim, size", each([1, 17], EVERY.ssm), each([1, 17], MAIN.ssm))
 def test_ssm_heads(backend, tokens, head_dim, size):
-    test_ssm.check(backend, test_ssm.make(backend, BFLOAT16, tokens, head_dim, size, counts=[tokens]))
+    arguments = test_ssm.make(backend, BFLOAT16, tokens, head_dim, size, counts=[tokens])
+    test_ssm.check(backend, arguments)
+    test_ssm.check(backend, test_ssm.contiguous(arguments))
 
 
 @cases("tokens, group, key_dim, value_dim", each([1, 3], EVERY.delta))

@@ -61,6 +61,10 @@ def make(
     )
 
 
+def contiguous(arguments):
+    return {name: value.contiguous() if torch.is_tensor(value) else value for name, value in arguments.items()}
+
+
 def check(backend, arguments):
     x, state, wanted = arguments["x"], arguments["state"], exact(arguments)
     result = ssm(**arguments, backend=backend.name)
@@ -79,6 +83,13 @@ def test_matches_float64(backend, case, dtype):
     assert_padding_is_zero(check(backend, arguments), counts)
     idle = [row for row, count in enumerate(counts or []) if count <= 0]
     assert torch.equal(arguments["state"][idle], before[idle])
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_several_chunks_of_a_long_state(backend, aligned):
+    """Aligned inputs take longer chunks, and on a GPU other machine code."""
+    arguments = make(backend, BFLOAT16, 140, 48, 128, counts=[131])
+    check(backend, contiguous(arguments) if aligned else arguments)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
