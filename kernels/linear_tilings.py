@@ -97,8 +97,11 @@ def hopper_matrix_tilings(*, outputs: int, group_width: int, streams: int, proce
     def tiling(rows: int, columns: int, stages: int) -> Tiling:
         return Tiling(rows // streams, padded(group_width, least=2 * SMALLEST_DOT, most=columns), 4, stages)
 
-    deep, usual, tall = tiling(32, 256, 6), tiling(64, 128, 4), tiling(128, 128, 3)
-    return (deep, tiling(64, 256, 4)) if outputs * streams <= 32 * processors else (usual, tall)
+    if outputs * streams <= 32 * processors:
+        return tiling(32, 256, 6), tiling(64, 256, 4)
+    if outputs * streams < 64 * processors:
+        return tiling(32, 256, 4), tiling(64, 128, 4)
+    return tiling(64, 128, 4), tiling(128, 128, 3)
 
 
 @functools.cache

@@ -78,6 +78,7 @@ def _more_of_experts(block: Moe, batch: int) -> int:
     large, logits = batch > FUSED_ROWS, block.router.logits
     router = large * (1 + (isinstance(logits, Plain) and logits.bias is not None))
     shared = (_limit(block.shared, batch) if block.shared else 0) + (2 + large if block.shared_gate else 0)
+    router += 1 < batch <= FUSED_ROWS and block.router.norm is not None
     return (batch > 1) + router + shared + bool(block.clamped.limit)
 
 
@@ -89,7 +90,7 @@ def _limit(block: Block, batch: int) -> int:
     if isinstance(block, Moe):
         return own + _more_of_experts(block, batch)
     if isinstance(block, DeltaNet) and len(block.into) > MAX_WEIGHTS:  # a second product, and joining its result
-        own += 2 + 2 * large
+        own += 2 + (batch > 1) + large
     if 1 < batch <= FUSED_ROWS:  # on sm_90, each norm before a projection is faster as a launch of its own
         own += 1 + (type(block).__name__ in ("Mamba2", "Mamba"))
     if large:  # the first norm and the residual take a launch each, as do an inner norm and an activation

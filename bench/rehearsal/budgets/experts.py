@@ -1,4 +1,4 @@
-"""The grids of Nemotron-3-Nano's router and experts, when tokens choose evenly and when they all choose alike."""
+"""Nemotron-3-Nano: its step's launches, and the grids of its router and experts, for even choices and for equal."""
 
 import math
 from collections.abc import Iterator
@@ -7,15 +7,29 @@ from unittest import mock
 import torch
 
 from bench.rehearsal import compiler
+from bench.rehearsal.models import unwritten_decoder
+from bench.rehearsal.steps import Rig
+from fastdecode.engine.runner import decode
 from fastdecode.kernels import experts, linear, matmul
 from fastdecode.kernels.common import blocks
 from fastdecode.measure.present import Row
+from fastdecode.measure.shapes import SHAPES
 from fastdecode.quantization.plain import plain
 
 WIDTH, INNER, COUNT, CHOICES = 2688, 1856, 128, 6
 PROCESSORS = compiler.TARGETS["sm_90"].processors
 PROMPT = 8192
 PROMPT_TILE = 128 * 256
+STEP_LAUNCHES = 260
+
+
+@torch.no_grad()
+def _step() -> Row:
+    decoder = unwritten_decoder(SHAPES["Nemotron-3-Nano-30B-A3B"], torch.bfloat16, "cpu")
+    with compiler.counting() as found:
+        Rig(decoder, "triton").bound(decode)()
+    fault = f"a step takes {len(found)} launches, and the limit is {STEP_LAUNCHES}" * (len(found) > STEP_LAUNCHES)
+    return {"case": "a step of batch 1", "launches": len(found), "faults": fault}
 
 
 def _router() -> Row:
@@ -56,6 +70,7 @@ def _experts(tokens: int, chosen: int) -> Row:
 
 
 def rows() -> Iterator[Row]:
+    yield _step()
     yield _router()
     for tokens in (8, 64, PROMPT):
         for chosen in (min(COUNT, tokens * CHOICES), CHOICES):
