@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
-from fastdecode.kernels.attention_shares import find_share, keys_of_share, store_share
+from fastdecode.kernels.attention_shares import find_share, keys_of_share, place_share, store_share
 from fastdecode.kernels.attention_tiles import attend, cached_length, in_base_2, load_rotated, no_keys, with_sinks
 from fastdecode.kernels.common import LOG2_E, as_mask, load_wide, prefetch_span, real_tokens, wait_for_inputs
 
@@ -72,6 +72,7 @@ def attention_decode(
     row, share, shares = find_share(entry, lengths, counts, batch, window, wanted, LEAST_TILES, BLOCK_ROWS, BLOCK_KEYS)
     if shares == 0:
         return
+    place = place_share(partial[2], row, entry, share, shares, tl.num_programs(0) // (HEAD_BLOCKS * KV_HEADS))
     members = (head_block * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)).to(tl.int64)
     present = members[:, None] < GROUP
     channels = tl.arange(0, BLOCK_DIM)[None, :]
@@ -164,11 +165,7 @@ def attention_decode(
         running=(maximum, total, mixed),
         out=out,
         partial=partial,
-        row=row,
-        entry=entry,
-        share=share,
-        shares=shares,
-        entries=tl.num_programs(0) // (HEAD_BLOCKS * KV_HEADS),
+        place=place,
         query=kv_head * GROUP + members[:, None],
         queries=KV_HEADS * GROUP,
         present=present,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_writes
-from fastdecode.kernels.attention_shares import find_share, keys_of_share, store_share
+from fastdecode.kernels.attention_shares import find_share, keys_of_share, place_share, store_share
 from fastdecode.kernels.attention_tiles import attend, cached_length, load_rotated, no_keys, with_sinks
 from fastdecode.kernels.common import load_wide, real_tokens, wait_for_inputs
 
@@ -140,6 +140,7 @@ def attention_prefill(
     row, share, shares = find_share(entry, lengths, counts, batch, window, wanted, LEAST_TILES, BLOCK_ROWS, BLOCK_KEYS)
     if shares == 0:
         return
+    place = place_share(partial[2], row, entry, share, shares, tl.num_programs(0) // query_blocks // KV_HEADS)
     first = (query_blocks - 1 - tl.program_id(0) % query_blocks) * BLOCK_QUERIES  # the longest programs start first
     first_token = (first // GROUP).to(tl.int32)
     within = (first % GROUP).to(tl.int32) + tl.arange(0, BLOCK_QUERIES)[:, None]
@@ -168,6 +169,7 @@ def attention_prefill(
     begin = tl.where(first_token < count, tl.maximum(first_token - window + 1, -length), end)
     origin = length % capacity
     share_begin, share_end = keys_of_share(share, shares, tl.minimum(length, window - 1), origin, BLOCK_KEYS)
+    new_end = tl.where(share == shares - 1, end, 0)
     seen_by_all = (end - window, first_token + 1)
     bias_table = ((kv_head * GROUP + member) * positions, length, positions)
     old = head_offset(page, kv_head, capacity, KV_HEADS, PAGE_SIZE) * HEAD_DIM
@@ -207,7 +209,7 @@ def attention_prefill(
         origin=tl.full((), 0, tl.int32),
         capacity=tokens,
         begin=tl.maximum(begin, 0),
-        end=tl.where(share == shares - 1, end, 0),
+        end=new_end,
         window=window,
         scale=scale,
         cap=cap,
@@ -220,18 +222,14 @@ def attention_prefill(
         seen_by_all=seen_by_all,
     )
     if sinks is not None:  # noqa: SIM102 (decided when compiling, unlike the inner test)
-        if share == shares - 1:
+        if new_end > 0:
             members = (first + tl.arange(0, BLOCK_QUERIES)) % GROUP
             running = with_sinks(running, sinks + kv_head * GROUP + members)
     store_share(
         running=running,
         out=out,
         partial=partial,
-        row=row,
-        entry=entry,
-        share=share,
-        shares=shares,
-        entries=tl.num_programs(0) // query_blocks // KV_HEADS,
+        place=place,
         query=(token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + member,
         queries=tokens.to(tl.int64) * (KV_HEADS * GROUP),
         present=token < tokens,

@@ -58,41 +58,48 @@ def keys_of_share(
 
 
 @triton.jit
+def place_share(
+    spans: tl.tensor, row: tl.tensor, entry: tl.tensor, share: tl.tensor, shares: tl.tensor, entries: tl.tensor
+) -> tl.tensor:
+    """Where a share's result goes: its index in `attention_merge`'s parts, or -1 - row if it is the row's only one.
+
+    A list has room for `entries`. The programs of a row's first share also write the row's `spans`, all alike.
+    """
+    place = tl.program_id(1) * entries.to(tl.int32) + entry
+    tl.store(spans + 2 * row, place, share == 0)
+    tl.store(spans + 2 * row + 1, shares, share == 0)
+    return tl.where(shares == 1, -1 - row.to(tl.int32), place)
+
+
+@triton.jit
 def store_share(
     running: tl.tuple,
     out: tl.tensor,
     partial: tl.tuple,
-    row: tl.tensor,
-    entry: tl.tensor,
-    share: tl.tensor,
-    shares: tl.tensor,
-    entries: tl.tensor,
+    place: tl.tensor,
     query: tl.tensor,
     queries: tl.tensor,
     present: tl.tensor,
     real: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> None:
-    """Write a share's softmax: to `out` (batch, queries, HEAD_DIM) if it is the row's only one, else to `partial`.
+    """Write a share's softmax to its `place_share`, in `out` (batch, queries, HEAD_DIM) or in `partial`.
 
     query, present, real: (tile, 1). A query that is present and not real is padding, and gets zeros.
-    partial: the `parts`, `log_sums` and `spans` of `attention_merge`. A list has room for `entries` of them.
+    partial: the `parts`, `log_sums` and `spans` of `attention_merge`.
     """
     maximum, total, mixed = running
-    parts, log_sums, spans = partial
+    parts, log_sums, _ = partial
     channels = tl.arange(0, mixed.shape[1])[None, :]
     inside = present & (channels < HEAD_DIM)
     mixed = tl.where(real, mixed * tl.where(total == 0, 0.0, 1.0 / total)[:, None], 0.0)
-    place = tl.program_id(1).to(tl.int64) * entries + entry
-    if shares == 1:
-        tl.store(out + (row * queries + query) * HEAD_DIM + channels, mixed, inside)
+    place = place.to(tl.int64)
+    if place < 0:
+        tl.store(out + ((-1 - place) * queries + query) * HEAD_DIM + channels, mixed, inside)
     else:
         tl.store(parts + (place * queries + query) * HEAD_DIM + channels, mixed, inside)
         logs = tl.where(real, (maximum + tl.log2(total))[:, None], float("-inf"))
         tl.store(log_sums + place * queries + query, logs, present)
-    if share == 0:  # the programs of all heads write the same two numbers
-        tl.store(spans + 2 * row, place.to(tl.int32))
-        tl.store(spans + 2 * row + 1, shares)
 
 
 @triton.jit(do_not_specialize=["queries"])

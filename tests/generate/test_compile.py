@@ -266,12 +266,12 @@ def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, m
 
 @needs_native
 def test_an_opaque_step_must_be_exact(traced, monkeypatch):
-    def last_bit(into, x, backend):
-        pointwise.copy(into, x, backend)
+    def last_bit(batch, *arguments, pick=runner.Batch.pick):
+        pick(batch, *arguments)
         if compiled._running:
-            into.view(torch.int32).bitwise_xor_(1)
+            batch.logits.view(torch.int32).bitwise_xor_(1)
 
-    monkeypatch.setattr(runner, "copy", last_bit)
+    monkeypatch.setattr(runner.Batch, "pick", last_bit)
     with pytest.raises(RuntimeError, match="logits differ"):
         generate(pair("llama", compile=True)[0], prompts(4), 2)
 

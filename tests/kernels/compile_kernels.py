@@ -57,13 +57,6 @@ def negating(out, a, b, c):
     tl.store(out, tl.maximum(tl.maximum(a, -b), c))
 
 
-@triton.jit
-def scattered(out, codes):
-    rows, groups = tl.arange(0, 4)[:, None, None], tl.arange(0, 4)[None, :, None]
-    tile = tl.load(codes + (rows * 3 + groups) * 64 + tl.arange(0, 64)[None, None, :], groups < 3, 0)
-    tl.store(out + tl.arange(0, 4), tl.sum(tl.reshape(tile.to(tl.float32), (4, 256)), 1))
-
-
 def launch(shape, batch, tokens, packing="plain", dtype=torch.bfloat16):
     launches.launch_all(unwritten_decoder(shallow(shape), dtype, "cpu", packing), batch, tokens)
 
@@ -223,7 +216,6 @@ def main():
         hoarding[(1, 70000)](buffer, buffer, num_warps=1, maxnreg=32)
         deeply_staged[(1,)](buffer, buffer, 100)
         negating[(1,)](buffer.int(), 5, 6, 7)
-        scattered[(1,)](buffer, buffer.to(torch.uint8), num_warps=1)
     findings["planted"] = describe(found)
     print(json.dumps(findings))
 

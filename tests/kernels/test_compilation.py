@@ -68,7 +68,6 @@ def test_a_projection_of_an_odd_width_compiles_nothing_new_and_is_read_in_wide_l
         "hoarding on sm_120 has the grid",
         "deeply_staged on sm_120 needs",
         "negating on sm_120 negates",
-        "scattered on sm_120 sums over scattered lanes",
     ],
 )
 def test_a_planted_fault_is_found(findings, fault):

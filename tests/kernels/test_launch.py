@@ -103,13 +103,24 @@ def test_a_launch_is_dependent_where_the_card_and_the_kernel_allow_it_and_never_
 
 
 def hasty(sources):
-    """The kernels that declare DEPENDENT, and don't begin with the wait or with a prefetch and then the wait."""
+    """The kernels that declare DEPENDENT, and touch memory, return or loop before a wait that every program reaches.
+
+    The one exception is `if PRELOAD`, which loads weights.
+    """
+    harmless = re.compile(r"prefetch_\w+|locate|pick|tl\.(program_id|arange|where|minimum|static_assert)|.*\.to")
     found = []
     for node in (node for source in sources for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)):
-        if "DEPENDENT" in [each.arg for each in node.args.args] and node.name != "wait_for_inputs":
-            body = "\n".join(map(ast.unparse, node.body[bool(ast.get_docstring(node)) :]))
-            if not re.match(r"(if DEPENDENT.*:\n +prefetch\w*\(.*\n)?wait_for_inputs\(DEPENDENT\)\n", body):
-                found.append(node.name)
+        if "DEPENDENT" not in [each.arg for each in node.args.args] or node.name == "wait_for_inputs":
+            continue
+        waits = [at for at, line in enumerate(node.body) if ast.unparse(line).startswith("wait_for_inputs(DEPENDENT")]
+        before = [
+            line for line in node.body[: min(waits, default=0)] if not ast.unparse(line).startswith("if PRELOAD:")
+        ]
+        parts = [part for line in before for part in ast.walk(line)]
+        calls = [ast.unparse(part.func) for part in parts if isinstance(part, ast.Call)]
+        leaves = any(isinstance(part, ast.Return | ast.For | ast.While) for part in parts)
+        if len(waits) != 1 or leaves or not all(map(harmless.fullmatch, calls)):
+            found.append(node.name)
     return found
 
 

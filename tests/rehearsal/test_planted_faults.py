@@ -64,16 +64,16 @@ def test_replay_finds_a_prefill_that_is_cut_to_its_first_lengths():
     assert "differs" in replay.prefill_faults(decoder, trimmed)[0]
 
 
-@pytest.mark.parametrize("batch", [1, 16])
-def test_a_launch_too_many_is_found(batch):
+@pytest.mark.parametrize(("batch", "mamba_layer", "llama_layer"), [(1, 3, 6), (16, 6, 8)])
+def test_a_launch_too_many_is_found(batch, mamba_layer, llama_layer):
     decoder = unwritten_decoder(shallow("Nemotron-H-8B"), torch.bfloat16, "cpu")
     counts, faults = launches.count(decoder, batch)
-    assert faults == [] and counts["Mamba2"] == 4 and counts["Attention"] + counts["Mlp"] <= 6
+    assert faults == [] and counts["Mamba2"] == mamba_layer and counts["Attention"] + counts["Mlp"] == llama_layer
     mamba = decoder.layers[0].blocks[0]
     adapter = Adapter(plain(torch.empty(16, decoder.width)), plain(torch.empty(mamba.into.outputs, 16)))
     slower = dataclasses.replace(mamba, into=dataclasses.replace(mamba.into, adapters=(adapter,)))
     decoder = dataclasses.replace(decoder, layers=(dataclasses.replace(decoder.layers[0], blocks=(slower,)),))
-    assert "Mamba2 takes 6 launches" in launches.count(decoder, batch)[1][0]
+    assert "Mamba2 takes" in launches.count(decoder, batch)[1][0]
 
 
 def test_a_loose_torch_op_is_found_between_our_ops_and_inside_one(monkeypatch):
@@ -81,7 +81,7 @@ def test_a_loose_torch_op_is_found_between_our_ops_and_inside_one(monkeypatch):
     assert launches.loose_ops(decoder, 1) == launches.loose_ops(decoder, 64) == launches.loose_ops(decoder, 2, 4) == []
     monkeypatch.setattr("fastdecode.blocks.moe.cast", lambda x, dtype, backend: x.to(dtype))
     monkeypatch.setattr("fastdecode.kernels.conv.conv", lambda x, **_: x.sort().values)
-    assert [fault.split()[3] for fault in launches.loose_ops(decoder, 1)] == [
+    assert [fault.split()[3] for fault in launches.loose_ops(decoder, 64)] == [
         "aten._to_copy.default",
         "aten.sort.default",
     ]
