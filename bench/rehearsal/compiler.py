@@ -20,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, KernelInterface
 
+from bench.rehearsal.machine_code import loops
 from bench.rehearsal.miscompiles import miscompiles
 from fastdecode.kernels import common, linear
 from fastdecode.kernels.launch import plain
@@ -39,6 +40,7 @@ TARGETS = {
 STREAMED = ("weights", "keys", "values", "new_keys", "new_values", "state")  # kernel parameters that carry the traffic
 LIBRARY = "cublas"  # the name recorded for a matrix product that is left to torch
 _WIDE_BYTES = 16
+_MOST_IDLE_SPILL = 48  # bytes a thread
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
@@ -188,6 +190,13 @@ def compiling(target: str) -> Iterator[list[Launch]]:
         yield launches
 
 
+def _spills_slow_it(launch: Launch) -> bool:
+    """A few registers that are put aside once, outside every inner loop, cost no time."""
+    if not 0 < launch.spills <= _MOST_IDLE_SPILL:
+        return launch.spills > 0
+    return any(re.search(r"\b(LDL|STL)\b", loop.text) for loop in loops(launch))
+
+
 def faults(launches: Iterable[Launch]) -> list[str]:
     """What would keep these launches from running, or make them wrong or slow. Each fault is listed once."""
     found = []
@@ -196,7 +205,7 @@ def faults(launches: Iterable[Launch]) -> list[str]:
         too_many = any(size > most for size, most in zip(launch.grid, _GRID_LIMITS, strict=False))
         checks = (
             (launch.error is not None, f"doesn't compile: {launch.error}"),
-            (launch.spills > 0, f"spills {launch.spills} bytes a thread"),
+            (_spills_slow_it(launch), f"spills {launch.spills} bytes a thread"),
             (launch.shared > limit, f"needs {launch.shared} bytes of shared memory, and the limit is {limit}"),
             (launch.narrow_loads > 0, f"streams with {launch.narrow_loads} loads under {_WIDE_BYTES} bytes"),
             *((True, message) for message in launch.miscompiles),

@@ -1,10 +1,17 @@
 """Finds the loops in a compiled kernel's machine code."""
 
+import functools
 import re
-from typing import NamedTuple
+import subprocess
+import tempfile
+from typing import TYPE_CHECKING, NamedTuple
 
-from bench.rehearsal.compiler import TARGETS, Launch
-from bench.rehearsal.miscompiles import disassemble
+import triton
+
+if TYPE_CHECKING:
+    from bench.rehearsal.compiler import Launch
+
+_SHARED_BYTES = 227 << 10  # of an H100's multiprocessor
 
 
 class Loop(NamedTuple):
@@ -13,7 +20,23 @@ class Loop(NamedTuple):
     text: str  # one instruction a line
 
 
-def loops(launch: Launch) -> list[Loop]:
+@functools.cache
+def disassemble(cubin: bytes) -> list[tuple[int, str]]:
+    """Each instruction's address and text."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name]
+        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    labels = {name: at for name, at in re.findall(r"^(\.L_\w+):\n(?:\.L_\w+:\n)*\s*/\*(\w+)\*/", listing, re.MULTILINE)}
+    found = re.findall(r"^\s*/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing, re.MULTILINE)
+    return [
+        (int(address, 16), re.sub(r"`\((\.L_\w+)\)", lambda label: "0x" + labels.get(label[1], "ffffffff"), text))
+        for address, text in found
+    ]
+
+
+def loops(launch: "Launch") -> list[Loop]:
     """The innermost ones, in their order. One of under 8 instructions only waits, and is part of its parent."""
     code, spans = disassemble(launch.cubin), {}
     last_exit = max(address for address, text in code if "EXIT" in text)  # what lies after it only waits and returns
@@ -29,8 +52,8 @@ def loops(launch: Launch) -> list[Loop]:
     ]
 
 
-def waits_for_every_copy(loop: Loop, launch: Launch) -> bool:
+def waits_for_every_copy(loop: Loop, launch: "Launch") -> bool:
     """Whether the loop leaves no load in flight while it computes, and no second program can hide that."""
     threads = int(re.findall(r"\.reqntid (\d+)", launch.ptx)[0])
-    two_fit = 2 * threads * launch.registers <= 1 << 16 and 2 * launch.shared <= TARGETS[launch.target].shared_limit
+    two_fit = 2 * threads * launch.registers <= 1 << 16 and 2 * launch.shared <= _SHARED_BYTES
     return re.findall(r"DEPBAR\.LE SB0, (\w+)", loop.text)[:1] == ["0x0"] and not two_fit

@@ -1,29 +1,10 @@
 """Finds the patterns that an H100 has shown Triton 3.6 and its ptxas to compile into wrong results."""
 
-import functools
 import json
 import re
-import subprocess
-import tempfile
 from typing import Any
 
-import triton
-
-
-@functools.cache
-def disassemble(cubin: bytes) -> list[tuple[int, str]]:
-    """Each instruction's address and text."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name]
-        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    labels = {name: at for name, at in re.findall(r"^(\.L_\w+):\n(?:\.L_\w+:\n)*\s*/\*(\w+)\*/", listing, re.MULTILINE)}
-    found = re.findall(r"^\s*/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", listing, re.MULTILINE)
-    return [
-        (int(address, 16), re.sub(r"`\((\.L_\w+)\)", lambda label: "0x" + labels.get(label[1], "ffffffff"), text))
-        for address, text in found
-    ]
+from bench.rehearsal.machine_code import disassemble
 
 
 def _scattered_sums(ttgir: str) -> int:
