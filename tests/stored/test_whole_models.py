@@ -1,0 +1,33 @@
+"""Pickles of whole models in int8, with their logits. They are Phi-3s, whose stock modules run on every transformers.
+
+whole-1.pt  is also patched, with strict=True and max_length=77, and steered.
+"""
+
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.models import generate, prompts
+
+
+def stored(name):
+    sample = torch.load(Path(__file__).with_name(name), weights_only=False)
+    return sample["model"], sample["ids"], sample["logits"]
+
+
+def test_a_steered_quantised_patched_model():
+    model, ids, logits = stored("whole-1.pt")
+    torch.testing.assert_close(model(ids).logits, logits)
+    torch.testing.assert_close(generate(model, {"input_ids": ids}, 1, output_logits=True).logits[0], logits[:, -1])
+    with pytest.raises(ValueError, match="max_length=77"):
+        generate(model, prompts(3), 100)
+    model.load_state_dict(model.state_dict())
+
+
+def test_the_sample_holds_every_name_that_such_a_pickle_has():
+    with zipfile.ZipFile(Path(__file__).with_name("whole-1.pt")) as archive:
+        (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+    for name in ("AddVector", "set_aside", "put_back", "FastdecodeQuantizer", "FastdecodeConfig", "new_patched"):
+        assert f"\n{name}\n".encode() in pickled
