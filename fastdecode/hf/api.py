@@ -23,7 +23,7 @@ from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
 from fastdecode.hf.ranks import falling_back_together, on_all_ranks
 from fastdecode.hf.runtime import ATTRIBUTE, STOCK, Runtime, inner_model, runtime_of
-from fastdecode.hf.saving import mark_quantised
+from fastdecode.hf.saving import choose_class, mark_quantised, unmarked_class
 from fastdecode.hf.subclass import patched_class
 from fastdecode.ops.registry import BACKENDS, choose_backend
 from fastdecode.parallel.modules import GROUP
@@ -103,7 +103,7 @@ def patch(
         check_description(inner, backend)
     options = Options(backend, compile, max_length, bool(strict), prefix_cache_bytes or 0)
     if _stock_class(inner) is None:
-        _set_class(inner, patched_class(inner.__class__))
+        _set_class(inner, patched_class(unmarked_class(inner)))
     if ATTRIBUTE not in vars(inner) or runtime_of(inner).options != options:
         vars(inner)[ATTRIBUTE] = Runtime(options)
     return model
@@ -116,6 +116,7 @@ def unpatch(model: Model) -> Model:
         refuse("be unpatched")
     if stock := _stock_class(inner):
         _set_class(inner, stock)
+        choose_class(inner)
         vars(inner).pop(ATTRIBUTE, None)
         stacks.restore(inner.parameters())
     return model

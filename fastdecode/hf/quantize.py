@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from fastdecode.engine.modes import plain_modes
 from fastdecode.errors import Obstacle
 from fastdecode.families.audit import holds
 from fastdecode.families.shards import is_sharded
+from fastdecode.hf import saving
 from fastdecode.hf.runtime import ATTRIBUTE, inner_model, runtime_of
 from fastdecode.hf.saving import mark_quantised
 from fastdecode.quantization.affine import INT4, INT4_64, INT8
@@ -31,12 +32,12 @@ PACKINGS = ("int8", "int4")
 _LARGEST = torch.finfo(torch.float16).max / 2
 
 
-def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    """Old pickles of quantised models name this function: keep its name and its module."""
-    raise ValueError(
-        "fastdecode: a quantised model that an earlier release pickled can't be saved as it is. Nothing was written. "
-        "Call fastdecode.hf.saving.mark_quantised(model), and save it again."
-    )
+def __getattr__(name: str) -> Any:
+    """Old pickles of quantised models name `refuse_to_save` in this module. Asking for it shows that one is loading."""
+    if name != "refuse_to_save":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    saving.adopt_unpickled()
+    return saving.refuse_to_save
 
 
 class _Choice(NamedTuple):

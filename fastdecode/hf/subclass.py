@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 from fastdecode.errors import Unsupported
-from fastdecode.hf import inputs, loops, served
+from fastdecode.hf import inputs, loops, saving, served
 from fastdecode.hf.batching.entry import Batches
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.forward import forward as forward_with_our_cache
@@ -85,6 +85,7 @@ def patched_class(stock: Any) -> type:
     for name in ("forward", "generate"):  # these keep stock's signatures and docs
         own = types.FunctionType(body[name].__code__, body[name].__globals__, closure=body[name].__closure__)
         body[name] = functools.wraps(getattr(stock, name))(own)
+    body |= saving.overrides(stock)
     body |= {STOCK: stock, "fastdecode_cache_name": inputs.cache_name(stock)}
     identity = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     return type(stock.__name__, (stock,), body | identity)
