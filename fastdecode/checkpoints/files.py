@@ -117,12 +117,32 @@ class Files:
                     part.copy_(landing)
 
 
+def _refuse_hidden_shards(single: Files, index: Path) -> None:
+    """Raise if the one file that transformers reads has a whole checkpoint in shards beside it.
+
+    Stock's `save_pretrained` leaves that when it writes shards over one file, and the file is then the older.
+    """
+    homes = read_json(index).get("weight_map") if index.is_file() else None
+    shards = set(map(str, homes.values())) if isinstance(homes, dict) else set()
+    if shards and single.listing.name not in shards and all((index.parent / shard).is_file() for shard in shards):
+        raise CheckpointError(
+            single.listing, f"it would hide {min(shards)} and the other shards of {index.name}. Remove the older files."
+        )
+
+
 def open_files(source: Source, variant: str | None = None) -> Files | None:
     """The checkpoint's safetensors files, downloaded if need be, or None if it has none."""
     infix = f".{variant}" if variant else ""
-    if single := source.find(f"model{infix}.safetensors"):
-        return Files(single, [single])
-    if not (index := source.find(f"model.safetensors.index{infix}.json")):
+    single_name, index_name = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+    config = source.find("config.json")
+    if config and (named := read_json(config).get("transformers_weights")):  # transformers reads this file instead
+        single_name = index_name = str(named)
+    if single_name.endswith(".safetensors") and (single := source.find(single_name)):
+        files = Files(single, [single])
+        if index_name != single_name:
+            _refuse_hidden_shards(files, single.with_name(index_name))
+        return files
+    if not index_name.endswith(".json") or not (index := source.find(index_name)):
         return None
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):

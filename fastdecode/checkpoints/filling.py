@@ -41,7 +41,8 @@ def _compute_buffers(model: Any, device_of: Callable[[str], torch.device], cuts:
         _put(model, name, (cuts[name].of(buffer) if name in cuts else buffer).to(device_of(name)))
 
 
-def _is_same(one: Tensor, other: Tensor) -> bool:
+def is_same(one: Tensor, other: Tensor) -> bool:
+    """Whether two weights, packed or plain, would be stored alike."""
     if isinstance(one, PackedTensor) and isinstance(other, PackedTensor):
         return one.packing == other.packing and all(map(torch.equal, one.parts, other.parts))
     return not isinstance(one, PackedTensor) and not isinstance(other, PackedTensor) and torch.equal(one, other)
@@ -84,7 +85,7 @@ def _read_parameters(
                 _mark_initialised(value)
                 if first is None:
                     first = value
-                elif _is_same(first, value):
+                elif is_same(first, value):
                     value = first
                 else:
                     _untie(model, names)

@@ -3,8 +3,8 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -24,6 +24,13 @@ _IRRELEVANT = (
 )
 _STACK_SUFFIXES = {"_blocks": "blocks", "_scales": "scales", "_scale_inv": "weight_scale_inv"}
 _STACKINGS = ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])  # experts; with gate and up joined
+# The names that an expert's matrices may have in the files, by the stack that they go to.
+_EXPERT_PIECES = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)),
+    "up_proj": (("up_proj",),),
+    "down_proj": (("down_proj",), ("w2",)),
+}
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass
@@ -32,6 +39,7 @@ class Stored:
 
     stem: str
     keys: dict[str, str] = field(default_factory=dict)  # their names in the files, by last names such as `qzeros`
+    within: tuple[range, int] | None = None  # if the parameter is only some of its rows: those, and how many it has
 
     @property
     def first_key(self) -> str:
@@ -99,18 +107,64 @@ def _is_zero_bias(key: str, files: Files) -> bool:
     return key.endswith(".bias") and key.removesuffix("bias") + "qweight" in files.entries and not files.read(key).any()
 
 
+def _stackings(state: dict[str, Any]) -> Iterator[WeightConverter]:
+    """Converters from experts stored one by one to this model's stacks. transformers has them for some families."""
+    stacks = {name.rpartition(".experts.")[2] for name in state}
+    for stack, namings in _EXPERT_PIECES.items():
+        for part, target in (("weight", stack), ("bias", f"{stack}_bias")):
+            if target not in stacks:
+                continue
+            for pieces in namings:
+                sources = [f".experts.*.{piece}.{part}" for piece in pieces]
+                steps = [MergeModulelist(dim=0), Concatenate(dim=1)][: len(pieces)]
+                yield WeightConverter(sources, f".experts.{target}", operations=steps)
+
+
+def has_experts_apart(files: Files) -> bool:
+    return any(map(_ONE_EXPERT.search, files.entries))
+
+
+def needs_our_stacking(model: Any, files: Files) -> bool:
+    """Whether the files hold experts one by one that `from_pretrained` would not put in this model's stacks."""
+    converters = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
+    ours = list(_stackings(model.state_dict()))
+    return any(
+        rename_source_key(key, [], converters)[1] is None and rename_source_key(key, [], ours)[1] is not None
+        for key in files.entries
+        if ".experts.0." in key and not re.search("|".join(_IRRELEVANT), key)
+    )
+
+
+def _parted(stored: Stored, first: str, converter: Any, state: dict[str, Any]) -> Iterator[tuple[str, Stored]]:
+    """The parameters that lie one below another in `stored`, from `first` on, each with its rows."""
+    names = [first.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
+    total = sum(len(state[name]) for name in names)
+    start = 0
+    for name in names:
+        yield name, replace(stored, within=(range(start, start + len(state[name])), total))
+        start += len(state[name])
+
+
+def _splits_rows(converter: Any) -> bool:
+    """transformers 5.17 has no such class."""
+    return [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations] == [("Split", 0)]
+
+
 def locate(model: Any, files: Files, key_mapping: dict[str, str] | None = None) -> dict[str, Stored | Apart]:
     """Where each parameter and buffer that the files hold is. Every tensor in them is accounted for."""
-    transforms = get_model_conversion_mapping(model, key_mapping)
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     state, unused = model.state_dict(), []
+    transforms = get_model_conversion_mapping(model, key_mapping)
+    converters = [*(each for each in transforms if isinstance(each, WeightConverter)), *_stackings(state)]
+    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in reversed(converters) for pattern in each.source_patterns}
     claims: dict[str, list[tuple[Stored, str | None]]] = defaultdict(list)
     for stored in _gather(files):
         name, pattern = rename_source_key(stored.stem, renamings, converters, model.base_model_prefix, state)
         name, pattern = (stored.stem, None) if name not in state and stored.stem in state else (name, pattern)
-        if name in state:
+        if name in state and pattern and _splits_rows(by_pattern[pattern]):
+            for own_name, rows in _parted(stored, name, by_pattern[pattern], state):
+                claims[own_name].append((rows, None))
+        elif name in state:
             claims[name].append((stored, pattern))
         else:
             unused += [key for key in stored.keys.values() if not _is_zero_bias(key, files)]
@@ -130,6 +184,8 @@ def _place(
         converter = converters[pattern]
         if [(type(step), getattr(step, "dim", None)) for step in converter.operations] not in _STACKINGS:
             raise files.error(stored.first_key, f"needs {converter.operations}, which packed weights don't allow")
+        if apart.patterns not in ([], converter.source_patterns):
+            raise files.error(stored.first_key, f"isn't named as the other experts of {name} are")
         apart.patterns = converter.source_patterns
         position = int(re.findall(r"\.(\d+)(?=\.)", stored.stem)[-1]), apart.patterns.index(pattern)
         if apart.pieces.setdefault(position, stored) is not stored:

@@ -30,6 +30,9 @@ def looks_like_codes(name: str, weight: Tensor) -> bool:
     return plain and is_matrix and bool(weight.flatten(0, -2)[:8].float().abs().mean() > _LARGEST_MEAN)
 
 
+_Kind = tuple[torch.dtype, torch.device]
+
+
 class _Matrix(NamedTuple):
     stored: Stored
     expert: int | None = None  # if the files hold a whole stack
@@ -52,6 +55,7 @@ class Checkpoint:
         self._outlines = model.state_dict()
         self._dtypes = model._get_dtype_plan(model.config.dtype)  # for those that stay in fp32
         self._transposed = {name for name, each in model.named_modules() if getattr(each, "is_transposed", False)}
+        self._interleaved = {name for name, each in model.named_modules() if not getattr(each, "is_concatenated", True)}
 
     def grain(self, name: str) -> int:
         """The weight's columns can be cut at the multiples of this."""
@@ -68,21 +72,51 @@ class Checkpoint:
         place, shape = self.places[name], tuple(self._outlines[name].shape)
         planned = (dtype for pattern, dtype in self._dtypes.items() if re.search(pattern.replace("*", ".*"), name))
         dtype = next(planned, self._outlines[name].dtype)
+        if isinstance(place, Stored) and place.within:
+            return self._some_rows(name, place, (dtype, device), cut)
+        return self._assemble(name, place, shape, (dtype, device), cut)
+
+    def _some_rows(self, name: str, stored: Stored, kind: _Kind, cut: Cut | None) -> Tensor:
+        """A parameter that the files hold joined to others."""
+        assert stored.within is not None
+        rows, total = stored.within
+        shape = (total, *self._outlines[name].shape[1:])
+        if cut and cut.dim != 0:
+            raise self.files.error(stored.first_key, f"holds more than {name}, so ranks can't split its columns")
+        spans = cut.spans if cut else (range(len(rows)),)
+        shifted = Cut(0, tuple(rows[span.start : span.stop] for span in spans), cut.grain if cut else 0)
+        return self._assemble(name, stored, shape, kind, shifted)
+
+    def _assemble(
+        self, name: str, place: Stored | Apart, shape: tuple[int, ...], kind: _Kind, cut: Cut | None
+    ) -> Tensor:
+        dtype, device = kind
+        module = name.rpartition(".")[0]
+        transposed = module in self._transposed and len(shape) == 3
         pieces = self._in_order(name, place, shape[0]) if isinstance(place, Apart) else [place]
-        each = (shape[0] * shape[1] // len(pieces), *shape[2:]) if isinstance(place, Apart) else shape
+        upright = (shape[0], shape[2], shape[1]) if transposed else shape  # one expert's matrix is (outputs, inputs)
+        each = (shape[0] * upright[1] // len(pieces), *upright[2:]) if isinstance(place, Apart) else shape
+        interleaved = module in self._interleaved and len(pieces) > shape[0]
+        rearranged = isinstance(place, Apart) and (transposed or interleaved)
+        if rearranged and cut:
+            raise self.files.error(pieces[0].first_key, "is one expert, and ranks need this family's experts stacked")
         plain = [self._is_plain(piece, dtype) for piece in pieces]
         kept = cut.shape(shape) if cut else shape
         if all(plain):
             cuts = _of_each_matrix(cut, shape, len(pieces)) if isinstance(place, Apart) else [cut]
             value = self._plain(pieces, each, cuts, torch.empty(kept, dtype=dtype, device=device))
+            if rearranged:
+                value = value.view(shape[0], -1, *each)
+                value = (value.transpose(1, 2) if interleaved else value).flatten(1, 2)
+                value = (value.mT if transposed else value).contiguous()
             if self.scheme.rules and looks_like_codes(name, value):
                 problem = "holds quantised codes without their scales, as stock's save_pretrained leaves them"
                 raise self.files.error(pieces[0].first_key, f"{problem}. Load the original checkpoint.")
             return value
         if any(plain):
             raise self.files.error(pieces[plain.index(True)].first_key, f"isn't quantised, unlike the rest of {name}")
-        transposed = name.rpartition(".")[0] in self._transposed
-        if len(shape) not in (2, 3) or (transposed and "blocks" not in pieces[0].keys):
+        is_matrix = len(shape) == 3 or (len(shape) == 2 and isinstance(place, Stored))
+        if not is_matrix or (module in self._transposed and not rearranged and "blocks" not in pieces[0].keys):
             raise self.files.error(pieces[0].first_key, f"is quantised, but {name} is no (outputs, inputs) matrix")
         if len(shape) == 2:
             weight = self._convert(_Matrix(pieces[0], cut=cut), (shape[0], shape[1])).map(
@@ -92,9 +126,8 @@ class Checkpoint:
             matrices = self._split(place, shape[0]) if isinstance(place, Stored) else list(map(_Matrix, pieces))
             cuts = _of_each_matrix(cut, shape, len(matrices))
             matrices = [matrix._replace(cut=own) for matrix, own in zip(matrices, cuts, strict=True)]
-            weight = self._stack(
-                matrices, (each[-1], each[-2]) if transposed else (each[-2], each[-1]), experts=shape[0], device=device
-            )
+            size = (shape[0] * upright[1] // len(matrices), upright[2])
+            weight = self._stack(matrices, size, experts=shape[0], device=device, interleaved=interleaved)
         return PackedTensor.holding(weight, kept, dtype, transposed)
 
     def _in_order(self, name: str, apart: Apart, experts: int) -> list[Stored]:
@@ -153,11 +186,13 @@ class Checkpoint:
         except BadPart as bad:
             raise self.files.error(stored.key(bad.part), bad.problem, beside=stored.first_key) from None
 
-    def _stack(self, matrices: Sequence[_Matrix], shape: Shape, experts: int, device: torch.device) -> Weight:
+    def _stack(
+        self, matrices: Sequence[_Matrix], shape: Shape, experts: int, device: torch.device, interleaved: bool
+    ) -> Weight:
         stack = None
         for matrix in matrices:
             weight = self._convert(matrix, shape)
-            stack = stack or Stack(weight, experts=experts, pieces=len(matrices) // experts, device=device)
+            stack = stack or Stack(weight, experts, len(matrices) // experts, device, interleaved)
             if problem := stack.why_unfit(weight):
                 raise self.files.error(matrix.stored.first_key, problem)
             stack.add(weight)

@@ -22,6 +22,8 @@ def _as_stored(model: Any, checkpoint: Checkpoint) -> Any:
         pieces = list(place.pieces.values()) if isinstance(place, Apart) else [place]
         if len(pieces[0].keys) > 1:
             nbytes = sum(files.nbytes(key) for piece in pieces for key in piece.keys.values())
+            if within := pieces[0].within:
+                nbytes = nbytes * len(within[0]) // within[1]
             sized[twin.get_parameter(name)] = nn.Parameter(torch.empty(nbytes, dtype=torch.uint8, device="meta"), False)
     for module in twin.modules():
         module._parameters.update({name: sized[old] for name, old in module._parameters.items() if old in sized})

@@ -22,6 +22,8 @@ HUB_ARGUMENTS: dict[str, Any] = {
     "subfolder": "",
     "token": None,
 }
+ADAPTER_CONFIG = "adapter_config.json"
+SIDECAR = "hf_quant_config.json"  # ModelOpt's settings
 # Offline, a file that isn't in the cache counts as absent.
 _NONE_IF_ABSENT = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 

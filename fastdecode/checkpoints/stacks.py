@@ -7,8 +7,9 @@ from fastdecode.quantization.weight import Weight
 
 
 class Stack:
-    def __init__(self, first: Weight, experts: int, pieces: int, device: torch.device) -> None:
-        """Room for `experts`, each of which has `pieces` matrices like `first`."""
+    def __init__(self, first: Weight, experts: int, pieces: int, device: torch.device, interleaved: bool) -> None:
+        """Room for `experts`, each of which has `pieces` matrices like `first`, whose rows may take turns."""
+        self._interleaved = interleaved
         self._weight = first.format.empty((experts * pieces * first.outputs, first.inputs), device)
         self._orders: dict[int, Tensor | None] = {}  # by expert
         self._pieces, self._added = pieces, 0
@@ -24,6 +25,10 @@ class Stack:
 
     def add(self, matrix: Weight) -> None:
         rows = slice(self._added * matrix.outputs, (self._added + 1) * matrix.outputs)
+        if self._interleaved:
+            expert, piece = divmod(self._added, self._pieces)
+            height = self._pieces * matrix.outputs
+            rows = slice(expert * height + piece, (expert + 1) * height, self._pieces)
         for name, tensor in matrix.named_tensors().items():
             if name != "order":
                 self._weight[name][rows] = tensor

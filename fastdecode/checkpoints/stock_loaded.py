@@ -15,7 +15,7 @@ from fastdecode.checkpoints.files import open_files
 from fastdecode.checkpoints.names import Apart, Stored
 from fastdecode.checkpoints.parameters import Checkpoint, looks_like_codes
 from fastdecode.checkpoints.scheme import Scheme, read_scheme
-from fastdecode.checkpoints.source import HUB_ARGUMENTS, Source, read_json
+from fastdecode.checkpoints.source import HUB_ARGUMENTS, SIDECAR, Source, read_json
 from fastdecode.errors import Unsupported
 from fastdecode.families.origin import defining_class, source_of, within
 from fastdecode.quantization.tensor import PackedTensor
@@ -36,7 +36,7 @@ def packed_modules(model: Any) -> dict[str, PackedTensor]:
     """The weights of compressed-tensors' modules, by the modules' names, or {} unless the kernels can read them all."""
     if "ct_decompress_hook" not in vars(model):  # the first forward expands the weights, and removes this
         return {}
-    found, dtype = {}, model.config.dtype
+    found, dtype = {}, model.dtype
     with suppress(BadPart, CheckpointError):
         scheme = read_scheme(model.config.quantization_config.to_dict())
         for name, module in model.named_modules():
@@ -82,7 +82,7 @@ def _checkpoint(model: Any) -> Checkpoint | None:
     if not source.name:
         return None
     with suppress(OSError, ValueError):
-        sidecar, config = source.find("hf_quant_config.json"), source.find("config.json")
+        sidecar, config = source.find(SIDECAR), source.find("config.json")
         settings = read_json(sidecar) if sidecar else read_json(config).get("quantization_config") if config else None
         scheme: Scheme | None = read_scheme(settings) if settings else None
         if scheme and (files := open_files(source)):

@@ -3,16 +3,16 @@
 import copy
 import inspect
 import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from fastdecode.checkpoints.packed import asked_dtype, load_packed
+from fastdecode.checkpoints import adapters
+from fastdecode.checkpoints.names import has_experts_apart, needs_our_stacking
+from fastdecode.checkpoints.packed import asked_dtype, empty_model, load_packed
 from fastdecode.checkpoints.scheme import Scheme, read_scheme
-from fastdecode.checkpoints.source import HUB_ARGUMENTS, Source, read_json
-from fastdecode.checkpoints.stock import load_stock
+from fastdecode.checkpoints.source import HUB_ARGUMENTS, SIDECAR, Source, read_json
+from fastdecode.checkpoints.stock import files_for_stock, load_stock
 from fastdecode.families import check_model_type
 from fastdecode.hf.api import patch
 from fastdecode.hf.saving import mark_quantised
@@ -25,7 +25,6 @@ _FOR_PATCH = list(inspect.signature(patch).parameters)[1:]
 # These are also attributes of a config, which would take them.
 _NOT_FOR_CONFIG = ("dtype", "torch_dtype", "quantization_config", "attn_implementation", "experts_implementation")
 _SETTINGS = ("quantization_config", "compression_config")  # compressed-tensors once used the second
-_SIDECAR = "hf_quant_config.json"
 
 
 def _read_config(source: Source, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -61,15 +60,29 @@ def _take_scheme(source: Source, *configs: Any) -> tuple[Scheme | None, Any]:
     settings: Any = next(filter(None, found), None)
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
     ours = not settings or (isinstance(settings, dict) and str(settings.get("quant_method", "modelopt")) == "modelopt")
-    if ours and (sidecar := source.find(_SIDECAR)):
-        return read_scheme(settings := read_json(sidecar), file=source.label(_SIDECAR)), settings
+    if ours and (sidecar := source.find(SIDECAR)):
+        return read_scheme(settings := read_json(sidecar), file=source.label(SIDECAR)), settings
     return read_scheme(settings, file=source.label("config.json")) if settings else None, settings
 
 
-def _adapter_alone(source: Source) -> Path | None:
-    with suppress(OSError):  # reading the config says what is wrong
-        return None if source.find("config.json") else source.find("adapter_config.json")
-    return None
+def _load_model(source: Source, ranks: int, arguments: dict[str, Any]) -> Any:
+    """The model whose files `source` has, without any adapter."""
+    whole, rest = _read_config(source, arguments)
+    config = _language_config(whole)
+    check_model_type(config.model_type, source.name)
+    scheme, settings = _take_scheme(source, whole, config)
+    config.name_or_path, config.dtype = source.name, config.dtype or whole.dtype
+    if ranks > 1:
+        return load_split(source, config, scheme, settings, ranks, rest)
+    if scheme is None:
+        files = files_for_stock(source, arguments)
+        apart = files and not settings and has_experts_apart(files)
+        if not (files and apart and needs_our_stacking(empty_model(config, files, rest), files)):
+            return load_stock(source, config, files, arguments)
+    model = load_packed(source, config, scheme or Scheme("plain", ()), rest)
+    if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
+        mark_quantised(model)
+    return model
 
 
 def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -90,23 +103,17 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     ranks = ranks_asked_for(kwargs.pop("distributed_config", None))
     if isinstance(kwargs.get("dtype"), str):
         asked_dtype(kwargs)
-    if adapter := _adapter_alone(source):
-        if ranks > 1:
-            raise ValueError("fastdecode: an adapter can't be split among ranks. Merge it, and save the model first.")
-        where = {name: source.hub[name] for name in ("cache_dir", "local_files_only", "proxies", "token")}
-        model = load(read_json(adapter)["base_model_name_or_path"], **kwargs, **options, **where)
-        model.load_adapter(source.name, adapter_kwargs=dict(source.hub))
-        return model
-    whole, rest = _read_config(source, kwargs)
-    config = _language_config(whole)
-    check_model_type(config.model_type, source.name)
-    scheme, settings = _take_scheme(source, whole, config)
-    config.name_or_path, config.dtype = source.name, config.dtype or whole.dtype
+    adapter_name = kwargs.pop("adapter_name", None)
+    adapter_hub = kwargs.pop("adapter_kwargs", None) or {}
+    adapter_source = Source(source.name, source.hub | adapter_hub)
+    if not (adapter := adapters.find_adapter(adapter_source)):
+        return patch(_load_model(source, ranks, kwargs), **options)
     if ranks > 1:
-        return patch(load_split(source, config, scheme, settings, ranks, rest), **options)
-    if scheme is None:
-        return patch(load_stock(source, config, kwargs), **options)
-    model = load_packed(source, config, scheme, rest)
-    if any(isinstance(parameter, PackedTensor) for parameter in model.parameters()):
-        mark_quantised(model)
-    return patch(model, **options)
+        raise ValueError("fastdecode: an adapter can't be split among ranks. Merge it, and save the model first.")
+    if base := adapters.base_of(source, adapter):
+        source = Source(base, source.hub | {name: HUB_ARGUMENTS[name] for name in ("revision", "subfolder")})
+        if adapters.find_adapter(source):
+            raise ValueError(f"fastdecode: {adapter} names the base {base}, which has an adapter too. Merge that one.")
+    model = patch(_load_model(source, ranks, kwargs), **options)
+    adapters.load_adapter(model, adapter_source, adapter_name)
+    return model

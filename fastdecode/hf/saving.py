@@ -1,29 +1,53 @@
 """`save_pretrained` and `from_pretrained` for models with packed weights. stored_weights.py describes the files."""
 
 import copy
-from typing import Any
+import functools
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
-from fastdecode.hf import adapter_saving, restoring
-from fastdecode.hf.runtime import inner_model
+from fastdecode.checkpoints.filling import is_same
+from fastdecode.hf import adapter_saving, restoring, writing
+from fastdecode.hf.runtime import STOCK, inner_model
 from fastdecode.hf.stored_weights import METHOD, FastdecodeConfig, split
-from fastdecode.parallel.modules import GROUP
 from fastdecode.quantization.tensor import PackedTensor
 
+_UNMARKED = "_unmarked"  # the attribute of a quantised class that holds the class it came from
 
-def _packed_weights(model: Any) -> dict[str, PackedTensor]:
-    """By name, without those that loading ties to another."""
-    weights = dict(model.named_parameters(remove_duplicate=False))
+
+def _packed_weights(model: Any, weights: Mapping[str, Tensor]) -> dict[str, PackedTensor]:
+    """Those of `weights` that are packed, without those that loading ties to another."""
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
-    return {
-        name: weight
-        for name, weight in weights.items()
-        if isinstance(weight, PackedTensor) and weights.get(tied.get(name)) is not weight
-    }
+
+    def is_copy(name: str) -> bool:
+        source = weights.get(tied.get(name))
+        return source is weights[name] or (source is not None and is_same(source, weights[name]))
+
+    return {name: weight for name, weight in weights.items() if isinstance(weight, PackedTensor) and not is_copy(name)}
+
+
+def _check_state(model: Any, state: Mapping[str, Tensor]) -> None:
+    """Raise unless files with these tensors would load."""
+    own = model.state_dict()
+    optional = {*model.get_expanded_tied_weights_keys(all_submodels=True), *(model._keys_to_ignore_on_save or ())}
+    problems = [f"lacks {name}" for name in own if name not in state and name not in optional]
+    for name, tensor in state.items():
+        if ".base_layer." in name:
+            problems.append(f"has {name}, under an adapter. Save PEFT's model around it, or merge the adapter.")
+        elif name not in own:
+            problems.append(f"has {name}, which this model lacks")
+        elif tensor.shape != own[name].shape:
+            problems.append(f"has {name} of shape {tuple(tensor.shape)}, expected {tuple(own[name].shape)}")
+        elif tensor.is_floating_point() != own[name].is_floating_point():
+            problems.append(f"has {name} in {tensor.dtype}, expected {own[name].dtype}")
+    if problems:
+        raise ValueError(f"fastdecode: a quantised model is saved whole, and the state_dict {problems[0]}")
 
 
 class FastdecodeQuantizer(HfQuantizer):
@@ -36,6 +60,15 @@ class FastdecodeQuantizer(HfQuantizer):
     requires_calibration = True  # so that transformers refuses our config for a plain checkpoint
     quantization_config: Any
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.given: Mapping[str, Tensor] | None = None  # the `state_dict` argument of the save in progress
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"given": None} | state)
+        if "given" not in state:  # such pickles give an unpatched model its stock class
+            adopt_unpickled()
+
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
@@ -43,19 +76,33 @@ class FastdecodeQuantizer(HfQuantizer):
     def is_trainable(self) -> bool:
         return True
 
-    def describe(self, model: Any) -> dict[str, PackedTensor]:
-        """List the packed weights in the model's config, and return them."""
-        weights = _packed_weights(model)
+    def describe(self, model: Any, state: Mapping[str, Tensor] | None = None) -> dict[str, PackedTensor]:
+        """List the packed weights of `state`, or else of the model, in the model's config, and return them."""
+        weights = _packed_weights(model, state or dict(model.named_parameters(remove_duplicate=False)))
         model.config.quantization_config = self.quantization_config = FastdecodeConfig.listing(weights)
         model._weight_conversions = []  # or saving would cut up the stacks of experts
         return weights
 
+    @contextmanager
+    def saving(self, model: Any, state: Mapping[str, Tensor] | None) -> Iterator[None]:
+        """Make stock's `save_pretrained` write `state`. It drops that argument for any quantised model."""
+        if not getattr(model, "_hf_peft_config_loaded", False):
+            _check_state(model, model.state_dict() if state is None else state)
+        self.given = state
+        try:
+            yield
+        finally:
+            self.given = None
+            if state is not None:
+                self.describe(model)
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        state = {name: each for name, each in model.state_dict().items() if not isinstance(each, PackedTensor)}
+        whole = model.state_dict() if self.given is None else self.given
+        state = {name: each for name, each in whole.items() if not isinstance(each, PackedTensor)}
         if getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
             return state, {}
         seen = set()
-        for name, weight in self.describe(model).items():
+        for name, weight in self.describe(model, self.given).items():
             for key, part in split(name, weight).items():
                 state[key] = part.clone() if part.data_ptr() in seen else part  # safetensors refuses shared memory
                 seen.add(part.data_ptr())
@@ -76,13 +123,99 @@ class FastdecodeQuantizer(HfQuantizer):
         del self._outlines
         self.describe(model)
         adapter_saving.install(model)
+        model.hf_quantizer = self
+        choose_class(model)
         return model
 
-    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        packed = (each for each in model.parameters() if isinstance(each, PackedTensor))
-        restoring.replace(model, {id(each): nn.Parameter(each.values().to(dtype)) for each in packed})
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """Expand each packed weight in the dtype that it passes for. `dtype` also casts the plain ones of that dtype.
+
+        Stock would take the config's dtype, which a cast leaves as it was and a save turns into a string.
+        """
+        packed = [each for each in model.parameters() if isinstance(each, PackedTensor)]
+        plain = [each for each in model.parameters() if not isinstance(each, PackedTensor)]
+        dtypes = {each.dtype for each in packed}
+        restoring.replace(model, {id(each): nn.Parameter(each.values().to(dtype or each.dtype)) for each in packed})
+        for each in plain:
+            if dtype and each.dtype in dtypes:
+                each.data = each.data.to(dtype)
+        model.config.dtype = model.dtype
         vars(model).pop("_weight_conversions", None)
+        self.remove_quantization_config(model)
+        choose_class(model)
         return model
+
+
+def overrides(stock: Any) -> dict[str, Any]:
+    """The methods that a patched or quantised model has in place of those of its class `stock`."""
+
+    @functools.wraps(stock.save_pretrained)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
+        arguments = writing.arguments_of(stock.save_pretrained, self, *args, **kwargs)
+        if not isinstance(quantizer := getattr(self, "hf_quantizer", None), FastdecodeQuantizer):
+            return writing.save(stock.save_pretrained, self, arguments)
+        writing.refuse_ignored(stock.save_pretrained, self, arguments)
+        with quantizer.saving(self, arguments.get("state_dict")):
+            return writing.save(stock.save_pretrained, self, arguments)
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        stock.__setstate__(self, state)
+        if state.get("save_pretrained") is refuse_to_save:
+            mark_quantised(self)
+        choose_class(self)
+
+    return {"save_pretrained": save_pretrained, "__setstate__": __setstate__}
+
+
+def new_quantised(stock: type) -> Any:
+    """Pickles of quantised models that aren't patched name this function: keep its name and its module."""
+    return object.__new__(_quantised_class(stock))
+
+
+@functools.cache
+def _quantised_class(stock: Any) -> type:
+    """A subclass with the same name. A method stored on the model itself would keep its weights alive after `del`."""
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return new_quantised, (stock,), self.__getstate__()
+
+    identity = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    body = overrides(stock) | {_UNMARKED: stock, "__reduce_ex__": __reduce_ex__}
+    return type(stock.__name__, (stock,), body | identity)
+
+
+def unmarked_class(model: Any) -> Any:
+    """The class that the model would have if it weren't quantised."""
+    return vars(type(model)).get(_UNMARKED, type(model))
+
+
+def choose_class(model: Any) -> None:
+    """Give a model that isn't patched our `save_pretrained` if it is quantised, and else stock's."""
+    if not hasattr(type(model), STOCK):
+        is_quantised = isinstance(getattr(model, "hf_quantizer", None), FastdecodeQuantizer)
+        model.__class__ = _quantised_class(unmarked_class(model)) if is_quantised else unmarked_class(model)
+
+
+def adopt_unpickled() -> None:
+    """Give our `__setstate__` to the models that are being unpickled, which then choose their class.
+
+    Nothing of ours in an old pickle refers to its model. But pickle makes the model before its attributes, and sets
+    them all afterwards, so meanwhile it is the one that has none.
+    """
+    for each in gc.get_objects():
+        if issubclass(type(each), PreTrainedModel) and not vars(each) and not hasattr(type(each), STOCK):
+            each.__class__ = _quantised_class(unmarked_class(each))
+
+
+def refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    """The `save_pretrained` in the oldest pickles. It stays on an unpatched model that isn't its pickle's first."""
+    raise ValueError(
+        "fastdecode: this quantised model shared an old pickle with another, and can't be saved as it is. Nothing was "
+        "written. Call fastdecode.hf.saving.mark_quantised(model), and save it again."
+    )
+
+
+refuse_to_save.__module__ = "fastdecode.hf.quantize"  # where pickles look for it
 
 
 def _own_config(model: Any) -> None:
@@ -100,11 +233,12 @@ def mark_quantised(model: Any) -> None:
     """Make `save_pretrained` write the packed weights of `model`, in files that `from_pretrained` reads."""
     model = inner_model(model)
     _own_config(model)
-    if GROUP not in vars(model):
-        vars(model).pop("save_pretrained", None)  # the refusal in a model from an old pickle
+    if vars(model).get("save_pretrained") is refuse_to_save:
+        del model.save_pretrained
     model.hf_quantizer = FastdecodeQuantizer(FastdecodeConfig.listing({}))
     model.hf_quantizer.describe(model)
     adapter_saving.install(model)
+    choose_class(model)
 
 
 # transformers' `register_` functions would raise if this module is loaded twice.

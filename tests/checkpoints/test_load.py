@@ -30,7 +30,7 @@ def packed_names(model):
 
 
 _KINDS = ["modelopt-nvfp4", "gptq-act-order", "fp8-block", "awq", "ct-w4-zeros", "modelopt-mixed"]
-_APART = ("jamba", "qwen3_next", "gpt_oss", "olmo_hybrid", "lara_mini")
+_APART = ("jamba", "qwen3_next", "gpt_oss", "olmo_hybrid")
 _CASES = [(family, _KINDS[number % 5]) for number, family in enumerate(EVERY_FAMILY) if family not in _APART]
 _CASES += [
     ("nemotron_h_experts", "gptq-act-order"),
@@ -70,7 +70,7 @@ def test_gpt_oss_s_own_format_stays_packed_and_is_saved_again(tmp_path):
     assert_is_twin(load(tmp_path / "again"), twin)
 
 
-def test_tensors_that_stock_would_join_or_part_are_refused(tmp_path):
+def test_tensors_that_stock_would_join_are_refused(tmp_path):
     write(tmp_path, "olmo_hybrid", "awq")
     with pytest.raises(ValueError, match=r"conv1d.weight needs .*Concatenate"):
         load(tmp_path)

@@ -1,9 +1,11 @@
 """`save_pretrained` and `from_pretrained` for models with packed weights."""
 
 import copy
+import gc
 import itertools
 import json
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -12,7 +14,6 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import fastdecode
-from fastdecode.hf.quantize import refuse_to_save
 from fastdecode.hf.saving import mark_quantised
 from fastdecode.quantization.tensor import PackedTensor
 from tests.models import EVERY_FAMILY, assert_matches_oracle, build, generate, prompts
@@ -178,14 +179,59 @@ def test_a_model_that_shares_the_config_is_left_alone():
     assert all(module.config is model.config for module in model.modules() if hasattr(module, "config"))
 
 
-def test_a_model_from_an_old_pickle_saves_once_it_is_marked(tmp_path):
-    model = build("llama")
-    model.lm_head.weight = torch.nn.Parameter(PackedTensor.of(model.lm_head.weight, "int8"), requires_grad=False)
-    vars(model)["save_pretrained"] = refuse_to_save
-    with pytest.raises(ValueError, match="mark_quantised"):
-        model.save_pretrained(tmp_path)
+def test_a_packed_weight_is_not_written_as_a_plain_one(tmp_path):
     with pytest.raises(ValueError, match="one plain tensor"):
-        save_file(model.state_dict(), tmp_path / "model.safetensors")
-    mark_quantised(model)
+        save_file(fastdecode.quantize(build("llama"), "int8").state_dict(), tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", ["llama", "llama_biased_tied"])
+def test_a_given_state_dict_is_written_whatever_its_formats(name, tmp_path):
+    model = fastdecode.quantize(build(name), "int8")
+    before = model.config.to_dict()["quantization_config"]
+    for other in (fastdecode.quantize(build(name, seed=1), "int8"), in_every_format(build(name)), build(name, seed=2)):
+        state = other.state_dict()
+        model.save_pretrained(tmp_path, True, state)
+        assert contents(load(tmp_path))[0] == contents(other)[0]
+        assert state.keys() == other.state_dict().keys()
+        assert model.config.to_dict()["quantization_config"] == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda state: {"state_dict": {UP: state[UP]}}, "state_dict lacks"),
+        (lambda state: {"state_dict": state | {"extra": torch.ones(1)}}, "state_dict has extra"),
+        (lambda state: {"state_dict": state | {UP: torch.ones(1)}}, f"{UP} of shape"),
+        (lambda _: {"safe_serialization": False}, "safe_serialization"),
+        (lambda _: {"distributed_checkpoint": True}, "distributed_checkpoint"),
+        (lambda _: {"max_shard": "1KB"}, "max_shard="),
+    ],
+)
+def test_an_argument_that_cannot_take_effect_is_refused(arguments, message, tmp_path):
+    model = fastdecode.quantize(build("llama"), "int8")
+    with pytest.raises(ValueError, match=message):
+        model.save_pretrained(tmp_path, **arguments(model.state_dict()))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+def test_dequantize_follows_the_weights_after_a_save_and_a_cast(dtype, tmp_path):
+    model = fastdecode.quantize(build("llama").bfloat16(), "int8")
     model.save_pretrained(tmp_path)
-    assert contents(load(tmp_path)) == contents(model)
+    expected = model.float()(**prompts(5)).logits
+    model.dequantize(dtype)
+    assert {each.dtype for each in model.parameters()} == {dtype or torch.float32}
+    assert type(model) is type(build("llama"))
+    torch.testing.assert_close(model(**prompts(5)).logits.float(), expected)
+
+
+def test_a_quantised_model_is_freed_as_soon_as_it_is_dropped(tmp_path):
+    model = fastdecode.quantize(build("llama"), "int8")
+    gc.collect()
+    gc.disable()
+    try:
+        alive = weakref.ref(model)
+        del model
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -1,0 +1,46 @@
+"""Finds a PEFT adapter among a checkpoint's files, and loads it whole or raises."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fastdecode.checkpoints.errors import CheckpointError
+from fastdecode.checkpoints.source import ADAPTER_CONFIG, Source, read_json
+from fastdecode.checkpoints.stock import check_report
+
+
+def find_adapter(source: Source) -> Path | None:
+    """The adapter's config, if there is one."""
+    with suppress(OSError):  # reading the model's config says what is wrong
+        if config := source.find(ADAPTER_CONFIG):
+            return config
+    for weights in map(source.label, ("adapter_model.safetensors", "adapter_model.bin")):
+        if os.path.isfile(weights):
+            raise CheckpointError(weights, f"there is no {ADAPTER_CONFIG} beside it")
+    return None
+
+
+def base_of(source: Source, adapter: Path) -> str | None:
+    """The name of the adapter's base model, or None if that lies beside it.
+
+    As in transformers, a repository on the Hub is believed about its base even if it has a config.json.
+    """
+    if os.path.isdir(source.name) and source.find("config.json"):
+        return None
+    if not isinstance(base := read_json(adapter).get("base_model_name_or_path"), str) or not base:
+        raise CheckpointError(adapter, "it has no base_model_name_or_path, and there is no model beside it")
+    return None if base == source.name else base
+
+
+def load_adapter(model: Any, source: Source, name: str | None) -> None:
+    """Add the adapter to `model` under `name`, and raise for a tensor that is left over, missing or misshapen."""
+    where = dict(source.hub)
+    name_or_folder = source.name
+    if os.path.isdir(name_or_folder):  # transformers 5.17 looks for a local adapter in no subfolder
+        name_or_folder = os.path.join(name_or_folder, where.pop("subfolder"))
+    report = model.load_adapter(name_or_folder, name, adapter_kwargs=where, ignore_mismatched_sizes=True).to_dict()
+    tensors = model.state_dict(keep_vars=True)
+    loaded = {id(tensor) for key, tensor in tensors.items() if key not in report["missing_keys"]}
+    report["missing_keys"] = [key for key in report["missing_keys"] if id(tensors[key]) not in loaded]  # or it is tied
+    check_report(model, report, None, f"the adapter in {source.name}")
