@@ -65,7 +65,7 @@ class FastdecodeQuantizer(HfQuantizer):
         self.given: Mapping[str, Tensor] | None = None  # the `state_dict` argument of the save in progress
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"given": None} | state)
+        self.__dict__.update({"given": None} | state)
         if "given" not in state:  # such pickles give an unpatched model its stock class
             adopt_unpickled()
 

@@ -45,7 +45,8 @@ def test_every_family_loads_packed_and_matches_its_twin(tmp_path, family, kind):
     twin = write(tmp_path, family, kind, shards=3)
     model = load(tmp_path)
     assert_is_twin(model, twin)
-    stacks = {name for name, each in model.named_parameters() if ".experts." in name and family != "gemma4_experts"}
+    stored_plain = family in ("gemma4_experts", "lara_mini")  # stock writes their stacks whole, and `write` skips those
+    stacks = {name for name, each in model.named_parameters() if ".experts." in name and not stored_plain}
     assert packed_names(model) > stacks and not model.training
     assert all(each.requires_grad != isinstance(each, PackedTensor) for each in model.parameters())
 

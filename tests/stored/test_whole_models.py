@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fastdecode
-from tests.models import generate, prompts
+from tests.models import assert_matches_oracle, generate
 
 
 def stored(name):
@@ -24,9 +24,9 @@ def stored(name):
 def test_a_steered_quantised_patched_model():
     model, ids, logits = stored("whole-1.pt")
     torch.testing.assert_close(model(ids).logits, logits)
-    torch.testing.assert_close(generate(model, {"input_ids": ids}, 1, output_logits=True).logits[0], logits[:, -1])
+    assert_matches_oracle(generate(model, {"input_ids": ids}, 2, output_logits=True), model, torch.ones_like(ids))
     with pytest.raises(ValueError, match="max_length=77"):
-        generate(model, prompts(3), 100)
+        generate(model, {"input_ids": ids}, 100)
     model.load_state_dict(model.state_dict())
 
 
