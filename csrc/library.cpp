@@ -14,8 +14,8 @@
 namespace fastdecode {
 
 using Kernel = void(const Call&, Team&);
-Kernel add, advance, append, attention, bandwidth, conv, copy, delta, embed, experts, gate, join, linear, multiply,
-    norm, pick, query_gains, rope, route, scale, ssm;
+Kernel add, advance, append, attention, bandwidth, conv, copy, delta, dropout, embed, experts, gate, join, linear,
+    multiply, norm, pick, query_gains, rope, route, scale, ssm;
 
 namespace {
 
@@ -30,6 +30,7 @@ const struct {
             {"conv", conv},
             {"copy", copy},
             {"delta", delta},
+            {"dropout", dropout},
             {"embed", embed},
             {"experts", experts},
             {"gate", gate},

@@ -17,6 +17,7 @@ from fastdecode.kernels.delta import delta
 from fastdecode.kernels.linear import linear
 from fastdecode.kernels.pick import pick
 from fastdecode.kernels.ssm import ssm
+from fastdecode.ops.dropout import dropout
 from fastdecode.ops.pointwise import add, join
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.plain import plain
@@ -74,6 +75,9 @@ def every_kernel():
     # The shapes above launch this kernel, to convert a router's input, on only some of the stacks.
     join(pieces=torch.empty(2, 1, 16, 256, dtype=torch.bfloat16).chunk(2, dim=3), backend="triton")
     add(x=torch.empty(2, 1, 4096), y=torch.empty(4096, dtype=torch.bfloat16), backend="triton")
+    rows = torch.empty(2, dtype=torch.int32)
+    for dtype in (torch.bfloat16, torch.float32):
+        dropout(torch.empty(2, 1, 4096, dtype=dtype), rows, rows, 1, 0.05, "triton")
     pick_with_scores(vocabulary=131072)
 
 

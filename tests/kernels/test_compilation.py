@@ -7,6 +7,7 @@ STREAMING |= {"linear_narrow", "ssm_scan", "ssm_update"}
 OTHERS = {"attention_append", "attention_merge", "experts_sum", "linear_epilogue", "norm_rows", "route_tokens"}
 OTHERS |= {"experts_sort", "ssm_scores", "ssm_steps", "advance_rows", "embed_rows", "gate_rows", "rope_angles"}
 OTHERS |= {"pick_cut", "pick_finish", "pick_scan", "pick_weigh", "scale_elements", "join_rows", "add_rows"}
+OTHERS |= {"dropout_rows"}
 
 
 @pytest.fixture(scope="module")
