@@ -108,6 +108,8 @@ def run(options: argparse.Namespace) -> int:
     )
     print(f"\n{report}\n")
     subject = "the kernels' error" if options.quantize else "the error"
-    passed = f"OK only by falling back, because {'; '.join(report.fallbacks)}" if report.fallbacks else "OK"
-    print(passed if error <= limit else f"FAILED: {subject} is above {limit:.1e}")
-    return 0 if error <= limit else 1
+    failures = [f"it fell back, because {cause}" for cause in report.fallbacks]
+    if not error <= limit:
+        failures.append(f"{subject} is above {limit:.1e}")
+    print(f"FAILED: {'; '.join(failures)}" if failures else "OK")
+    return 1 if failures else 0
