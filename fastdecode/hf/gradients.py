@@ -5,22 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fastdecode.hf.texts import Texts
+from fastdecode.ops.gradients import refusing_backward
 
-
-class _Refusal(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, outputs: Sequence[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
-        return tuple(output.detach() for output in outputs)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Any:
-        raise RuntimeError(
-            "fastdecode: a forward with a fastdecode.Cache has no gradient. Use a DynamicCache or no cache to get one, "
-            "or run that forward under torch.no_grad()."
-        )
+_CAUSE = (
+    "a forward with a fastdecode.Cache has no gradient. Use a DynamicCache or no cache to get one, or run that forward "
+    "under torch.no_grad()."
+)
 
 
 def sources(model: Any, given: Tensor, texts: Texts | None, calls_hooks: bool) -> list[Tensor]:
@@ -46,10 +38,5 @@ def in_cache(texts: Texts | None) -> list[Tensor]:
 
 def refuse_backward(output: Any, sources: Sequence[Tensor]) -> None:
     """Tie every result in `output` to `sources`, so that even a backward for only some of those meets the refusal."""
-    leaves, structure = tree_flatten(dict(output))
-    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-    tied = _Refusal.apply([leaves[at] for at in places], *sources)
-    for at, tensor in zip(places, tied, strict=True):
-        leaves[at] = tensor
-    for name, value in tree_unflatten(leaves, structure).items():
+    for name, value in refusing_backward(dict(output), sources, _CAUSE).items():
         output[name] = value

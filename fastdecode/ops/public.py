@@ -8,7 +8,6 @@ import functools
 import inspect
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fastdecode.ops.checks import Check
+from fastdecode.ops.gradients import refusing_backward
 from fastdecode.ops.registry import Function
 from fastdecode.quantization.tensor import PackedTensor
 
@@ -42,14 +42,12 @@ def public(mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
             reader = _Reader(op, mutates)
             with torch.no_grad():
                 given = reader.set_apart({name: rules[name](reader, name, value) for name, value in given.items()})
-            if reader.wanting_gradients and torch.is_grad_enabled():
-                warnings.warn(
-                    f"fastdecode: no gradient flows through {op}, but one is required for "
-                    f"{', '.join(reader.wanting_gradients)}. It is for inference: call it under torch.no_grad().",
-                    stacklevel=3,  # past torch.compiler.disable
-                )
-            with torch.no_grad():
-                return function(**given)
+                result = function(**given)
+            if not (reader.wanting_gradients and torch.is_grad_enabled()):
+                return result
+            names = ", ".join(reader.wanting_gradients)
+            cause = f"no gradient flows through {op}, but one is required for {names}. It is for inference only."
+            return refusing_backward(result, list(reader.wanting_gradients.values()), cause)
 
         return cast(Function, torch.compiler.disable(call))  # the checks need the real tensors, on every call
 
@@ -61,7 +59,7 @@ class _Reader:
 
     def __init__(self, op: str, mutates: tuple[str, ...]) -> None:
         self.op, self.mutates = op, mutates
-        self.wanting_gradients: list[str] = []
+        self.wanting_gradients: dict[str, Tensor] = {}
         self.first: tuple[str, torch.device] | None = None
         self.spans: dict[str, range] = {}  # the addresses that each tensor lies in
 
@@ -88,7 +86,7 @@ class _Reader:
             raise self.refuse(name, "a tensor", value)
         with torch._C.DisableTorchFunctionSubclass():
             if value.requires_grad:
-                self.wanting_gradients.append(name)
+                self.wanting_gradients[name] = value
             if value.layout != torch.strided or value.is_nested or value.is_quantized:
                 kind = "nested" if value.is_nested else value.dtype if value.is_quantized else value.layout
                 raise TypeError(f"{self.op}: {name} must be dense, got {kind}")

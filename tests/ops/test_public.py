@@ -4,12 +4,12 @@ import inspect
 import math
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 from fastdecode import ops
 from fastdecode.ops.advance import advance
@@ -166,26 +166,14 @@ def test_a_convolution_at_slots_and_in_a_ring(backend, tokens, slots, seen):
 
 
 @pytest.mark.parametrize("name", ops.__all__)
-def test_an_input_that_requires_a_gradient_warns(name):
+def test_a_backward_through_an_op_raises(name):
     op = getattr(ops, name)
     for key, value in case(name).items():
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             arguments = case(name) | {key: value.requires_grad_()}
-            with pytest.warns(UserWarning, match=rf"no gradient flows through {name}.* for {key}\."):
-                op(**arguments)
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")
-                op(**case(name))
-                with torch.no_grad():
-                    op(**arguments)
-
-
-def test_the_warning_comes_once_for_each_call_site():
-    x, weights = torch.ones(2, 8), [torch.ones(4, 8), torch.nn.Parameter(torch.ones(4, 8))]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        for _ in range(3):
-            ops.fused_linear(x, weights)
-            ops.fused_linear(x, weights)
-    assert [each.filename for each in caught] == [__file__] * 2
-    assert "weights[1]" in str(caught[0].message)
+            result = tree_leaves(op(**arguments))[0]
+            with pytest.raises(RuntimeError, match=rf"no gradient flows through {name}.* for {key}\."):
+                (result.sum() + value.sum()).backward()
+            with torch.no_grad():
+                assert not tree_leaves(op(**arguments))[0].requires_grad
+    assert not tree_leaves(op(**case(name)))[0].requires_grad
