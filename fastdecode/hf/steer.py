@@ -17,16 +17,19 @@ from fastdecode.hf.runtime import inner_model
 class Steering:
     """Edit `vector` in place to steer otherwise with no new capture. `remove`, or leaving a `with` block, ends it."""
 
-    def __init__(self, vector: Tensor, handle: RemovableHandle) -> None:
-        self._vector, self._handle = vector, handle
+    def __init__(self, hook: AddVector, handle: RemovableHandle) -> None:
+        self._hook = hook
+        self._handle = handle
 
     @property
     def vector(self) -> Tensor:
-        return self._vector
+        return self._hook.vector
 
     @vector.setter
     def vector(self, values: Tensor) -> None:
-        self._vector.copy_(_checked(values, len(self._vector)))
+        if values is not self.vector:  # `*=` assigns the vector to itself
+            self.vector.copy_(_checked(values, len(self.vector)))
+            self._hook.loses_gradient = getattr(values, "requires_grad", False)
 
     def remove(self) -> None:
         self._handle.remove()
@@ -50,7 +53,7 @@ def steer(model: Any, layer: int, vector: Tensor) -> Steering:
     """Add `vector` to the output of decoder layer `layer`, at every token, inside the captured step.
 
     It is a forward hook too, so the model's ordinary forward and any fallback are steered alike. The vector is copied,
-    so no gradient reaches it.
+    so if it requires a gradient, a backward through the layer raises.
     """
     inner = inner_model(model)
     try:
@@ -65,4 +68,6 @@ def steer(model: Any, layer: int, vector: Tensor) -> Steering:
     device = next(layers[layer].parameters()).device
     with torch.inference_mode(False):
         own = _checked(vector, decoder.width).to(device, torch.float32, copy=True).contiguous()
-    return Steering(own, layers[layer].register_forward_hook(AddVector(own), prepend=True))
+    hook = AddVector(own)
+    hook.loses_gradient = getattr(vector, "requires_grad", False)
+    return Steering(hook, layers[layer].register_forward_hook(hook, prepend=True))

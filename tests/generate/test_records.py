@@ -174,3 +174,16 @@ def test_logprobs_are_the_same_with_drafts_on_the_host_and_after_a_fallback(sett
     output, expected = generate(model, batch, steps=20, **eos, **settings), generate(model, batch, steps=20, **eos)
     torch.testing.assert_close(output.logprobs, expected.logprobs, atol=1e-4, rtol=1e-4)
     assert output.scores is None
+
+
+def test_a_steering_vector_loses_no_gradient_in_silence():
+    model, _ = pair("llama")
+    ids = prompts(5)["input_ids"]
+    vector = torch.ones(36, requires_grad=True)
+    with fastdecode.steer(model, 0, vector) as steering:
+        model.generate(ids, max_new_tokens=1)
+        steering.vector *= 2
+        with pytest.raises(RuntimeError, match="steer copies its vector"):
+            model(ids, labels=ids).loss.backward()
+        steering.vector = vector.detach()
+        model(ids, labels=ids).loss.backward()
