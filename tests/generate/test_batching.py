@@ -228,9 +228,11 @@ def test_what_is_not_served_falls_back_or_is_refused():
     hybrid, _ = pair("nemotron_h", strict=False)
     with pytest.raises(ValueError, match=r"typical_p is 0\.5, and stock transformers can't"):
         hybrid.generate_batch(texts(3), max_new_tokens=2, do_sample=True, typical_p=0.5)
-    with pytest.warns(UserWarning, match="ignores temprature"):
+    with pytest.raises(ValueError, match="can't use temprature"):
         hybrid.generate_batch(texts(3), max_new_tokens=2, temprature=0.5)
     model, stock = pair("llama", strict=False)
+    with pytest.raises(ValueError, match=r"takes no seed, because typical_p is 0\.5"):
+        model.generate_batch(texts(3), max_new_tokens=2, do_sample=True, typical_p=0.5, seed=1)
     with model.model.norm.register_forward_hook(lambda *_: None), pytest.warns(UserWarning, match="falling back"):
         run(model, stock, texts(4, 6), sizes(num_blocks=8, max_batch_tokens=32), new=3)
 

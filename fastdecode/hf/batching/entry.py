@@ -25,9 +25,9 @@ def _generation_config(model: Any, given: Any, changes: dict[str, Any]) -> Any:
     vars(config).update({name: value for name, value in changes.items() if hasattr(config, name)})
     if config.eos_token_id is None:
         config.eos_token_id = getattr(model.config.get_text_config(), "eos_token_id", None)
-    served.check_batching_config(config)
     if unknown := sorted(name for name in changes if not hasattr(config, name)):
-        runtime_of(model).report.warn(f"generate_batch ignores {', '.join(unknown)}, which GenerationConfig lacks")
+        raise ValueError(f"fastdecode: generate_batch can't use {', '.join(unknown)}, which GenerationConfig lacks")
+    served.check_batching_config(config)
     return config
 
 
@@ -127,7 +127,12 @@ class Batches:
             lasting = _generation_config(self, given, {}) if persistent_manager else config
             manager = _manager_for_call(self, lasting, continuous_batching_config, workload)
         except Obstacle as obstacle:
-            _fall_back(self, obstacle if seed is None else Obstacle(f"{obstacle} (and stock code ignores the seed)"))
+            if seed is not None:
+                raise ValueError(
+                    f"fastdecode: this call needs stock code, which takes no seed, because {obstacle}. Use "
+                    "torch.manual_seed instead."
+                ) from None
+            _fall_back(self, obstacle)
             vars(given).update({name: value for name, value in kwargs.items() if hasattr(given, name)})
             shown = progress_bar is True
             return stock_class(self).generate_batch(
