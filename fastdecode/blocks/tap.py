@@ -1,6 +1,5 @@
 """Calls a module's forward hooks from between our kernels, with the arguments that stock code would give them."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -57,6 +56,7 @@ class Tap:
     # Our tensors are the module's times these, since multipliers near the boundary are fused into the kernels.
     scales: tuple[float, float] = (1.0, 1.0)
     group: Group | None = field(default=None, compare=False)  # of a split model
+    all_hooks: tuple[dict[int, Any], ...] = field(default=(), compare=False)  # each module's own dicts of hooks
 
     def around(self, inputs: Sequence[Tensor], compute: Callable[..., Tensor], context: Pass) -> Tensor:
         """compute(*inputs), with the pre-hooks before it and the hooks after it."""
@@ -102,7 +102,7 @@ class Tap:
             elif (result := hook(module, args)) is not None:
                 args = result if isinstance(result, tuple) else (result,)
         frame.calls[self.name] = args, kwargs
-        self._warn_of_new_hooks(handles)
+        self._refuse_new_hooks(handles)
         returned, left = self._split(args, kwargs)
         if _marks(left) != marks:
             raise ValueError(
@@ -141,15 +141,17 @@ class Tap:
             arguments = call if key in module._forward_hooks_with_kwargs else call[:1]
             if (result := hook(module, *arguments, output)) is not None:
                 output = result
-        self._warn_of_new_hooks(handles)
+        self._refuse_new_hooks(handles)
         if members and not isinstance(output, tuple | list):
             raise ValueError(f"fastdecode: a hook on {self.name} must return a tuple, as the module does")
         return self._take(output[0] if members else output, y, form, self.scales[1], frame)
 
-    def _warn_of_new_hooks(self, handles: int) -> None:
-        if RemovableHandle.next_id != handles:
-            message = f"a hook on {self.name} added hooks. Any on this model act only from the next token."
-            warnings.warn(f"fastdecode: {message}", stacklevel=1)
+    def _refuse_new_hooks(self, handles: int) -> None:
+        if RemovableHandle.next_id != handles and any(key >= handles for each in self.all_hooks for key in each):
+            raise ValueError(
+                f"fastdecode: a hook on {self.name} added hooks to the model, which a pass that has begun can't call. "
+                "Register them before the call, or call fastdecode.unpatch(model)."
+            )
 
     def _take(self, theirs: Any, ours: Tensor, form: Form, scale: float, frame: Frame) -> Tensor:
         """What a hook left, in our layout. A value that it didn't change keeps the precision that we hold it in."""

@@ -23,6 +23,7 @@ from fastdecode.blocks.stages import device_of
 from fastdecode.blocks.tap import Call, Form, Signature, Tap
 from fastdecode.errors import Obstacle
 from fastdecode.families import steering
+from fastdecode.families.audit import readings
 from fastdecode.families.hooks import _harmless, has_hooks
 from fastdecode.families.intent import check_hook
 from fastdecode.families.outline import TOKENS, NoCache, Outline, Seen, first_tensor
@@ -91,9 +92,10 @@ def attach(model: nn.Module, decoder: Decoder) -> Decoder:
 def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[nn.Module, Tap]:
     names = {module: name for name, module in model.named_modules() if module in modules}
     inner = {source.module for source in _sources(decoder, Block)}
+    attributes = {name for reading in readings(model) for name in reading.attributes}
     for module, name in names.items():
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-            check_hook(name, hook, ())
+            check_hook(name, hook, (), attributes)
     outline = Outline(model, decoder)
     seen, _ = outline.probe(modules | inner)
     signatures = {module: _signature(module, name, seen[module]) for module, name in names.items()}
@@ -108,6 +110,8 @@ def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[n
     )
     layers = [] if any(type(each) is Detour for each in walk(decoder)) else layer_modules(model, decoder)
     group = decoder.group()
+    below = (module for module in model.modules() if module is not model)
+    all_hooks = tuple(hooks for module in below for hooks in (module._forward_pre_hooks, module._forward_hooks))
     return {
         module: Tap(
             name=name,
@@ -118,6 +122,7 @@ def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[n
             module=module,
             rehearse=rehearse,
             group=group,
+            all_hooks=all_hooks,
         )
         for module, name in names.items()
     }

@@ -170,6 +170,10 @@ def add_a_hook(module, args, kwargs, output):
     module.mlp.register_forward_hook(lambda *_: None)
 
 
+def rescale_attention(layer, args, kwargs, output):
+    layer.self_attn.scaling = 0.5
+
+
 def replace_a_weight(module, args, kwargs, output):
     module.mlp.down_proj.weight.data = 2 * module.mlp.down_proj.weight.data
 
@@ -180,6 +184,7 @@ def replace_a_weight(module, args, kwargs, output):
         (read_the_cache, "uses (cache|past_key_values)"),
         (add_a_hook, "adds hooks"),
         (replace_a_weight, "assigns to .data"),
+        (rescale_attention, "assigns to .scaling"),
     ],
 )
 def test_a_hook_that_needs_stock_code_falls_back(hook, cause):
@@ -200,8 +205,7 @@ def test_what_a_hook_does_through_other_functions_is_not_silent():
     with layer.register_forward_hook(lambda *seen: read_the_cache(*seen), with_kwargs=True):
         assert_refused(model, ValueError, "can't read the cache")
     with layer.register_forward_hook(lambda *seen: add_a_hook(*seen), with_kwargs=True):
-        with pytest.warns(UserWarning, match="added hooks"):
-            generate(model, BATCH, steps=1)
+        assert_refused(model, ValueError, "added hooks to the model")
         assert_refused(model, RuntimeError, "prefill_chunk_size", prefill_chunk_size=2)
     model, _ = pair("falcon_7b")
     model.transformer.h[0].self_attention.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
