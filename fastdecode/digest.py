@@ -76,3 +76,32 @@ def digest(tensors: Sequence[Tensor]) -> Tensor:
                 sums.setdefault(part.device, []).append(_sum(part.as_subclass(Tensor).detach()))
     sizes = torch.tensor(shapes, dtype=torch.int64, device="cpu")
     return torch.cat([sizes, *(torch.stack(each).cpu() for each in sums.values())])
+
+
+def _as_words(tensor: Tensor) -> Tensor | None:
+    """A matrix of int64 over the tensor's memory, if its layout allows one."""
+    if tensor.dim() < 2 or not tensor.numel() or not tensor.is_contiguous() or tensor.is_meta:
+        return None
+    if (tensor.shape[-1] * tensor.itemsize) % 8 or (tensor.storage_offset() * tensor.itemsize) % 8:
+        return None
+    return tensor.view(-1).view(torch.int64).view(-1, tensor.shape[-1] * tensor.itemsize // 8)
+
+
+def checksum(tensors: Sequence[Tensor]) -> Tensor:
+    """A `digest` of the sums of each matrix's rows and columns of words, at the speed of two reads of the memory.
+
+    An edit shows unless it cancels in each row and each column that it touches, which takes at least four words.
+    """
+    sums: dict[torch.device, list[Tensor]] = {}
+    others: list[Tensor] = []
+    for tensor in tensors:
+        for part in stored(tensor):
+            part = part.as_subclass(Tensor).detach()
+            words = _as_words(part[None] if part.dim() == 1 else part)
+            if words is None:
+                others.append(part)
+            elif part.dim() == 1:
+                sums.setdefault(part.device, []).append(words[0])
+            else:
+                sums.setdefault(part.device, []).extend((words.sum(0), words.sum(1)))
+    return digest([*map(torch.cat, sums.values()), *others])

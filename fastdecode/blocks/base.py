@@ -11,7 +11,8 @@ from fastdecode.cache.layout import Spec
 from fastdecode.ops.pointwise import join
 
 State = dict[str, Tensor]
-PLACEMENT = ("lengths", "counts", "slots", "pages", "frequencies", "shifts")  # the fields of a `Pass` that locate rows
+# The fields of a `Pass` that describe its rows.
+PLACEMENT = ("lengths", "counts", "slots", "pages", "frequencies", "shifts", "dropout_seeds")
 
 
 class Records(NamedTuple):
@@ -67,6 +68,7 @@ class Pass:
     pages: Tensor | None = None  # (batch, any) the page table of the layers without a window
     frequencies: Tensor | None = None  # (batch, half) RoPE's, from which the decoder computes `rotations`
     shifts: Tensor | None = None  # (batch,) how far RoPE's positions are ahead of `lengths`, as after an image
+    dropout_seeds: Tensor | None = None  # (batch,)
     query_gains: Tensor | None = None  # (batch, T, 1)
     layer_input: Tensor | None = None  # (batch, T, any), if the layer has an input of its own
     lent: dict[str, Any] = field(default_factory=dict)  # see `Attention.lends`

@@ -79,6 +79,8 @@ class Decoder:
     layer_inputs: LayerInputs | None = None
     aliases: tuple[int, ...] = ()  # ids that are all embedded as the first of them
     hooked: bool = False  # a pass calls hooks of the user's
+    drops: bool = False  # dropout is active, so rows with equal tokens have different states
+    calls_dropout: bool = False  # some of it is in modules that a pass calls, so no pass can be repeated
     last: Norm | None = None  # takes the place of a hooked `norm`, which has to see every token
     unused: tuple[torch.nn.Module, ...] = field(default=(), compare=False)  # modules that stock code never calls
     # On several devices, a decoder runs as `stages`. Each is a decoder with the layers from number `first` on.

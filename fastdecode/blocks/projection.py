@@ -9,6 +9,7 @@ from torch import Tensor
 from fastdecode.blocks.base import Pass, Source
 from fastdecode.blocks.split import Split, gathered, mean_square, renormalised, summed, summed_and_renormalised
 from fastdecode.native.tape import in_python
+from fastdecode.ops.dropout import dropout
 from fastdecode.ops.linear import MAX_WEIGHTS, finish, linear
 from fastdecode.ops.norm import norm as norm_op
 from fastdecode.ops.pointwise import add, cast
@@ -89,12 +90,24 @@ class SharedNorm(Norm):
 
 
 @dataclass(frozen=True)
+class Dropout:
+    rate: float
+    site: int  # its number within the model, so that no two have the same masks
+
+    def __call__(self, x: Tensor, context: Pass) -> Tensor:
+        assert context.dropout_seeds is not None and context.lengths is not None
+        return dropout(x, context.dropout_seeds, context.lengths, self.site, self.rate, context.backend)
+
+
+@dataclass(frozen=True)
 class Adapter:
-    """Adds scale·up @ down @ x to a projection."""
+    """Adds scale·up @ down @ dropout(x) to a projection."""
 
     down: Weight
     up: Weight
     scale: float = 1.0
+    dropout: Dropout | None = None  # only while it is active
+    before: torch.nn.Dropout | None = field(default=None, compare=False)  # the module that `dropout` is read from
 
 
 @dataclass(frozen=True)
@@ -154,14 +167,23 @@ def _fusable(projections: Sequence[Projection]) -> list[Plain] | None:
     return plain if alike and len(plain) == len(projections) else None
 
 
+def _narrowed(x: Tensor, adapters: Sequence[Adapter], context: Pass, *, norm: Norm | None) -> Sequence[Tensor]:
+    """scale·down @ dropout(norm(x)) for each adapter. Without dropout they have one input, and take one launch."""
+    downs = [Plain(adapter.down, scale=adapter.scale) for adapter in adapters]
+    if all(adapter.dropout is None for adapter in adapters):
+        return project(x, downs, context, norm=norm, dtype=torch.float32).split([part.outputs for part in downs], 2)
+    normed = x if norm is None else norm(x, context)
+    inputs = (normed if adapter.dropout is None else adapter.dropout(normed, context) for adapter in adapters)
+    return [project(own, [down], context, dtype=torch.float32) for own, down in zip(inputs, downs, strict=True)]
+
+
 def _biases(x: Tensor, projections: Sequence[Projection], context: Pass, *, norm: Norm | None) -> list[Tensor | None]:
     """Each projection's bias, with the results of its adapters added, token by token."""
     biases = [part.bias if isinstance(part, Plain) else None for part in projections]
     owned = [(index, adapter) for index, part in enumerate(projections) for adapter in part.adapters]
     for first in range(0, len(owned), MAX_WEIGHTS):
         group = owned[first : first + MAX_WEIGHTS]
-        downs = [Plain(adapter.down, scale=adapter.scale) for _, adapter in group]
-        narrow = project(x, downs, context, norm=norm, dtype=torch.float32).split([part.outputs for part in downs], 2)
+        narrow = _narrowed(x, [adapter for _, adapter in group], context, norm=norm)
         for (index, adapter), low in zip(group, narrow, strict=True):
             biases[index] = project(low, [Plain(adapter.up, bias=biases[index])], context, dtype=torch.float32)
     return biases

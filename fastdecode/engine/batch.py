@@ -38,6 +38,7 @@ def locate(decoder: Decoder, rows: Sequence[Row], counts: Sequence[int], size: i
         "counts": on_host([*counts, *[0] * idle]),
         "slots": on_host([row.slot for row in rows] + [-1] * idle),
         "shifts": on_host([row.shift for row in rows] + [0] * idle),
+        "dropout_seeds": on_host([row.dropout_seed for row in rows] + [0] * idle),
         "frequencies": decoder.frequencies(whole + [0] * idle),
     }
 
@@ -110,6 +111,7 @@ class Batch:
         self.size, self.width, self._vocabulary = size, width, 0 if hidden else store.layout.vocabulary
         self.tokens = zeros(size, width, dtype=torch.int64)
         self.lengths, self.counts, self.slots, self.shifts = (zeros(size) for _ in range(4))
+        self.dropout_seeds = zeros(size)
         self.pages = zeros(size, store.table_width)
         self.frequencies = zeros(size, store.layout.frequencies, dtype=torch.float32)
         self.logits = zeros(size, width, self._vocabulary, dtype=torch.float32)
@@ -133,6 +135,7 @@ class Batch:
         self._downloads: list[_Download] = []  # those that nobody is waiting for
         self._samplings: list[Sampling] = []
         self._held: list[tuple[int, int]] = []  # each row's slot and length
+        self._dropout_seeds: list[int] = []
         self._table_version = -1
         self._latest: list[list[int]] | None = None  # `tokens`, if the host has read them since the last step
         self._numbers, self._drawn = self.uniform[:0], 0
@@ -178,7 +181,8 @@ class Batch:
         """Get ready to feed tokens[i] to rows[i]."""
         held, samplings = [(row.slot, row.fed) for row in rows], [row.sampling for row in rows]
         follows = self.width == 1 and (tokens, held, samplings) == (self._latest, self._held, self._samplings)
-        if follows and not decoder.stretches(max(row.fed for row in rows) + 1):
+        seeds = [row.dropout_seed for row in rows]
+        if follows and seeds == self._dropout_seeds and not decoder.stretches(max(row.fed for row in rows) + 1):
             return
         self.tokens[: len(rows)] = padded(tokens, self.width)
         for name, values in locate(decoder, rows, list(map(len, tokens)), self.size).items():
@@ -188,6 +192,7 @@ class Batch:
             self.active.copy_((columns < self.counts[:, None]).flatten())
             self.positions.copy_((self.lengths[:, None] + columns + 1).flatten())
         self._held, self._drawn, self._table_version = held, len(self._numbers), -1
+        self._dropout_seeds = seeds
         self.load_pages(store)
         if self.hidden is None:
             self._load_sampling(rows, tokens)

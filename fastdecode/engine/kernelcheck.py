@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastdecode.blocks.base import Pass, Records
 from fastdecode.blocks.decoder import Decoder, Layer, mapped, walk
-from fastdecode.blocks.projection import Foreign, Plain
+from fastdecode.blocks.projection import Dropout, Foreign, Plain
 from fastdecode.blocks.recurrence import Recurrence
 from fastdecode.cache.layout import SMALLEST_BUCKET, Layout
 from fastdecode.cache.paged import PagedStore, Sizes
@@ -114,6 +114,7 @@ def _one_layer_of_each_kind(decoder: Decoder) -> Decoder:
     def kind(layer: Layer) -> tuple[object, ...]:
         seen: dict[int, int] = {}  # which of a layer's weights share an order matters, and not what the order is
         layer = mapped(layer, Plain, lambda part: replace(part, order=seen.setdefault(part.order, len(seen))))
+        layer = mapped(layer, Dropout, lambda part: replace(part, site=0))
         return tuple(map(describe, walk(replace(layer, input_columns=None, scale=float(layer.scale == 1)))))
 
     def without_module(part: Foreign | Recurrence) -> Foreign | Recurrence:
@@ -155,6 +156,7 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
     for row in rows:
         seen, stops = range(0, layout.vocabulary, 3), tuple(range(0, min(700, layout.vocabulary), 7))
         row.sampling = Sampling(0.8, 40, 0.9, 0.01, 1.3, seen[:1000], stops, row.slot % 2, seed=row.slot)
+        row.dropout_seed = row.slot + 1
     buffers = Batch(store, batch, 1, shape.logprobs, records=Records(scores=shape.scores))
     buffers.load_for_pick(decoder, store, rows)
     buffers.draw(fed=0)

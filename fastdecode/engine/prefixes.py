@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastdecode.cache.layout import Layout
 from fastdecode.cache.store import Store
-from fastdecode.digest import digest, stored
+from fastdecode.digest import checksum, stored
 
 MIN_TOKENS = 8  # a further pass over the weights costs about as much as reading this many
-_PROBED = 256  # elements of each weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +41,6 @@ def _common(a: np.ndarray, b: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-def _scattered(weight: Tensor) -> Tensor:
-    """Places that favour no row or column, as any fixed stride would."""
-    places = np.random.default_rng(0).integers(weight.numel(), size=_PROBED)
-    return torch.from_numpy(places).to(weight.device)
-
-
 class Prefixes:
     def __init__(self, layout: Layout, budget: int, most: int = sys.maxsize) -> None:
         """It keeps `budget` bytes, in `most` snapshots at most."""
@@ -60,15 +52,13 @@ class Prefixes:
         self.follow(())
 
     def follow(self, weights: Sequence[Tensor]) -> None:
-        """Start afresh, and watch `weights`. They must be the model's own: an alias may count its edits apart."""
+        """Start afresh, and watch `weights`. The model's own must be among them: an alias may count its edits apart."""
         self.weights = weights
         parts = [part for weight in weights for part in stored(weight) if part.numel()] if self.budget else []
-        self._uncounted = [part for part in parts if part.is_inference()]
         self._counted = [each for each in (*weights, *parts) if not each.is_inference()] if self.budget else []
-        plain = (part for part in parts if type(part) in (Tensor, torch.nn.Parameter) and not part.is_meta)
-        self._probes = [(part, _scattered(part)) for part in plain if not part.is_inference()]
+        self._parts = list({(part.device, part.data_ptr(), part.nbytes): part for part in parts}.values())
         self._versions: list[int] = []
-        self._digest = digest([])
+        self._checksum = checksum([])
         self.clear()
 
     @property
@@ -84,22 +74,21 @@ class Prefixes:
             self.epoch += 1
 
     def drop_if_stale(self) -> int:
-        """Drop the snapshots if a weight was edited in place, and return the epoch.
-
-        Torch counts edits, except those of inference tensors, of which every byte is read, and those through `.data`,
-        of which a sample of each weight catches the dense ones.
-        """
-        if not self.budget:
-            return self.epoch
+        """Drop the snapshots if torch has counted an edit of a weight, and return the epoch."""
         versions = [weight._version for weight in self._counted]
-        samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for weight, places in self._probes:
-            samples.setdefault((weight.device, weight.dtype), []).append(weight.detach().take(places))
-        current = digest([*self._uncounted, *map(torch.cat, samples.values())])
-        if versions != self._versions or not current.equal(self._digest):
+        if versions != self._versions:
             self.clear()
-        self._versions, self._digest = versions, current
+        self._versions = versions
         return self.epoch
+
+    def drop_if_bytes_differ(self) -> None:
+        """Read the weights, and drop the snapshots if they changed. Torch counts no edit through `.data` or numpy."""
+        if not self.budget:
+            return
+        current = checksum(self._parts)
+        if not current.equal(self._checksum):
+            self.clear()
+        self._checksum = current
 
     def match(self, tokens: np.ndarray, longest: int) -> Match:
         """The snapshot that stands for most of the first `longest` tokens."""

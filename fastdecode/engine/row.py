@@ -46,6 +46,7 @@ class Row:
     columns: tuple[Tensor, Tensor] | None = None  # the padded ids and the mask that its unfed tokens came in
     reread: bool = False  # the text was read again from its start, for LongRoPE
     sampling: Sampling = field(default_factory=Sampling)
+    dropout_seed: int = 0  # of 31 bits. With a token's position it fixes the masks of `ops.dropout`.
     start: int = 0  # where the prompt ends, and the generated tokens begin
     budget: int = 0  # how many more tokens it may generate
     logprobs: list[float] = field(default_factory=list)

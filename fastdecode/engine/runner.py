@@ -124,7 +124,9 @@ class Runner:
     def __init__(self, decoder: Decoder, options: Options, report: Report, programs: Programs) -> None:
         self.decoder, self.layout, self.report, self.hooked = decoder, decoder.layout(), report, decoder.hooked
         wanted = self.layout.device.type == "cuda" if options.compile is None else options.compile
-        self.capturer = Capturer(decoder, options.backend, wanted and not self.hooked, report, programs)
+        # The self-check has to repeat a step, and compiled code draws other random numbers than a module does.
+        compiles = wanted and not (self.hooked or decoder.calls_dropout)
+        self.capturer = Capturer(decoder, options.backend, compiles, report, programs)
         self.team = self.capturer.team
         self.pool = Pool(self.layout, options.max_length, pads_batches=self.capturer.compiles)
         self.prefixes = Prefixes(self.layout, options.prefix_cache_bytes)
@@ -136,6 +138,11 @@ class Runner:
     @property
     def can_run_ahead(self) -> bool:
         return self.layout.device.type in QUEUES_STEPS
+
+    def seed_dropout(self, row: Row) -> None:
+        """Give the row new masks, from torch's generator, so that `torch.manual_seed` repeats them."""
+        if self.decoder.drops:
+            row.dropout_seed = int(torch.randint(1 << 31, (), device="cpu"))
 
     def run(self, store: Store, plan: Plan) -> Result:
         if self.hooked:  # a hook may look at the cache, when it is too late to do this

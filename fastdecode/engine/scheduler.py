@@ -4,7 +4,6 @@ A prompt is many unfed tokens, decoding is one, and speculation is one and a dra
 where it equals the token that the model picks, so a draft changes how soon the text comes and never the text.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from fastdecode.blocks.base import NO_RECORDS, Records
 from fastdecode.cache.store import Store
+from fastdecode.engine.capturer import Step
 from fastdecode.engine.drafters import Drafter
 from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import UNKNOWN, Row
@@ -59,11 +59,14 @@ class Scheduler:
         self._runs_ahead = runner.can_run_ahead and runner.team.all("begins to decode", runs_ahead)
         self.queued: tuple[Plan, Result] | None = None  # a step that was started ahead
         self.before_queueing: Callable[[], None] | None = None  # its work runs on the device just before such a step
+        # While the tokens of a draft are being accepted: the step that verified it, and each row's count so far.
+        self.accepted: tuple[Step, dict[Row, int]] | None = None
         for row in rows:
             self.add(row)
 
     def add(self, row: Row) -> None:
         self.store.reserve(len(row.tokens), row.budget)
+        self.runner.seed_dropout(row)
         self._reread_if_stretched(row)
         self.sharing.admit(row)
         self.rows.append(row)
@@ -187,20 +190,20 @@ class Scheduler:
                         row.append(picks[counts[index]])
                         counts[index] += 1
                     row.logprobs += logprobs[index][first : max(1, counts[index])] if logprobs else ()
-        elif choose and not verifies:
-            choose(rows, result.values)
-        elif choose:
-            column = 1
-            while whole := choose(rows, result.values[:, column - 1 : column]):
-                if not all(self._follows_draft(*each, column) for each in zip(rows, plan.tokens, strict=True)):
+            if verifies and result.step:
+                self.accepted = (result.step, dict(zip(rows, counts, strict=True)))
+        elif choose and verifies and result.step:
+            for column in range(1, plan.width + 1):
+                counts = [column] * len(rows)
+                self.accepted = (result.step, dict.fromkeys(rows, column))
+                whole = choose(rows, result.values[:, column - 1 : column])
+                follows = (self._follows_draft(*each, column) for each in zip(rows, plan.tokens, strict=True))
+                if not (whole and self.accepted and all(follows)):
                     break
-                column += 1
-            counts = [column] * len(rows)
-        if verifies and result.step:
-            with plain_modes(self.runner.layout.device):
-                self.runner.commit(self.store, result.step, counts, weights_may_have_moved=not whole)
-            for row, count in zip(rows, counts, strict=True):
-                row.fed += count
+        elif choose:
+            choose(rows, result.values)
+        if verifies:
+            self.end_draft(weights_may_have_moved=not whole)
             if self._drafter:
                 self.runner.report.note_drafts(sum(map(len, plan.tokens)) - len(rows), sum(counts) - len(rows))
         if ended := [row for row in rows if row in running and not (row.budget and row.unfed)]:
@@ -210,6 +213,17 @@ class Scheduler:
         for row in rows if self.runner.decoder.positions_switch else ():
             if row in running and row.budget:
                 self._reread_if_stretched(row)
+
+    def end_draft(self, weights_may_have_moved: bool = True) -> None:
+        """Commit the tokens that have been accepted so far, if any are waiting, and drop the rest of the draft."""
+        if self.accepted is None:
+            return
+        step, counts = self.accepted
+        self.accepted = None
+        with plain_modes(self.runner.layout.device):
+            self.runner.commit(self.store, step, list(counts.values()), weights_may_have_moved)
+        for row, count in counts.items():
+            row.fed += count
 
     @staticmethod
     def _follows_draft(row: Row, tokens: list[int], accepted: int) -> bool:
@@ -222,11 +236,9 @@ class Scheduler:
         if not (passes and decoder.positions_switch):
             return
         if UNKNOWN in row.tokens[: row.fed]:
-            warnings.warn(
+            raise ValueError(
                 "fastdecode: the text has passed LongRoPE's original length, and can't be read again, since the "
-                "cache doesn't know its ids. Pass the whole text as input_ids.",
-                stacklevel=2,
+                "cache doesn't know its ids. Pass the whole text as input_ids."
             )
-            return
         self.store.clear(row.slot)
         row.fed, row.reread = 0, True

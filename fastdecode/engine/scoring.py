@@ -109,7 +109,9 @@ class _Reader(Scheduler):
 
     def _begin(self, slot: int, span: Span) -> None:
         tokens = self._texts[self._tree.texts(span)[-1]]
-        self._spans[Row(slot, tokens, fed=span.start, start=len(tokens))] = span
+        row = Row(slot, tokens, fed=span.start, start=len(tokens))
+        self.runner.seed_dropout(row)
+        self._spans[row] = span
 
     def retire(self, row: Row) -> None:
         if branches := self._tree.after(self._spans.pop(row)):
@@ -135,6 +137,8 @@ def score_texts(runner: Runner, texts: Sequence[list[int]], scores: Scores, max_
     ends = (int(np.flatnonzero(row != UNWANTED).max(initial=-1)) + 1 for row in scores.targets)
     needed = [tuple(text[:end]) for text, end in zip(texts, ends, strict=True)]
     kinds = [decoder.stretches(len(text)) * (1 if decoder.positions_switch else len(text)) for text in texts]
+    if decoder.drops:  # each text has its own masks, so none shares a prefix
+        kinds = list(range(len(texts)))
     tree, longest = Tree(needed, kinds), max(map(len, needed))
     if not longest:
         return

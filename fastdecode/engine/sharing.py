@@ -32,13 +32,15 @@ class _Reading:
 
 
 class Sharing:
-    """It serves the rows that start empty, from ids. Without `prefixes` it shares nothing.
+    """It serves the rows that start empty, from ids. Without `prefixes`, or with dropout, it shares nothing.
 
     held_back: how many of a prompt's last tokens are left to the step, and not prefilled.
     """
 
     def __init__(self, runner: Runner, store: Store, prefixes: Prefixes | None, held_back: int = 0) -> None:
         self._runner, self._store, self._prefixes, self._held_back = runner, store, prefixes, held_back
+        if self.keeps_texts and not runner.decoder.drops:  # other snapshots don't last until a weight may be edited
+            runner.prefixes.drop_if_bytes_differ()
         self._epoch = -1 if prefixes is None else prefixes.drop_if_stale()
         self._readings: dict[Row, _Reading] = {}
         self._sources: dict[Text, _Reading] = {}  # those that a new row can copy from
@@ -56,6 +58,8 @@ class Sharing:
     def admit(self, row: Row, upcoming: Neighbours | None = None) -> None:
         """`upcoming` are prompts that may come later. The row leaves a snapshot where they part from it."""
         if self._prefixes is None or row.fed or not row.tokens or row.embeddings is not None or row.wanted is not None:
+            return
+        if self._runner.decoder.drops:
             return
         reading = self._readings[row] = _Reading(row, tuple(row.tokens))
         end, snapshots = len(row.tokens) - self._held_back, self._snapshots(len(row.tokens))

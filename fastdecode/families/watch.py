@@ -24,6 +24,7 @@ _TORCHS = frozenset(vars(nn.Module()))
 _ENTRY = ("forward", "prepare_inputs_for_generation", "generation_config")
 _SCRATCH = "rope_deltas"  # Qwen3.5's wrapper writes this attribute in every call
 _SHAPE, _DTYPE, _VERSION = attrgetter("shape"), attrgetter("dtype"), attrgetter("_version")
+_ONLY_DESCRIBE = tuple(getattr(Tensor, name).__get__ for name in ("device", "dtype", "shape"))
 
 
 def _contents(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
@@ -100,9 +101,11 @@ class Watch:
         self._stored += [weight for weight in weights if weight.data_ptr() not in known]
         self._storages = [tensor.untyped_storage() for tensor in self._stored]
         # A reader may take a number from a buffer, such as an embedding's scale, so edits to buffers count as changes.
-        self._buffers = [buffer for buffer in model.buffers() if not buffer.is_inference()]
+        attributes = (each for module in model.modules() for each in _attributes(module, [_SCRATCH]))
+        buffers = [*model.buffers(), *(each for each in attributes if type(each) is Tensor)]
+        self._buffers = [buffer for buffer in buffers if not buffer.is_inference()]
         # An edit through `.data` shows only in the value. Reading one waits for the GPU, so only `describes` does.
-        self._scalars = [buffer for buffer in model.buffers() if buffer.numel() == 1 and not buffer.is_meta]
+        self._scalars = [buffer for buffer in buffers if buffer.numel() == 1 and not buffer.is_meta]
         self._seen_scalars = self._scalar_values()
         self._seen_memory, self._seen_layouts = self._memory(), self._layouts()
         self._top = _Identities(self._top_values(model))
@@ -128,7 +131,8 @@ class Watch:
         return [list(map(read, self._stored)) for read in (_SHAPE, _DTYPE, Tensor.stride)]
 
     def _top_values(self, model: Any) -> list[Any]:
-        return [type(model), *_attributes(model, self._ignored), *(vars(model)[name] for name in _MEMBERS)]
+        members = (vars(model)[name] for name in _MEMBERS)
+        return [type(model), model.training, *_attributes(model, self._ignored), *members]
 
     def _top_differs(self, model: Any) -> bool:
         version = (type(model), dict_version(vars(model))) if dict_version else None
@@ -178,14 +182,19 @@ class TensorWatch(TorchFunctionMode):
 
     touched = False
 
+    def counts(self, tensor: Tensor) -> bool:
+        return not (type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == torch.int64)
+
+    def touch(self) -> None:
+        self.touched = True
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if not self.touched:
+        if not self.touched and function not in _ONLY_DESCRIBE:
             tensors = (each for each in _contents([args, kwargs], set()) if isinstance(each, Tensor))
-            self.touched = not all(
-                type(each) is Tensor and each.is_cpu and each.dtype == torch.int64 for each in tensors
-            )
+            if any(map(self.counts, tensors)):
+                self.touch()
         return function(*args, **(kwargs or {}))
 
     def __exit__(self, *error: Any) -> None:
@@ -197,5 +206,29 @@ class TensorWatch(TorchFunctionMode):
         """End this thread's watch, if there is one, and count its block as having used a tensor."""
         for mode in _get_current_function_mode_stack()[-1:]:
             if isinstance(mode, TensorWatch):
-                mode.touched = True
                 mode.__exit__(None, None, None)
+                mode.touch()
+
+
+class WeightWatch(TensorWatch):
+    """Calls `before_use` when a block is about to use one of `weights`, or a view of one. It can be entered again."""
+
+    def __init__(self, weights: Sequence[Tensor], before_use: Callable[[], None]) -> None:
+        super().__init__()
+        self._storages = {part.untyped_storage()._cdata for weight in weights for part in stored(weight)}
+        self._before_use = before_use
+
+    def counts(self, tensor: Tensor) -> bool:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided:
+            return True
+        return tensor.untyped_storage()._cdata in self._storages
+
+    def touch(self) -> None:
+        self._before_use()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling():  # a tensor that is being traced has no storage
+            return function(*args, **(kwargs or {}))
+        return super().__torch_function__(function, types, args, kwargs)

@@ -15,7 +15,7 @@ from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.options import Options
 from fastdecode.engine.row import Row
 from fastdecode.engine.scheduler import Scheduler
-from fastdecode.errors import Obstacle
+from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families import shards, trl
 from fastdecode.families.parts import stacks
 from fastdecode.hf import inputs
@@ -65,6 +65,15 @@ def _take_over_checkpoint(model: Any) -> None:
             mark_quantised(model)
 
 
+def _check_reader(model: Any) -> None:
+    """Refuse a wrong description. A new model is in train() mode, whose dropout is for each call to judge."""
+    try:
+        families.read(model)
+        check_description(model, in_eval_mode=True)
+    except Obstacle as obstacle:
+        raise Unsupported(f"fastdecode: can't patch this model, because {obstacle}") from obstacle
+
+
 def patch(
     model: Model,
     *,
@@ -100,7 +109,7 @@ def patch(
     with suppress(Obstacle):  # it may be gone by the first call, which warns if it isn't
         choose_backend(backend, families.read(inner).layout().device)
     if inner.config.model_type in families.REGISTERED:
-        check_description(inner, backend)
+        _check_reader(inner)
     options = Options(backend, compile, max_length, bool(strict), prefix_cache_bytes or 0)
     if _stock_class(inner) is None:
         _set_class(inner, patched_class(inner.__class__))

@@ -1,38 +1,110 @@
-"""Checks a user's description of their model against the model's own forward."""
+"""Checks a user's description of their model against the model's own forward.
 
+Both run on a copy with random fp32 weights: a weight that starts at zero, or the rounding of half precision, would hide
+a mistake until the model is trained.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastdecode import families
+from fastdecode.blocks import stages
+from fastdecode.blocks.attention import Attention
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.engine.compiled import Programs
+from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.options import Options
-from fastdecode.errors import Obstacle, Unsupported
+from fastdecode.engine.report import Report
+from fastdecode.engine.runner import Runner
+from fastdecode.errors import Obstacle
+from fastdecode.families.dropout import applied_modules
+from fastdecode.families.twin import random_twin
 from fastdecode.hf.ledger import Ledger, Turn
-from fastdecode.hf.runtime import Runtime
 from fastdecode.hf.texts import Texts
 
-TOKENS = 24
+TOKENS = 24  # whose logits are compared
+LONGEST_WINDOW = 4096  # that the text is made to pass
+LIMIT = 1e-3  # of any token's relative error
 
 
-def check_description(model: Any, backend: str) -> None:
-    """A short text can't show a window that is longer than it."""
-    try:
-        runner = Runtime(Options(backend, compile=False)).runner(model)
-    except Obstacle as obstacle:
-        raise Unsupported(
-            f"fastdecode: can't check the reader of {model.config.model_type!r}: {obstacle}"
-        ) from obstacle
-    ids = (torch.arange(TOKENS, device="cpu")[None] * 7919 + 13) % runner.decoder.embedding.outputs
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad():
-            expected = model.eval()(input_ids=ids.to(runner.layout.device)).logits.float()
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+class _RefusesNoise(TorchDispatchMode):
+    """Raises `Obstacle` at an op that would draw random numbers, as active dropout does however it is written."""
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            named = {each.name: each.default_value for each in op._schema.arguments}
+            named |= dict(zip(named, args, strict=False)) | (kwargs or {})
+            if all(named.get(switch) not in (0, False) for switch in ("dropout_p", "train", "training")):
+                raise Obstacle(f"the model's forward draws random numbers ({op}), as dropout does in train() mode")
+        return op(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _whole_precision() -> Iterator[None]:
+    """Turn TF32 and its like off in the block, if the user has turned them on. They round by as much as the limit."""
+    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        for each in settings:
+            if each.fp32_precision not in ("ieee", "none"):
+                stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+                each.fp32_precision = "ieee"
+        yield
+
+
+def _windows(model: Any, decoder: Decoder) -> list[int]:
+    """The windows that the description gives, and those that the attributes of a module or a config suggest."""
+    blocks = [part for part in decoder.parts() if isinstance(part, Attention)]
+    owners = [*model.modules(), *(module.config for module in model.modules() if hasattr(module, "config"))]
+    named = [getattr(owner, name, None) for owner in owners for name in dir(owner) if "window" in name.lower()]
+    found = [*(block.window for block in blocks), *named] if blocks else []
+    return [each for each in found if type(each) is int and 0 < each <= LONGEST_WINDOW]
+
+
+def _text(vocabulary: int, window: int) -> Tensor:
+    """Ids (1, tokens) that pass the window. Those that leave it are equal, so that their effects add up."""
+    varied = (torch.arange(window + TOKENS, device="cpu") * 7919 + 13) % vocabulary
+    return torch.cat([varied.new_zeros(window // 8), varied])[None]
+
+
+def _error(twin: Any) -> float:
+    decoder = families.read(twin)
+    for module in applied_modules(decoder):
+        module.training = False
+    ids = _text(decoder.embedding.outputs, max(_windows(twin, decoder), default=0))
+    with _RefusesNoise():
+        expected = _own_logits(twin, ids.to(decoder.device))
+    decoder = stages.staged(decoder, stages.places(decoder))
+    runner = Runner(decoder, Options("reference", compile=False), Report(strict=False), Programs())
     logits = Texts(runner.layout, 1).feed(runner, Turn(Ledger.of(ids, ids >= 0), resumed=ids[:, :0] > 0), TOKENS)
-    error = float((logits - expected).norm() / expected.norm())
-    if not error <= (1e-3 if runner.layout.dtype == torch.float32 else 0.1):
-        raise Unsupported(
-            f"fastdecode: the reader registered for {model.config.model_type!r} doesn't describe this model: on a "
-            f"short text, its logits differ from the model's own by {error:.1%}"
+    return float(((logits.to(expected.device) - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def _own_logits(twin: Callable[..., Any], ids: Tensor) -> Tensor:
+    try:
+        logits = twin(input_ids=ids).logits[:, -TOKENS:].float()
+    except (Obstacle, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Obstacle(f"the model's forward fails on a copy with fp32 weights ({error!r})") from error
+    if not logits.isfinite().all():
+        raise Obstacle("the model's forward gives inf or nan on a copy with random weights")
+    return logits
+
+
+def check_description(model: Any, *, in_eval_mode: bool = False) -> None:
+    """Raise `Obstacle` unless the reader that is registered for the model gives what its forward computes."""
+    with plain_modes(next(model.parameters()).device), _whole_precision():
+        twin = random_twin(model)
+        error = _error(twin.eval() if in_eval_mode else twin)
+    if not error <= LIMIT:
+        raise Obstacle(
+            f"the reader registered for {model.config.model_type!r} doesn't describe this model: on a copy with "
+            f"random weights, its logits differ from the model's own by {error:.1%}"
         )

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import Row, Sampling, new_seeds
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
+from fastdecode.families.watch import WeightWatch
 from fastdecode.hf import inputs, media, route, rules, served
 from fastdecode.hf.ahead import Lookahead, can_undo_steps
 from fastdecode.hf.cache import Cache
@@ -30,6 +31,7 @@ from fastdecode.hf.recording import check_stock_can_record
 from fastdecode.hf.request import Request
 from fastdecode.hf.route import Route
 from fastdecode.hf.runtime import runtime_of, stock_class
+from fastdecode.hf.texts import Texts
 
 _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 
@@ -157,6 +159,14 @@ class Generates:
         return type(output)(**(dict(output) | cache))
 
 
+def _end_draft(scheduler: Scheduler, texts: Texts) -> None:
+    """Commit a draft from within the user's code, during which the lease is paused."""
+    if scheduler.accepted:
+        texts.lease.resume(scheduler.store)
+        scheduler.end_draft()
+        texts.lease.pause()
+
+
 class Generation:
     """One greedy or sampled call. Tokens are picked in the step, or on the host if processors must see the logits."""
 
@@ -215,9 +225,13 @@ class Generation:
         drafts = self._route.draft_tokens > 0 and not self._watched
         stretches = runner.decoder.stretches(max(len(row.tokens) for row in self._rows) + budget - 1)
         recording = self._route.recording
-        if drafts and (runner.hooked or recording or stretches):
-            seer = "a hook" if runner.hooked else "the recorded states" if recording else None
-            cause = f"{seer} would see rejected tokens" if seer else "the text may pass RoPE's original length"
+        against_drafts = {
+            "a hook would see rejected tokens": runner.hooked,
+            "the recorded states would see rejected tokens": recording,
+            "the text may pass RoPE's original length": stretches,
+            "a layer that is called as a module has active dropout": runner.decoder.calls_dropout,
+        }
+        if drafts and (cause := next((cause for cause, holds in against_drafts.items() if holds), None)):
             runner.report.warn(f"decoding without drafts, because {cause}")
             drafts = False
         # With drafts, rows run ahead of each other: a row's end must follow from its own tokens, and change no other's.
@@ -298,12 +312,15 @@ class Generation:
         if self._watched and request.mirror:
             request.mirror.show()
         self._take_records()
-        picks = self._pick(store, scores := columns.process(whole))
+        with self._guarding_draft():
+            scores = columns.process(whole)
+        picks = self._pick(store, scores)
         if self._route.logprobs:
             chances = scores.float().log_softmax(-1)[range(len(picks)), picks].tolist()
             for found, chance in zip(self.logprobs, chances, strict=True):
                 found[len(columns) :] = [*[0.0] * (len(columns) - len(found)), chance]
-        columns.add(dict(enumerate(picks)))
+        with self._guarding_draft():
+            columns.add(dict(enumerate(picks)))
         inputs.check_unmoved(before, texts.ledger.columns if request.cache.texts is texts else 0)
         texts.lease.resume(store)
         if self._watched and request.mirror:
@@ -313,6 +330,16 @@ class Generation:
             self._give_latest(row)
         changed = self._model_changed or edits != self._weight_edits()
         return not changed and not (self._feeds_finished and columns.going_on != going_on)
+
+    def _guarding_draft(self) -> AbstractContextManager[object]:
+        """End the draft before the user's code uses a weight, so that an edit reaches the next token and no earlier."""
+        in_draft = self._users_code and self._scheduler and self._scheduler.accepted
+        return self._weight_watch if in_draft else nullcontext()
+
+    @cached_property
+    def _weight_watch(self) -> WeightWatch:
+        assert self._scheduler is not None
+        return WeightWatch(self._request.runner.prefixes.weights, partial(_end_draft, self._scheduler, self._texts))
 
     def _weight_edits(self) -> int:
         """An edit in place needs no new runner, but the rest of a draft was verified without it."""

@@ -14,8 +14,9 @@ from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle, Unsupported
-from fastdecode.families import hidden_states, taps
+from fastdecode.families import dropout, hidden_states, taps
 from fastdecode.families.watch import TensorWatch, Watch
+from fastdecode.hf.description import check_description
 
 ATTRIBUTE = "_fastdecode"
 STOCK = "_patched"  # the attribute of a patched class that holds the class it came from
@@ -85,8 +86,10 @@ class Runtime:
                 return self._runner
             self._watch = None
             try:
-                decoder = taps.attach(model, families.read(model))
+                decoder = taps.attach(model, dropout.attach(model, families.read(model)))
                 decoder = stages.staged(decoder, stages.places(decoder))
+                if model.config.model_type in families.REGISTERED:
+                    check_description(model)
             except (Unsupported, Obstacle) as error:
                 self.release()
                 raise Obstacle(str(error)) from error
@@ -97,7 +100,7 @@ class Runtime:
                 runner = Runner(decoder, self.options, self.report, self.programs)
             watch = Watch(model, runner.decoder.weights(), ATTRIBUTE)
             # What changed may lie inside a module that we only call.
-            runner.prefixes.follow([*watch.tensors, *(each for layer in decoder.layers for each in layer.added)])
+            runner.prefixes.follow([*watch.tensors, *runner.decoder.weights()])
             self._entries.clear()
             self._signature = signature
             self._runner, self._watch = runner, watch

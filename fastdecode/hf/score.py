@@ -160,6 +160,8 @@ def _in_one_prefill(
         raise Obstacle("the head has a forward hook, which would see a padded batch in another layout")
     held.attach(inner, runner)
     held.begin(inputs.read_turn(runner, held.ledger, ids, {"attention_mask": real}))
+    for row in held.rows:
+        runner.seed_dropout(row)
     hidden = runner.run(held.store, Plan("prefill", held.rows, [row.tokens for row in held.rows])).values
     if calls_head:
         context = runner.capturer.checked(Shape(len(hidden), logits=hidden.shape[1]))

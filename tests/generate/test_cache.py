@@ -318,6 +318,13 @@ def test_longrope_reads_a_stock_caches_text_again(kind):
         batch = next_turn(output.sequences, batch["attention_mask"], 2)
 
 
+def test_longrope_refuses_a_text_that_it_cannot_read_again():
+    model, _ = pair("llama_longrope")
+    embeddings = model.get_input_embeddings()(prompts(14)["input_ids"]).detach()
+    with pytest.raises(ValueError, match="passed LongRoPE's original length"):
+        model.generate(inputs_embeds=embeddings, max_new_tokens=6)
+
+
 def test_longrope_after_a_crop_back_to_its_original_length():
     model, stock = pair("llama_longrope")
     ids = prompts(12)["input_ids"]

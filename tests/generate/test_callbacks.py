@@ -214,6 +214,19 @@ def test_an_edit_of_a_weight_in_place_cuts_a_draft_short(at):
     assert fastdecode.explain(model).acceptance is not None
 
 
+@each_callback
+@pytest.mark.parametrize("at", [3, 4])
+def test_an_edit_through_data_in_a_draft_reaches_the_next_token_and_no_earlier(callback, at):
+    def run(model, **settings):
+        taps = model.model.layers[0].mixer.conv1d.weight.data  # a commit reads them too
+        edit = as_callback(callback, at_call(at, taps.neg_))
+        return torch.stack(generate(model, prompts(6), 10, output_logits=True, **edit, **settings).logits)
+
+    model, stock = pair("nemotron_h", EXACT_DT)
+    torch.testing.assert_close(run(model, assistant_model=copy.deepcopy(stock)), run(stock), rtol=0, atol=1e-4)
+    assert fastdecode.explain(model).acceptance is not None
+
+
 @pytest.mark.parametrize("output_scores", [False, True])
 def test_a_token_that_a_criterion_edits_is_the_one_fed(output_scores):
     def edit(ids, scores):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, MistralConfig, MistralForCausalLM, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 import fastdecode
@@ -60,6 +60,84 @@ def test_a_wrong_description_is_refused(monkeypatch):
     assert type(model) is own_hybrid.Hybrid
     with pytest.raises(ValueError, match="'llama' is built in"):
         extend.register("llama", families.READERS["llama"])
+
+
+class OwnConfig(MistralConfig):
+    model_type = "own_mistral"
+
+
+class Own(MistralForCausalLM):
+    """Its forward reads a switch, and has dropout that no attribute names."""
+
+    config_class = OwnConfig
+
+    def forward(self, input_ids, **kwargs):
+        hidden = self.model(input_ids, use_cache=False).last_hidden_state * self.gain
+        return CausalLMOutput(logits=self.lm_head(nn.functional.dropout(hidden, 1e-6, self.training)))
+
+
+def own(monkeypatch, *, rotary=True, window=40, gain=1.0):
+    def describe(model):
+        layers = [
+            [
+                extend.attention(layer.input_layernorm, layer.self_attn, window=window, rotary=rotary),
+                extend.mlp(layer.post_attention_layernorm, mlp.up_proj, mlp.down_proj, mlp.act_fn, gate=mlp.gate_proj),
+            ]
+            for layer in model.model.layers
+            for mlp in [layer.mlp]
+        ]
+        body = model.model
+        return extend.decoder(body.embed_tokens, layers, body.norm, model.lm_head, rotary=body.rotary_emb)
+
+    monkeypatch.setitem(families.REGISTERED, "own_mistral", describe)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = Own(OwnConfig(vocab_size=101, num_hidden_layers=2, sliding_window=40, **sizes))
+    model.gain = gain
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mistake", [{"rotary": False}, {"window": None}, {"window": 41}, {"gain": 1.01}], ids=str)
+def test_no_weights_hide_a_mistake(mistake, dtype, monkeypatch):
+    model = own(monkeypatch, **mistake).to(dtype)
+    for layer in model.model.layers:
+        nn.init.zeros_(layer.self_attn.o_proj.weight)
+    with pytest.raises(ValueError, match="doesn't describe this model"):
+        fastdecode.patch(model)
+
+
+def test_the_check_leaves_the_model_and_the_random_numbers_alone(monkeypatch):
+    model = fastdecode.quantize(own(monkeypatch).bfloat16(), "int8")
+    model.model.norm.register_forward_hook(lambda *_: pytest.fail("the check called a hook"))
+    before = torch.get_rng_state()
+    fastdecode.patch(model)
+    assert torch.get_rng_state().equal(before)
+    assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("gain", "change", "cause"),
+    [
+        (float, lambda model: setattr(model, "gain", 0.5), "doesn't describe this model"),
+        (torch.tensor, lambda model: model.gain.mul_(0.5), "doesn't describe this model"),
+        (float, nn.Module.train, "draws random numbers"),
+    ],
+    ids=["attribute", "tensor", "dropout"],
+)
+def test_a_changed_model_is_checked_again(gain, change, cause, monkeypatch):
+    model = fastdecode.patch(own(monkeypatch, gain=gain(1.0)).eval(), strict=True)
+    assert_matches_oracle(generate(model, prompts(9), 2, output_logits=True), model, torch.ones(1, 9))
+    change(model)
+    with pytest.raises(RuntimeError, match=cause):
+        generate(model, prompts(9))
+
+
+def test_a_described_model_keeps_loras_dropout_on_the_fast_path():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], lora_dropout=0.5, init_lora_weights=False)
+    model = fastdecode.patch(peft.inject_adapter_in_model(config, hybrid()).train(), strict=True)
+    first, second = (generate(model, prompts(9), 1, output_logits=True).logits[0] for _ in range(2))
+    assert not torch.allclose(first, second, atol=1e-3)
 
 
 @pytest.mark.parametrize(

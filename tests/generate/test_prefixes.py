@@ -79,12 +79,19 @@ def optimise(model):
     torch.optim.AdamW(model.parameters(), lr=0.01, fused=True).step()
 
 
+def swap(matrix):
+    matrix[[0, 8]] = matrix[[8, 0]]
+
+
 CHANGES = {
     "optimiser": optimise,
     "one-element": lambda model: model.model.layers[0].mlp.up_proj.weight.detach()[3, 5].add_(3),
     "data": lambda model: model.model.layers[0].mlp.up_proj.weight.data.mul_(2),
     "some-columns": lambda model: model.model.layers[0].self_attn.o_proj.weight.data[:, 20:30].zero_(),
-    "hidden": lambda model: fastdecode.clear_prefix_cache(model).model.layers[0].mlp.up_proj.weight.data[3, 5].add_(3),
+    "one-through-data": lambda model: model.model.layers[0].mlp.up_proj.weight.data[3, 5].add_(3),
+    "numpy": lambda model: model.model.layers[0].input_layernorm.weight.detach().numpy()[5:6].fill(3),
+    "swapped-rows": lambda model: swap(model.model.layers[0].mlp.up_proj.weight.data),
+    "swapped-columns": lambda model: swap(model.model.layers[0].mlp.up_proj.weight.data.T),
     "new-module": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
 }
 

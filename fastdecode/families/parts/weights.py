@@ -75,6 +75,11 @@ def _four_bits(module: Any) -> Plain | None:
     return None if weight is None else Plain(weight.map(tensor), bias=optional(module.bias))
 
 
+def _is_plain_dropout(module: Any) -> bool:
+    """One that works in place also changes the input of the layers that run after it."""
+    return type(module) is nn.Dropout and not (module.inplace and module.training)
+
+
 def _lora(module: Any) -> Plain | None:
     """A PEFT LoRA layer with its active adapters, or None for variants such as DoRA, which have to be called."""
     base = readable(module.base_layer)
@@ -89,12 +94,19 @@ def _lora(module: Any) -> Plain | None:
     names = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
     pairs = [(module.lora_A[name], module.lora_B[name]) for name in names]
     simple = all(type(part) is nn.Linear and part.bias is None and _is_plain(part.weight) for part in sum(pairs, ()))
-    called = [*sum(pairs, ()), *(module.lora_dropout[name] for name in names)]
+    dropouts = [module.lora_dropout[name] for name in names]
+    simple = simple and all(type(each) is nn.Identity or _is_plain_dropout(each) for each in dropouts)
+    called = [*sum(pairs, ()), *dropouts]
     if not simple or any(name in module.lora_variant for name in names) or any(map(is_intercepted, called)):
         return None
     adapters = (
-        Adapter(down=plain(tensor(down.weight)), up=plain(tensor(up.weight)), scale=float(module.scaling[name]))
-        for name, (down, up) in zip(names, pairs, strict=True)
+        Adapter(
+            down=plain(tensor(down.weight)),
+            up=plain(tensor(up.weight)),
+            scale=float(module.scaling[name]),
+            before=before if type(before) is nn.Dropout else None,
+        )
+        for name, (down, up), before in zip(names, pairs, dropouts, strict=True)
     )
     return replace(base, adapters=(*base.adapters, *adapters))
 

@@ -196,6 +196,7 @@ class Batcher:
         seed, row = f"{chosen.get('seed', request.seed)}/{request.sample}", Row(-1, list(prompt))
         sampling = settings.sampling(chosen, prompt, seed, bool(self._config.return_logprobs))
         row.generate(sampling, room if budget is None else min(budget, room))
+        row.dropout_seed = sampling.seed % (1 << 31)
         return row
 
     def _limit(self) -> str:

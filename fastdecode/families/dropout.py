@@ -1,0 +1,85 @@
+"""Finds the dropout that is active in a model. A LoRA adapter's runs in our kernels, and any other in stock code."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+from torch import nn
+
+from fastdecode.blocks.decoder import Decoder, mapped, walk
+from fastdecode.blocks.projection import Adapter, Dropout, Foreign, Projection
+from fastdecode.errors import Obstacle
+from fastdecode.families.code import read_class
+from fastdecode.families.parts.weights import readable
+
+_RATE = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")  # jitter is the noise of Mixtral's router
+
+
+def _rates(module: Any) -> Iterator[tuple[str, Any]]:
+    """The values that the module's code may take as a rate of dropout, from itself or from its config."""
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        yield "p", module.p
+    reading = read_class(type(module))
+    codes = (function.__code__ for _, function in reading.functions if hasattr(function, "__code__"))
+    for name in sorted(filter(_RATE.search, reading.attributes.union(*(code.co_names for code in codes)))):
+        yield name, getattr(module, name, None)
+        if name not in reading.attributes:
+            yield f"config.{name}", getattr(getattr(module, "config", None), name, None)
+
+
+def _active_rate(module: nn.Module) -> str | None:
+    """A rate that is in force in the module itself, as `name = value`."""
+    if not module.training:
+        return None
+    return next((f"{name} = {rate}" for name, rate in _rates(module) if isinstance(rate, Real) and rate), None)
+
+
+def _dropout_modules(value: Any) -> list[nn.Module]:
+    """The dropout of each adapter within a decoder or a projection, in order."""
+    return [part.before for part in walk(value) if isinstance(part, Adapter) and part.before is not None]
+
+
+def applied_modules(decoder: Decoder) -> set[nn.Module]:
+    """The modules whose dropout the fast path applies: adapters', and whatever lies in a layer that it calls."""
+    called = (part.module for part in decoder.parts() if isinstance(part, Foreign))
+    return {*_dropout_modules(decoder), *(inner for module in called for inner in module.modules())}
+
+
+def _bypassed(module: nn.Module, name: str, skipped: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """The modules whose code the decoder replaces. A linear layer that it reads may hold idle adapters' dropout."""
+    if module not in skipped and not (hasattr(module, "lora_dropout") and readable(module)):
+        yield name, module
+        for child_name, child in module.named_children():
+            yield from _bypassed(child, f"{name}.{child_name}".lstrip("."), skipped)
+
+
+def _head(model: nn.Module, head: Projection) -> Projection:
+    """A head with active dropout is called as a module, since it also runs on hidden states that have no position."""
+    modules = _dropout_modules(head)
+    if not any(map(_active_rate, modules)):
+        return head
+    owner = next(each for each in model.modules() if _dropout_modules(readable(each)) == modules)
+    return Foreign(owner, head.outputs, scale=head.scale)
+
+
+def attach(model: nn.Module, decoder: Decoder) -> Decoder:
+    """The decoder with its adapters' active dropout. Raises `Obstacle` for dropout that it would leave out."""
+    if not any(map(_active_rate, model.modules())):
+        return decoder
+    decoder = replace(decoder, head=_head(model, decoder.head))
+    for name, module in _bypassed(model, "", {*applied_modules(decoder), *decoder.unused}):
+        if rate := _active_rate(module):
+            raise Obstacle(f"{name or 'the model'} is in train() mode and has dropout ({rate}), which eval() turns off")
+    sites = itertools.count()
+
+    def with_dropout(adapter: Adapter) -> Adapter:
+        if adapter.before is None or not _active_rate(adapter.before):
+            return adapter
+        return replace(adapter, dropout=Dropout(float(adapter.before.p), next(sites)))
+
+    decoder = mapped(decoder, Adapter, with_dropout)
+    calls = any(_active_rate(inner) for module in decoder.foreign_modules() for inner in module.modules())
+    return replace(decoder, drops=calls or next(sites) > 0, calls_dropout=calls)
