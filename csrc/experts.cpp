@@ -1,5 +1,8 @@
 // The op in fastdecode/ops/experts.py.
 // A task is a range of one chosen expert's outputs, for all the tokens that chose it.
+#include <numeric>
+
+#include "inputs_major.h"
 #include "projection.h"
 
 namespace fastdecode {
@@ -29,34 +32,72 @@ struct Assignment {
   int32_t *const places, *const ends, *const chosen;
 };
 
-// Runs `whole`, whose first weight is the stack of all experts, on each pair with that pair's expert.
-void project(const Projection& whole, const Assignment& assignment, Team& team) {
-  const Index splits = assignment.slots >= 8 * team.threads() ? 1 : team.threads();
-  const Index share = ceil_div(whole.outputs, splits), expert_rows = whole.outputs * (whole.gated ? 2 : 1);
-  const auto part = [&](Index expert, Index first, Index tokens) {
-    Projection op = whole;
-    op.tokens = tokens, op.outputs = least(share, whole.outputs - first);
-    op.weights[0] = whole.weights[0].slice(expert * expert_rows + first, op.outputs);
-    if (op.gated) op.weights[1] = op.weights[0].slice(whole.outputs, op.outputs);
-    return op;
-  };
+// In the order of LAYOUTS in fastdecode/quantization/stacks.py.
+enum class Layout { tall, separate, inputs_major };
+
+// One matrix of each of `count` experts. If they are separate, the call lists each one's tensors in turn.
+struct Stack {
+  const Tensor* tensors;
+  Layout layout;
+  Packing packing;
+  Index count;
+
+  const Tensor* end() const { return tensors + tensors_of(packing) * (layout == Layout::separate ? count : 1); }
+
+  Weight matrix(Index expert, Index rows, Index width) const {
+    if (layout == Layout::separate) return Weight(tensors + expert * tensors_of(packing), packing, width);
+    return Weight(tensors, packing, width).slice(expert * rows, rows);
+  }
+};
+
+// Cuts each chosen expert's outputs into ranges of `share`, and runs part(expert, first output, tokens, their places)
+// on each, as a task for one thread. Without places, a part must only measure its scratch memory.
+template <class Part>
+void run_parts(const Projection& whole, Index share, const Assignment& assignment, Team& team, Part&& part) {
   Index shared = 0, local = 0;
   for (const Index tokens : {least(whole.tokens, kFewTokens), whole.tokens}) {
     Team sizing(1, nullptr, nullptr, nullptr);
-    part(0, 0, tokens).run(sizing);
+    part(0, 0, tokens, nullptr).run(sizing);
     shared = most(shared, sizing.shared_bytes()), local = most(local, sizing.local_bytes());
   }
   char* scratch = team.local<char>(shared + local);
 
+  const Index splits = ceil_div(whole.outputs, share);
   team.run(assignment.slots * splits, [&](Index task) {
-    const Index expert = assignment.chosen[task / splits], first = task % splits * share;
-    if (expert < 0 || first >= whole.outputs) return;
+    const Index expert = assignment.chosen[task / splits];
+    if (expert < 0) return;
     const Index start = expert ? assignment.ends[expert - 1] : 0;
-    Projection op = part(expert, first, assignment.ends[expert] - start);
-    op.out += first, op.places = assignment.places + start;
     Progress progress;
     Team alone(1, &progress, scratch, scratch + shared);
-    op.run(alone);
+    part(expert, task % splits * share, assignment.ends[expert] - start, assignment.places + start).run(alone);
+  });
+}
+
+// Runs `whole` on each pair, with that pair's expert's matrix as its weight.
+void project(const Projection& whole, const Stack& stack, const Assignment& assignment, Team& team) {
+  const Index threads = team.threads(), outputs = whole.outputs, width = whole.x_stride;
+  Index splits = assignment.slots >= 8 * threads ? 1 : threads;
+  if (stack.layout == Layout::inputs_major) {
+    // A split shortens the runs of memory that a task reads, so a few pairs get only enough for equal shares.
+    if (whole.tokens <= kFewTokens / 2) splits = threads / std::gcd(threads, assignment.slots);
+    const Tensor& all = *stack.tensors;
+    const Index share = round_up(ceil_div(outputs, splits), 32), item = all.dtype == Dtype::f32 ? 4 : 2;
+    const auto part = [&](Index expert, Index first, Index tokens, const int32_t* places) {
+      const char* matrix = all.data + (expert * width * outputs + first) * item;
+      float* out = whole.out + first;
+      const Index own = least(share, outputs - first);
+      return InputsMajor{matrix, all.dtype, width, own, outputs, whole.x, out, tokens, outputs, places, whole.copies};
+    };
+    return run_parts(whole, share, assignment, team, part);
+  }
+  const Index share = ceil_div(outputs, splits);
+  run_parts(whole, share, assignment, team, [&](Index expert, Index first, Index tokens, const int32_t* places) {
+    Projection op = whole;
+    op.tokens = tokens, op.outputs = least(share, outputs - first);
+    op.out += first, op.places = places;
+    op.weights[0] = stack.matrix(expert, outputs * (op.gated ? 2 : 1), width).slice(first, op.outputs);
+    if (op.gated) op.weights[1] = op.weights[0].slice(outputs, op.outputs);
+    return op;
   });
 }
 
@@ -85,29 +126,30 @@ void experts(const Call& call, Team& team) {
   const Index count = Index(call.scalars[0]), inner = Index(call.scalars[1]), width = x.size[2];
   const Index tokens = x.size[0] * x.size[1], choices = ids.size[2], pairs = tokens * choices;
   const Packing packing = Packing(int(call.scalars[4]));
+  const Stack ups{&call.tensors[7], Layout(int(call.scalars[8])), packing, count};
+  const Stack downs{ups.end(), Layout(int(call.scalars[9])), packing, count};
   const Assignment assignment(pairs, count, team);
   float *hidden = team.shared<float>(pairs * inner), *results = team.shared<float>(pairs * width);
   float* ungated = team.shared<float>(limit ? 2 * pairs * inner : 0);
   const auto expert_of = [&](Index pair) { return clamp(ids.at<int32_t>()[pair], 0, count - 1); };
 
   team.run(1, [&](Index) { assignment.sort(ids.at<int32_t>(), pairs, count); });
-  Projection up{x.at<float>(), hidden, pairs, width, inner, inner, {Weight(&call.tensors[7], packing, width)}};
+  Projection up{x.at<float>(), hidden, pairs, width, inner, inner, {}};
   up.activation = Activation(int(call.scalars[2])), up.gated = call.scalars[3] != 0, up.copies = choices;
   up.coarse = call.scalars[5] != 0;
   if (limit) {
     up.out = ungated, up.outputs = up.out_stride = 2 * inner;
     up.activation = Activation::none, up.gated = false;
   }
-  project(up, assignment, team);
+  project(up, ups, assignment, team);
   if (limit) {
     team.each(pairs, 4, [&](Index pair) {
       gate_clamped(ungated + 2 * pair * inner, up_bias, expert_of(pair), inner, limit, alpha, hidden + pair * inner);
     });
   }
-  Projection down{
-      hidden, results, pairs, inner, width, width, {Weight(&call.tensors[7 + tensors_of(packing)], packing, inner)}};
+  Projection down{hidden, results, pairs, inner, width, width, {}};
   down.coarse = up.coarse;
-  project(down, assignment, team);
+  project(down, downs, assignment, team);
 
   team.each(tokens, 4, [&](Index token) {
     for (Index i = 0; i < width; i += kLanes) {

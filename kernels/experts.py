@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels.common import blocks, load_wide, wait_for_inputs
+from fastdecode.kernels.inputs_major import each_by_its_columns
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear import FUSED_ROWS, each_by_its_expert
 from fastdecode.kernels.matmul import matmul
 from fastdecode.kernels.reorder import reorder
+from fastdecode.quantization.stacks import holder, layout_of
 from fastdecode.quantization.weight import Weight
 
 _BLOCK = 512
@@ -147,8 +149,14 @@ def experts(
     results, out = x.new_empty((pairs, width), dtype=torch.float32), x.new_empty(x.shape, dtype=torch.float32)
 
     def inputs(flat: Tensor, stack: Weight) -> Tensor:
-        order = stack.order
+        order = holder(stack).order
         return flat if order is None else reorder(x=flat, order=order, dtype=flat.dtype, ids=ids)
+
+    def each_alone(out: Tensor, x: Tensor, stack: Weight, activation: str = "none", gated: bool = False) -> None:
+        if layout_of(stack) == "inputs-major":
+            each_by_its_columns(out=out, x=x, ids=ids, stack=stack.matrix)
+        else:
+            each_by_its_expert(out=out, x=x, ids=ids, stack=stack, experts=count, activation=activation, gated=gated)
 
     def activated() -> Tensor:
         if not limit:
@@ -171,8 +179,8 @@ def experts(
         rows = inputs(rows, up)
         # fp32 has no tensor cores, so a tile that is nearly empty would cost more than reading an expert twice.
         if tokens == 1 or (x.dtype == torch.float32 and pairs <= min(4 * FUSED_ROWS, count)):
-            each_by_its_expert(out=hidden, x=rows, ids=ids, stack=up, experts=count, activation=activation, gated=gated)
-            each_by_its_expert(out=results, x=activated(), ids=ids, stack=down, experts=count)
+            each_alone(hidden, rows, up, activation, gated)
+            each_alone(results, activated(), down)
         else:
             segments, choices = segments_of(ids, count), ids.shape[2]
             matmul(out=hidden, x=rows, stack=up, segments=segments, choices=choices, activation=activation, gated=gated)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdecode.kernels import common, tuning
+from fastdecode.kernels import addresses, common, tuning
 from fastdecode.kernels.common import DTYPES, blocks, padded, register_budget, row_stride
 from fastdecode.kernels.launch import launch, weights_are_constant
 from fastdecode.kernels.linear_epilogue import linear_epilogue, output_sizes
@@ -30,6 +30,7 @@ from fastdecode.kernels.pointwise import join_into
 from fastdecode.kernels.reorder import reorder
 from fastdecode.kernels.unpack import unpack
 from fastdecode.ops.checks import empty_rows
+from fastdecode.quantization.stacks import holder
 from fastdecode.quantization.weight import Weight
 
 FUSED_ROWS = 16
@@ -60,6 +61,7 @@ class _Layer(NamedTuple):
     offset: float = 0.0
     aligned: bool = False
     window: Window | None = None
+    table: addresses.Table = addresses.Table()  # of experts that lie apart, the first of which is the weight
 
     def new_result(self, x: Tensor) -> Tensor:
         shape = (*x.shape[:-1], sum(output_sizes(self.weights, self.gated)))
@@ -77,7 +79,7 @@ class _Layer(NamedTuple):
     def in_words(self) -> bool:
         """Whether the codes and the scales lie where they can be read as 32-bit words."""
         tensors = (tensor for weight in self.weights for tensor in (weight.matrix, weight.tables[0]))
-        return all(tensor.data_ptr() % 4 == 0 for tensor in tensors)
+        return self.table.alignment >= 4 and all(tensor.data_ptr() % 4 == 0 for tensor in tensors)
 
     @property
     def halves(self) -> bool:
@@ -145,7 +147,8 @@ def _fused(
     *, out: Tensor, x: Tensor, layer: _Layer, tiling: Tiling, ids: Tensor | None = None, experts: int = 1
 ) -> Tensor:
     rows, width = x.shape[0] * x.shape[1] if ids is None else 1, x.shape[2]
-    sizes = tuple(size // experts for size in output_sizes(layer.weights, layer.gated))
+    stacked = experts if layer.table.addresses is None else 1
+    sizes = tuple(size // stacked for size in output_sizes(layer.weights, layer.gated))
     weights = layer.weights * (1 + layer.halves)
     may_overflow = rows > 1 and layer.operand == torch.float16
     before = layer.center or layer.norm_bias is not None or may_overflow
@@ -193,6 +196,7 @@ def _fused(
         STAGES=tiling.stages,
         PRELOAD=tiling.preloads,
         num_warps=tiling.warps,
+        **layer.table.arguments(),
         **window_arguments(layer.window),
         **layer.epilogue(),
         **register_budget(registers),
@@ -358,7 +362,8 @@ def each_by_its_expert(
 ) -> None:
     """Fill row i of `out` with the ids[i]-th matrix of the stack times x[i // copies]. Both are 2-D. One launch."""
     operand = x.dtype if stack.packed else stack.matrix.dtype
-    layer = _Layer(weights=(stack,), activation=activation, gated=gated, dtype=out.dtype, operand=operand)
+    layer = _Layer(weights=(holder(stack),), activation=activation, gated=gated, dtype=out.dtype, operand=operand)
+    layer = layer._replace(table=addresses.table_of(stack))
     tiling = _tilings(layer, outputs=out.numel(), x=x, rows=1)[0]._replace(preloads=False)
     _fused(out=out, x=x[None], layer=layer, tiling=tiling, ids=ids, experts=experts)
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fastdecode.kernels.addresses import expert_tables, pointer_at
 from fastdecode.kernels.common import as_mask, load_wide, pick, prefetch_span, wait_for_inputs
 from fastdecode.kernels.linear_epilogue import finish, locate
 from fastdecode.kernels.linear_prefetch import prefetch_tile
@@ -58,6 +59,7 @@ def linear_fused(
     gains: tl.tensor,
     residual: tl.tensor,
     ids: tl.tensor,
+    addresses: tl.tensor,
     window: tl.tensor,
     taps: tl.tensor,
     tap_bias: tl.tensor,
@@ -85,6 +87,8 @@ def linear_fused(
     SECOND_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     COPIES: tl.constexpr,
+    ADDRESSES: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
     BIAS_PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -108,6 +112,7 @@ def linear_fused(
 
     If GATED, the second weight is read from its SECOND_ROW on. With `ids`, the weight is a stack of EXPERTS matrices,
     and the grid's second axis counts single rows of `out`, each with its own matrix; COPIES of them share a row of x.
+    With `addresses`, (EXPERTS, ADDRESSES) as in `addresses.Table`, the weight is only the first expert's.
 
     With `window`, one row's results go through `linear_window.convolve`, which mutates that. WINDOW has its sizes.
 
@@ -149,7 +154,14 @@ def linear_fused(
             prefetch_window(window, taps, tap_bias, slots, slot_count, WINDOW[1] * WINDOW[2], WINDOW[1])
     if ids is not None:
         pair = tl.program_id(1).to(tl.int64)
-        first_row += tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64) * (size + SECOND_ROW)
+        expert = tl.minimum(tl.maximum(tl.load(ids + pair), 0), EXPERTS - 1).to(tl.int64)
+        if addresses is None:
+            first_row += expert * (size + SECOND_ROW)
+        else:
+            weight = pointer_at(addresses + expert * ADDRESSES, weight, ALIGNMENT)
+            weights = (weight, weight)
+            if tables is not None:
+                tables = expert_tables(addresses + expert * ADDRESSES, tables, ALIGNMENT)
         x += pair // COPIES * x_stride
         out += pair * width
     own = first_row + tl.arange(0, BLOCK_OUT)[:, None]

@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdecode.kernels import common
+from fastdecode.kernels import addresses, common
+from fastdecode.kernels.addresses import expert_tables, pointer_at
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear_epilogue import activate
 from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, packing_of, tables_of
+from fastdecode.quantization.stacks import holder, layout_of
 from fastdecode.quantization.weight import Weight
 
 _FEW_TOKENS = 256
@@ -52,6 +54,7 @@ def matmul_tiles(
     x: tl.tensor,
     weights: tl.tensor,
     tables: tl.tuple,
+    addresses: tl.tensor,
     places: tl.tensor,
     ends: tl.tensor,
     x_stride: tl.tensor,
@@ -61,6 +64,9 @@ def matmul_tiles(
     COPIES: tl.constexpr,
     EXPERTS: tl.constexpr,
     PACKING: tl.constexpr,
+    ADDRESSES: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    INPUTS_MAJOR: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
@@ -74,6 +80,9 @@ def matmul_tiles(
     Expert e has the pairs places[ends[e - 1] : ends[e]], which are cut into tiles of BLOCK_TOKENS. A program takes
     BLOCK_OUT outputs of one tile. The grid has room for any routing, and the programs beyond the last tile do nothing.
     An expert that no token chose is never read.
+
+    With `addresses`, (EXPERTS, ADDRESSES) as in `addresses.Table`, the weights are only the first expert's.
+    If INPUTS_MAJOR, they are (EXPERTS, WIDTH, SIZE), plain and not GATED.
     """
     wait_for_inputs(DEPENDENT)
     OUT_BLOCKS: tl.constexpr = (SIZE + BLOCK_OUT - 1) // BLOCK_OUT
@@ -93,7 +102,14 @@ def matmul_tiles(
     outputs = tl.program_id(0) % OUT_BLOCKS * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     rows = outputs.to(tl.int64)[:, None]
     owned = (rows < SIZE) | (SIZE % BLOCK_OUT == 0)
-    rows += expert.to(tl.int64) * (2 * SIZE if GATED else SIZE)
+    if INPUTS_MAJOR:
+        weights += expert.to(tl.int64) * WIDTH * SIZE
+    elif addresses is None:
+        rows += expert.to(tl.int64) * (2 * SIZE if GATED else SIZE)
+    else:
+        weights = pointer_at(addresses + expert * ADDRESSES, weights, ALIGNMENT)
+        if tables is not None:
+            tables = expert_tables(addresses + expert * ADDRESSES, tables, ALIGNMENT)
     part = tl.full((), 0, tl.int32)
 
     y = tl.zeros((BLOCK_TOKENS, BLOCK_OUT), tl.float32)
@@ -103,10 +119,14 @@ def matmul_tiles(
         columns = start + tl.arange(0, BLOCK_IN)[None, :]
         inside = (columns < WIDTH) | (WIDTH % BLOCK_IN == 0)
         inputs = tl.load(x + place // COPIES * x_stride + columns, present & inside, 0.0)
-        tile = weight_tile(
-            weights, tables, part, rows=rows, owned=owned, start=start, WIDTH=WIDTH, PACKING=PACKING, COLUMNS=BLOCK_IN
-        )
-        y = tl.dot(inputs, tl.trans(tile).to(inputs.dtype), y, input_precision="ieee")
+        if INPUTS_MAJOR:
+            lines = (start + tl.arange(0, BLOCK_IN)[:, None]).to(tl.int64)
+            exist = (lines < WIDTH) | (WIDTH % BLOCK_IN == 0)
+            kept = (outputs[None, :] < SIZE) | (SIZE % BLOCK_OUT == 0)
+            factor = tl.load(weights + lines * SIZE + outputs[None, :], exist & kept, 0.0)
+        else:
+            factor = tl.trans(weight_tile(weights, tables, part, rows, owned, start, WIDTH, PACKING, BLOCK_IN))
+        y = tl.dot(inputs, factor.to(inputs.dtype), y, input_precision="ieee")
         if GATED:
             tile = weight_tile(
                 weights,
@@ -162,8 +182,9 @@ def matmul(
     (pairs, size), width = out.shape, x.shape[1]
     places, ends = segments
     count, tokens = len(ends), pairs // choices
+    first = holder(stack)
     block_tokens, block_out = tile_shape(
-        x, stack=stack, result=out.dtype, tokens=tokens, choices=choices, count=count, gated=gated
+        x, stack=first, result=out.dtype, tokens=tokens, choices=choices, count=count, gated=gated
     )
     most_tiles = (pairs + min(count, pairs) * (block_tokens - 1)) // block_tokens  # an expert's last may hold one pair
     large = block_tokens > 64 and not stack.packed
@@ -171,7 +192,7 @@ def matmul(
         out=out,
         x=x,
         weights=stack.matrix,
-        tables=tables_of([stack]),
+        tables=tables_of([first]),
         places=places,
         ends=ends,
         x_stride=x.stride(0),
@@ -180,7 +201,8 @@ def matmul(
         WIDTH=width,
         COPIES=pairs // len(x),
         EXPERTS=count,
-        PACKING=packing_of(stack.format),
+        PACKING=packing_of(first.format),
+        INPUTS_MAJOR=layout_of(stack) == "inputs-major",
         ACTIVATION=activation,
         GATED=gated,
         BLOCK_EXPERTS=padded(count),
@@ -189,6 +211,7 @@ def matmul(
         BLOCK_IN=SMALLEST_TILE,
         num_warps=8 if large else 4,
         num_stages=3 if large or stack.packed or x.dtype == torch.float32 else 4,
+        **addresses.table_of(stack).arguments(),
         **register_budget(255),
     )
     return out

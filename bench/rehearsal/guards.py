@@ -2,11 +2,13 @@
 
 A launch runs on copies of its tensors, with NaN before and after each and in the gaps between a slice's rows. A NaN
 shows only if it reaches a result, so the address of every load and store is checked as well.
+The tensors in a table of pointers stay where it says they are, so only their addresses are checked.
 """
 
 import bisect
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 from triton.runtime import interpreter
+
+from fastdecode.kernels import addresses as tables
+from fastdecode.quantization.weight import Weight
 
 ZONE_BYTES = 4096
 LARGEST_COPY = 16 << 20  # bytes; a larger tensor stays where it is, and only its addresses are checked
@@ -116,6 +122,25 @@ class _Bounds:
 
 
 _running: list[_Bounds] = []
+_targets = WeakIdKeyDictionary()  # for each table of pointers, the tensors that it was last asked for, held weakly
+
+
+def _note_tables() -> None:
+    table_of = tables.table_of
+
+    def noted(stack: Weight) -> tables.Table:
+        table = table_of(stack)
+        if table.addresses is not None:
+            _targets[table.addresses] = [*map(weakref.ref, stack.tensors)]
+        return table
+
+    tables.table_of = noted
+
+
+def _reached_through(regions: list[_Region]) -> list[_Region]:
+    """The memory that the tables of pointers among these arguments lead to."""
+    targets = [each() for region in regions for tensor in region.tensors for each in _targets.get(tensor, ())]
+    return _regions({"a tensor in a table of pointers": targets})
 
 
 def _guard_launches() -> None:
@@ -131,7 +156,7 @@ def _guard_launches() -> None:
             region.move_between_zones()
             copies.update(zip(map(id, region.tensors), region.copies, strict=True))
         arguments, options = tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), (arguments, options))
-        _running.append(_Bounds(self.fn.__name__, regions))
+        _running.append(_Bounds(self.fn.__name__, regions + _reached_through(regions)))
         try:
             launch(self, *arguments, **options)
         finally:
@@ -155,6 +180,7 @@ def _checked(access: Callable[..., Any], verb: str, pointers_at: int, mask_at: i
 def install() -> None:
     """Guard every later launch of this process. Calling it again does nothing."""
     _guard_launches()
+    _note_tables()
     builder = interpreter.InterpreterBuilder  # its loads and stores without a mask go through those with one
     builder.create_masked_load = _checked(builder.create_masked_load, "loads", 0, 1)
     builder.create_masked_store = _checked(builder.create_masked_store, "stores", 0, 2)

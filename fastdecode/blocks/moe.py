@@ -64,7 +64,7 @@ class Clamped:
 class Moe(Block):
     norm: Norm
     router: Router
-    up: Plain  # all experts' matrices, stacked along their rows
+    up: Plain  # all experts' matrices, in any layout of quantization/stacks.py
     down: Plain
     activation: str
     gated: bool

@@ -7,7 +7,8 @@ from fastdecode import native
 from fastdecode.ops.checks import FLOAT32, INT32, Check, wide
 from fastdecode.ops.linear import ACTIVATIONS, finish
 from fastdecode.ops.registry import register, triton_kernels
-from fastdecode.ops.weights import check_weight
+from fastdecode.ops.weights import check_alike, check_stack
+from fastdecode.quantization.stacks import LAYOUTS, holder, layout_of, values_of
 from fastdecode.quantization.weight import Weight
 
 
@@ -30,8 +31,7 @@ def reference(
     x, ids = wide(x), ids.clamp(0, count - 1)
 
     def project(x: Tensor, *, stack: Weight, expert: int) -> Tensor:
-        size = stack.outputs // count
-        return x @ stack.dequantize(slice(expert * size, (expert + 1) * size)).to(x.dtype).T
+        return x @ values_of(stack, expert, count).to(x.dtype).T
 
     y = torch.zeros_like(x) if residual is None else residual.to(x.dtype, copy=True)
     # A CPU can look at the choices for free. Elsewhere that would synchronise, so every expert is read.
@@ -73,6 +73,7 @@ def experts(
 
     x, residual and the result: (batch, T, width). ids (clamped) and shares: (batch, T, choices).
     up: (count·inner, width) and down: (count·width, inner), the matrices of all `count` experts one below another.
+    They may lie in any layout of quantization/stacks.py, but an `up` that is inputs-major needs a limit.
     If `gated`, an expert has 2·inner rows of `up`: first the ones to activate, then the ones that multiply them.
     Each expert has its own row of a weight's order. `coarse` is as in `ops.linear`.
 
@@ -88,8 +89,10 @@ def experts(
     check.that(activation in ACTIVATIONS, f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
     check.that(count > 0, f"count must be positive, got {count}")
     width, inner = x.shape[2], max(1, up.outputs // count // (1 + gated))
-    check_weight(check, name="up", weight=up, outputs=count * inner * (1 + gated), inputs=width, orders=count)
-    check_weight(check, name="down", weight=down, outputs=count * width, inputs=inner, like=up, orders=count)
+    check_stack(check, name="up", stack=up, count=count, outputs=inner * (1 + gated), inputs=width)
+    check_stack(check, name="down", stack=down, count=count, outputs=width, inputs=inner)
+    check_alike(check, name="down", weight=holder(down), like=holder(up))
+    check.that(layout_of(up) != "inputs-major" or limit > 0, "an up that is inputs-major needs a limit")
     check.that(limit >= 0 and (gated or not limit), f"a limit must be positive and needs gated experts, got {limit}")
     check.that(up_bias is None or limit > 0, "up_bias needs a limit")
     check.tensor("up_bias", up_bias, (count, 2 * inner), layout="contiguous")
@@ -97,7 +100,8 @@ def experts(
     if backend == "native":
         tensors = [x, ids, shares, residual, up_bias, down_bias, *up.tensors, *down.tensors]
         scalars = [count, inner, list(ACTIVATIONS).index(activation), gated, up.format.packing_number, coarse]
-        return native.call("experts", native.empty(x.shape), tensors, scalars=[*scalars, limit, alpha])
+        layouts = [LAYOUTS.index(layout_of(stack)) for stack in (up, down)]
+        return native.call("experts", native.empty(x.shape), tensors, scalars=[*scalars, limit, alpha, *layouts])
     run = triton_kernels("experts").experts if backend == "triton" else reference
     return run(
         x=x,

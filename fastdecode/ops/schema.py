@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastdecode.quantization.formats import FORMATS
+from fastdecode.quantization.stacks import format_named
 from fastdecode.quantization.weight import Weight
 
 
@@ -69,8 +69,8 @@ class Schema:
 def _rebuild(tensors: Sequence[Tensor], *, formats: str, sizes: Sequence[int]) -> list[Weight]:
     remaining, weights = iter(tensors), []
     for name, shape in zip(formats.split(), zip(sizes[::2], sizes[1::2], strict=True), strict=True):
-        if name not in FORMATS:
+        if (form := format_named(name)) is None:
             raise ValueError(f"the format {name!r} is not listed in fastdecode/quantization/formats.py")
-        own = tuple(itertools.islice(remaining, len(FORMATS[name].specs(shape))))
-        weights.append(Weight(format=FORMATS[name], shape=shape, tensors=own))
+        own = tuple(itertools.islice(remaining, len(form.specs(shape))))
+        weights.append(Weight(format=form, shape=shape, tensors=own))
     return weights

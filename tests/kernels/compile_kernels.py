@@ -14,10 +14,12 @@ from bench.rehearsal.models import shallow, unwritten_decoder
 from fastdecode.kernels.attention import attention
 from fastdecode.kernels.conv import conv
 from fastdecode.kernels.delta import delta
+from fastdecode.kernels.experts import experts
 from fastdecode.kernels.linear import linear
 from fastdecode.kernels.pick import pick
 from fastdecode.kernels.ssm import ssm
 from fastdecode.ops.pointwise import add, join
+from fastdecode.quantization import stacks
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.plain import plain
 
@@ -155,6 +157,30 @@ def every_page_table():
     return describe(found) | {"recompiled": len(findings["other_pages"] - findings["pages"])}
 
 
+def experts_in(layout, tokens, packing="plain", dtype=torch.bfloat16):
+    """gpt-oss's experts if the layout is inputs-major, and otherwise Nemotron-3-Nano's."""
+
+    def stack(outputs, inputs):
+        if layout == "inputs-major":
+            return stacks.inputs_major(x.new_empty(count, inputs, outputs))
+        weight = FORMATS[packing].empty((outputs * (count if layout == "tall" else 1), inputs), "meta")
+        weight = weight if weight.packed else weight.map(lambda values: values.to(dtype))
+        return weight if layout == "tall" else stacks.separate([weight] * count)
+
+    gated = layout == "inputs-major"
+    width, inner, count, choices = (2880, 2880, 32, 4) if gated else (2688, 1856, 128, 6)
+    x = torch.empty(1, tokens, width, dtype=dtype, device="meta")
+    shares = torch.empty(1, tokens, choices, device="meta")
+    layers = dict(up=stack(inner * (1 + gated), width), down=stack(width, inner), count=count, limit=7.0 * gated)
+    experts(x=x, ids=shares.int(), shares=shares, activation="relu2", gated=gated, **layers)
+
+
+def wide_loads(found):
+    """Of any memory: the compiler's own count doesn't follow a pointer that was loaded from a table."""
+    pattern = r"ld\.global\S*\.v4|cp\.async\.cg"
+    return [len(re.findall(pattern, launch.ptx)) for launch in found]
+
+
 def describe(found):
     ours = [launch for launch in found if launch.kernel != LIBRARY]
     return {
@@ -186,6 +212,12 @@ def main():
     findings["by_slot"] = describe(found)
 
     findings["pages"] = every_page_table()
+
+    for layout in stacks.LAYOUTS:
+        with compiling("sm_90") as found:
+            for tokens in (1, 300):
+                experts_in(layout, tokens)
+        findings[layout] = describe(found) | {"wide_loads": wide_loads(found)}
 
     crowded = []
     for target, width, sizes in CROWDED:

@@ -26,6 +26,12 @@ def test_states_are_streamed_from_their_slots_without_a_fault(findings):
     assert findings["by_slot"]["streaming"] == ["conv_tiles", "delta_scan", "delta_update", "ssm_scan", "ssm_update"]
 
 
+def test_experts_are_streamed_in_every_layout(findings):
+    assert findings["inputs-major"]["faults"] == findings["separate"]["faults"] == []
+    assert findings["inputs-major"]["streaming"] == ["inputs_major_rows", "matmul_tiles"]
+    assert findings["separate"]["wide_loads"] == findings["tall"]["wide_loads"]
+
+
 def test_a_normalised_projection_of_a_few_rows_has_registers_to_spare(findings):
     assert findings["crowded"]["faults"] == []
     assert findings["crowded"]["streaming"] == ["linear_fused"]

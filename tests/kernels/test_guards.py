@@ -7,6 +7,9 @@ import triton.language as tl
 from triton.runtime.errors import InterpreterError
 
 from bench.rehearsal import guards
+from fastdecode.kernels import addresses
+from fastdecode.quantization.plain import plain
+from fastdecode.quantization.stacks import separate
 from tests.ops.backends import INTERPRETED
 
 pytestmark = INTERPRETED
@@ -17,6 +20,12 @@ def copy(out, sources, read_from, write_from, count):
     """Reads eight values, and keeps `count` of them."""
     lanes = tl.arange(0, 8)
     tl.store(out + write_from + lanes, tl.load(sources[0] + read_from + lanes), lanes < count)
+
+
+@triton.jit
+def copy_through(out, table, read_from):
+    lanes = tl.arange(0, 8)
+    tl.store(out + lanes, tl.load(addresses.pointer_at(table + 1, out, 4) + read_from + lanes))
 
 
 @triton.jit
@@ -43,6 +52,15 @@ def test_a_stray_load_fails_though_its_value_is_discarded(dtype, read_from, elem
     message = f"copy loads at byte {element * dtype.itemsize} of sources, which has {8 * dtype.itemsize} bytes"
     with pytest.raises(InterpreterError, match=message):
         copy[(1,)](out, (source,), read_from, 0, 0)
+
+
+def test_loads_through_a_table_of_pointers_are_checked():
+    out, stack = torch.zeros(8), separate([plain(each) for each in torch.ones(2, 2, 8)[:, :1]])
+    table = addresses.table_of(stack).addresses
+    copy_through[(1,)](out, table, 0)
+    assert out.tolist() == [1] * 8
+    with pytest.raises(InterpreterError, match="copy_through loads at byte 32 of a tensor in a table"):
+        copy_through[(1,)](out, table, 1)
 
 
 def test_a_stray_store_fails_unless_it_is_masked():

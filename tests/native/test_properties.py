@@ -11,7 +11,7 @@ from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
 from fastdecode.ops.pick import SEEN, STOP, pick
 from fastdecode.ops.rope import rope
-from fastdecode.quantization import fp4, grouped
+from fastdecode.quantization import fp4, grouped, stacks
 from fastdecode.quantization.plain import plain
 from tests.ops import test_attention_pages
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
@@ -325,6 +325,32 @@ def test_route_and_experts(draws):
         assert_near(experts.experts(**arguments, backend="native"), experts.reference(**exact(arguments)), FLOAT32)
         routing["logits"][0, draw.randrange(tokens), draw.randrange(count)] = torch.nan
         assert_near(route.route(**routing, backend="native")[1], route.reference(**exact(routing))[1], FLOAT32)
+
+
+def test_experts_that_are_inputs_major_or_separate(draws):
+    def stack(outputs, inputs):
+        if draw.random() < 0.7:
+            return stacks.inputs_major(draw.dense(count, inputs, outputs, dtype=dtype, scale=inputs**-0.5))
+        each = (draw.dense(outputs, inputs, dtype=dtype, scale=inputs**-0.5) for _ in range(count))
+        return stacks.separate([*map(plain, each)])
+
+    for draw in draws:
+        count, tokens, dtype = draw.randint(1, 3), draw.size(80), draw.choice(DTYPES)
+        width, inner = draw.sample([draw.size(600), draw.size(20)], 2)
+        arguments = dict(
+            up=stack(2 * inner, width),
+            down=stack(width, inner),
+            x=draw.dense(1, tokens, width),
+            ids=draw.integers(2 * tokens, -1, count).view(1, tokens, 2),
+            shares=draw.dense(1, tokens, 2),
+            count=count,
+            activation="none",
+            gated=True,
+            limit=2.0,
+        )
+        rounded = dtype == BFLOAT16 and 2 * tokens > FEW_TOKENS
+        expected = experts.reference(**exact(arguments))
+        assert_near(experts.experts(**arguments, backend="native"), expected, BFLOAT16 if rounded else FLOAT32)
 
 
 def test_delta(draws):

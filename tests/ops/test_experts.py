@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from fastdecode.ops import experts, route
+from fastdecode.quantization import stacks
 from fastdecode.quantization.plain import plain
-from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, exact
+from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, Backend, assert_near, exact
 from tests.ops.weights import weight_of
 
 ROUTES = {
@@ -89,6 +90,97 @@ def test_clamped_experts_with_biases(backend, tokens, packing, dtype):
     biases = dict(up_bias=backend.random(5, 42, dtype=dtype), down_bias=backend.random(5, 70, dtype=dtype))
     arguments = make(backend, tokens, True, packing, dtype) | biases | dict(limit=0.8, alpha=1.702)
     assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), dtype)
+
+
+def inputs_major(stack, count=5):
+    return stacks.inputs_major(stack.matrix.unflatten(0, (count, -1)).mT.contiguous())
+
+
+def shifted(tensor, elements):
+    """A copy that lies some elements past an aligned address."""
+    return tensor.new_empty(elements + tensor.numel())[elements:].view(tensor.shape).copy_(tensor)
+
+
+def apart(stack, count=5, shift=0):
+    """Each expert in memory of its own. Only the third is shifted."""
+    size = stack.outputs // count
+    each = [stack.rows(range(index * size, (index + 1) * size)).map(torch.clone) for index in range(count)]
+    each[2] = each[2].map(lambda tensor: shifted(tensor, shift))
+    return stacks.separate(each)
+
+
+def check_layout(backend, arguments, dtype, **laid_out):
+    """Compare with the same values in tall stacks."""
+    expected = experts.reference(**exact(arguments))
+    assert expected.isfinite().all()
+    assert_near(experts.experts(**arguments | laid_out, backend=backend.name), expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype"),
+    [(1, FLOAT32), (1, BFLOAT16), (2, FLOAT32), (9, FLOAT16), (45, FLOAT32), (45, BFLOAT16)],
+    ids=str,
+)
+def test_inputs_major_experts(backend, tokens, dtype):
+    arguments = make(backend, tokens, True, dtype=dtype, width=135) | dict(limit=0.8, alpha=1.702)
+    check_layout(backend, arguments, dtype, up=inputs_major(arguments["up"]), down=inputs_major(arguments["down"]))
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, BFLOAT16), (130, BFLOAT16), (130, FLOAT16)], ids=str)
+def test_an_inputs_major_expert_of_several_blocks_beside_a_tall_one(backend, tokens, dtype):
+    arguments = make(
+        backend, tokens, False, dtype=dtype, width=1100 if backend.name == "native" else 70, inner=270, count=2
+    )
+    check_layout(backend, arguments, dtype, down=inputs_major(arguments["down"], count=2))
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize(
+    ("gated", "packing", "dtype", "shift"),
+    [
+        (False, "plain", BFLOAT16, 0),
+        (True, "plain", FLOAT32, 1),
+        (False, "int8", BFLOAT16, 0),
+        (True, "int4", FLOAT32, 1),
+        (False, "zero4/32", FLOAT32, 0),
+        (True, "fp4", FLOAT32, 0),
+    ],
+    ids=str,
+)
+def test_separate_experts(backend, tokens, gated, packing, dtype, shift):
+    arguments = make(backend, tokens, gated, packing, dtype)
+    arguments["ids"][0, 0, 0] = 2
+    up, down = (apart(arguments[name], shift=shift) for name in ("up", "down"))
+    check_layout(backend, arguments, dtype, up=up, down=down)
+
+
+def test_a_separate_expert_is_read_where_it_has_moved_to(backend):
+    arguments = make(backend, 1, False)
+    arguments["ids"][0, 0, 0] = 3
+    up = apart(arguments["up"])
+    check_layout(backend, arguments, FLOAT32, up=up)
+    old = up.tensors[3].detach()
+    up.tensors[3].data = old.clone()
+    old.fill_(torch.nan)
+    check_layout(backend, arguments, FLOAT32, up=up)
+
+
+def test_stacks_that_the_kernels_would_misread_are_refused():
+    backend = Backend("reference", "cpu")
+    arguments = make(backend, 1, False) | {"backend": backend.name}
+    with pytest.raises(ValueError, match="inputs-major needs a limit"):
+        experts.experts(**arguments | {"up": inputs_major(arguments["up"])})
+    with pytest.raises(ValueError, match="must hold 5 experts, got 7"):
+        experts.experts(**arguments | {"up": apart(arguments["up"], count=7)})
+    for spoil in (torch.Tensor.half, lambda last: last[1:], lambda last: last.T.contiguous().T):
+        up = apart(arguments["up"])
+        up.tensors[-1].data = spoil(up.tensors[-1])
+        with pytest.raises(ValueError, match="contiguous, and alike"):
+            experts.experts(**arguments | {"up": up})
+    up = apart(arguments["up"])
+    up.tensors[-1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="a storage has been freed"):
+        experts.experts(**arguments | {"up": up})
 
 
 def test_packed_experts_that_are_read_by_words(backend):
