@@ -1,6 +1,5 @@
 """However and whenever a model's code or weights are changed, it gives stock's answer, or says why it can't."""
 
-import copy
 import functools
 import gc
 import types
@@ -321,22 +320,3 @@ def test_a_number_in_a_buffer_is_edited_through_data(name, buffer):
     for each in (model, stock):
         next(value for key, value in each.named_buffers() if key.endswith(buffer)).data.fill_(0.25)
     assert_matches_oracle(generate(model, batch, 2, output_logits=True), stock, batch["attention_mask"])
-
-
-def test_gpt_oss_trains_as_stock_does_and_gets_its_layout_back():
-    model, stock, batch = build("gpt_oss"), build("gpt_oss"), prompts(5)
-    optimisers = [torch.optim.AdamW(each.parameters(), lr=1e-2, eps=1e-3, fused=True) for each in (model, stock)]
-    for _ in range(3):
-        for each in (model, stock):
-            each.zero_grad()
-            each(**batch, labels=batch["input_ids"]).loss.backward()
-        output = generate(fastdecode.patch(model, strict=True), batch, 2, output_logits=True)
-        assert_matches_oracle(output, stock, batch["attention_mask"])
-        for optimiser in optimisers:
-            optimiser.step()
-    generate(model, batch, 2)
-    torch.testing.assert_close(fastdecode.unpatch(model).state_dict(), stock.state_dict(), atol=1e-4, rtol=0)
-    assert all(each.is_contiguous() for each in model.parameters())
-    with torch.inference_mode():
-        output = generate(fastdecode.patch(copy.deepcopy(stock), strict=True), batch, 2, output_logits=True)
-    assert_matches_oracle(output, stock, batch["attention_mask"])

@@ -14,6 +14,7 @@ from fastdecode.families.parts import stacks
 from fastdecode.families.parts.common import activation, gated_mlp, norm
 from fastdecode.families.parts.weights import matrix, projection
 from fastdecode.parallel.modules import SplitExperts
+from fastdecode.quantization.stacks import holder
 
 
 def _stacks(experts: Any) -> tuple[Plain, Plain, str]:
@@ -35,7 +36,7 @@ def moe(before: Any, module: Any, router: Any, **routing: Any) -> Moe:
     if hasattr(experts, "base_layer"):
         raise Obstacle("an adapter wraps the experts' stacked weights")
     up, down, kind = _stacks(experts)
-    if not up.weight.is_like(down.weight):
+    if not holder(up.weight).is_like(holder(down.weight)):
         raise Obstacle("the two weights of the experts differ in dtype or in quantisation")
     if isinstance(experts, SplitExperts):
         down = replace(down, split=Split(experts.fastdecode_group, sums=True))
