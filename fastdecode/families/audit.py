@@ -42,7 +42,7 @@ def _is_backed(tensor: Tensor) -> bool:
 
 
 def holds(weights: Sequence[Tensor]) -> Callable[[Tensor], bool]:
-    """A test of whether a tensor begins within one of these, as an expert's weight does within its stack."""
+    """A test of whether a tensor begins within one of these."""
     spans = sorted({(weight.data_ptr(), weight.data_ptr() + weight.nbytes) for weight in weights if weight.numel()})
 
     def test(tensor: Tensor) -> bool:

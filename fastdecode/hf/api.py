@@ -17,7 +17,6 @@ from fastdecode.engine.row import Row
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
 from fastdecode.families import shards, trl
-from fastdecode.families.parts import stacks
 from fastdecode.hf import inputs
 from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
@@ -117,7 +116,6 @@ def unpatch(model: Model) -> Model:
     if stock := _stock_class(inner):
         _set_class(inner, stock)
         vars(inner).pop(ATTRIBUTE, None)
-        stacks.restore(inner.parameters())
     return model
 
 

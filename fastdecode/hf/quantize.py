@@ -45,7 +45,7 @@ class _Choice(NamedTuple):
 
 
 def _among(parts: Iterable[object]) -> Callable[[Tensor], bool]:
-    return holds([part.weight.matrix for part in parts if isinstance(part, Plain)])
+    return holds([each for part in parts if isinstance(part, Plain) for each in part.weight.tensors])
 
 
 def _to_be_packed(decoder: Decoder) -> Callable[[Tensor], bool]:

@@ -20,6 +20,7 @@ from fastdecode.blocks.projection import Plain, Projection
 from fastdecode.checkpoints.cuts import Cut
 from fastdecode.errors import Unsupported
 from fastdecode.parallel.modules import Mixin, SplitEmbedding, SplitExperts, SplitNorm
+from fastdecode.quantization.stacks import layout_of
 
 _MOST_RANKS = 128  # among the sizes that an error suggests
 
@@ -179,6 +180,8 @@ def _mlp(plan: Plan, block: Mlp) -> None:
 
 def _moe(plan: Plan, block: Moe) -> None:
     """Each rank has a part of every expert, so that all ranks have the same work whichever experts are chosen."""
+    if (layout := layout_of(block.down.weight)) != "tall":
+        raise Unsupported(f"fastdecode can't split experts that are {layout} among ranks")
     inner = plan.columns(block.down, "the width of an expert")
     spans = _joined(*[(inner, block.down.weight.inputs)] * (1 + block.gated))
     plan.cut(block.up.weight.matrix, spans, dim=1, grain=len(inner))  # the kernel needs both in one format
