@@ -17,7 +17,6 @@ from fastdecode.engine.row import Row
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families import shards, trl
-from fastdecode.families.parts import stacks
 from fastdecode.hf import inputs
 from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
@@ -127,7 +126,6 @@ def unpatch(model: Model) -> Model:
         _set_class(inner, stock)
         choose_class(inner)
         vars(inner).pop(ATTRIBUTE, None)
-        stacks.restore(inner.parameters())
     return model
 
 
