@@ -1,5 +1,6 @@
 """`quantize`."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -44,6 +45,9 @@ class _Choice(NamedTuple):
     moments: Tensor | None = None
 
 
+_Places = list[tuple[nn.Module, str]]  # the modules that own a weight, and under which names. A tied one has several.
+
+
 def _among(parts: Iterable[object]) -> Callable[[Tensor], bool]:
     return holds([part.weight.matrix for part in parts if isinstance(part, Plain)])
 
@@ -61,22 +65,43 @@ def _to_be_packed(decoder: Decoder) -> Callable[[Tensor], bool]:
         raise ValueError(
             f"fastdecode: can't quantise a model with a {name} that is hooked, wrapped or already quantised"
         )
-    if any(isinstance(part, Plain) and part.weight.packed for part in parts):
-        raise ValueError("fastdecode: this model is already quantised. Start from its unquantised checkpoint.")
     is_matrix, is_spared = _among(parts), _among(spared)
     return lambda weight: is_matrix(weight) and not is_spared(weight)
+
+
+def _is_sensitive(decoder: Decoder) -> Callable[[Tensor], bool]:
+    """A test for the weights whose errors cost the most: in logits, keys and values.
+
+    The queries go with those, to share one launch.
+    """
+    qkv = [each for part in decoder.parts() if isinstance(part, Attention) for each in part.qkv]
+    return _among([decoder.head, *qkv])
+
+
+def _check_unfinished(decoder: Decoder, dtype: str, remaining: int) -> None:
+    """Refuse a model with packed weights, unless an interrupted `quantize` to `dtype` could have left it so."""
+    is_sensitive = _is_sensitive(decoder)
+    for part in decoder.parts():
+        if isinstance(part, Plain) and part.weight.packed:
+            if part.weight.format == INT8:
+                fits = dtype == "int8" or is_sensitive(part.weight.matrix)
+            else:
+                fits = dtype == "int4" and part.weight.format in (INT4, INT4_64)
+            if not fits or not remaining:
+                raise ValueError(
+                    f"fastdecode: this model is already quantised, with weights in {part.weight.format.title}. Start "
+                    "from its unquantised checkpoint. To finish an interrupted call, ask for the same dtype."
+                )
 
 
 def _plan_int4(decoder: Decoder) -> Callable[[Tensor], _Choice]:
     """A matrix whose inputs are known is rounded to suit them, and then groups of 64 are fine enough.
 
-    Any other gets groups of 32, or 8 bits where errors cost the most: in logits, keys and values. The queries go with
-    those, to share one launch.
+    Any other gets groups of 32, or 8 bits if it is sensitive.
     """
     with plain_modes(decoder.device):
         known = [(holds([matrix]), moments) for matrix, moments in input_moments(decoder)]
-    qkv = [each for part in decoder.parts() if isinstance(part, Attention) for each in part.qkv]
-    is_sensitive = _among([decoder.head, *qkv])
+    is_sensitive = _is_sensitive(decoder)
 
     def choose(weight: Tensor) -> _Choice:
         if (moments := next((moments for is_it, moments in known if is_it(weight)), None)) is not None:
@@ -86,19 +111,49 @@ def _plan_int4(decoder: Decoder) -> Callable[[Tensor], _Choice]:
     return choose
 
 
-def _choose(model: Any, dtype: str) -> list[tuple[list[tuple[nn.Module, str]], _Choice]]:
-    """For each weight to be packed: the modules that own it, under which names, and how to pack it."""
+def _choose(model: Any, dtype: str) -> list[list[tuple[_Places, _Choice]]]:
+    """For each layer, its weights that are still to be packed, and how to pack them."""
     decoder = families.read(model)
     is_packed = _to_be_packed(decoder)
-    owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)  # a tied weight has several
+    owners: dict[int, _Places] = defaultdict(list)
+    layer_of: dict[int, str] = {}
     for prefix, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
-            if parameter.numel() and is_packed(parameter):
+            is_float = parameter.is_floating_point() and not isinstance(parameter, PackedTensor)
+            if is_float and parameter.numel() and is_packed(parameter):
                 if not all(abs(float(bound)) < _LARGEST for bound in parameter.detach().aminmax()):
                     raise ValueError(f"fastdecode: can't quantise {prefix}.{name}: it holds nan, inf or huge values")
                 owners[parameter.data_ptr()].append((module, name))
+                layer_of.setdefault(parameter.data_ptr(), re.sub(r"(\.\d+)\..*", r"\1", prefix))
+    _check_unfinished(decoder, dtype, remaining=len(owners))
     choose = _plan_int4(decoder) if dtype == "int4" else lambda _: _Choice(INT8.name)
-    return [(places, choose(getattr(*places[0]))) for places in owners.values()]
+    layers = defaultdict(list)
+    for address, places in owners.items():
+        layers[layer_of[address]].append((places, choose(getattr(*places[0]))))
+    return list(layers.values())
+
+
+def _pack(places: _Places, choice: _Choice) -> nn.Parameter:
+    weight = getattr(*places[0])
+    packing = choice.packing + TRANSPOSED * getattr(places[0][0], "is_transposed", False)
+    with plain_modes(weight.device):
+        return nn.Parameter(PackedTensor.of(weight, packing, choice.moments), requires_grad=False)
+
+
+def _pack_layer(layer: list[tuple[_Places, _Choice]]) -> None:
+    """Replace all of a layer's weights or none, so that an interrupt parts no tied weights and no set of experts."""
+    packed = [(places, _pack(places, choice)) for places, choice in layer]
+
+    def replace() -> None:
+        for places, weight in packed:
+            for module, name in places:
+                setattr(module, name, weight)
+
+    try:
+        replace()
+    except BaseException:
+        replace()
+        raise
 
 
 def quantize(model: Model, dtype: str) -> Model:
@@ -106,7 +161,8 @@ def quantize(model: Model, dtype: str) -> Model:
 
     It needs no data: for int4 the model writes a few texts, and each weight is rounded to suit its inputs on those.
     It works before or after `patch`. The original weights are freed, layer by layer. The model's ordinary forward
-    still works, adapters can be trained on it, and `save_pretrained` writes it packed.
+    still works, adapters can be trained on it, and `save_pretrained` writes it packed. If it is interrupted, call it
+    again to finish.
     """
     if dtype not in PACKINGS:
         raise ValueError(f"fastdecode: quantize takes {' or '.join(map(repr, PACKINGS))}, got {dtype!r}")
@@ -123,11 +179,9 @@ def quantize(model: Model, dtype: str) -> Model:
     if ATTRIBUTE in vars(inner):
         runtime_of(inner).release()
     mark_quantised(inner)  # first, so that an interrupted call leaves a model that saves
-    for places, choice in tqdm(chosen, f"fastdecode: quantising to {dtype}", unit=" weights", leave=False):
-        packing = choice.packing + TRANSPOSED * getattr(places[0][0], "is_transposed", False)
-        with plain_modes(getattr(*places[0]).device):
-            packed = nn.Parameter(PackedTensor.of(getattr(*places[0]), packing, choice.moments), requires_grad=False)
-        for module, name in places:
-            setattr(module, name, packed)
-    inner.hf_quantizer.describe(inner)
+    try:
+        for layer in tqdm(chosen, f"fastdecode: quantising to {dtype}", unit=" layers", leave=False):
+            _pack_layer(layer)
+    finally:
+        inner.hf_quantizer.describe(inner)
     return model

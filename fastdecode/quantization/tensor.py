@@ -1,17 +1,16 @@
 """A quantised weight that passes for a float tensor, so that the model's own modules, and PEFT's, need no change."""
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fastdecode.quantization import affine
 from fastdecode.quantization.formats import FORMATS
+from fastdecode.quantization.read_only import ReadOnly, View, refuse_write
 from fastdecode.quantization.weight import Rows, Weight
 
 aten = torch.ops.aten
@@ -60,10 +59,10 @@ class _ElementSize(float):
     __rmul__ = __mul__
 
 
-class PackedTensor(Tensor):
+class PackedTensor(ReadOnly):
     """A matrix, or a stack of matrices, in a format of affine.py, grouped.py or fp4.py.
 
-    Reading it unpacks it, and a view of it is a copy. In int8 or int4, writing to it as a whole packs it again.
+    Reading it unpacks it. The only write that it takes is a whole packed tensor, whose codes it then holds exactly.
     """
 
     codes: Tensor  # of all its rows, if it is a stack of matrices
@@ -128,45 +127,33 @@ class PackedTensor(Tensor):
 
     def values(self) -> Tensor:
         values = self.rows(slice(None)).reshape(stored_shape(self.shape, self.packing))
-        return values.mT.contiguous() if self.transposed else values
+        return (values.mT if self.transposed else values).contiguous()
 
-    def assign(self, values: Tensor) -> "PackedTensor":
-        if values.shape != self.shape:
-            raise ValueError(
-                f"fastdecode: a quantised weight keeps its shape {tuple(self.shape)}, got {tuple(values.shape)}. "
-                "Resize the model before quantising it."
-            )
-        new: Any = values
-        if self._takes_over(values):
-            self.packing, (self.codes, self.scales) = (
-                new.packing,
-                (part.to(self.device, copy=True) for part in new.parts),
-            )
-            return self
-        alike = isinstance(values, PackedTensor) and values.packing == self.packing
-        if not (alike and [each.shape for each in new.parts] == [each.shape for each in self.parts]):
-            if self.as_weight().format.name not in affine.BY_NAME:
-                raise ValueError(
-                    f"fastdecode: a weight from a checkpoint in {self.as_weight().format.title} can't take new values. "
-                    "Leave adapters unmerged, or call model.dequantize() first."
-                )
-            warnings.warn(
-                f"fastdecode: new values are rounded to {self.as_weight().format.title}, so a small change, such as a "
-                "merged adapter, may be lost in part or in whole. Leave adapters unmerged, or merge them before "
-                "quantising.",
-                stacklevel=1,  # so that it is shown once, and not for each weight
-            )
-            new = PackedTensor.of(values.values() if isinstance(values, PackedTensor) else values, self.packing)
-        for part, given in zip(self.parts, new.parts, strict=True):
-            part.copy_(given)
+    def _copy(self, source: "PackedTensor") -> "PackedTensor":
+        """Copy the codes of `source`. A parameter takes on its format, so that any quantised state dict loads whole."""
+        shapes = [[part.shape for part in each.parts] for each in (self, source)]
+        if source.packing == self.packing and source.shape == self.shape and shapes[0] == shapes[1]:
+            for part, given in zip(self.parts, source.parts, strict=True):
+                part.copy_(given)
+        elif isinstance(self, torch.nn.Parameter):
+            self._share(source._with(part.to(self.device, copy=True) for part in source.parts))
+        else:
+            refuse_write()  # an alias can't change its parameter's format
         return self
 
-    def _takes_over(self, values: Tensor) -> bool:
-        """Whether to switch to the format of `values`, so that a state dict loads whole however it was quantised."""
-        if not (isinstance(self, torch.nn.Parameter) and isinstance(values, PackedTensor)):
-            return False
-        ours = all(each.as_weight().format.name in affine.BY_NAME for each in (self, values))
-        return ours and values.packing != self.packing and values.transposed == self.transposed
+    def _share(self, source: Tensor) -> None:
+        """Hold the memory of `source`, and leave the old memory as it is for whoever has kept it."""
+        if source.shape != self.shape:
+            raise ValueError(
+                f"fastdecode: a quantised weight keeps its shape {tuple(self.shape)}, got {tuple(source.shape)}. "
+                "Resize the model before quantising it."
+            )
+        if not isinstance(source, PackedTensor) or source.transposed != self.transposed:
+            refuse_write()
+        self.codes = source.codes
+        self.scales = source.scales
+        self.extra = source.extra
+        self.packing = source.packing
 
     def _with(self, parts: Iterable[Tensor], dtype: torch.dtype | None = None) -> "PackedTensor":
         return _assemble(parts, self.packing, self.shape, dtype or self.dtype)
@@ -201,30 +188,20 @@ class PackedTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (F.linear, F.embedding) and torch.is_grad_enabled() and args[1].requires_grad:
-            raise RuntimeError(
-                "fastdecode: a quantised weight can't be trained. Freeze it, and train an adapter on it; "
-                "PEFT's modules_to_save must not name a quantised layer."
-            )
-        if func is F.linear and not isinstance(args[0], cls):
+        if func in (F.linear, F.embedding) and isinstance(args[1], cls):
+            _check_frozen(args[1])
+        if func is F.linear and isinstance(args[1], cls) and not isinstance(args[0], cls):
             y, bias = _Linear.apply(*args[:2]), args[2] if len(args) > 2 else kwargs.get("bias")
             return y if bias is None else y + bias.to(y.dtype)
         if func is F.embedding and kwargs.get("max_norm") is None:
             return args[1].rows(args[0])
         if func is Tensor.__getitem__ and args[0].dim() == 3 and torch.as_tensor(_index(args[1])).dim() == 0:
+            _check_frozen(args[0])
             expert, rows = range(len(args[0]))[args[1]], stored_shape(args[0].shape, args[0].packing)[1]
             matrix = args[0].rows(slice(expert * rows, (expert + 1) * rows))
-            return matrix.T if args[0].transposed else matrix
-        if func is Tensor.__setitem__ and isinstance(args[0], cls):
-            values = args[0].values()
-            values[args[1]] = args[2]
-            args[0].assign(values)
-            return None
+            return View((matrix.T if args[0].transposed else matrix).contiguous())
         if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
-            args[0].assign(args[1])
-            args = (args[0], args[0]._with(args[0].parts, args[1].dtype))
-        if func in _VIEWS and isinstance(args[0], cls):
-            return func(args[0].values(), *args[1:], **kwargs)
+            args[0]._share(args[1])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
@@ -232,19 +209,24 @@ class PackedTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if func in (aten.detach.default, aten.alias.default):
-            return first._with(first.parts)
+            with torch.inference_mode(first.is_inference()):  # an alias shares its base's version counter
+                return first._with(first.parts)
         dtype = kwargs.get("dtype")
         if func in (aten.clone.default, aten._to_copy.default) and (dtype is None or dtype.is_floating_point):
             device = kwargs.get("device") or first.device
             return first._with((part.to(device, copy=True) for part in first.parts), dtype)
-        if func is aten.copy_.default and isinstance(first, cls):
-            return first.assign(args[1] if args[1].shape == first.shape else args[1].expand(first.shape))
-        plain_args, plain_kwargs = tree_map_only(cls, cls.values, (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
-        return (
-            first.assign(result)
-            if isinstance(first, cls) and result is plain_args[0] and func._schema.is_mutable
-            else result
+        if func is aten.copy_.default and isinstance(first, cls) and isinstance(args[1], cls):
+            return first._copy(args[1])
+        if func.namespace == "c10d" and func._opname.endswith("_"):  # these don't declare that they write
+            refuse_write()
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _check_frozen(weight: Tensor) -> None:
+    if torch.is_grad_enabled() and weight.requires_grad:
+        raise RuntimeError(
+            "fastdecode: a quantised weight can't be trained. Freeze it, and train an adapter on it; "
+            "PEFT's modules_to_save must not name a quantised layer."
         )
 
 
@@ -259,6 +241,3 @@ torch.serialization.add_safe_globals([rebuild])
 def _index(index: Any) -> Any:
     """`index` if it may pick one matrix of a stack, and otherwise an empty list, which picks none."""
     return index if type(index) is int or (isinstance(index, Tensor) and index.dtype == torch.int64) else []
-
-
-_VIEWS = (Tensor.__getitem__, Tensor.transpose, Tensor.t, Tensor.T.__get__, Tensor.view, Tensor.reshape)  # type: ignore[attr-defined]

@@ -56,10 +56,16 @@ def test_every_switch_shows_in_the_next_call(base, patched_first):
     model(input_ids=BATCH["input_ids"][:1], labels=BATCH["input_ids"][:1]).loss.backward()
     torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.3).step()
     trained = check(model, scaled)
+    if base == "int8":
+        for safe_merge in (False, True):
+            with pytest.raises(ValueError, match="Leave adapters unmerged"):
+                model.merge_adapter(safe_merge=safe_merge)
+        assert check(model).equal(trained)
+        model.dequantize()
     model.merge_adapter()
     merged = check(model)
     assert "adapter" not in fastdecode.explain(model)
-    assert (merged - trained).norm() < {"plain": 1e-4, "int8": 0.05, "nf4": 0.5}[base] * trained.norm()
+    assert (merged - trained).norm() < {"plain": 1e-4, "int8": 1e-4, "nf4": 0.5}[base] * trained.norm()
     model.unmerge_adapter()
     check(model)
     check(model.merge_and_unload(safe_merge=True), first)

@@ -64,7 +64,7 @@ def test_refitting_beats_rounding_to_the_nearest_level():
     assert PackedTensor.of(constant, "int4").values().equal(constant)
 
 
-def test_it_can_be_copied_pickled_cast_and_edited(tmp_path):
+def test_it_can_be_copied_pickled_and_cast(tmp_path):
     model = fastdecode.patch(fastdecode.quantize(build("llama"), "int8"), strict=True)
     text = generate(model, prompts(5)).sequences
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
@@ -80,18 +80,6 @@ def test_it_can_be_copied_pickled_cast_and_edited(tmp_path):
     assert generate(twin, prompts(5)).sequences.equal(text)
     with pytest.raises(RuntimeError, match="can't be trained"):
         twin.requires_grad_()(text)
-
-    weight = model.lm_head.weight
-    for edit in (
-        lambda: weight.data.neg_(),
-        lambda: weight.__setitem__(5, 1.0),
-        lambda: setattr(weight, "data", 2 * weight),
-    ):
-        before = weight.values()
-        with pytest.warns(UserWarning, match="rounded to int8"):
-            edit()
-        assert not weight.values().equal(before)
-    assert_matches_oracle(generate(model, prompts(5), output_logits=True), unpacked(model, "llama"), torch.ones(1, 5))
 
 
 def test_a_state_dict_loads_whole_in_the_formats_that_it_has(tmp_path):
@@ -121,3 +109,45 @@ def test_bad_requests_change_nothing():
     assert not any(isinstance(each, PackedTensor) for each in model.parameters())
     with pytest.raises(ValueError, match="already quantised"):
         fastdecode.quantize(fastdecode.quantize(build("llama"), "int8"), "int4")
+
+
+def interrupt_after(monkeypatch, owner, name, calls, counts=lambda *_: True):
+    original, left = getattr(owner, name), [calls]
+
+    def interrupting(*args):
+        left[0] -= counts(*args)
+        if left[0] == -1 and counts(*args):
+            raise KeyboardInterrupt
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, interrupting)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "packed", "placed"),
+    [
+        ("llama", "int8", 10, None),
+        ("llama", "int4", 10, None),
+        ("llama_biased_tied", "int8", None, 1),
+        ("nemotron_h_experts", "int8", 5, None),
+        ("gpt_oss", "int8", None, 6),
+    ],
+)
+def test_an_interrupted_call_can_be_finished(monkeypatch, tmp_path, name, dtype, packed, placed):
+    model, whole = pair(name)[0], fastdecode.quantize(build(name), dtype)
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        if packed:
+            interrupt_after(patches, PackedTensor, "of", packed)
+        else:
+            interrupt_after(patches, torch.nn.Module, "__setattr__", placed, lambda *a: isinstance(a[2], PackedTensor))
+        fastdecode.quantize(model, dtype)
+    generate(model, prompts(3), 2)
+    if name == "llama":
+        with pytest.raises(ValueError, match="ask for the same dtype"):
+            fastdecode.quantize(model, {"int8": "int4", "int4": "int8"}[dtype])
+    fastdecode.quantize(model, dtype).save_pretrained(tmp_path)
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        assert getattr(ours, "packing", None) == getattr(theirs, "packing", None)
+        assert dtype == "int4" or ours.equal(theirs)  # int4's later layers are rounded to suit the quantised ones
+    output = generate(fastdecode.load(tmp_path, strict=True), prompts(5), 2, output_logits=True)
+    assert_matches_oracle(output, unpacked(model, name), torch.ones(1, 5))
