@@ -9,6 +9,7 @@ namespace {
 constexpr int kStreams = 4;  // as in dots.cpp
 constexpr int kVectorsAtOnce = 2;
 constexpr Index kPrefetchBytes = 1536;
+constexpr CodeValues kFp4Codes(4, [](int code) { return kE2m1[code] / kE2m1Unit; });
 
 // A step multiplies one vector of words from each row.
 template <Packing P, bool Coarse>
@@ -88,10 +89,11 @@ INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x,
 }
 
 template <class F, int Vectors>
-INLINE void dot_rows(const Rows& rows, Index words, Index floats, const float* x, Index stride, float* sums) {
+INLINE void dot_rows(const Rows& rows, Index words, Index floats, const float* x, Index columns, Index stride,
+                     float* sums) {
   constexpr int kTotals = Vectors * kStreams;
   Vec totals[kTotals] = {};
-  const float* group_sums = x + stride - floats;
+  const float* group_sums = x + columns;
   for (Index i = 0; has_zeros(F::kPacking) && i < floats; i += kLanes) {
     UNROLL for (int t = 0; t < kTotals; ++t)
       totals[t] -= load(rows.scales[t % kStreams] + floats + i) * load(group_sums + t / kStreams * stride + i);
@@ -102,6 +104,12 @@ INLINE void dot_rows(const Rows& rows, Index words, Index floats, const float* x
   if (F::kColumns > kPackedColumns && word < words)
     accumulate<F, Vectors, false>(rows, word, words - word, x, stride, totals);
   sum_all<kTotals>(totals, sums);
+  if constexpr (F::kPacking != Packing::fp8) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const auto* outliers = reinterpret_cast<const Outliers*>(group_sums + v * stride + floats);
+      outliers->add(rows.words, rows.scales, sums + v * kStreams);
+    }
+  }
 }
 
 // Writes `floats` scales of a row, and after them each one's product with its zero point. `readable` of them lie in
@@ -126,8 +134,8 @@ INLINE void read_scales(const Scale* from, Index readable, Index floats, float* 
 }
 
 template <class F>
-void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stride, Index floats, float* out,
-                 Index out_stride, float* scratch) {
+void multiply_as(const Weight& matrix, const float* x, Index vectors, Index columns, Index stride, Index floats,
+                 float* out, Index out_stride, float* scratch) {
   constexpr Packing P = F::kPacking;
   using Scale = std::conditional_t<P == Packing::fp4, uint8_t, float>;
   const Index count = matrix.rows, length = ceil_div(count, kStreams), groups = matrix.scale_count();
@@ -156,7 +164,7 @@ void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stri
       with_constant<kVectorsAtOnce>(vectors - first, [&](auto n) __attribute__((always_inline)) {
         constexpr int kVectors = decltype(n)::value;
         float sums[kVectorsAtOnce * kStreams + kLanes];
-        dot_rows<F, kVectors>(rows, words, floats, x + first * stride, stride, sums);
+        dot_rows<F, kVectors>(rows, words, floats, x + first * stride, columns, stride, sums);
         UNROLL for (int t = 0; t < kVectors * kStreams; ++t)
           out[(first + t / kStreams) * out_stride + index[t % kStreams]] = sums[t] * factors[t % kStreams];
       });
@@ -165,9 +173,16 @@ void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stri
 }
 
 template <class F>
-void arrange_as(const float* from, Index width, Index columns, int shift, Index floats, float* to) {
+void arrange_as(const float* from, Index width, Index columns, int shift, Index floats, float ratio, float* to) {
   float* group_sums = to + columns;
   std::memset(group_sums, 0, floats * sizeof(float));
+  Vec limit{};
+  if constexpr (F::kPacking != Packing::fp8) {
+    Outliers& outliers = *reinterpret_cast<Outliers*>(group_sums + floats);
+    const CodeValues& codes = F::kPacking == Packing::fp4 ? kFp4Codes : kIntegerCodes<F::kBits>;
+    limit = splat(outliers.find<F::kBits>(from, width, ratio, codes, [&](Index column) { return column >> shift; }));
+    for (const auto& outlier : outliers) group_sums[outlier.scale] += outlier.value;
+  }
   for (Index first = 0; first < columns; first += F::kColumns, to += F::kColumns) {
     if constexpr (F::kPacking == Packing::fp8) {
       Vec halves[2][2];
@@ -176,6 +191,7 @@ void arrange_as(const float* from, Index width, Index columns, int shift, Index 
     } else {
       Vec vectors[1][F::kPerWord];
       deal(from, first, width, vectors[0]);
+      drop_outliers(vectors, limit);
       const auto [unit, total] = store_rounded<F::kCoarse ? 8 : 16>(vectors, to);
       store(to + F::kInputs * kLanes, unit + 0 * total);           // keeps a NaN
       if constexpr (has_zeros(F::kPacking)) {
@@ -193,6 +209,7 @@ void arrange_as(const float* from, Index width, Index columns, int shift, Index 
 GroupedDots::GroupedDots(const Weight& like, Index vectors, bool coarse)
     : packing_(like.packing),
       coarse_(coarse && packing_ == Packing::zero4),
+      ratio_(outlier_ratio(coarse_ ? 8 : 16, 32 / code_bits(packing_), coarse)),
       shift_(like.group_shift()),
       width_(like.width),
       vectors_(vectors),
@@ -206,13 +223,13 @@ void GroupedDots::with_form(Body&& body) const {
 }
 
 void GroupedDots::arrange(const float* from, float* to) const {
-  with_form([&](auto form) { arrange_as<decltype(form)>(from, width_, columns_, shift_, group_floats_, to); });
+  with_form([&](auto form) { arrange_as<decltype(form)>(from, width_, columns_, shift_, group_floats_, ratio_, to); });
 }
 
 void GroupedDots::multiply(const Weight& matrix, const float* arranged, float* out, Index out_stride,
                            float* scratch) const {
   with_form([&](auto form) {
-    multiply_as<decltype(form)>(matrix, arranged, vectors_, stride(), group_floats_, out, out_stride, scratch);
+    multiply_as<decltype(form)>(matrix, arranged, vectors_, columns_, stride(), group_floats_, out, out_stride, scratch);
   });
 }
 

@@ -4,6 +4,7 @@
 // taken off once for each group, with the sum of its inputs. fp8 goes through fp16 to fp32, and its inputs stay exact.
 #pragma once
 
+#include "outliers.h"
 #include "weight.h"
 
 namespace fastdecode {
@@ -13,7 +14,7 @@ class GroupedDots {
   GroupedDots(const Weight& like, Index vectors, bool coarse);
 
   // The floats that one arranged vector takes, and the floats of scratch memory that `multiply` needs.
-  Index stride() const { return columns_ + group_floats_; }
+  Index stride() const { return columns_ + group_floats_ + Outliers::floats(width_); }
   Index scratch_floats() const { return 8 * group_floats_; }
 
   void arrange(const float* from, float* to) const;
@@ -25,6 +26,7 @@ class GroupedDots {
 
   Packing packing_;
   bool coarse_;
+  float ratio_;  // of an outlier
   int shift_;
   Index width_, vectors_, columns_, group_floats_;
 };

@@ -1,6 +1,7 @@
 // As in panel.cpp, a lane is a token and the weight is broadcast, but here a word holds several codes or inputs: four
 // bytes for 4-bit codes, and two halves for 8-bit codes.
 #include "arrange.h"
+#include "outliers.h"
 #include "products.h"
 #include "tiles.h"
 
@@ -27,12 +28,19 @@ struct Slice {
     }
     block.widen_pairs(row, column, depth, pairs);
   }
+
+  INLINE float code(size_t column) const {
+    const uint8_t byte = reinterpret_cast<const uint8_t*>(planes[column % 2])[column / 2 * Bits / 4];
+    return kIntegerCodes<8>.of[0][byte];
+  }
 };
 static_assert(sizeof(Slice<8>) * IntegerTiles::kRows == sizeof(float) * IntegerTiles::kScratchFloats);
 
-// Adds the products of kTileRows slices to `out`. A group has 2^shift runs.
+// Adds the products of kTileRows slices, without their offsets, to `out`. A group has 2^shift runs.
+// Inlined, it would share its registers with the caller's values, and spill.
 template <int Bits, int Vecs>
-void multiply_tile(const Slice<Bits>* rows, const Line* lines, Index runs, int shift, Line* out) {
+__attribute__((noinline)) void multiply_tile(const Slice<Bits>* rows, const Line* lines, Index runs, int shift,
+                                             Line* out) {
   constexpr int kRunWords = Slice<Bits>::kRunWords;
   using Factors = std::conditional_t<Bits == 4, Bytes, Words>;
   for (Index run = 0; run < runs; ++run, lines += kRunWords + 2) {
@@ -52,67 +60,141 @@ void multiply_tile(const Slice<Bits>* rows, const Line* lines, Index runs, int s
       }
     }
     UNROLL for (int r = 0; r < kTileRows; ++r) {
-      const float* pair = rows[r].pairs + 2 * (run >> shift);
-      const Vec scale = splat(pair[0]), offset = splat(pair[1]);
-      UNROLL for (int v = 0; v < Vecs; ++v) {
-        const Vec total = out[r].vecs[v] + offset * lines[kRunWords + 1].vecs[v];
-        out[r].vecs[v] = total + to_floats(sums[r][v]) * lines[kRunWords].vecs[v] * scale;
-      }
+      const Vec scale = splat(rows[r].pairs[2 * (run >> shift)]);
+      UNROLL for (int v = 0; v < Vecs; ++v)
+        out[r].vecs[v] += to_floats(sums[r][v]) * lines[kRunWords].vecs[v] * scale;
     }
   }
 }
 
+// The bits of a run's columns that have an outlier in one Vec of a panel.
+INLINE uint32_t marks_of(const Line* marks, Index run, Index vec) {
+  return Words(marks[run / kLanes].vecs[vec])[run % kLanes];
+}
+
+// The columns of one slice of a panel that have an outlier.
+struct Marked {
+  struct Column {
+    uint16_t index, vecs;  // from the slice's start, and a bit for each Vec that has one
+  };
+
+  Index count = 0;
+  Column columns[kDepth];
+
+  Marked(const Line* marks, Index first_run, Index runs, Index vecs) {
+    for (Index run = 0; run < runs; ++run) {
+      uint32_t any = 0;
+      for (Index v = 0; v < vecs; ++v) any |= marks_of(marks, first_run + run, v);
+      for (; any; any &= any - 1) {
+        const int bit = __builtin_ctz(any);
+        Column& column = columns[count++] = {uint16_t(run * kRun + bit), 0};
+        for (Index v = 0; v < vecs; ++v) column.vecs |= (marks_of(marks, first_run + run, v) >> bit & 1) << v;
+      }
+    }
+  }
+};
+
+// Adds what `multiply_tile` leaves out: each group's offset times the sum of its inputs, and the outliers' products.
+template <int Bits, int Vecs>
+__attribute__((noinline)) void add_floats(const Slice<Bits>* rows, const Line* lines, Index runs, int shift,
+                                          const Marked& marked, const Line* outliers, Line* out) {
+  static constexpr Line kZeros{};
+  Vec totals[kTileRows][Vecs];
+  UNROLL for (int t = 0; t < kTileRows * Vecs; ++t)
+    totals[t / Vecs][t % Vecs] = out[t / Vecs].vecs[t % Vecs];
+  for (Index group = 0; group << shift < runs; ++group) {
+    const Line& sums = lines[least((group + 1) << shift, runs) * (Slice<Bits>::kRunWords + 2) - 1];
+    UNROLL for (int t = 0; t < kTileRows * Vecs; ++t)
+      totals[t / Vecs][t % Vecs] += rows[t / Vecs].pairs[2 * group + 1] * sums.vecs[t % Vecs];
+  }
+  for (Index i = 0; i < marked.count; ++i) {
+    const size_t column = marked.columns[i].index;
+    Vec inputs[Vecs];
+    UNROLL for (int v = 0; v < Vecs; ++v)
+      inputs[v] = (marked.columns[i].vecs >> v & 1 ? outliers + column : &kZeros)->vecs[v];
+    UNROLL for (int r = 0; r < kTileRows; ++r) {
+      const float* pair = rows[r].pairs + 2 * (column / kRun >> shift);
+      const Vec weight = splat(rows[r].code(column) * pair[0] + pair[1]);
+      UNROLL for (int v = 0; v < Vecs; ++v)
+        totals[r][v] += weight * inputs[v];
+    }
+  }
+  UNROLL for (int t = 0; t < kTileRows * Vecs; ++t)
+    out[t / Vecs].vecs[t % Vecs] = totals[t / Vecs][t % Vecs];
+}
+
+}  // namespace
+
 template <int Bits>
-void pack_as(const float* const* tokens, Index count, Index width, Line* panel, Index vec) {
+void IntegerTiles::pack_as(const float* const* tokens, Index count, Line* panel, Index vec) const {
   constexpr int kRunWords = Slice<Bits>::kRunWords, kPerWord = 32 / Bits;
-  for (Index first = 0; first < width; first += kRun, panel += kRunWords + 2) {
+  Line *marks = panel + first_mark_line(), *outliers = panel + first_outlier_line();
+  for (Line* line = marks; line < outliers; ++line) line->vecs[vec] = Vec{};
+  float limits[kLanes] = {};
+  for (Index lane = 0; lane < count; ++lane) {
+    limits[lane] = find_outliers(tokens[lane], width_, outlier_ratio(2 * Bits, kRun, true), [&](Index column) {
+      const Index run = column / kRun;
+      const uint32_t bit = 1u << column % kRun;
+      if (!(marks_of(marks, run, vec) & bit)) outliers[column].vecs[vec] = Vec{};
+      reinterpret_cast<Words&>(marks[run / kLanes].vecs[vec])[run % kLanes] |= bit;
+      outliers[column].vecs[vec][lane] = tokens[lane][column];
+    });
+  }
+  Vec group_total{};
+  for (Index first = 0; first < width_; first += kRun, panel += kRunWords + 2) {
     Vec columns[kRun / kLanes][kLanes] = {};
     for (Index part = 0; part < kRun / kLanes; ++part) {
-      const Index at = least(first + part * kLanes, width);
-      for (Index lane = 0; lane < count; ++lane) columns[part][lane] = load(tokens[lane] + at, width - at);
+      const Index at = least(first + part * kLanes, width_);
+      for (Index lane = 0; lane < count; ++lane) columns[part][lane] = load(tokens[lane] + at, width_ - at);
       transpose(columns[part]);
     }
+    if (marks_of(marks, first / kRun, vec)) drop_outliers(columns, load(limits));
     // `store_rounded` joins the even and the odd inputs of each word of codes, as the planes do.
     Vec dealt[kRun / kPerWord][kPerWord], words[kRunWords];
     std::memcpy(dealt, columns, sizeof dealt);
     const auto [unit, total] = store_rounded<2 * Bits>(dealt, reinterpret_cast<float*>(words));
     UNROLL for (int k = 0; k < kRunWords; ++k)
       panel[k].vecs[vec] = words[k];
-    panel[kRunWords].vecs[vec] = unit, panel[kRunWords + 1].vecs[vec] = total;
+    const bool starts_group = (first & (least(kRun << shift_, kDepth) - 1)) == 0;  // or a slice of a longer one
+    group_total = starts_group ? total : group_total + total;
+    panel[kRunWords].vecs[vec] = unit;
+    panel[kRunWords + 1].vecs[vec] = group_total;
   }
 }
 
 template <int Bits>
-void multiply_as(const Weight& block, const Panels& panels, Index lines, float* scratch, Line* sums) {
-  constexpr Index kRows = IntegerTiles::kRows;
+void IntegerTiles::multiply_as(const Weight& block, const Panels& panels, float* scratch, Line* sums) const {
   Slice<Bits>* slices = reinterpret_cast<Slice<Bits>*>(scratch);
   const Index rows = round_up(block.rows, kTileRows), width = round_up(block.width, kRun);
-  const int shift = block.group_shift() - __builtin_ctz(kRun);
   Lookahead fetch(block, ceil_div(width, kDepth) * panels.count() * rows / kTileRows);
   std::memset(static_cast<void*>(sums), 0, panels.count() * kRows * sizeof(Line));
   for (Index column = 0; column < width; column += kDepth) {
     const Index depth = least(kDepth, width - column);
     for (Index row = 0; row < rows; ++row) slices[row].read(block, least(row, block.rows - 1), column, depth);
     for (Index panel = 0; panel < panels.count(); ++panel) {
-      const Line* inputs = panels.lines + panel * lines + column / kRun * (Slice<Bits>::kRunWords + 2);
+      const Line* start = panels.lines + panel * lines();
+      const Line* inputs = start + column / kRun * (Slice<Bits>::kRunWords + 2);
+      const Line* outliers = start + first_outlier_line() + column;
+      const Index used = least(panels.vecs(panel), kPanelVecs);
+      const Marked marked(start + first_mark_line(), column / kRun, depth / kRun, used);
       for (Index row = 0; row < rows; row += kTileRows) {
+        Line* out = sums + panel * kRows + row;
         fetch();
-        with_constant<kPanelVecs>(panels.vecs(panel), [&](auto vecs) {
-          multiply_tile<Bits, vecs>(slices + row, inputs, depth / kRun, shift, sums + panel * kRows + row);
+        with_constant<kPanelVecs>(used, [&](auto vecs) {
+          multiply_tile<Bits, vecs>(slices + row, inputs, depth / kRun, shift_, out);
+          add_floats<Bits, vecs>(slices + row, inputs, depth / kRun, shift_, marked, outliers, out);
         });
       }
     }
   }
 }
 
-}  // namespace
-
 void IntegerTiles::pack(const float* const* tokens, Index count, Line* panel, Index vec) const {
-  (bits_ == 4 ? pack_as<4> : pack_as<8>)(tokens, count, width_, panel, vec);
+  bits_ == 4 ? pack_as<4>(tokens, count, panel, vec) : pack_as<8>(tokens, count, panel, vec);
 }
 
 void IntegerTiles::multiply(const Weight& block, const Panels& panels, float* scratch, Line* sums) const {
-  (bits_ == 4 ? multiply_as<4> : multiply_as<8>)(block, panels, lines(), scratch, sums);
+  bits_ == 4 ? multiply_as<4>(block, panels, scratch, sums) : multiply_as<8>(block, panels, scratch, sums);
 }
 
 }  // namespace fastdecode

@@ -100,10 +100,11 @@ INLINE void accumulate(const Rows& rows, Index word, Index left, const float* x,
 }
 
 template <Packing P, bool Coarse, int Vectors>
-INLINE void dot_rows(const Rows& rows, Index words, const float* x, Index stride, const Table& table, float* sums) {
+INLINE void dot_rows(const Rows& rows, Index words, const float* x, Index columns, Index stride, const Table& table,
+                     float* sums) {
   constexpr int kTotals = Vectors * kStreams;
   Vec totals[kTotals] = {};
-  const float* group_sums = x + stride - rows.pair_floats;
+  const float* group_sums = x + columns;
   for (Index i = 0; is_affine(P) && i < rows.pair_floats; i += kLanes) {
     UNROLL for (int t = 0; t < kTotals; ++t)
       totals[t] +=
@@ -115,6 +116,15 @@ INLINE void dot_rows(const Rows& rows, Index words, const float* x, Index stride
   if (kLanes > 8 && word < words)
     accumulate<P, Coarse, Vectors, false>(rows, word, words - word, x, stride, table, totals);
   sum_all<kTotals>(totals, sums);
+  if constexpr (is_affine(P)) {
+    const float* scales[kStreams];
+    UNROLL for (int s = 0; s < kStreams; ++s)
+      scales[s] = rows.pairs + s * rows.pair_floats;
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const auto* outliers = reinterpret_cast<const Outliers*>(group_sums + v * stride + rows.pair_floats);
+      outliers->add(rows.words, scales, sums + v * kStreams);
+    }
+  }
 }
 
 // Widens the scales and offsets of four rows into `to`.
@@ -143,8 +153,8 @@ INLINE void read_pairs(const Weight& matrix, const Float16* pairs, const Index (
 }
 
 template <Packing P, bool Coarse>
-void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stride, Index pair_floats, float* out,
-                 Index out_stride, float* scratch) {
+void multiply_as(const Weight& matrix, const float* x, Index vectors, Index columns, Index stride, Index pair_floats,
+                 float* out, Index out_stride, float* scratch) {
   const Index count = matrix.rows, length = ceil_div(count, kStreams), groups = matrix.groups();
   const Index words = groups * Codes<P>::kGroupWords;
   const float* codes = reinterpret_cast<const float*>(matrix.row(0));
@@ -162,7 +172,7 @@ void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stri
       with_constant<kVectorsAtOnce>(vectors - first, [&](auto n) __attribute__((always_inline)) {
         constexpr int kVectors = decltype(n)::value;
         float sums[kVectorsAtOnce * kStreams + kLanes];
-        dot_rows<P, Coarse, kVectors>(rows, words, x + first * stride, stride, table, sums);
+        dot_rows<P, Coarse, kVectors>(rows, words, x + first * stride, columns, stride, table, sums);
         UNROLL for (int t = 0; t < kVectors * kStreams; ++t)
           out[(first + t / kStreams) * out_stride + index[t % kStreams]] = sums[t];
       });
@@ -171,11 +181,18 @@ void multiply_as(const Weight& matrix, const float* x, Index vectors, Index stri
 }
 
 template <Packing P, bool Coarse>
-void arrange_as(const float* from, Index width, Index columns, Index pair_floats, float* to) {
+void arrange_as(const float* from, Index width, Index columns, Index pair_floats, float ratio, float* to) {
   using Code = Codes<P>;
   // These are multiplied by each group's (scale, offset), so each group gets (0, the sum of its inputs).
   float* group_sums = to + columns;
   std::memset(group_sums, 0, pair_floats * sizeof(float));
+  Vec limit{};
+  if constexpr (is_affine(P)) {
+    Outliers& outliers = *reinterpret_cast<Outliers*>(group_sums + pair_floats);
+    const auto scale_of = [](Index column) { return 2 * (column / group_columns(P)); };
+    limit = splat(outliers.find<Code::kBits>(from, width, ratio, kIntegerCodes<Code::kBits>, scale_of));
+    for (const auto& outlier : outliers) group_sums[outlier.scale + 1] += outlier.value;
+  }
   for (Index first = 0; first < columns; first += Code::kColumns, to += Code::kColumns) {
     Vec vectors[Code::kSpan][Code::kPerWord];
     UNROLL for (int part = 0; part < Code::kSpan; ++part)
@@ -185,6 +202,7 @@ void arrange_as(const float* from, Index width, Index columns, Index pair_floats
       continue;
     }
     constexpr int kBits = Coarse ? 8 : 16, kInputs = Code::kPerWord * kBits / 32;
+    drop_outliers(vectors, limit);
     const auto [unit, total] = store_rounded<kBits>(vectors, to);
     store(to + Code::kSpan * kInputs * kLanes, unit);
     UNROLL for (int lane = 0; lane < kLanes; ++lane)
@@ -197,6 +215,7 @@ void arrange_as(const float* from, Index width, Index columns, Index pair_floats
 PackedDots::PackedDots(const Weight& like, Index vectors, bool coarse)
     : packing_(like.packing),
       coarse_(coarse && is_affine(packing_) && code_bits(packing_) == 4),
+      ratio_(outlier_ratio(coarse_ ? 8 : 16, 32 / code_bits(packing_), coarse)),
       width_(like.width),
       vectors_(vectors),
       columns_(round_up(width_, most(kPackedColumns, kLanes * 32 / code_bits(packing_)))),
@@ -213,13 +232,15 @@ void PackedDots::with_form(Body&& body) const {
 }
 
 void PackedDots::arrange(const float* from, float* to) const {
-  with_form([&](auto kind, auto coarse) { arrange_as<kind, coarse>(from, width_, columns_, pair_floats_, to); });
+  with_form([&](auto kind, auto coarse) {
+    arrange_as<kind, coarse>(from, width_, columns_, pair_floats_, ratio_, to);
+  });
 }
 
 void PackedDots::multiply(const Weight& matrix, const float* arranged, float* out, Index out_stride,
                           float* scratch) const {
   with_form([&](auto kind, auto coarse) {
-    multiply_as<kind, coarse>(matrix, arranged, vectors_, stride(), pair_floats_, out, out_stride, scratch);
+    multiply_as<kind, coarse>(matrix, arranged, vectors_, columns_, stride(), pair_floats_, out, out_stride, scratch);
   });
 }
 

@@ -4,8 +4,10 @@
 // multiplied by a copy of the input vector that `arrange` has put in the same order. For int8 and int4 that copy is in
 // 16-bit integers, with one scale for the inputs of each word, so its rounding error is about a hundredth of bf16's.
 // With `coarse`, int4 uses 8-bit integers: two thirds of the instructions, and about twice the rounding error of bf16.
+// An arranged vector holds the rounded inputs, the sum of each group's inputs, and then its `Outliers`.
 #pragma once
 
+#include "outliers.h"
 #include "weight.h"
 
 namespace fastdecode {
@@ -15,7 +17,7 @@ class PackedDots {
   PackedDots(const Weight& like, Index vectors, bool coarse);
 
   // The floats that one arranged vector takes, and the floats of scratch memory that `multiply` needs.
-  Index stride() const { return columns_ + pair_floats_; }
+  Index stride() const { return columns_ + pair_floats_ + Outliers::floats(width_); }
   Index scratch_floats() const { return 4 * pair_floats_; }
 
   void arrange(const float* from, float* to) const;
@@ -27,6 +29,7 @@ class PackedDots {
 
   Packing packing_;
   bool coarse_;
+  float ratio_;  // of an outlier
   Index width_, vectors_, columns_, pair_floats_;
 };
 

@@ -57,13 +57,14 @@ class FloatTiles {
 };
 
 // Integer codes, times inputs that are rounded to integers with one unit for each run of 32. The inputs get twice the
-// bits of the codes, so that a large input in a run doesn't make their error greater than the weight's.
+// bits of the codes. Outliers stay in fp32. So a panel has three parts: the runs; a word for each run, with a bit for
+// each column that has an outlier in that Vec; and a line for each column, which is written only where its bit is set.
 class IntegerTiles {
  public:
   static constexpr Index kRows = FloatTiles::kRows, kGrain = kRows;
   static constexpr Index kRun = 32, kDepth = 512;  // columns
 
-  // The words of a run, for codes of `bits` bits. Two more follow: the inputs' unit and sum, or a scale and an offset.
+  // The words of a run, for codes of `bits` bits. Two more follow: the inputs' unit, and their group's sum so far.
   static constexpr int run_words(int bits) { return kRun * 2 * bits / 32; }
   static constexpr Index kScratchFloats = kRows * kDepth / kRun * (kRun / 2 + 2);
 
@@ -73,15 +74,24 @@ class IntegerTiles {
            (code_bits(packing) == 4 ? kHasByteDots || kLanes >= 8 : kHasHalfDots);
   }
 
-  explicit IntegerTiles(const Weight& like) : width_(like.width), bits_(code_bits(like.packing)) {}
+  explicit IntegerTiles(const Weight& like)
+      : width_(like.width), bits_(code_bits(like.packing)), shift_(like.group_shift() - __builtin_ctz(kRun)) {}
 
-  Index lines() const { return ceil_div(width_, kRun) * (run_words(bits_) + 2); }
+  Index first_mark_line() const { return ceil_div(width_, kRun) * (run_words(bits_) + 2); }
+  Index first_outlier_line() const { return first_mark_line() + ceil_div(width_, kRun * kLanes); }
+  Index lines() const { return first_outlier_line() + width_; }
   void pack(const float* const* tokens, Index count, Line* panel, Index vec) const;
   void multiply(const Weight& block, const Panels& panels, float* scratch, Line* sums) const;
 
  private:
+  template <int Bits>
+  void pack_as(const float* const* tokens, Index count, Line* panel, Index vec) const;
+  template <int Bits>
+  void multiply_as(const Weight& block, const Panels& panels, float* scratch, Line* sums) const;
+
   Index width_;
   int bits_;
+  int shift_;  // a group has 2^shift runs
 };
 
 // Intel's AMX, with the weight and the inputs rounded to bf16. Only a build with kHasAmx defines the methods.

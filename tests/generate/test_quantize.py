@@ -11,7 +11,7 @@ import torch
 import fastdecode
 from fastdecode.quantization.tensor import TRANSPOSED, PackedTensor
 from tests.models import EVERY_FAMILY, assert_matches_oracle, build, generate, pair, prompts, relative_error
-from tests.support import TRITON
+from tests.support import TRITON, needs_native
 
 # int4_64 moves values on purpose, to lower the outputs' error. test_calibration.py holds it to that.
 WEIGHT_ERRORS = {"plain": 0, "int8": 0.01, "int4": 0.1, "int4_64": 0.15}
@@ -151,3 +151,22 @@ def test_an_interrupted_call_can_be_finished(monkeypatch, tmp_path, name, dtype,
         assert dtype == "int4" or ours.equal(theirs)  # int4's later layers are rounded to suit the quantised ones
     output = generate(fastdecode.load(tmp_path, strict=True), prompts(5), 2, output_logits=True)
     assert_matches_oracle(output, unpacked(model, name), torch.ones(1, 5))
+
+
+@needs_native
+@pytest.mark.parametrize(("name", "dtype"), [("llama", "int4"), ("llama", "int8"), ("qwen3_moe", "int4")])
+@pytest.mark.parametrize("factor", [100, 1000])
+@torch.no_grad()
+def test_large_input_channels_cost_the_others_no_precision(name, dtype, factor):
+    """The norms make two channels larger, and the weights that read them are as much smaller."""
+    stock, channels = build(name), [5, 34]
+    for key, weight in stock.model.layers.named_parameters():
+        if "layernorm" in key:
+            weight[channels] *= factor
+        elif weight.dim() > 1 and "o_proj" not in key and "down_proj" not in key:
+            weight[..., channels] /= factor
+    fastdecode.quantize(stock.bfloat16(), dtype)
+    output = generate(fastdecode.patch(copy.deepcopy(stock), strict=True), prompts(20), 16, output_logits=True)
+    exact, theirs = (each(output.sequences[:, :-1]).logits[0, -16:] for each in (copy.deepcopy(stock).float(), stock))
+    errors = [(logits - exact).norm(dim=-1).median() for logits in (torch.cat(output.logits), theirs)]
+    assert errors[0] < 3 * errors[1]  # of the median step, since either may tip a router's choice
