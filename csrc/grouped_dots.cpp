@@ -229,7 +229,8 @@ void GroupedDots::arrange(const float* from, float* to) const {
 void GroupedDots::multiply(const Weight& matrix, const float* arranged, float* out, Index out_stride,
                            float* scratch) const {
   with_form([&](auto form) {
-    multiply_as<decltype(form)>(matrix, arranged, vectors_, columns_, stride(), group_floats_, out, out_stride, scratch);
+    multiply_as<decltype(form)>(matrix, arranged, vectors_, columns_, stride(), group_floats_, out, out_stride,
+                                scratch);
   });
 }
 

@@ -131,8 +131,8 @@ class PackedTensor(ReadOnly):
 
     def _copy(self, source: "PackedTensor") -> "PackedTensor":
         """Copy the codes of `source`. A parameter takes on its format, so that any quantised state dict loads whole."""
-        shapes = [[part.shape for part in each.parts] for each in (self, source)]
-        if source.packing == self.packing and source.shape == self.shape and shapes[0] == shapes[1]:
+        self._check_replacement(source)
+        if self._is_laid_out_like(source):
             for part, given in zip(self.parts, source.parts, strict=True):
                 part.copy_(given)
         elif isinstance(self, torch.nn.Parameter):
@@ -141,8 +141,16 @@ class PackedTensor(ReadOnly):
             refuse_write()  # an alias can't change its parameter's format
         return self
 
-    def _share(self, source: Tensor) -> None:
-        """Hold the memory of `source`, and leave the old memory as it is for whoever has kept it."""
+    def _is_laid_out_like(self, other: "PackedTensor") -> bool:
+        """Whether the two differ only in what the kernels read afresh at each call, which the columns' order is not."""
+        if other.packing != self.packing:
+            return False
+        own, theirs = self.as_weight().order, other.as_weight().order
+        if own is None or theirs is None:
+            return own is theirs
+        return own.equal(theirs.to(own.device))
+
+    def _check_replacement(self, source: Tensor) -> None:
         if source.shape != self.shape:
             raise ValueError(
                 f"fastdecode: a quantised weight keeps its shape {tuple(self.shape)}, got {tuple(source.shape)}. "
@@ -150,6 +158,9 @@ class PackedTensor(ReadOnly):
             )
         if not isinstance(source, PackedTensor) or source.transposed != self.transposed:
             refuse_write()
+
+    def _share(self, source: "PackedTensor") -> None:
+        """Hold the memory of `source`, and leave the old memory as it is for whoever has kept it."""
         self.codes = source.codes
         self.scales = source.scales
         self.extra = source.extra
@@ -201,7 +212,10 @@ class PackedTensor(ReadOnly):
             matrix = args[0].rows(slice(expert * rows, (expert + 1) * rows))
             return View((matrix.T if args[0].transposed else matrix).contiguous())
         if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
-            args[0]._share(args[1])
+            args[0]._check_replacement(args[1])
+            with torch._C.DisableTorchFunctionSubclass():
+                func(*args)
+            return args[0]._share(args[1])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
