@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fastdecode.ops.checks import Check
 from fastdecode.ops.registry import Function
+from fastdecode.quantization.read_only import View
 from fastdecode.quantization.tensor import PackedTensor
 
 _LARGEST = torch.finfo(torch.float32).max  # kernels take their scalars in fp32
@@ -100,6 +101,8 @@ class _Reader:
             return value if type(value) is Tensor else Tensor.as_subclass(value, Tensor)
 
     def _unpacked(self, name: str, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, View) and name not in self.mutates:
+            return self._readable(name, tensor.values())
         if not isinstance(tensor, PackedTensor) or name in self.mutates:
             raise self.refuse(name, "a tensor with memory of its own", tensor)
         self._span(name, tensor.codes)
