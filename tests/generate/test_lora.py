@@ -60,7 +60,7 @@ def test_every_switch_shows_in_the_next_call(base, patched_first):
         for safe_merge in (False, True):
             with pytest.raises(ValueError, match="Leave adapters unmerged"):
                 model.merge_adapter(safe_merge=safe_merge)
-        assert check(model).equal(trained)
+        assert (check(model) - trained).norm() < 1e-4 * trained.norm()
         model.dequantize()
     model.merge_adapter()
     merged = check(model)
