@@ -14,7 +14,8 @@ namespace fastdecode {
 // How many times the typical peak an outlier is, if `sharing` inputs have one unit. The peak is about two standard
 // deviations, so a gated MLP's long tail seldom counts. A bf16 model's 16-bit integers have bits to spare.
 constexpr float outlier_ratio(int input_bits, int sharing, bool coarse) {
-  return coarse && input_bits == 16 ? 256 : sharing > 16 ? 10 : 16;
+  if (coarse && input_bits == 16) return sharing > 16 ? 256 : 1024;
+  return sharing > 16 ? 10 : 24;
 }
 
 INLINE Vec magnitude(Vec value) { return Vec(Words(value) & 0x7fffffff); }

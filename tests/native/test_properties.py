@@ -285,7 +285,7 @@ def test_layouts_of_checkpoints(draws, request):
             weight = reordered(weight)
         # Rounding these inputs to integers changes nothing, even with `coarse`.
         x = torch.randint(-1, 2, (1, draw.size(20), weight.inputs)) * 0.7
-        x[0, ::2, draw.randrange(weight.inputs)] = 700  # an outlier isn't rounded
+        x[0, ::2, draw.randrange(weight.inputs)] = 1000  # an outlier isn't rounded
         expected = exact(x) @ exact(weight.dequantize()).T
         x[0, 1:2, draw.randrange(weight.inputs)] = expected[0, 1:2] = torch.nan
         for coarse in (False, True):

@@ -78,6 +78,6 @@ def test_each_tokens_outliers_are_multiplied_by_their_own_weights(backend, name,
     weight = weight_of(name, 50, WIDTH)
     weight = reordered(weight) if name == "zero4/32" else weight
     x = torch.randint(-1, 2, (1, tokens, WIDTH)).float()  # rounding these changes nothing
-    x.scatter_(2, torch.randint(WIDTH, (1, tokens, 9)), 500 + 100 * torch.randn(1, tokens, 9).abs())
+    x.scatter_(2, torch.randint(WIDTH, (1, tokens, 9)), 1100 + 100 * torch.randn(1, tokens, 9).abs())
     result = linear(x=x, weights=[weight], dtype=FLOAT32, coarse=True, backend="native")
     assert_near(result, exact(x) @ exact(weight.dequantize()).T, BFLOAT16 if backend.variant == "amx" else FLOAT32)
