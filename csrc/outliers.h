@@ -15,7 +15,7 @@ namespace fastdecode {
 // deviations, so a gated MLP's long tail seldom counts. A bf16 model's 16-bit integers have bits to spare.
 constexpr float outlier_ratio(int input_bits, int sharing, bool coarse) {
   if (coarse && input_bits == 16) return sharing > 16 ? 256 : 1024;
-  return sharing > 16 ? 10 : 24;
+  return sharing > 16 ? 10 : 16;
 }
 
 INLINE Vec magnitude(Vec value) { return Vec(Words(value) & 0x7fffffff); }
