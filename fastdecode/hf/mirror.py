@@ -24,17 +24,17 @@ States = dict[tuple[int, str], Tensor]  # by layer and name
 
 
 def _checksums(stock: Any) -> Tensor:
-    """Sums of the state's bits along each of the last two axes, which show edits that torch doesn't count.
+    """For each row, sums of its state's bits along each of the last two axes. They show edits that torch doesn't count.
 
     Any change to one value alters them, and so does moving values. They take three launches a tensor, and no wait.
     """
     sums = []
     for tensor in bridge.tensors_of(stock):
-        bits = tensor.detach().contiguous().view(torch.int16).int()
-        sums += [bits.sum(axis, dtype=torch.int32).flatten() for axis in (-1, -2)]
-    if not sums:
-        return torch.empty(0, dtype=torch.int32, device="cpu")
-    return torch.cat([each.to(sums[0].device) for each in sums])
+        bits = tensor.detach().contiguous().view(torch.int16).int()[:, None]
+        sums += [bits.sum(axis, dtype=torch.int32).flatten(1) for axis in (-1, -2)]
+    if len({len(each) for each in sums}) != 1:  # it is empty, or its layers disagree on the batch
+        return torch.empty(0, 0, dtype=torch.int32, device="cpu")
+    return torch.cat([each.to(sums[0].device) for each in sums], dim=1)
 
 
 def _same(these: Tensor, those: Tensor) -> bool:
@@ -133,7 +133,7 @@ class Mirror:
             vars(self.stock)[_NOTES] = {
                 "ledger": vars(ledger),
                 "states": states,
-                "sizes": _sizes(self.stock, self._texts.layout, len(ledger.fed)),
+                "sizes": _sizes(self.stock, self._texts.layout),
                 "checksums": _checksums(self.stock),
             }
 
@@ -158,8 +158,8 @@ class Mirror:
         return states
 
 
-def _sizes(stock: Any, layout: Layout, batch: int) -> list[int | None]:
-    return [batch, bridge.columns_in(stock), *(spec.window for spec in layout.specs() if isinstance(spec, KV))]
+def _sizes(stock: Any, layout: Layout) -> list[int | None]:
+    return [bridge.columns_in(stock), *(spec.window for spec in layout.specs() if isinstance(spec, KV))]
 
 
 def _from_mask(stock: Any, batch: int, mask: Tensor | None) -> Ledger:
@@ -168,23 +168,36 @@ def _from_mask(stock: Any, batch: int, mask: Tensor | None) -> Ledger:
     return Ledger.of(None, inputs.read_mask(None if mask is None else mask[:, :columns], batch, columns))
 
 
-def noted_ledger(stock: Any) -> Ledger | None:
-    """The ledger that an earlier call left with a stock cache, unless the cache has changed since."""
-    notes = getattr(stock, _NOTES, None)
-    if not notes or not _same(_checksums(stock), notes["checksums"]):
+def _noted_rows(stock: Any) -> tuple[Ledger, list[int]] | None:
+    """The ledger that an earlier call left for a stock cache's rows, and where each row was then.
+
+    Rows may have been moved, repeated or dropped since. Any other change gives None.
+    """
+    if not (notes := getattr(stock, _NOTES, None)):
         return None
-    return Ledger(**{name: tensor.cpu() for name, tensor in notes["ledger"].items() if tensor is not None})
+    now, then = ([row.tobytes() for row in each.cpu().numpy()] for each in (_checksums(stock), notes["checksums"]))
+    places = {checksums: row for row, checksums in enumerate(then)}
+    if not now or not places.keys() >= set(now):
+        return None
+    rows = list(range(len(now))) if now == then else [places[checksums] for checksums in now]
+    ledger = Ledger(**{name: tensor.cpu() for name, tensor in notes["ledger"].items() if tensor is not None})
+    return ledger.rows(rows), rows
+
+
+def noted_ledger(stock: Any) -> Ledger | None:
+    noted = _noted_rows(stock)
+    return noted[0] if noted else None
 
 
 def _read_notes(stock: Any, layout: Layout, ids: Tensor, mask: Tensor | None) -> tuple[Ledger, States] | None:
     """That ledger and the exact states, if they can serve this call."""
     notes = getattr(stock, _NOTES, None)
-    if not notes or notes["sizes"] != _sizes(stock, layout, len(ids)):
+    if not notes or notes["sizes"] != _sizes(stock, layout) or not (noted := _noted_rows(stock)):
         return None
-    ledger = noted_ledger(stock)
-    if ledger is None or not (bridge.columns_in(stock) or _covers(ledger, ids, mask)):
+    ledger, rows = noted
+    if len(rows) != len(ids) or not (bridge.columns_in(stock) or _covers(ledger, ids, mask)):
         return None
-    return ledger, notes["states"]
+    return ledger, {place: state[rows] for place, state in notes["states"].items()}
 
 
 def _covers(ledger: Ledger, ids: Tensor, mask: Tensor | None) -> bool:

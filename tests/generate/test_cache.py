@@ -112,6 +112,21 @@ def test_a_turn_after_rows_that_finished_early(name, kind, hide_padding):
     assert_matches_oracle(output, stock, batch["attention_mask"])
 
 
+@pytest.mark.parametrize("name", STATE_KINDS)
+@pytest.mark.parametrize("rows", [[1, 0], [0], [1, 0, 0]])
+def test_a_turn_after_moving_rows_of_a_stock_cache_that_finished_early(name, rows):
+    model, stock = pair(name)
+    batch = prompts(7, 3)
+    eos = int(generate(model, batch, 2).sequences[0, -1])
+    output = generate(model, batch, 6, eos_token_id=eos)
+    cache_of(output).reorder_cache(torch.tensor(rows))
+    batch = next_turn(output.sequences, batch["attention_mask"], 2, 3)
+    batch["attention_mask"][0, 9:13] = 0
+    batch = {key: each[rows] for key, each in batch.items()}
+    output = generate(model, batch, 3, past_key_values=cache_of(output), output_logits=True)
+    assert_matches_oracle(output, stock, batch["attention_mask"])
+
+
 def test_only_the_new_tokens_with_a_mask_for_the_whole_text():
     model, _ = pair("llama")
     first = generate(model, prompts(7, 3), 4, past_key_values=fastdecode.Cache())
