@@ -5,6 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
 from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.checkpoints.source import ADAPTER_CONFIG, Source, read_json
 from fastdecode.checkpoints.stock import check_report
@@ -39,7 +42,11 @@ def load_adapter(model: Any, source: Source, name: str | None) -> None:
     name_or_folder = source.name
     if os.path.isdir(name_or_folder):  # transformers 5.17 looks for a local adapter in no subfolder
         name_or_folder = os.path.join(name_or_folder, where.pop("subfolder"))
-    report = model.load_adapter(name_or_folder, name, adapter_kwargs=where, ignore_mismatched_sizes=True).to_dict()
+    # PEFT saves DoRA's magnitudes without the last part of their name, and transformers doesn't put it back.
+    magnitudes = f"lora_magnitude_vector.{name or 'default'}"
+    renames = [*get_model_conversion_mapping(model), WeightRenaming(f"{magnitudes}$", f"{magnitudes}.weight")]
+    options = {"adapter_kwargs": where, "weight_mapping": renames, "ignore_mismatched_sizes": True}
+    report = model.load_adapter(name_or_folder, name, **options).to_dict()
     tensors = model.state_dict(keep_vars=True)
     loaded = {id(tensor) for key, tensor in tensors.items() if key not in report["missing_keys"]}
     report["missing_keys"] = [key for key in report["missing_keys"] if id(tensors[key]) not in loaded]  # or it is tied

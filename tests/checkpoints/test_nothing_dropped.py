@@ -79,6 +79,20 @@ def test_an_adapter_beside_its_base(tmp_path, kind, subfolder):
     assert model.name_or_path == model.config.name_or_path == str(tmp_path)
 
 
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_a_dora_adapter_keeps_its_magnitudes(tmp_path, name):
+    peft = pytest.importorskip("peft")
+    base(tmp_path / "base", "plain")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, use_dora=True)
+    expected = peft.get_peft_model(fastdecode.load(tmp_path / "base"), config).eval()
+    for key, weight in expected.named_parameters():
+        if "magnitude" in key:
+            weight.data.mul_(2)
+    expected.save_pretrained(tmp_path / "adapter")
+    model = fastdecode.load(tmp_path / "adapter", adapter_name=name)
+    torch.testing.assert_close(model(**prompts(5)).logits, expected(**prompts(5)).logits)
+
+
 def test_an_adapter_with_a_whole_module(tmp_path):
     peft = pytest.importorskip("peft")
     base(tmp_path / "base", "gptq")
