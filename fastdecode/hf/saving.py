@@ -4,9 +4,10 @@ import copy
 import functools
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
@@ -32,22 +33,31 @@ def _packed_weights(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Pack
     return {name: weight for name, weight in weights.items() if isinstance(weight, PackedTensor) and not is_copy(name)}
 
 
-def _check_state(model: Any, state: Mapping[str, Tensor]) -> None:
-    """Raise unless files with these tensors would load."""
-    own = model.state_dict()
+def _expected_state(model: Any) -> Mapping[str, Tensor]:
+    """What loading will look for: the tensors of the model that its class builds from its config."""
+    with suppress(TypeError), torch.device("meta"):  # the user's own class may need more arguments
+        model = type(model)(copy.deepcopy(model.config))
+    return model.state_dict()
+
+
+def _loadable(model: Any, given: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """The tensors under the names that loading will look for. Raises unless files with them would load."""
+    state = {name.replace(".base_layer.", "."): each for name, each in given.items()}  # deleted adapters leave these
+    own = _expected_state(model)
     optional = {*model.get_expanded_tied_weights_keys(all_submodels=True), *(model._keys_to_ignore_on_save or ())}
     problems = [f"lacks {name}" for name in own if name not in state and name not in optional]
     for name, tensor in state.items():
-        if ".base_layer." in name:
-            problems.append(f"has {name}, under an adapter. Save PEFT's model around it, or merge the adapter.")
-        elif name not in own:
-            problems.append(f"has {name}, which this model lacks")
+        if name not in own:
+            problems.append(f"has {name}, which a model built from this config lacks")
         elif tensor.shape != own[name].shape:
             problems.append(f"has {name} of shape {tuple(tensor.shape)}, expected {tuple(own[name].shape)}")
         elif tensor.is_floating_point() != own[name].is_floating_point():
             problems.append(f"has {name} in {tensor.dtype}, expected {own[name].dtype}")
+    if problems and (wrapped := next((name for name in given if name not in state), None)):
+        problems = [f"has {wrapped}, under an adapter. Save PEFT's model around it, or merge the adapter."]
     if problems:
         raise ValueError(f"fastdecode: a quantised model is saved whole, and the state_dict {problems[0]}")
+    return state
 
 
 class FastdecodeQuantizer(HfQuantizer):
@@ -87,7 +97,7 @@ class FastdecodeQuantizer(HfQuantizer):
     def saving(self, model: Any, state: Mapping[str, Tensor] | None) -> Iterator[None]:
         """Make stock's `save_pretrained` write `state`. It drops that argument for any quantised model."""
         if not getattr(model, "_hf_peft_config_loaded", False):
-            _check_state(model, model.state_dict() if state is None else state)
+            state = _loadable(model, model.state_dict() if state is None else state)
         self.given = state
         try:
             yield

@@ -10,6 +10,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.utils import prune
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
@@ -212,6 +213,32 @@ def test_an_argument_that_cannot_take_effect_is_refused(arguments, message, tmp_
     with pytest.raises(ValueError, match=message):
         model.save_pretrained(tmp_path, **arguments(model.state_dict()))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: setattr(model, "value_head", torch.nn.Linear(36, 1)), "has value_head.weight"),
+        (lambda model: prune.identity(model.model.norm, "weight"), "lacks model.norm.weight"),
+        (lambda model: model.model.layers.pop(1), "lacks model.layers.1"),
+    ],
+)
+def test_a_model_that_its_config_no_longer_describes_is_refused(change, message, tmp_path):
+    model = fastdecode.quantize(build("llama"), "int8")
+    change(model)
+    with pytest.raises(ValueError, match=message):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_whose_adapter_was_deleted(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = fastdecode.quantize(build("llama"), "int8")
+    expected = contents(model)[0]
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    model.delete_adapter("default")
+    model.save_pretrained(tmp_path)
+    assert contents(load(tmp_path))[0] == expected
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float64])
