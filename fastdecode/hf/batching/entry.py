@@ -25,9 +25,9 @@ def _generation_config(model: Any, given: Any, changes: dict[str, Any]) -> Any:
     vars(config).update({name: value for name, value in changes.items() if hasattr(config, name)})
     if config.eos_token_id is None:
         config.eos_token_id = getattr(model.config.get_text_config(), "eos_token_id", None)
+    served.check_batching_config(config)
     if unknown := sorted(name for name in changes if not hasattr(config, name)):
         raise ValueError(f"fastdecode: generate_batch can't use {', '.join(unknown)}, which GenerationConfig lacks")
-    served.check_batching_config(config)
     return config
 
 
