@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import fastdecode
 from tests.checkpoints.writers import configure, write
@@ -146,6 +146,21 @@ def test_a_save_that_would_not_load_as_the_model_is_refused(tmp_path):
     with pytest.raises(ValueError, match="under an adapter"):
         model.save_pretrained(tmp_path / "other")
     assert readable(tmp_path) == old
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        lambda self, *args, **kwargs: LlamaForCausalLM.save_pretrained(self, *args, **kwargs),
+        lambda self, path, *args, **kwargs: LlamaForCausalLM.save_pretrained(self, path, *args, **kwargs),
+    ],
+)
+def test_a_class_with_its_own_save_pretrained(tmp_path, override):
+    model = build("llama")
+    model.__class__ = type("LlamaForCausalLM", (LlamaForCausalLM,), {"save_pretrained": override})
+    fastdecode.quantize(model, "int8").save_pretrained(tmp_path, True, max_shard_size="10KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert fastdecode.load(tmp_path).lm_head.weight.equal(model.lm_head.weight)
 
 
 def test_a_process_that_is_not_the_main_one_writes_nothing(tmp_path):
