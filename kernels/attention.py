@@ -209,7 +209,7 @@ def _prefill_tiling(call: _Call) -> Tiling:
     elif call.block_dim > (256 if hopper else 128):
         queries, warps, stages = 32, 8, 2
     elif draft:
-        queries, warps = 64, 4
+        queries, warps = 64, 4 if call.block_dim <= 128 else 8
     else:
         queries, warps = 128, 4 if hopper and call.block_dim <= 64 else 8
     shares = 1
@@ -219,16 +219,34 @@ def _prefill_tiling(call: _Call) -> Tiling:
     return Tiling(queries, call.block_keys, shares, least_tiles=4, warps=warps, stages=stages)
 
 
+def _with_queries_rotated(call: _Call) -> _Call:
+    """The same call, after a launch that normalises and rotates its queries as if they were keys."""
+    batch, tokens, kv_heads, group, head_dim = call.q.shape
+    q = call.q.new_empty((batch, kv_heads, group, tokens, head_dim))
+    as_keys = replace(call, k=call.q.flatten(2, 3), k_norm=call.q_norm)
+    _write(as_keys, _buffers(as_keys, q, None))
+    return replace(call, q=q.permute(0, 3, 1, 2, 4), rotation=None, q_norm=None)
+
+
+def _buffers(call: _Call, keys: Tensor, values: Tensor | None) -> dict[str, object]:
+    """What makes `_write` fill these (batch, heads, T, head_dim) tensors instead of the cache."""
+    return call.cache_arguments() | dict(
+        keys=keys, values=values, lengths=None, capacity=call.k.shape[1], PAGE_SIZE=None
+    )
+
+
 def _prefill(call: _Call, tiling: Tiling) -> Tensor:
     """The new keys go to a buffer of their own first: in a ring they would overwrite keys that are still needed."""
     batch, tokens, kv_heads, _, head_dim = call.q.shape
     new_keys, new_values = (call.keys.new_empty((batch, kv_heads, tokens, head_dim)) for _ in range(2))
-    cache = call.cache_arguments()
-    _write(call, cache | dict(keys=new_keys, values=new_values, lengths=None, capacity=tokens, PAGE_SIZE=None))
+    _write(call, _buffers(call, new_keys, new_values))
+    # A full tile of heads this wide can't be rotated in the registers that there are.
+    wide = call.tensor_cores and call.block_dim > 128 and tokens > _LONGEST_DRAFT
+    rotates_first = wide and (call.rotation is not None or call.q_norm is not None)
     # The largest tile of queries leaves too few registers for a full tile of keys that lies in several pages.
     crowded = call.block_dim == 128 and call.page_size is not None and call.page_size < call.block_keys
     out = _by_shares(
-        call,
+        _with_queries_rotated(call) if rotates_first else call,
         attention_prefill,
         tiling,
         new_keys=new_keys,
@@ -238,7 +256,7 @@ def _prefill(call: _Call, tiling: Tiling) -> Tensor:
         BLOCK_CACHED_KEYS=tiling.keys // 2 if crowded else tiling.keys,
     )
     if call.commit:
-        _write(call, cache)
+        _write(call, call.cache_arguments())
     return out
 
 

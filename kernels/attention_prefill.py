@@ -41,7 +41,7 @@ def attention_append(
     tokens are written, so no place is written twice.
 
     Without `lengths`, keys and values are buffers (batch, KV_HEADS, T, HEAD_DIM), and `pages` only says which rows to
-    skip.
+    skip. Then `values` may be None.
     """
     wait_for_inputs(DEPENDENT)
     token_blocks = tl.cdiv(tokens, BLOCK_TOKENS)
@@ -69,7 +69,8 @@ def attention_append(
         HALF=HALF,
         BLOCK_DIM=BLOCK_DIM,
     )
-    new_values = load_wide(v + row * v_strides[0] + token * v_strides[1] + kv_head * v_strides[2] + channels, mask)
+    if values is not None:
+        new_values = load_wide(v + row * v_strides[0] + token * v_strides[1] + kv_head * v_strides[2] + channels, mask)
     if lengths is None:
         key_offsets = row_and_head * tokens + token
     else:
@@ -78,7 +79,8 @@ def attention_append(
         key_offsets += head_offset(page, kv_head, capacity, KV_HEADS, PAGE_SIZE)
     offsets = key_offsets * HEAD_DIM + channels
     tl.store(keys + offsets, new_keys, kept & mask)
-    tl.store(values + offsets, new_values, kept & mask)
+    if values is not None:
+        tl.store(values + offsets, new_values, kept & mask)
 
 
 @triton.jit(

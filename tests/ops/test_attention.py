@@ -99,6 +99,14 @@ def test_sinks_that_take_nothing_a_part_or_everything(backend, case):
     assert_padding_is_zero(result, CASES[case].get("counts"))
 
 
+@pytest.mark.parametrize(("half", "normed"), [(32, True), (128, False), (0, True)])
+def test_a_prompt_of_wide_heads_whose_queries_are_rotated_first(backend, half, normed):
+    shape = dict(tokens=19, lengths=[30, 0, 5], counts=[19, 7, 0], capacity=40, kv_heads=2, group=3, head_dim=256)
+    norms = {name: backend.random(256) for name in ("q_norm", "k_norm") if normed}
+    result = check(backend, make(backend, BFLOAT16, **shape, half=half) | norms, BFLOAT16)
+    assert_padding_is_zero(result, shape["counts"])
+
+
 @pytest.mark.parametrize("case", ["split", "chunk-past-the-window"])
 @pytest.mark.parametrize("offset", [-120.0, 120.0])
 def test_scores_beyond_the_range_of_exp(backend, case, offset):
