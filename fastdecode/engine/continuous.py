@@ -57,11 +57,6 @@ class ContinuousScheduler(Scheduler):
         self.remove(row)
         self.waiting.appendleft(row)
 
-    def evict_all(self) -> None:
-        self.queued = None
-        while self.rows:
-            self.evict(self.rows[-1])
-
     def follow(self, runner: Runner, prefixes: Prefixes | None) -> None:
         """The weights may have changed. Rows keep the state that they have, and no other row may copy from them."""
         self.stop_running_ahead()  # the queued step may be a capture of the old weights
