@@ -391,7 +391,7 @@ def linear(
 ) -> Tensor:
     """See `fastdecode.ops.linear.linear`, and `fastdecode.ops.joined.linear_conv` for `window`.
 
-    It takes one launch up to 16 rows, unless tuning found the unfused way faster.
+    It takes one launch up to 16 rows, unless the norm goes first, as on sm_90, or tuning found the unfused way faster.
     """
     operand = weights[0].matrix.dtype
     if weights[0].packed:  # codes don't tell the model's dtype, so it is taken to be the narrowest one in the call
