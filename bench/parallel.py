@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from fastdecode import families
+from fastdecode.checkpoints.split_plan import Plan
 from fastdecode.measure import present
 from fastdecode.measure.shapes import SHAPES, skeleton
-from fastdecode.parallel.plan import Plan
 
 CONTEXT = 4096
 BANDWIDTH = 3.35e12  # an H100's, in bytes a second

@@ -14,8 +14,8 @@ from bench.rehearsal.launches import launch_all
 from bench.rehearsal.models import unwritten_decoder
 from bench.rehearsal.steps import Rig
 from fastdecode import families
-from fastdecode.engine.compiled import Programs
-from fastdecode.engine.graphs import GraphPool
+from fastdecode.engine.graphs.compiled import Programs
+from fastdecode.engine.graphs.pools import GraphPool
 from fastdecode.engine.runner import decode
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, skeleton

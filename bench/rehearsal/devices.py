@@ -20,7 +20,7 @@ from bench.rehearsal.models import unwritten_copy, unwritten_decoder
 from bench.rehearsal.steps import Rig
 from fastdecode.blocks import stages
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.engine import relay
+from fastdecode.engine.graphs import relay
 from fastdecode.engine.runner import commit, decode, verify
 from fastdecode.parallel import link
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
 from fastdecode import native
-from fastdecode.engine import selfcheck
+from fastdecode.engine.graphs import selfcheck
 from fastdecode.ops.registry import observing
 
 

@@ -25,10 +25,10 @@ from bench.rehearsal.models import unwritten_copy, unwritten_decoder
 from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Foreign
-from fastdecode.engine import compiled
-from fastdecode.engine.graphs import GraphPool
-from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.graphs import compiled
+from fastdecode.engine.graphs.pools import GraphPool
 from fastdecode.engine.runner import commit, decode, verify
+from fastdecode.ops.modes import plain_modes
 from fastdecode.parallel.link import Group
 
 SKIPPED = "skipped: needs a CUDA build"

@@ -10,10 +10,10 @@ from fastdecode import families
 from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Moe, Router
 from fastdecode.blocks.projection import Plain
+from fastdecode.checkpoints.narrowing import narrow
+from fastdecode.checkpoints.split_plan import Plan
 from fastdecode.measure.shapes import SHAPES, skeleton
 from fastdecode.parallel.link import Group
-from fastdecode.parallel.narrowing import narrow
-from fastdecode.parallel.plan import Plan
 from fastdecode.quantization import affine
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.weight import Weight

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.engine.modes import plain_modes
 from fastdecode.engine.row import Row, Sampling
 from fastdecode.engine.runner import commit, decode, prefill, verify
+from fastdecode.ops.modes import plain_modes
 
 STEPS = 12  # past the window of a toy shape
 BATCH = 2

@@ -17,7 +17,7 @@ from fastdecode.checkpoints.parameters import Checkpoint, looks_like_codes
 from fastdecode.checkpoints.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.source import HUB_ARGUMENTS, SIDECAR, Source, read_json
 from fastdecode.errors import Unsupported
-from fastdecode.families.origin import defining_class, source_of, within
+from fastdecode.guard.origin import defining_class, source_of, within
 from fastdecode.quantization.tensor import PackedTensor
 
 _GARBAGE = 0.5  # a relative error that no fine-tuning explains

@@ -7,7 +7,7 @@ from fastdecode.blocks import stages
 from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Moe, Router
 from fastdecode.blocks.projection import Foreign, Plain, project
-from fastdecode.engine.compiled import Programs
+from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row, Sampling

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fastdecode.engine.capture import RECORDING
+from fastdecode.engine.graphs.capture import RECORDING
 from fastdecode.ops.pick import NO_TOKEN
 
 UNKNOWN = -1  # in place of the id of a token that came as an embedding, or in a stock cache

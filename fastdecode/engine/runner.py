@@ -18,10 +18,10 @@ from fastdecode.cache.paged import PagedStore
 from fastdecode.cache.pool import Pool
 from fastdecode.cache.store import Layers, Store
 from fastdecode.engine.batch import Batch, Picks, copy_page_table, locate, on_host, padded
-from fastdecode.engine.capturer import Capturer, Kind, Step
-from fastdecode.engine.compiled import Programs
 from fastdecode.engine.drafters import width_for
-from fastdecode.engine.kernelcheck import Shape
+from fastdecode.engine.graphs.capturer import Capturer, Kind, Step
+from fastdecode.engine.graphs.compiled import Programs
+from fastdecode.engine.graphs.kernelcheck import Shape
 from fastdecode.engine.options import Options
 from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.report import Report

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fastdecode.blocks.base import NO_RECORDS, Records
 from fastdecode.cache.store import Store
-from fastdecode.engine.capturer import Step
 from fastdecode.engine.drafters import Drafter
-from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.graphs.capturer import Step
 from fastdecode.engine.row import UNKNOWN, Row
 from fastdecode.engine.runner import Found, Plan, Result, Runner
 from fastdecode.engine.sharing import Sharing
+from fastdecode.ops.modes import plain_modes
 
 # Tokens in a prefill's chunk, over all rows: enough to reach the device's arithmetic peak. They bound the activations.
 CHUNK_TOKENS = {"cpu": 256, "cuda": 8192}

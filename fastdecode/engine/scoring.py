@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastdecode.cache.layout import bucket
 from fastdecode.cache.store import Store, free_bytes
-from fastdecode.engine.kernelcheck import Shape
+from fastdecode.engine.graphs.kernelcheck import Shape
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import CHUNK_TOKENS, Scheduler

@@ -30,12 +30,12 @@ from fastdecode.families import (
     phi3,
     qwen2,
     qwen3_next,
-    taps,
     zamba2,
 )
-from fastdecode.families.audit import audit, audit_storage
-from fastdecode.families.entry import check_entry
-from fastdecode.families.origin import defining_class
+from fastdecode.guard.audit import audit, audit_storage
+from fastdecode.guard.entry import check_entry
+from fastdecode.guard.origin import defining_class
+from fastdecode.hooks import taps
 
 __all__ = ["READERS", "REGISTERED", "check_entry", "check_model_type", "defining_class", "read"]
 

@@ -12,8 +12,8 @@ from torch import nn
 from fastdecode.blocks.decoder import Decoder, mapped, walk
 from fastdecode.blocks.projection import Adapter, Dropout, Foreign, Projection
 from fastdecode.errors import Obstacle
-from fastdecode.families.code import read_class
 from fastdecode.families.parts.weights import readable
+from fastdecode.guard.code import read_class
 
 _RATE = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")  # jitter is the noise of Mixtral's router
 

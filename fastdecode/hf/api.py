@@ -9,14 +9,15 @@ import torch
 from tqdm.auto import tqdm
 
 from fastdecode import families
+from fastdecode.blocks.rank_modules import GROUP
 from fastdecode.checkpoints import stock_loaded
-from fastdecode.engine.kernelcheck import MOST_TOKENS, Shape
-from fastdecode.engine.modes import plain_modes
+from fastdecode.checkpoints.narrowing import is_narrowed, refuse
+from fastdecode.engine.graphs.kernelcheck import MOST_TOKENS, Shape
 from fastdecode.engine.options import Options
 from fastdecode.engine.row import Row
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle, Unsupported
-from fastdecode.families import shards, trl
+from fastdecode.guard import shards, trl
 from fastdecode.hf import inputs
 from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
@@ -24,9 +25,8 @@ from fastdecode.hf.ranks import falling_back_together, on_all_ranks
 from fastdecode.hf.runtime import ATTRIBUTE, STOCK, Runtime, inner_model, runtime_of
 from fastdecode.hf.saving import choose_class, mark_quantised, unmarked_class
 from fastdecode.hf.subclass import patched_class
+from fastdecode.ops.modes import plain_modes
 from fastdecode.ops.registry import BACKENDS, choose_backend
-from fastdecode.parallel.modules import GROUP
-from fastdecode.parallel.narrowing import is_narrowed, refuse
 
 Model = TypeVar("Model")
 

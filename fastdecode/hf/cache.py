@@ -12,8 +12,8 @@ from fastdecode.cache.layout import Layout
 from fastdecode.engine.runner import Runner
 from fastdecode.hf.interrupts import uninterrupted
 from fastdecode.hf.layer_state import LayerState, Views
-from fastdecode.hf.ledger import Ledger
-from fastdecode.hf.texts import Texts
+from fastdecode.hf.state.ledger import Ledger
+from fastdecode.hf.state.texts import Texts
 
 PICKLE_FORMAT = 1
 

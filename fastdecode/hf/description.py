@@ -16,16 +16,16 @@ from fastdecode import families
 from fastdecode.blocks import stages
 from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.engine.compiled import Programs
-from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
 from fastdecode.families.dropout import applied_modules
-from fastdecode.families.twin import random_twin
-from fastdecode.hf.ledger import Ledger, Turn
-from fastdecode.hf.texts import Texts
+from fastdecode.guard.twin import random_twin
+from fastdecode.hf.state.ledger import Ledger, Turn
+from fastdecode.hf.state.texts import Texts
+from fastdecode.ops.modes import plain_modes
 
 TOKENS = 24  # whose logits are compared
 LONGEST_WINDOW = 4096  # that the text is made to pass

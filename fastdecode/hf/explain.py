@@ -7,12 +7,12 @@ from typing import Any
 
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Plain
-from fastdecode.engine.capture import Eager
-from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.graphs.capture import Eager
 from fastdecode.errors import Obstacle
 from fastdecode.hf import loops
 from fastdecode.hf.runtime import Runtime
 from fastdecode.native import library
+from fastdecode.ops.modes import plain_modes
 from fastdecode.ops.registry import triton_kernels
 
 

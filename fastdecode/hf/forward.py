@@ -10,13 +10,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from fastdecode import families
 from fastdecode.cache.layout import KV, Layout
 from fastdecode.errors import Obstacle
-from fastdecode.hf import bridge, gradients, inputs, media, served
+from fastdecode.hf import inputs, media, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.interrupts import all_or_nothing, uninterrupted
-from fastdecode.hf.ledger import Ledger
 from fastdecode.hf.ranks import falling_back_together
-from fastdecode.hf.recording import STATES, Recording, check_stock_can_record
 from fastdecode.hf.runtime import runtime_of, stock_class
+from fastdecode.hf.state import bridge, gradients
+from fastdecode.hf.state.ledger import Ledger
+from fastdecode.hf.state.recording import STATES, Recording, check_stock_can_record
 
 
 def forward(model: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,8 +12,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from fastdecode.engine.row import UNKNOWN
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
-from fastdecode.hf.ledger import Ledger, Turn
 from fastdecode.hf.served import CACHE_NAMES
+from fastdecode.hf.state.ledger import Ledger, Turn
 
 CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from fastdecode.families.origin import within
+from fastdecode.guard.origin import within
 from fastdecode.hf.runtime import runtime_of
 
 ADVICE = "start the loop with past_key_values=fastdecode.Cache()"  # every family takes our cache under this name

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode.families import multimodal
-from fastdecode.hf.ledger import Ledger
+from fastdecode.hf.state.ledger import Ledger
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # (batch, columns), and 0 for text
 CONTENTS = frozenset(

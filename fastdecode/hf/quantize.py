@@ -17,13 +17,13 @@ from fastdecode.blocks.moe import Moe
 from fastdecode.blocks.projection import Foreign, Plain
 from fastdecode.checkpoints import stock_loaded
 from fastdecode.engine.calibration import input_moments
-from fastdecode.engine.modes import plain_modes
 from fastdecode.errors import Obstacle
-from fastdecode.families.audit import holds
-from fastdecode.families.shards import is_sharded
+from fastdecode.guard.audit import holds
+from fastdecode.guard.shards import is_sharded
 from fastdecode.hf import saving
 from fastdecode.hf.runtime import ATTRIBUTE, inner_model, runtime_of
 from fastdecode.hf.saving import mark_quantised
+from fastdecode.ops.modes import plain_modes
 from fastdecode.quantization.affine import INT4, INT4_64, INT8
 from fastdecode.quantization.tensor import TRANSPOSED, PackedTensor
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteria
 
+from fastdecode.blocks.rank_modules import GROUP
+from fastdecode.checkpoints.narrowing import refuse_adapters
 from fastdecode.errors import Obstacle
-from fastdecode.families.hooks import has_hooks
+from fastdecode.guard.overrides import has_hooks
 from fastdecode.hf.runtime import inner_model
 from fastdecode.parallel.link import Link, checksum
-from fastdecode.parallel.modules import GROUP
-from fastdecode.parallel.narrowing import refuse_adapters
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

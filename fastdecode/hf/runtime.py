@@ -9,14 +9,15 @@ from torch.utils._device import DeviceContext
 
 from fastdecode import families
 from fastdecode.blocks import stages
-from fastdecode.engine.compiled import Programs
+from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle, Unsupported
-from fastdecode.families import dropout, hidden_states, taps
-from fastdecode.families.watch import TensorWatch, Watch
+from fastdecode.families import dropout
+from fastdecode.guard.watch import TensorWatch, Watch
 from fastdecode.hf.description import check_description
+from fastdecode.hooks import hidden_states, taps
 
 ATTRIBUTE = "_fastdecode"
 STOCK = "_patched"  # the attribute of a patched class that holds the class it came from

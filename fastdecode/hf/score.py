@@ -10,17 +10,17 @@ from torch import Tensor
 
 from fastdecode import families
 from fastdecode.blocks.decoder import walk
-from fastdecode.engine.kernelcheck import Shape
-from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.graphs.kernelcheck import Shape
 from fastdecode.engine.runner import Plan, Runner
 from fastdecode.engine.scoring import UNWANTED, Head, Scores, score_texts
 from fastdecode.errors import Obstacle
-from fastdecode.families.hooks import has_hooks, has_own_forward
+from fastdecode.guard.overrides import has_hooks, has_own_forward
 from fastdecode.hf import inputs
-from fastdecode.hf.ledger import Ledger
 from fastdecode.hf.ranks import falling_back_together, on_all_ranks
 from fastdecode.hf.runtime import STOCK, inner_model, runtime_of
-from fastdecode.hf.texts import Texts
+from fastdecode.hf.state.ledger import Ledger
+from fastdecode.hf.state.texts import Texts
+from fastdecode.ops.modes import plain_modes
 
 
 @overload

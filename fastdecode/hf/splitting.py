@@ -7,17 +7,17 @@ import torch
 from fastdecode import families
 from fastdecode.checkpoints.files import Files
 from fastdecode.checkpoints.filling import fill
+from fastdecode.checkpoints.narrowing import narrow
 from fastdecode.checkpoints.packed import check_arguments, empty_model, finish, must_open
 from fastdecode.checkpoints.parameters import Checkpoint
 from fastdecode.checkpoints.scheme import Scheme
 from fastdecode.checkpoints.source import Source
+from fastdecode.checkpoints.split_plan import Plan
 from fastdecode.errors import Unsupported
 from fastdecode.hf.saved_parts import SavedCheckpoint
 from fastdecode.hf.saving import mark_quantised
 from fastdecode.hf.stored_weights import METHOD, FastdecodeConfig
 from fastdecode.parallel import launch
-from fastdecode.parallel.narrowing import narrow
-from fastdecode.parallel.plan import Plan
 from fastdecode.quantization.tensor import PackedTensor
 
 

@@ -10,15 +10,15 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation.continuous_batching import PagedAttentionCache
 
+from fastdecode.blocks.rank_modules import GROUP
 from fastdecode.errors import Unsupported
 from fastdecode.hf import inputs, loops, saving, served
 from fastdecode.hf.batching.entry import Batches
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.forward import forward as forward_with_our_cache
-from fastdecode.hf.generate import Generates
+from fastdecode.hf.generation.generate import Generates
 from fastdecode.hf.ranks import forward_together
 from fastdecode.hf.runtime import STOCK, runtime_of, stock_class
-from fastdecode.parallel.modules import GROUP
 
 
 def new_patched(stock: type) -> Any:

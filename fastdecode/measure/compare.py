@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from fastdecode.engine.capture import Taped
-from fastdecode.engine.capturer import Step
-from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.graphs.capture import Taped
+from fastdecode.engine.graphs.capturer import Step
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
@@ -19,6 +18,7 @@ from fastdecode.hf.runtime import runtime_of
 from fastdecode.measure.bandwidth import step_bytes
 from fastdecode.measure.memory import peak_bytes, reset_peak
 from fastdecode.measure.timing import random_prompt, time_best
+from fastdecode.ops.modes import plain_modes
 from fastdecode.ops.registry import triton_kernels
 
 FASTDECODE, STOCK, STOCK_COMPILED = "fastdecode", "stock", "stock compiled"

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from fastdecode.engine import compiled, graphs
+from fastdecode.engine.graphs import compiled, pools
 
 
 class Card:
@@ -50,7 +50,7 @@ class Card:
             return []
 
         settings = {"device_index": None, "is_backward": False, "is_inference": True, "stack_traces": []}
-        run = graphs.import_trees().cudagraphify_impl(model, inputs, range(len(inputs)), **settings)
+        run = pools.import_trees().cudagraphify_impl(model, inputs, range(len(inputs)), **settings)
         return lambda *inputs: run(list(inputs))
 
 
@@ -79,7 +79,7 @@ class Nothing(contextlib.nullcontext):
 
 @contextlib.contextmanager
 def stub_card():
-    card, trees, real = Card(), graphs.import_trees(), torch.compile
+    card, trees, real = Card(), pools.import_trees(), torch.compile
     cuda = {
         "CUDAGraph": type("Counted", (Graph,), {"alive": card.graphs}),
         "Stream": Stream,
@@ -101,8 +101,8 @@ def stub_card():
         mock.patch.object(trees.CUDAGraphTreeManager, "apply_checkpoint_execution_state_in_allocator", Nothing),
         mock.patch.object(trees.CUDAGraphNode, "_reconstruct_from_tensor_metadata", Nothing),
         mock.patch.object(torch, "compile", lambda code, mode, **rest: real(code, backend=card.backend, **rest)),
-        mock.patch.object(graphs, "GRAPH_DEVICES", ("cpu",)),
-        mock.patch.object(graphs, "_manager_class", functools.cache(graphs._manager_class.__wrapped__)),
+        mock.patch.object(pools, "GRAPH_DEVICES", ("cpu",)),
+        mock.patch.object(pools, "_manager_class", functools.cache(pools._manager_class.__wrapped__)),
     ):
         try:
             yield card

@@ -14,7 +14,8 @@ import torch
 from torch._dynamo.utils import counters
 
 import fastdecode
-from fastdecode.engine import compiled, runner
+from fastdecode.engine import runner
+from fastdecode.engine.graphs import compiled
 from fastdecode.ops import pointwise
 from tests.models import assert_matches_oracle, cache_of, generate, next_turn, pair, prompts, with_foreign_head
 from tests.support import TRITON, needs_native
@@ -110,7 +111,7 @@ def test_compiled_code_without_a_graph_is_no_pass_on_a_gpu(traced, monkeypatch):
     model, _ = pair("llama", compile=True)
     generate(model, prompts(4), 2)
     assert "CUDA graph" not in fastdecode.explain(model)
-    monkeypatch.setattr("fastdecode.engine.selfcheck.expects_graph", lambda device: True)
+    monkeypatch.setattr("fastdecode.engine.graphs.selfcheck.expects_graph", lambda device: True)
     with pytest.raises(RuntimeError, match="third call still ran the ops' Python"):
         generate(model, prompts(4, 4), 2)
     assert "CUDA graph" not in fastdecode.explain(model)

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import fastdecode
-from fastdecode.engine import graphs, runner
-from fastdecode.engine.capture import RECORDING
+from fastdecode.engine import runner
+from fastdecode.engine.graphs import pools
+from fastdecode.engine.graphs.capture import RECORDING
 from fastdecode.hf.batching.batcher import Batcher
 from fastdecode.hf.runtime import runtime_of
 from tests.generate.stub_graphs import Stream, stub_card
@@ -94,7 +95,7 @@ def test_no_graph_is_freed_during_a_recording(card):
 
 
 def test_any_thread_records_and_replays_and_keeps_its_own_managers(card):
-    (model, stock), local = small_pair(), graphs.import_trees().local
+    (model, stock), local = small_pair(), pools.import_trees().local
 
     def call(*lengths):
         before = dict(vars(local))
@@ -121,7 +122,7 @@ def test_a_failed_recording_leaves_the_callers_stream_current(card, monkeypatch)
         torch.cuda.set_stream(Stream())
         raise RuntimeError("the capture is spoilt")
 
-    monkeypatch.setattr(graphs.import_trees().CUDAGraphNode, "_record", fail)
+    monkeypatch.setattr(pools.import_trees().CUDAGraphNode, "_record", fail)
     with pytest.raises(RuntimeError, match="spoilt"):
         generate(small_pair()[0], prompts(4), 2)
     assert torch.cuda.current_stream() is card.default_stream

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import ContinuousBatchingConfig
 
 import fastdecode
-from fastdecode.engine import kernelcheck
+from fastdecode.engine.graphs import kernelcheck
 from fastdecode.measure.compare import Case, time_per_op
 from fastdecode.ops.registry import observing, triton_kernels
 from fastdecode.ops.route import reference as reference_route
@@ -210,7 +210,7 @@ def test_only_warmup_tunes_and_what_it_chose_is_checked(monkeypatch):
         yield mock.Mock(tuned=1)
 
     monkeypatch.setattr(triton_kernels("tuning"), "enabled", enabled)
-    monkeypatch.setattr("fastdecode.engine.capturer.check_kernels", checks)
+    monkeypatch.setattr("fastdecode.engine.graphs.capturer.check_kernels", checks)
     model, _ = checked_pair(overrides={"hybrid_override_pattern": "-"})
     generate(model, prompts(3), 2)
     assert not blocks

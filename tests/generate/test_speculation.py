@@ -10,7 +10,7 @@ import fastdecode
 from fastdecode.engine.drafters.lookup import Lookup
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
-from fastdecode.hf.route import Route
+from fastdecode.hf.generation.route import Route
 from tests.generate.test_features import Collector, PreferEven, StopAfterMultipleOfFive
 from tests.models import (
     DYNAMIC_ROPE,

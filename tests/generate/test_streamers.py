@@ -53,7 +53,7 @@ def test_the_host_waits_where_a_step_would_show_or_be_slow_to_undo(cause, steps,
     model, _ = pair("nemotron_h")
     cache = {"our-cache": fastdecode.Cache(), "stock-cache": DynamicCache()}.get(cause)
     if cache is None:
-        monkeypatch.setattr("fastdecode.hf.ahead.MAX_COPIED_BYTES", 64)
+        monkeypatch.setattr("fastdecode.hf.generation.ahead.MAX_COPIED_BYTES", 64)
     streamer = Counter(steps)
     generate(model, prompts(5), 5, streamer=streamer, past_key_values=cache)
     assert streamer.begun == [0, 0, 1, 2, 3, 4]

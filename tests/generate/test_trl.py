@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import fastdecode
-from fastdecode.families.trl import KEYWORDS
+from fastdecode.guard.trl import KEYWORDS
 from fastdecode.hf.served import FORWARD_ARGUMENTS
 from tests.models import VOCABULARY, assert_matches_oracle, build, generate, oracle, pair, prompts
 

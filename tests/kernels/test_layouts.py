@@ -9,7 +9,7 @@ import torch
 from bench.rehearsal.models import ORDERED, toy, unwritten_decoder
 from fastdecode.blocks.decoder import mapped
 from fastdecode.blocks.projection import Plain
-from fastdecode.engine import kernelcheck
+from fastdecode.engine.graphs import kernelcheck
 from fastdecode.kernels import linear as kernels
 from fastdecode.kernels import tuning, tuning_cache
 from fastdecode.kernels.unpack import unpack

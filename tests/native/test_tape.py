@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastdecode
 from bench.rehearsal.steps import Rig
 from fastdecode import families
-from fastdecode.engine.capture import Taped
+from fastdecode.engine.graphs.capture import Taped
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import decode
 from fastdecode.engine.scheduler import Scheduler

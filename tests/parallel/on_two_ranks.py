@@ -15,7 +15,7 @@ from transformers.distributed import DistributedConfig
 import fastdecode
 from bench.rehearsal.graphs import stand_in_graphs
 from fastdecode.checkpoints.errors import CheckpointError
-from fastdecode.engine import selfcheck
+from fastdecode.engine.graphs import selfcheck
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.parallel import link
 from tests.checkpoints import writers

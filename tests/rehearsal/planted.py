@@ -5,7 +5,7 @@ from unittest import mock
 
 from bench.rehearsal import inductor
 from bench.rehearsal.models import toy
-from fastdecode.engine import compiled
+from fastdecode.engine.graphs import compiled
 from fastdecode.engine.runner import decode
 
 

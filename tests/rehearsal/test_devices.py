@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 from bench.rehearsal import devices, inductor
 from bench.rehearsal.models import toy
 from fastdecode.blocks import split
-from fastdecode.engine.relay import Relay
+from fastdecode.engine.graphs.relay import Relay
 
 SHAPE = toy("Nemotron-H-8B") | {"n_groups": 2, "mamba_num_heads": 4}
 

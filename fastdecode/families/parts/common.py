@@ -14,11 +14,11 @@ from fastdecode.blocks.decoder import Decoder, Layer
 from fastdecode.blocks.mlp import Mlp
 from fastdecode.blocks.positions import Alibi, Rotary
 from fastdecode.blocks.projection import NoNorm, Norm, SharedNorm
+from fastdecode.blocks.rank_modules import GROUP
 from fastdecode.errors import Obstacle, Unsupported
-from fastdecode.families.origin import defining_class
 from fastdecode.families.parts.weights import embedding, optional, projection, scaled, tensor
+from fastdecode.guard.origin import defining_class
 from fastdecode.ops.checks import FLOATS
-from fastdecode.parallel.modules import GROUP
 
 _ACTIVATIONS = {
     "SiLU": "silu",

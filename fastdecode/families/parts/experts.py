@@ -8,12 +8,12 @@ from torch import nn
 from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.moe import Moe, Router
 from fastdecode.blocks.projection import Plain
+from fastdecode.blocks.rank_modules import SplitExperts
 from fastdecode.blocks.split import Split
 from fastdecode.errors import Obstacle
 from fastdecode.families.parts import stacks
 from fastdecode.families.parts.common import activation, gated_mlp, norm
 from fastdecode.families.parts.weights import matrix, projection
-from fastdecode.parallel.modules import SplitExperts
 from fastdecode.quantization.stacks import holder
 
 

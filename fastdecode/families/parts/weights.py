@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fastdecode.blocks.projection import Adapter, Foreign, Plain, Projection
+from fastdecode.blocks.rank_modules import SplitEmbedding, SplitLinear, mixed_in
 from fastdecode.blocks.split import Split
 from fastdecode.errors import Obstacle
-from fastdecode.families.hooks import is_intercepted
-from fastdecode.families.origin import defining_class
-from fastdecode.families.shards import is_sharded, shard_of
+from fastdecode.guard.origin import defining_class
+from fastdecode.guard.overrides import is_intercepted
+from fastdecode.guard.shards import is_sharded, shard_of
 from fastdecode.ops.checks import FLOATS
-from fastdecode.parallel.modules import SplitEmbedding, SplitLinear, mixed_in
 from fastdecode.quantization.plain import plain
 from fastdecode.quantization.table import from_bitsandbytes
 from fastdecode.quantization.tensor import PackedTensor

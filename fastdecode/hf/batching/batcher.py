@@ -13,16 +13,16 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from fastdecode import families
 from fastdecode.cache.layout import graph_bucket
 from fastdecode.cache.paged import PagedStore
-from fastdecode.engine.capture import RECORDING
 from fastdecode.engine.continuous import ContinuousScheduler
-from fastdecode.engine.graphs import import_trees
-from fastdecode.engine.modes import plain_modes
+from fastdecode.engine.graphs.capture import RECORDING
+from fastdecode.engine.graphs.pools import import_trees
 from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
 from fastdecode.hf.batching import settings, sizes
 from fastdecode.hf.runtime import runtime_of
+from fastdecode.ops.modes import plain_modes
 from fastdecode.ops.pick import NO_TOKEN
 
 _MOST_SNAPSHOTS = 16  # of the places where prompts part, if the user has set no prefix cache

@@ -1,0 +1,101 @@
+"""Sets a `generate` call up: its cache, its new tokens and its budget."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from fastdecode.engine.row import UNKNOWN
+from fastdecode.engine.runner import Runner
+from fastdecode.hf import inputs
+from fastdecode.hf.cache import Cache
+from fastdecode.hf.interrupts import all_or_nothing
+from fastdecode.hf.runtime import runtime_of
+from fastdecode.hf.state import bridge
+from fastdecode.hf.state.ledger import Turn
+from fastdecode.hf.state.mirror import Mirror
+from fastdecode.hf.state.texts import Texts
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Request:
+    model: Any
+    runner: Runner
+    cache: Cache
+    texts: Texts
+    turn: Turn
+    budget: int
+    mirror: Mirror | None  # of the stock cache that the user passed or will get, which `cache` stands in for
+    held: bool  # the user has the cache already
+    undo: Callable[[], None] | None = None  # set if stock code has read a part of the prompt into the cache
+
+    @property
+    def users_cache(self) -> Any:
+        return self.mirror.stock if self.mirror else self.cache
+
+    @property
+    def hooks_look(self) -> bool:
+        """Whether a hook may take views of our cache in the middle of a pass."""
+        return self.runner.hooked and self.held and self.mirror is None
+
+    def serve(self, work: Callable[[], Result], only_appends: bool) -> Result:
+        """A failure leaves the user's cache as it was. Success brings a stock one up to date.
+
+        Unless `work` only appends tokens, that takes a copy of the whole state.
+        """
+        runtime_of(self.model).report.fast_calls += 1
+        longest = self.turn.longest(self.texts.ledger)
+
+        def whole() -> Result:
+            with self.texts.running(longest, self.budget, self.hooks_look):
+                result = work()
+                if self.mirror:
+                    self.mirror.finish(self.runner)
+            return result
+
+        if not self.held:
+            return whole()
+        if self.undo:
+            return all_or_nothing(whole, self.undo)
+        if self.mirror:
+            return all_or_nothing(whole, bridge.checkpoint(self.mirror.stock))
+        return all_or_nothing(whole, self.cache.checkpoint(longest + self.budget if only_appends else None))
+
+
+def open_request(
+    model: Any, input_ids: Tensor, given: Any, config: Any, max_length: float, kwargs: dict[str, Any]
+) -> Request:
+    """`input_ids` and `kwargs` are as `generate` has prepared them, and `given` is the user's cache, if any."""
+    runtime = runtime_of(model)
+    runner, batch, mask = runtime.runner(model), len(input_ids), kwargs.get("attention_mask")
+    mirror = None if given is None or isinstance(given, Cache) else Mirror.of(model, runner, given, input_ids, mask)
+    cache = mirror.cache if mirror else Cache() if given is None else given
+    texts = cache.bind(model, runner, batch)
+    past = texts.ledger
+
+    prompt = input_ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+    covered = getattr(config, "_mask_length", prompt.shape[1]) if mask is None else mask.shape[1]
+    if covered == prompt.shape[1] and past.columns:  # the prompt repeats the cached columns
+        if covered <= past.columns:
+            raise ValueError(
+                f"fastdecode: the cache already holds {past.columns} tokens, and the input has only {covered}. Pass "
+                "the whole text, or the new tokens with an attention_mask that covers the whole text."
+            )
+        if prompt.dim() == 2:
+            inputs.warn_if_diverged(past, prompt)
+            if mirror:  # a stock cache doesn't know its ids, which LongRoPE and drafts need
+                ids = past.ids.where(past.ids != UNKNOWN, prompt[:, : past.columns].cpu())
+                texts.follow(past := replace(past, ids=ids))
+        prompt = prompt[:, past.columns :]
+    turn = inputs.read_turn(runner, past, prompt, kwargs)
+    inputs.check_prompt(turn, past)
+
+    budget = max(1, math.ceil(min(max_length, 1 << 60)) - input_ids.shape[1])
+    inputs.check_length(turn.longest(past) + budget, runtime.options.max_length)
+    if mirror:
+        mirror.check_room(past.columns + prompt.shape[1] + budget - 1)
+    return Request(model, runner, cache, texts, turn, budget, mirror, held=given is not None)

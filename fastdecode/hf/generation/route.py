@@ -1,0 +1,190 @@
+"""Decides whether the fast path serves a `generate` call, with which drafts, and prepares any fallback."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fastdecode import families
+from fastdecode.engine.drafters import Drafter
+from fastdecode.engine.drafters.assistant import Assistant
+from fastdecode.engine.drafters.lookup import Lookup
+from fastdecode.engine.options import Options
+from fastdecode.engine.row import Row
+from fastdecode.engine.runner import Runner
+from fastdecode.errors import Obstacle
+from fastdecode.hf import inputs, media, rules, served
+from fastdecode.hf.cache import Cache
+from fastdecode.hf.generation.media_prompt import open_with_media
+from fastdecode.hf.generation.request import Request, open_request
+from fastdecode.hf.ranks import falling_back_together
+from fastdecode.hf.runtime import ATTRIBUTE, Runtime, inner_model, runtime_of, stock_class
+from fastdecode.hf.state.mirror import Mirror
+from fastdecode.hf.state.recording import STATES, Recording, check_stock_can_record, logprobs_from_scores
+
+KEY = "fastdecode_route"  # under which a call's route travels through stock's `generate`, among its keywords
+_DEFAULT_ASSISTANT_TOKENS = 20
+_unpatched: "weakref.WeakKeyDictionary[Any, Runtime]" = weakref.WeakKeyDictionary()  # so assistants stay untouched
+
+
+def _runner_of(assistant: Any, options: Options) -> Runner:
+    assistant = inner_model(assistant)
+    if ATTRIBUTE in vars(assistant):
+        return runtime_of(assistant).runner(assistant)
+    wanted = Options(options.backend, options.compile, strict=options.strict)
+    if assistant not in _unpatched or _unpatched[assistant].options != wanted:
+        _unpatched[assistant] = Runtime(wanted)
+    return _unpatched[assistant].runner(assistant)
+
+
+@dataclass
+class Route:
+    """What is known of one call so far. Stock's `generate` reveals it in stages, and each method judges one."""
+
+    obstacle: Obstacle | None = None
+    draft_tokens: int = 0  # the longest draft
+    assistant: Runner | None = None  # without one, drafts come from lookup
+    cache_arguments: tuple[Any, ...] | None = None  # for stock's cache, which is made only if the call falls back
+    logprobs: bool = False
+    states: Any = None  # the layers whose SSM states are wanted
+    recording: Recording | None = None
+    returns_cache: bool = False
+    config: Any = None  # set if stock code is to run: a copy of its generation config from before we changed it
+
+    def take_outputs(self, kwargs: dict[str, Any]) -> None:
+        """Remove the arguments that only a patched model knows."""
+        self.logprobs, self.states = bool(kwargs.pop("output_logprobs", False)), kwargs.pop(STATES, None)
+
+    def check_outputs(self, config: Any) -> None:
+        for name, asked in (("output_logprobs", self.logprobs), (STATES, self.states is not None)):
+            if asked and not config.return_dict_in_generate:
+                raise ValueError(f"fastdecode: {name} needs return_dict_in_generate=True")
+            if asked and config.num_beams > 1:
+                raise ValueError(f"fastdecode: {name} doesn't work with beam search")
+
+    def finish(self, output: Any) -> Any:
+        """After a fallback, the log-probabilities come from stock's scores."""
+        if self.logprobs and self.config is not None:
+            logprobs = logprobs_from_scores(output, self.config.eos_token_id)
+            output = type(output)(
+                **{key: output[key] for key in output if key != "scores" or self.config.output_scores}
+            )
+            output["logprobs"] = logprobs
+        return output
+
+    def take_assistant(self, model: Any, kwargs: dict[str, Any]) -> None:
+        """Stock's speculation allows one row and no recurrent state, so we hide an assistant that we can run."""
+        if (assistant := kwargs.get("assistant_model")) is None:
+            return
+        try:
+            sizes = {each.config.get_text_config().vocab_size for each in (model, assistant)}
+            if kwargs.get("assistant_tokenizer") is not None or len(sizes) > 1:
+                raise Obstacle("it has another tokenizer")
+            self.assistant = _runner_of(assistant, runtime_of(model).options)
+        except Obstacle as obstacle:
+            raise Obstacle(f"the assistant_model can't be served: {obstacle}") from None
+        limit = getattr(assistant.generation_config, "num_assistant_tokens", None) or _DEFAULT_ASSISTANT_TOKENS
+        self.draft_tokens = max(1, int(kwargs.get("num_assistant_tokens") or limit))
+        del kwargs["assistant_model"]
+
+    def take_lookup(self, config: Any) -> None:
+        """The same for prompt lookup, which comes before an assistant."""
+        lookup = config.prompt_lookup_num_tokens
+        if lookup is None or self.obstacle:
+            return
+        if isinstance(lookup, bool) or not isinstance(lookup, int) or lookup < 1:
+            raise ValueError(f"fastdecode: prompt_lookup_num_tokens must be a positive integer, got {lookup!r}")
+        config.prompt_lookup_num_tokens, self.draft_tokens, self.assistant = None, lookup, None
+
+    def judge_config(self, model: Any, config: Any, kwargs: dict[str, Any], cache_arguments: tuple[Any, ...]) -> bool:
+        """Whether the fast path may still serve the call. If not, the fallback is ready."""
+        self.cache_arguments = cache_arguments
+        self.check_outputs(config)
+        try:
+            with falling_back_together(model):
+                if self.obstacle:
+                    raise self.obstacle
+                served.check_config(config, mode=cache_arguments[0])
+                served.check_forward_arguments(media.others(model, kwargs))
+                served.check_preparation(model)
+        except Obstacle as obstacle:
+            self._fall_back(model, config, kwargs, obstacle)
+        return self.cache_arguments is not None
+
+    def open(
+        self,
+        model: Any,
+        ids: Tensor,
+        config: Any,
+        callbacks: Any,
+        synced_gpus: bool,
+        kwargs: dict[str, Any],
+    ) -> Request | None:
+        """The call, set up for the fast path. With None the fallback is ready."""
+        if self.cache_arguments is None:
+            return None
+        (processors, criteria), beams, given = callbacks, config.num_beams > 1, inputs.take_cache(dict(kwargs))
+        try:
+            with falling_back_together(model):
+                served.check_generate_arguments({"synced_gpus": synced_gpus})
+                families.check_entry(model, calls_forward=beams)
+                if beams and not isinstance(given, Cache | None) and served.is_users_code([*processors, *criteria]):
+                    raise Obstacle(
+                        "a beam search has both a stock cache and a processor or criterion that may look at it"
+                    )
+                max_length = float(config.max_length) if beams else rules.max_length(criteria)
+                runtime = runtime_of(model)
+                runner, shown = runtime.runner(model), config.return_dict_in_generate and config.output_hidden_states
+                if runner.hooked and getattr(config, "prefill_chunk_size", None):
+                    raise Obstacle("prefill_chunk_size is set, and hooks would see the whole prompt at once")
+                self.recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
+            if media.are_in(model, kwargs, media.new_columns(model, ids, given)):
+                if self.recording:
+                    raise Obstacle("the prompt has images or sounds, and hidden or SSM states are recorded")
+                request = open_with_media(model, runner, ids, given, config, max_length, kwargs)
+            else:
+                request = open_request(model, ids, given, config, max_length, kwargs)
+            self.returns_cache = bool(
+                config.return_dict_in_generate and (request.held or config.use_cache is not False)
+            )
+            if self.returns_cache and not request.held:
+                request.mirror = Mirror.to_return(model, request.cache)
+            return request
+        except Obstacle as obstacle:
+            self._fall_back(model, config, kwargs, obstacle)
+        return None
+
+    def drafter(self, runner: Runner, rows: Sequence[Row]) -> Drafter:
+        if self.assistant is None:
+            return Lookup(self.draft_tokens, runner.layout.device.type)
+        return Assistant(self.assistant, runner, rows, self.draft_tokens)
+
+    def _fall_back(self, model: Any, config: Any, kwargs: dict[str, Any], obstacle: Obstacle) -> None:
+        check_stock_can_record(self.states, obstacle)
+        runtime_of(model).report.fall_back(str(obstacle))
+        if self.logprobs:
+            self.config, config.output_scores = copy.copy(config), True
+        arguments, self.cache_arguments, self.obstacle = self.cache_arguments or (), None, None
+        _check_own_forward(model, config, kwargs)
+        stock_class(model)._prepare_cache_for_generation(model, config, kwargs, *arguments)
+
+
+def _check_own_forward(model: Any, config: Any, kwargs: dict[str, Any]) -> None:
+    """A class that isn't transformers' own may ignore a cache or a mask, and would then give another text."""
+    owner: Any = families.defining_class(model)
+    if owner.__module__.startswith("transformers."):
+        return
+    mask, parameters = kwargs.get("attention_mask"), inspect.signature(owner.forward).parameters
+    needs_cache = inputs.take_cache(dict(kwargs)) is not None or kwargs.get("inputs_embeds") is not None
+    lacks = {
+        "a cache": needs_cache and not parameters.keys() & served.CACHE_NAMES,
+        "an attention_mask": mask is not None and not mask.all() and "attention_mask" not in parameters,
+    }
+    for what in (what for what, lacking in lacks.items() if lacking):
+        raise ValueError(f"fastdecode: this call needs {owner.__name__}'s own forward, which doesn't take {what}")
+    if not needs_cache:
+        config.use_cache = kwargs["use_cache"] = False  # so it gets the whole text for each token

@@ -1,0 +1,1 @@
+"""Translates between the rows of the engine and the padded columns and caches of transformers."""

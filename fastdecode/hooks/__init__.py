@@ -1,0 +1,1 @@
+"""Forward hooks and hidden states on the fast path. Private."""

@@ -1,0 +1,237 @@
+"""Puts a tap into a decoder wherever a decoder layer, mixer, MLP or norm has forward hooks."""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from itertools import starmap, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from fastdecode.blocks.attention import NO_NORM, Attention
+from fastdecode.blocks.base import Block, Source
+from fastdecode.blocks.decoder import Decoder, Layer, walk
+from fastdecode.blocks.detour import Detour
+from fastdecode.blocks.frame import Frame
+from fastdecode.blocks.hooked import Both, Hooked, HookedNorm
+from fastdecode.blocks.mamba2 import Mamba2
+from fastdecode.blocks.moe import Moe
+from fastdecode.blocks.projection import NoNorm, Norm
+from fastdecode.blocks.stages import device_of
+from fastdecode.blocks.tap import Call, Form, Signature, Tap
+from fastdecode.errors import Obstacle
+from fastdecode.families import steering
+from fastdecode.families.parts.weights import tensor
+from fastdecode.guard.audit import readings
+from fastdecode.guard.intent import check_hook
+from fastdecode.guard.overrides import _harmless, has_hooks
+from fastdecode.hooks.outline import TOKENS, NoCache, Outline, Seen, first_tensor
+
+
+def layer_modules(model: nn.Module, decoder: Decoder) -> list[nn.Module]:
+    """The model's decoder layers, or [] if no list of its modules corresponds to the decoder's layers."""
+    owned = [{source.module for source in _sources(layer)} for layer in decoder.layers]
+    for found in model.modules():
+        if isinstance(found, nn.ModuleList) and len(found) >= len(owned):
+            pairs = list(zip(owned, found, strict=False))
+            if all(ours and ours <= set(theirs.modules()) - {theirs} for ours, theirs in pairs):
+                return [theirs for _, theirs in pairs]
+    return []
+
+
+def _sources(value: Any, kind: Any = (Block, Norm)) -> Iterator[Source]:
+    return (part.source for part in walk(value) if isinstance(part, kind) and part.source)
+
+
+def _only_steers(layer: nn.Module) -> bool:
+    hooks = (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
+    return sum(not _harmless(hook) for hook in hooks) == len(steering.vectors(layer))
+
+
+def servable(model: nn.Module, decoder: Decoder) -> set[nn.Module]:
+    """The hooked modules whose boundaries the decoder has."""
+    hooked = {module for module in model.modules() if has_hooks(module)}
+    return hooked and hooked & {*layer_modules(model, decoder), *(source.module for source in _sources(decoder))}
+
+
+def attach(model: nn.Module, decoder: Decoder) -> Decoder:
+    """The decoder with its taps and steering vectors. Raises `Obstacle` for a hook that a tap can't serve."""
+    calls_hooks = any(has_hooks(part) for module in decoder.foreign_modules() for part in module.modules())
+    if not (hooked := servable(model, decoder)):
+        return replace(decoder, hooked=calls_hooks)
+    layers = layer_modules(model, decoder)
+    steered = {layer for layer in hooked.intersection(layers) if _only_steers(layer)}
+    tapped = hooked - steered
+    taps = _taps(model, decoder, tapped) if tapped else {}
+
+    def finish(layer: Layer, module: nn.Module | None) -> Layer:
+        added = steering.vectors(module) if module in steered else []
+        if any(each.shape != (decoder.width,) or each.dtype != torch.float32 for each in added):
+            raise Obstacle("a steering vector was replaced by one of another shape or dtype")
+        moved = tuple(tensor(each) for each in added)
+        if any(each.device != device_of(layer, "a steered layer") for each in moved):
+            raise Obstacle("the model has moved to another device than its steering vector")
+        layer = _rewritten(layer, taps)
+        norms = [getattr(block, "norm", None) for block in layer.blocks[: layer.parallel] if layer.parallel > 1]
+        first = tuple(norm for norm in norms if isinstance(norm, HookedNorm))
+        return replace(layer, tap=None if module is None else taps.get(module), first=first, added=moved)
+
+    norm, inputs = _rewritten(decoder.norm, taps), decoder.layer_inputs
+    return replace(
+        decoder,
+        layers=tuple(starmap(finish, zip_longest(decoder.layers, layers))),
+        norm=NoNorm() if isinstance(norm, HookedNorm) else norm,
+        last=norm if isinstance(norm, HookedNorm) else None,
+        layer_inputs=inputs and replace(inputs, norm=_rewritten(inputs.norm, taps)),
+        hooked=bool(tapped) or calls_hooks,
+    )
+
+
+def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[nn.Module, Tap]:
+    names = {module: name for name, module in model.named_modules() if module in modules}
+    inner = {source.module for source in _sources(decoder, Block)}
+    attributes = {name for reading in readings(model) for name in reading.attributes}
+    for module, name in names.items():
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            check_hook(name, hook, (), attributes)
+    outline = Outline(model, decoder)
+    seen, _ = outline.probe(modules | inner)
+    signatures = {module: _signature(module, name, seen[module]) for module, name in names.items()}
+    varying = {module: names[module] for module, each in signatures.items() if each.constants is None}
+    rehearse = partial(outline.calls, varying)
+    if varying:
+        outline.skip({module: seen[module][0].output for module in inner if seen[module]})
+        _check_other_arguments(varying, signatures, rehearse, decoder)
+    # Where blocks share an input, we may hold it twice, so an edit in place wouldn't reach them all.
+    shares = any(each.parallel > 1 for each in decoder.layers) or any(
+        type(each) in (Moe, Detour) for each in walk(decoder)
+    )
+    layers = [] if any(type(each) is Detour for each in walk(decoder)) else layer_modules(model, decoder)
+    group = decoder.group()
+    below = (module for module in model.modules() if module is not model)
+    all_hooks = tuple(hooks for module in below for hooks in (module._forward_pre_hooks, module._forward_hooks))
+    return {
+        module: Tap(
+            name=name,
+            identity=id(module),
+            signature=signatures[module],
+            has_pre_hooks=bool(module._forward_pre_hooks),
+            follows_edits=not shares or module in layers,
+            module=module,
+            rehearse=rehearse,
+            group=group,
+            all_hooks=all_hooks,
+        )
+        for module, name in names.items()
+    }
+
+
+def _form(x: Tensor) -> Form:
+    heads_first = x.dim() == 4 and x.shape[2] == TOKENS and x.stride(1) < x.stride(2)
+    return Form(x.dtype, x.dim(), x.shape[-1], heads_first)
+
+
+def _signature(module: nn.Module, name: str, calls: list[Seen]) -> Signature:
+    if len(calls) != 1:
+        raise Obstacle(f"{name} has a forward hook, and stock code calls it {len(calls)} times in a pass")
+    args, kwargs, output = calls[0]
+    x, (y, *rest) = first_tensor(args, kwargs), output if isinstance(output, tuple) else (output,)
+    sees_more = any(each is not None for each in rest) and not all(map(_harmless, module._forward_hooks.values()))
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or sees_more:
+        raise Obstacle(
+            f"{name} has a forward hook, which would be given more than we compute, such as attention weights"
+        )
+    inputs: list[tuple[int | str, Form]] = [(0 if args else "hidden_states", _form(x))]
+    has_own_input = hasattr(module, "hidden_size_per_layer_input")  # a layer of Gemma 4, which may get None for it
+    if (has_own_input or "Norm" in type(module).__name__) and len(args) == 2 and isinstance(args[1], Tensor):
+        inputs.append((1, _form(args[1])))  # that input, or a norm's gate
+    sees_keywords = module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs
+    constant = (type(each) is int or (has_own_input and each is None) for each in args[len(inputs) :])
+    fixed = all(constant) and not (sees_keywords and kwargs)
+    blank = (None,) * min(len(args), len(inputs)) + args[len(inputs) :]
+    return Signature(
+        tuple(inputs), _form(y), len(rest) + 1 if isinstance(output, tuple) else 0, (blank, {}) if fixed else None
+    )
+
+
+def _check_other_arguments(
+    names: dict[nn.Module, str], signatures: dict[nn.Module, Signature], rehearse: Any, decoder: Decoder
+) -> None:
+    """The arguments beside the hidden states must be ones that we can give, and that no pre-hook means to change."""
+    frame = Frame()
+    frame.begin(fed=[1], counts=[1], columns=None)
+    try:
+        with torch.no_grad():
+            calls: dict[str, Call] = rehearse(frame, torch.zeros(1, 1, decoder.width, device=decoder.device))
+    except Exception as error:
+        raise Obstacle(f"we couldn't prepare the arguments of a hook on {min(names.values())} ({error!r})") from error
+    for module, name in names.items():
+        others = dict(enumerate(calls[name][0])) | calls[name][1]
+        for key, _ in signatures[module].inputs:
+            del others[key]
+        if any(isinstance(each, Tensor) and each.isnan().any() for each in tree_leaves(others)):
+            raise Obstacle(f"{name} has a forward hook, which would be given more than we compute")
+        caches = [key for key, value in others.items() if isinstance(value, NoCache)]
+        for key in module._forward_pre_hooks_with_kwargs:
+            check_hook(name, module._forward_pre_hooks[key], others)
+        for key in module._forward_hooks_with_kwargs:
+            check_hook(name, module._forward_hooks[key], caches)
+
+
+def _rewritten(value: Any, taps: dict[nn.Module, Tap]) -> Any:
+    """`value`, which is a layer or a part of one, with the taps in it."""
+    if not taps or not isinstance(value, tuple | Layer | Block | Norm):
+        return value
+    if isinstance(value, tuple):
+        return tuple(_rewritten(each, taps) for each in value)
+    source = getattr(value, "source", None)
+    tap = taps.get(source.module) if source else None
+    if isinstance(value, Norm):
+        return _hooked_norm(value, tap) if tap else value
+    assert is_dataclass(value)
+    block: Any = replace(value, **{each.name: _rewritten(getattr(value, each.name), taps) for each in fields(value)})
+    if isinstance(block, Mamba2) and isinstance(norm := block.gated_norm, HookedNorm):
+        inner = replace(norm.inner, gate_last=block.gate_last)
+        block = replace(block, gated_norm=replace(norm, inner=inner), gate_last=True)
+    if isinstance(value, Attention) and HookedNorm in (type(block.q_norm), type(block.k_norm)):
+        block = _hooked_heads(block)
+    return _hooked_block(block, source, tap) if source and tap else block
+
+
+def _hooked_norm(norm: Norm, tap: Tap) -> Norm:
+    inner = replace(norm, factor=1.0, offset=float(bool(norm.offset)))
+    return HookedNorm(inner=inner, tap=tap, factor=norm.factor)
+
+
+def _hooked_heads(block: Attention) -> Attention:
+    """A hooked norm of queries or keys runs before the op, and not in it."""
+
+    def by_head(norm: Norm, heads: int) -> Norm:
+        if isinstance(norm, HookedNorm):
+            return replace(norm, inner=by_head(norm.inner, heads))
+        return replace(norm, groups=heads)
+
+    q_norm, k_norm, v_norm = block.outer_norms
+    if isinstance(block.q_norm, HookedNorm):
+        block, q_norm = replace(block, q_norm=NO_NORM), by_head(block.q_norm, block.heads)
+    if isinstance(block.k_norm, HookedNorm):
+        block, k_norm = replace(block, k_norm=NO_NORM), by_head(block.k_norm, block.kv_heads)
+    return replace(block, outer_norms=(q_norm, k_norm, v_norm))
+
+
+def _without_norm(block: Any) -> Block:
+    if isinstance(block, Moe) and block.shared is not None:
+        block = replace(block, shared=_without_norm(block.shared))
+    return replace(block, norm=NoNorm())
+
+
+def _hooked_block(block: Any, source: Source, tap: Tap) -> Block:
+    if not (source.input_scale and source.output_scale):
+        raise Obstacle(f"{tap.name} has a forward hook, and a multiplier of 0 that hides its values")
+    if isinstance(block, Moe) and block.shared is not None and not block.holds_shared:
+        return Both(_hooked_block(replace(block, shared=None), source, tap), block.shared)
+    last_norm = getattr(block, "last_norm", None)
+    inner = _without_norm(replace(block, last_norm=None) if last_norm else block)
+    return Hooked(block.norm, inner, last_norm, replace(tap, scales=(source.input_scale, source.output_scale)))
