@@ -11,7 +11,7 @@ from tests.models import build
 from tests.support import smollm2
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # A tiny random model of the same family, with SmolLM2's tokenizer, stands in for each checkpoint that CI lacks.
 STAND_INS = {"ibm-granite/granite-4.0-h-350m": "granitemoehybrid", "HuggingFaceTB/SmolLM2-1.7B-Instruct": "llama"}
