@@ -45,7 +45,7 @@ STAGES = FIRST_TEN_MINUTES | {
     "drafts": Stage("bench.stages.speed:drafts", 150),
 }
 CHECKS = {
-    name: Stage(f"bench.rehearsal.checks:{function}", 600, static=True)
+    name: Stage(f"tests.rehearsal.checks:{function}", 600, static=True)
     for name, function in {
         "launches": "launches",
         "loose": "loose",

@@ -8,7 +8,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports triton
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
-    from bench.rehearsal import guards, interpreter
+    from tests.rehearsal import guards, interpreter
 
     interpreter.repair()
     guards.install()

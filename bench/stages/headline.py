@@ -13,7 +13,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 import fastdecode
 from bench.stages.cold_start import first_call
-from bench.stages.graph import METHODS, step_faults
+from bench.stages.graph import METHODS
 from bench.stages.records import Row
 from bench.stages.setting import Setting
 from fastdecode.measure.compare import (
@@ -26,6 +26,7 @@ from fastdecode.measure.compare import (
     time_per_op,
 )
 from fastdecode.measure.timing import random_prompt, synchronize, time_best
+from tests.rehearsal.verdicts import step_faults
 
 NEMOTRON, LLAMA = "Nemotron-H-8B", "Llama-3.2-1B"
 TARGET_SHARES = {NEMOTRON: 85, LLAMA: 78}  # per cent

@@ -15,7 +15,6 @@ from typing import Any
 from transformers import GenerationConfig
 
 import fastdecode
-from bench.stages.batching import store_config
 from bench.stages.records import Row
 from bench.stages.setting import Setting
 from fastdecode import families
@@ -23,6 +22,7 @@ from fastdecode.cache.paged import Sizes, is_paged
 from fastdecode.cache.store import free_bytes
 from fastdecode.engine.continuous import ContinuousScheduler
 from fastdecode.measure.timing import random_prompt
+from tests.rehearsal.batching import store_config
 
 SHAPES = ("Llama-3.1-8B", "Nemotron-H-8B")
 RESERVE = 6 << 30  # for activations, logits, graphs and the kernel check

@@ -33,7 +33,7 @@ class Setting:
 
     @property
     def shapes(self) -> Sequence[str]:
-        from bench.rehearsal.models import PUBLISHED
+        from tests.rehearsal.models import PUBLISHED
 
         return self.chosen_shapes or PUBLISHED
 
@@ -57,8 +57,8 @@ class Setting:
         """Random bf16 weights; `cut_down` to one layer of each kind. Unless `fresh`, the last model may serve again."""
         import torch
 
-        from bench.rehearsal.models import shallow, toy
         from fastdecode.measure.shapes import random_model
+        from tests.rehearsal.models import shallow, toy
 
         if fresh or (shape, cut_down) not in self._models:
             self.drop_model()

@@ -21,7 +21,7 @@ def main() -> None:
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     if os.environ.get("TRITON_INTERPRET") == "1":
-        importlib.import_module("bench.rehearsal.interpreter").repair()
+        importlib.import_module("tests.rehearsal.interpreter").repair()
     for row in pkgutil.resolve_name(stage.function)(setting):
         setting.records.add(row)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fastdecode
-from bench.accuracy import errors
 from fastdecode.native import library
+from tests.accuracy import errors
 from tests.models import EVERY_FAMILY, build, generate, oracle, prompts
 from tests.support import NATIVE, TRITON, needs_native, slow
 

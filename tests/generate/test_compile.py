@@ -94,7 +94,7 @@ def test_a_traced_step_with_drafts_and_experts_through_inductor():
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("foreign", [False, True], ids=["opaque", "traced"])
 def test_explain_says_cuda_graph_once_a_replay_has_run_no_python(backend, foreign):
-    from bench.rehearsal.graphs import stand_in_graphs
+    from tests.rehearsal.graphs import stand_in_graphs
 
     model, stock = pair("nemotron_h", {"hybrid_override_pattern": "M*"}, backend=backend, compile=True)
     with stand_in_graphs():

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import fastdecode
-from bench.rehearsal.models import PUBLISHED, toy
 from tests.models import assert_matches_oracle, generate, prompts, randomise
+from tests.rehearsal.models import PUBLISHED, toy
 
 
 @pytest.mark.parametrize("shape", PUBLISHED)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from bench.stages.batching import as_on_a_gpu
 from fastdecode.engine import runner
 from tests.gpu.devices import CPU, CUDA
+from tests.rehearsal.batching import as_on_a_gpu
 
 
 @pytest.fixture(params=[CPU, CUDA])

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import fastdecode
-from bench.stages import batching
 from tests.generate.test_batching import assert_right, run, sizes, texts
 from tests.gpu.devices import CPU, CUDA, SECOND_CUDA, another_stream, no_synchronising, pair_on
 from tests.models import STATE_KINDS, with_foreign_head
+from tests.rehearsal import batching
 
 
 @pytest.mark.parametrize("name", [*STATE_KINDS, "nemotron_h_experts", "qwen3_5_text", "gemma3_text", "falcon_alibi"])

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import fastdecode
-from bench.stages.graph import SHORTFALL_LIMIT, shortfall
 from tests.gpu.devices import CPU, SECOND_CUDA, another_stream, backend_of, pair_on
 from tests.models import (
     EVERY_FAMILY,
@@ -19,6 +18,7 @@ from tests.models import (
     prompts,
     with_foreign_head,
 )
+from tests.rehearsal.verdicts import SHORTFALL_LIMIT, shortfall
 
 
 def check(model, stock, batch, **settings):

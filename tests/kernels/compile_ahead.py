@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from bench.rehearsal.compiler import Driver
 from fastdecode.kernels.launch import compile_ahead, launch
+from tests.rehearsal.compiler import Driver
 
 WAIT = 60  # seconds, reached only in a failure
 

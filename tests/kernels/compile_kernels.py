@@ -8,9 +8,6 @@ import torch
 import triton
 import triton.language as tl
 
-from bench.rehearsal import launches, steps
-from bench.rehearsal.compiler import LIBRARY, compiling, faults
-from bench.rehearsal.models import shallow, unwritten_decoder
 from fastdecode.kernels.attention import attention
 from fastdecode.kernels.conv import conv
 from fastdecode.kernels.delta import delta
@@ -23,6 +20,9 @@ from fastdecode.ops.pointwise import add, join
 from fastdecode.quantization import stacks
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.plain import plain
+from tests.rehearsal import launches, steps
+from tests.rehearsal.compiler import LIBRARY, compiling, faults
+from tests.rehearsal.models import shallow, unwritten_decoder
 
 HYBRID = "Nemotron-3-Nano-30B-A3B"
 # Normalised projections of 8 rows that spill, on Triton 3.8 or 3.9, if their tile of x is 256 columns wide.

@@ -21,8 +21,8 @@ def cache_directory(tmp_path, monkeypatch):
 @pytest.fixture
 def triton_backend():
     """Triton as this process can run it: interpreted on the CPU, or on a GPU."""
-    from bench.rehearsal import interpreter
     from tests.ops.backends import Backend
+    from tests.rehearsal import interpreter
 
     if os.environ.get("TRITON_INTERPRET") == "1":
         interpreter.repair()

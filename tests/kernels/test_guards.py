@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import InterpreterError
 
-from bench.rehearsal import guards
 from fastdecode.kernels import addresses
 from fastdecode.quantization.plain import plain
 from fastdecode.quantization.stacks import separate
 from tests.ops.backends import INTERPRETED
+from tests.rehearsal import guards
 
 pytestmark = INTERPRETED
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench.rehearsal.models import ORDERED, toy, unwritten_decoder
 from fastdecode.blocks.decoder import mapped
 from fastdecode.blocks.projection import Plain
 from fastdecode.engine.graphs import kernelcheck
@@ -16,6 +15,7 @@ from fastdecode.kernels.unpack import unpack
 from fastdecode.ops.linear import reference
 from tests.ops.backends import FLOAT32, assert_near, exact
 from tests.ops.weights import DOWNLOADED, reordered, weight_of
+from tests.rehearsal.models import ORDERED, toy, unwritten_decoder
 
 
 def check(**arguments):

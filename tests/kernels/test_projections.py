@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench.rehearsal.compiler import LIBRARY, counting
 from fastdecode.kernels.experts import experts, segments_of
 from fastdecode.kernels.linear import linear
 from fastdecode.quantization.plain import plain
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near
+from tests.rehearsal.compiler import LIBRARY, counting
 
 
 class LooseOps(TorchDispatchMode):

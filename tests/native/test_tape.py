@@ -5,7 +5,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdecode
-from bench.rehearsal.steps import Rig
 from fastdecode import families
 from fastdecode.engine.graphs.capture import Taped
 from fastdecode.engine.row import Row
@@ -14,6 +13,7 @@ from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.native import library
 from tests.models import CONFIGS, assert_matches_oracle, generate, pair, prompts
+from tests.rehearsal.steps import Rig
 from tests.support import needs_native
 
 pytestmark = needs_native

@@ -27,7 +27,7 @@ def backend(request, monkeypatch):
     if name == "native":
         monkeypatch.setenv(library.OVERRIDE, variant)
     if name == "triton" and variant != "cuda":
-        from bench.rehearsal import interpreter
+        from tests.rehearsal import interpreter
 
         interpreter.repair()
         if variant == "reversed":

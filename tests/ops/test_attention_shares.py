@@ -11,9 +11,9 @@ from tests.ops.backends import BFLOAT16, FLOAT32, INTERPRETED
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from bench.rehearsal.compiler import counting  # noqa: E402
 from fastdecode.kernels import attention, common  # noqa: E402
 from fastdecode.kernels.attention_shares import find_share, keys_of_share  # noqa: E402
+from tests.rehearsal.compiler import counting  # noqa: E402
 
 each_triton = pytest.mark.parametrize(
     "backend",

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from bench.rehearsal.compiler import LIBRARY, counting
 from fastdecode.kernels import common
 from fastdecode.kernels import linear as kernels
 from fastdecode.ops.linear import linear, reference
@@ -11,6 +10,7 @@ from fastdecode.ops.pointwise import copy
 from tests.ops import test_linear
 from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, INTERPRETED, assert_near, exact
 from tests.ops.weights import PACKED, weight_of
+from tests.rehearsal.compiler import LIBRARY, counting
 
 pytestmark = pytest.mark.parametrize(
     "backend",

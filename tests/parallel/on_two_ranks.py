@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, StoppingCriteria
 from transformers.distributed import DistributedConfig
 
 import fastdecode
-from bench.rehearsal.graphs import stand_in_graphs
 from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.engine.graphs import selfcheck
 from fastdecode.hf.runtime import runtime_of
@@ -21,6 +20,7 @@ from fastdecode.parallel import link
 from tests.checkpoints import writers
 from tests.generate import test_multimodal as multimodal
 from tests.models import EVERY_FAMILY, assert_matches_oracle, build, cache_of, generate, next_turn, prompts
+from tests.rehearsal.graphs import stand_in_graphs
 
 RANK = int(os.environ["RANK"])
 BATCH, ONE = prompts(9, 4, 6), prompts(5)

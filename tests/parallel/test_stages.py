@@ -7,7 +7,6 @@ import torch
 from transformers import DynamicCache
 
 import fastdecode
-from bench.rehearsal.graphs import stand_in_graphs
 from fastdecode.blocks import stages
 from fastdecode.checkpoints import placing
 from fastdecode.hf.runtime import runtime_of
@@ -23,6 +22,7 @@ from tests.models import (
     prompts,
     with_foreign_head,
 )
+from tests.rehearsal.graphs import stand_in_graphs
 from tests.support import NATIVE, TRITON
 
 BATCH = prompts(9, 4, 6)

@@ -3,10 +3,10 @@
 import json
 from unittest import mock
 
-from bench.rehearsal import inductor
-from bench.rehearsal.models import toy
 from fastdecode.engine.graphs import compiled
 from fastdecode.engine.runner import decode
+from tests.rehearsal import inductor
+from tests.rehearsal.models import toy
 
 
 def visits_the_host(decoder, layers, batch, context, sampled):

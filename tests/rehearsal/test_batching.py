@@ -1,4 +1,4 @@
-"""The stage `batching` can fail. For speed, the graphs of these tests hold native kernels instead of Triton's."""
+"""The check of continuous batching can fail. For speed, its graphs hold native kernels here instead of Triton's."""
 
 from dataclasses import replace
 
@@ -7,12 +7,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from bench.stages import batching
 from fastdecode.engine.batch import Batch
 from fastdecode.hf.batching.batcher import Batcher
 from fastdecode.native.tape import Tape
 from tests.generate.test_batching import assert_right, sizes, texts
 from tests.models import pair
+from tests.rehearsal import batching
 from tests.support import needs_native
 
 pytestmark = needs_native
@@ -25,7 +25,7 @@ def graphs_of_native_kernels(monkeypatch):
         with tape.recording():
             return [tape.replay], function()
 
-    monkeypatch.setattr("bench.rehearsal.graphs._record", record)
+    monkeypatch.setattr("tests.rehearsal.graphs._record", record)
 
 
 def faults(copies=1):

@@ -6,10 +6,10 @@ import pytest
 
 pytest.importorskip("triton")
 
-from bench.rehearsal import devices, inductor
-from bench.rehearsal.models import toy
 from fastdecode.blocks import split
 from fastdecode.engine.graphs.relay import Relay
+from tests.rehearsal import devices, inductor
+from tests.rehearsal.models import toy
 
 SHAPE = toy("Nemotron-H-8B") | {"n_groups": 2, "mamba_num_heads": 4}
 

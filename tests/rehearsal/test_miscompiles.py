@@ -3,7 +3,7 @@
 import pytest
 
 pytest.importorskip("triton")
-from bench.rehearsal import miscompiles
+from tests.rehearsal import miscompiles
 
 SUM = """
 #linear = #ttg.linear<{{register = [[0, 0, 1], [0, 1, 0]], lane = {}, warp = [], block = []}}>

@@ -13,12 +13,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from bench.rehearsal import launches, replay
-from bench.rehearsal.models import shallow, toy, unwritten_decoder
 from fastdecode import families
 from fastdecode.blocks.projection import Adapter
 from fastdecode.measure.shapes import random_model
 from fastdecode.quantization.plain import plain
+from tests.rehearsal import launches, replay
+from tests.rehearsal.models import shallow, toy, unwritten_decoder
 
 
 def counts_in_python(step, rig):

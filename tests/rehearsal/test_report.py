@@ -15,10 +15,11 @@ import torch
 
 import fastdecode
 from bench import gpu, report
-from bench.stages import gpu_tests, graph, headline
+from bench.stages import gpu_tests, headline
 from bench.stages.process import Stage
 from bench.stages.records import ROOT, Records
 from bench.stages.setting import Setting
+from tests.rehearsal import verdicts
 
 PLANTED = """
 import os, subprocess, sys, time
@@ -305,7 +306,7 @@ def test_unfinished_tests_and_missing_tools_are_no_pass(tmp_path, monkeypatch):
 def test_a_step_without_a_proved_graph_is_a_fault_on_a_gpu():
     def faults(method="torch.compile", proved=True):
         steps = [SimpleNamespace(method=method, graph=proved)]
-        return graph.step_faults(SimpleNamespace(backend="triton", steps=steps, picks={}), "torch.compile", True)
+        return verdicts.step_faults(SimpleNamespace(backend="triton", steps=steps, picks={}), "torch.compile", True)
 
     assert faults() == []
     assert faults(proved=False) == ["no replay of a CUDA graph was proved"]
@@ -315,9 +316,9 @@ def test_a_step_without_a_proved_graph_is_a_fault_on_a_gpu():
 def test_a_wrong_token_falls_short_of_stocks_choice(tmp_path):
     model = setting_in(tmp_path, toy=True).model("Llama-3.2-1B")
     text = model.generate(torch.tensor([[5, 6]]), max_new_tokens=3, do_sample=False)
-    assert graph.shortfall(model, text, 3) <= graph.SHORTFALL_LIMIT
+    assert verdicts.shortfall(model, text, 3) <= verdicts.SHORTFALL_LIMIT
     text[0, -1] ^= 1
-    assert graph.shortfall(model, text, 3) > graph.SHORTFALL_LIMIT
+    assert verdicts.shortfall(model, text, 3) > verdicts.SHORTFALL_LIMIT
 
 
 def test_the_target_is_a_share_of_the_nominal_bandwidth(tmp_path):

@@ -7,11 +7,11 @@ from unittest import mock
 
 import torch
 
-from bench.rehearsal import compiler
-from bench.rehearsal.machine_code import loops
 from fastdecode.kernels import linear, tuning
 from fastdecode.measure.present import Row
 from fastdecode.quantization.plain import plain
+from tests.rehearsal import compiler
+from tests.rehearsal.machine_code import loops
 
 WIDTH = 4096
 SIZES = (4096, 1024, 1024)  # Mistral-7B's Q, K and V

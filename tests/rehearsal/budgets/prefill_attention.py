@@ -6,10 +6,10 @@ from unittest import mock
 import torch
 import triton
 
-from bench.rehearsal.compiler import compiling, faults
-from bench.rehearsal.machine_code import loops, waits_for_every_copy
-from bench.stages.records import Row
 from fastdecode.kernels import attention, attention_prefill
+from fastdecode.measure.present import Row
+from tests.rehearsal.compiler import compiling, faults
+from tests.rehearsal.machine_code import loops, waits_for_every_copy
 
 MOST_INSTRUCTIONS = 13  # for each exponential, of which a loop has one a score and one a query
 _TABLES = {"one page a row": (4096, 1), "pages of 256 keys": (256, 16)}  # the size of a page, and a row's pages

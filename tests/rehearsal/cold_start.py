@@ -9,16 +9,16 @@ from unittest import mock
 
 import torch
 
-from bench.rehearsal import compiler
-from bench.rehearsal.launches import launch_all
-from bench.rehearsal.models import unwritten_decoder
-from bench.rehearsal.steps import Rig
 from fastdecode import families
 from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.graphs.pools import GraphPool
 from fastdecode.engine.runner import decode
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, skeleton
+from tests.rehearsal import compiler
+from tests.rehearsal.launches import launch_all
+from tests.rehearsal.models import unwritten_decoder
+from tests.rehearsal.steps import Rig
 
 SHAPE = "Nemotron-H-8B"
 PROMPT = 128

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from bench.rehearsal.machine_code import disassemble
+from tests.rehearsal.machine_code import disassemble
 
 
 def _scattered_sums(ttgir: str) -> int:

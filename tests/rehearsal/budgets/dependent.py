@@ -10,14 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from bench.rehearsal import models
-from bench.rehearsal.compiler import LIBRARY, Launch, compiling
-from bench.rehearsal.compiler import faults as compiler_faults
-from bench.rehearsal.launches import launch_all
-from bench.stages.records import Row
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.kernels.common import wait_for_inputs
 from fastdecode.kernels.launch import launch
+from fastdecode.measure.present import Row
+from tests.rehearsal import models
+from tests.rehearsal.compiler import LIBRARY, Launch, compiling
+from tests.rehearsal.compiler import faults as compiler_faults
+from tests.rehearsal.launches import launch_all
 
 _WAIT = re.compile(r"^\s*griddepcontrol\.wait", re.MULTILINE)
 _BEFORE_THE_WAIT = {

@@ -6,11 +6,11 @@ from unittest import mock
 
 import torch
 
-from bench.rehearsal import compiler
-from bench.rehearsal.machine_code import loops
 from fastdecode.kernels import linear
 from fastdecode.measure.present import Row
 from fastdecode.quantization.formats import FORMATS
+from tests.rehearsal import compiler
+from tests.rehearsal.machine_code import loops
 
 WIDTH = 4096
 # For each format: the weights in 16 bytes, the most instructions a weight, and the most barriers for 256 weights.

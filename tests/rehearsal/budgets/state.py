@@ -5,10 +5,10 @@ from unittest import mock
 
 import torch
 
-from bench.rehearsal.compiler import Launch, compiling, faults
-from bench.rehearsal.machine_code import loops, waits_for_every_copy
-from bench.stages.records import Row
 from fastdecode.kernels import ssm
+from fastdecode.measure.present import Row
+from tests.rehearsal.compiler import Launch, compiling, faults
+from tests.rehearsal.machine_code import loops, waits_for_every_copy
 
 MOST_BARRIERS = 2
 MOST_SHARED_BYTES = 64

@@ -20,10 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from bench.rehearsal.machine_code import loops
-from bench.rehearsal.miscompiles import miscompiles
 from fastdecode.kernels import common, linear
 from fastdecode.kernels.launch import plain
+from tests.rehearsal.machine_code import loops
+from tests.rehearsal.miscompiles import miscompiles
 
 
 class Target(NamedTuple):

@@ -3,25 +3,24 @@
 import itertools
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton
 
-from bench.rehearsal import budgets as budgeted
-from bench.rehearsal import cold_start as starting
-from bench.rehearsal import compiler, devices
-from bench.rehearsal import inductor as lowering
-from bench.rehearsal import launches as launching
-from bench.rehearsal import replay as replaying
-from bench.rehearsal.models import ORDERED, shallow, toy, unwritten_decoder
-from bench.rehearsal.steps import PAGE_SIZE
-from bench.stages.setting import Setting
 from fastdecode import families
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, random_model
+from tests.rehearsal import budgets as budgeted
+from tests.rehearsal import cold_start as starting
+from tests.rehearsal import compiler, devices
+from tests.rehearsal import inductor as lowering
+from tests.rehearsal import launches as launching
+from tests.rehearsal import replay as replaying
+from tests.rehearsal.models import ORDERED, shallow, toy, unwritten_decoder
+from tests.rehearsal.steps import PAGE_SIZE
 
 DEEPEST = "Nemotron-H-8B"
 # Shapes that are also checked with packed weights, and with a verifying step.
@@ -42,12 +41,19 @@ SPLIT = ("Nemotron-H-8B", "Nemotron-3-Nano-30B-A3B", "Falcon-40B", "Llama-3.2-1B
 DRAFTED = ("Nemotron-H-8B", "Qwen3.5-0.8B")
 
 
+class Scope(Protocol):
+    """What the report's `--shapes` and `--exhaustive` ask for."""
+
+    shapes: Sequence[str]
+    exhaustive: bool
+
+
 def _layouts(shape: str) -> list[str]:
     return list(itertools.chain(*DOWNLOADED.values())) if shape in DOWNLOADED else []
 
 
-def launches(setting: Setting) -> Iterator[Row]:
-    for shape in setting.shapes:
+def launches(scope: Scope) -> Iterator[Row]:
+    for shape in scope.shapes:
         for packing in ("plain", *_layouts(shape)):
             decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu", packing)
             counts, found = launching.count(decoder, 1)
@@ -57,8 +63,8 @@ def launches(setting: Setting) -> Iterator[Row]:
             yield {"shape": shape, "packing": packing, "faults": "; ".join(dict.fromkeys(found)), **counts}
 
 
-def loose(setting: Setting) -> Iterator[Row]:
-    for shape in setting.shapes:
+def loose(scope: Scope) -> Iterator[Row]:
+    for shape in scope.shapes:
         for packing in ("plain", *PACKED.get(shape, ()), *_layouts(shape)):
             decoder = unwritten_decoder(shallow(shape), torch.bfloat16, "cpu", packing)
             found = [launching.loose_ops(decoder, *size) for size in ((1, 1), (8, 1), (64, 1), (1, 4), (8, 4))]
@@ -66,8 +72,8 @@ def loose(setting: Setting) -> Iterator[Row]:
             yield {"shape": shape, "packing": packing, "faults": "; ".join(dict.fromkeys(itertools.chain(*found)))}
 
 
-def replay(setting: Setting) -> Iterator[Row]:
-    for shape in setting.shapes:
+def replay(scope: Scope) -> Iterator[Row]:
+    for shape in scope.shapes:
         decoder = families.read(random_model(toy(shape), torch.float32, "cpu"))
         found = replaying.faults(decoder) + replaying.faults(decoder, replaying.verifying_step)
         found += replaying.faults(decoder, page_size=16) + replaying.prefill_faults(decoder)
@@ -79,24 +85,24 @@ def _lowered(row: Row, lowered: lowering.Lowered) -> Row:
     return row | counts | lowered.seconds | {"faults": "; ".join(lowering.faults(lowered))}
 
 
-def inductor(setting: Setting) -> Iterator[Row]:
+def inductor(scope: Scope) -> Iterator[Row]:
     """The opaque step is the same program for every model. A traced one holds the model's layers."""
     if not lowering.available():
         yield {"note": lowering.SKIPPED}
         return
     yield _lowered({"shape": DEEPEST, "step": "opaque"}, lowering.lower(SHAPES[DEEPEST]))
-    for shape in setting.shapes:
+    for shape in scope.shapes:
         cases = [("greedy", packing) for packing in ("plain", *PACKED.get(shape, ()))]
         for part, packing in cases + [(part, "plain") for part in ("sampled", "verify", "commit") if shape in DRAFTED]:
             row = {"shape": shape, "step": f"traced, {part}", "packing": packing}
             yield _lowered(row, lowering.lower(shallow(shape), part, packing))
 
 
-def several_devices(setting: Setting) -> Iterator[Row]:
+def several_devices(scope: Scope) -> Iterator[Row]:
     if not lowering.available():
         yield {"note": lowering.SKIPPED}
         return
-    for shape in setting.shapes:
+    for shape in scope.shapes:
         stays_whole = SHAPES[shape].get("hidden_size_per_layer_input")  # on several devices it falls back
         for packing in () if stays_whole else ("plain", *PACKED.get(shape, ())[:1]):
             yield {"shape": shape, "how": f"device_map, {packing}"} | devices.in_stages(shallow(shape), packing)
@@ -104,7 +110,7 @@ def several_devices(setting: Setting) -> Iterator[Row]:
             yield {"shape": shape, "how": "tp_size=2"} | devices.as_a_rank(shallow(shape), lowers=True)
 
 
-def tracing(setting: Setting) -> Iterator[Row]:
+def tracing(scope: Scope) -> Iterator[Row]:
     """A step with a foreign module, at full depth."""
     if not lowering.available():
         yield {"note": lowering.SKIPPED}
@@ -113,7 +119,7 @@ def tracing(setting: Setting) -> Iterator[Row]:
     yield _lowered(row, lowering.lower(SHAPES[DEEPEST], "greedy"))
 
 
-def budgets(setting: Setting) -> Iterator[Row]:
+def budgets(scope: Scope) -> Iterator[Row]:
     """Each check also runs on a spoilt variant, where it must find a fault."""
     for name, module in budgeted.modules().items():
         for row in module.rows():
@@ -124,7 +130,7 @@ def budgets(setting: Setting) -> Iterator[Row]:
         yield {"check": name, "found": f"planted: {'; '.join(caught)[:200]}", "faults": missed}
 
 
-def cold_start(setting: Setting) -> Iterator[Row]:
+def cold_start(scope: Scope) -> Iterator[Row]:
     for row in starting.parts():
         yield {"shape": starting.SHAPE, **row}
 
@@ -161,21 +167,21 @@ def compile_job(job: Job) -> Row:
     }
 
 
-def compilation(setting: Setting) -> Iterator[Row]:
+def compilation(scope: Scope) -> Iterator[Row]:
     """Unless it is exhaustive, shapes take turns at the targets, differently in each version of Triton."""
     jobs, targets, turn = [], list(compiler.TARGETS), int(triton.__version__.split(".")[1])
-    usual = ["batch 1", "batch 8, paged", "prompt", *["batch 64"] * setting.exhaustive]
-    for shape in setting.shapes:
+    usual = ["batch 1", "batch 8, paged", "prompt", *["batch 64"] * scope.exhaustive]
+    for shape in scope.shapes:
         for index, packing in enumerate(("plain", *PACKED.get(shape, ())), list(SHAPES).index(shape) + turn):
             passes = usual + ["draft"] * (shape in DRAFTED and packing == "plain")
-            passes += ["paged prompt"] * (packing == "plain" and (setting.exhaustive or shape in HEADLINE + DRAFTED))
+            passes += ["paged prompt"] * (packing == "plain" and (scope.exhaustive or shape in HEADLINE + DRAFTED))
             own = {targets[index % len(targets)], *["sm_90"] * (shape in HEADLINE)}
-            jobs += [Job(shape, packing, each, tuple(passes)) for each in targets if setting.exhaustive or each in own]
+            jobs += [Job(shape, packing, each, tuple(passes)) for each in targets if scope.exhaustive or each in own]
     # On a target that the shape already has, and after its other jobs, only the kernels that read weights are new.
-    for shape in setting.shapes:
+    for shape in scope.shapes:
         used = [job.target for job in jobs if job.shape == shape]
         for index, packing in enumerate(DOWNLOADED.get(shape, ())):
-            chosen = targets if setting.exhaustive else [used[index % len(used)]]
+            chosen = targets if scope.exhaustive else [used[index % len(used)]]
             jobs += [Job(shape, packing, each, tuple(usual)) for each in chosen]
     with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         yield from pool.map(compile_job, jobs)

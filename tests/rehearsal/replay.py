@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.engine.row import Row, Sampling
 from fastdecode.engine.runner import commit, decode, prefill, verify
 from fastdecode.ops.modes import plain_modes
+from tests.rehearsal.steps import Rig
 
 STEPS = 12  # past the window of a toy shape
 BATCH = 2

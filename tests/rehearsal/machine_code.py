@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import triton
 
 if TYPE_CHECKING:
-    from bench.rehearsal.compiler import Launch
+    from tests.rehearsal.compiler import Launch
 
 _SHARED_BYTES = 227 << 10  # of an H100's multiprocessor
 

@@ -7,11 +7,11 @@ from unittest import mock
 
 import torch
 
-from bench.rehearsal import compiler, launches
-from bench.rehearsal.models import shallow, unwritten_decoder
 from fastdecode.kernels import linear, linear_tiles
 from fastdecode.measure.present import Row
 from fastdecode.quantization.formats import FORMATS
+from tests.rehearsal import compiler, launches
+from tests.rehearsal.models import shallow, unwritten_decoder
 
 LAYER_LAUNCHES = 9
 PROCESSORS = compiler.TARGETS["sm_90"].processors

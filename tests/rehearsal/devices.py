@@ -15,14 +15,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bench.rehearsal import inductor, launches
-from bench.rehearsal.models import unwritten_copy, unwritten_decoder
-from bench.rehearsal.steps import Rig
 from fastdecode.blocks import stages
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.engine.graphs import relay
 from fastdecode.engine.runner import commit, decode, verify
 from fastdecode.parallel import link
+from tests.rehearsal import inductor, launches
+from tests.rehearsal.models import unwritten_copy, unwritten_decoder
+from tests.rehearsal.steps import Rig
 
 COLLECTIVES = ("c10d.allreduce_.default", "c10d._allgather_base_.default")
 

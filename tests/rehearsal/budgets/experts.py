@@ -6,15 +6,15 @@ from unittest import mock
 
 import torch
 
-from bench.rehearsal import compiler
-from bench.rehearsal.models import unwritten_decoder
-from bench.rehearsal.steps import Rig
 from fastdecode.engine.runner import decode
 from fastdecode.kernels import experts, linear, matmul
 from fastdecode.kernels.common import blocks
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES
 from fastdecode.quantization.plain import plain
+from tests.rehearsal import compiler
+from tests.rehearsal.models import unwritten_decoder
+from tests.rehearsal.steps import Rig
 
 WIDTH, INNER, COUNT, CHOICES = 2688, 1856, 128, 6
 PROCESSORS = compiler.TARGETS["sm_90"].processors

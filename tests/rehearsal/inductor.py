@@ -20,9 +20,6 @@ from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._triton import has_triton
 
-from bench.rehearsal.compiler import Driver, counting
-from bench.rehearsal.models import unwritten_copy, unwritten_decoder
-from bench.rehearsal.steps import Rig
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Foreign
 from fastdecode.engine.graphs import compiled
@@ -30,6 +27,9 @@ from fastdecode.engine.graphs.pools import GraphPool
 from fastdecode.engine.runner import commit, decode, verify
 from fastdecode.ops.modes import plain_modes
 from fastdecode.parallel.link import Group
+from tests.rehearsal.compiler import Driver, counting
+from tests.rehearsal.models import unwritten_copy, unwritten_decoder
+from tests.rehearsal.steps import Rig
 
 SKIPPED = "skipped: needs a CUDA build"
 _WITHOUT_A_DRIVER = {"shape_padding": False, "joint_graph_constant_folding": False, "force_disable_caches": True}

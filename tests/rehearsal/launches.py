@@ -5,9 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from bench.rehearsal.compiler import LIBRARY, counting
-from bench.rehearsal.graphs import TorchOps
-from bench.rehearsal.steps import Rig
 from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block
 from fastdecode.blocks.decoder import Decoder, walk
@@ -21,6 +18,9 @@ from fastdecode.kernels.linear import FUSED_ROWS
 from fastdecode.ops.linear import MAX_WEIGHTS
 from fastdecode.ops.modes import plain_modes
 from fastdecode.quantization.weight import Weight
+from tests.rehearsal.compiler import LIBRARY, counting
+from tests.rehearsal.graphs import TorchOps
+from tests.rehearsal.steps import Rig
 
 # A Llama layer is the first two.
 # A norm or a gate after a block, a shared expert, and a batch's sort by expert add theirs.

@@ -5,10 +5,10 @@ from unittest import mock
 
 import torch
 
-from bench.rehearsal.compiler import compiling, faults
-from bench.rehearsal.machine_code import loops
-from bench.stages.records import Row
 from fastdecode.kernels import delta
+from fastdecode.measure.present import Row
+from tests.rehearsal.compiler import compiling, faults
+from tests.rehearsal.machine_code import loops
 
 MOST_INSTRUCTIONS = 40  # for each token
 MOST_BARRIERS = 0.75
