@@ -8,9 +8,9 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.checkpoints.source import ADAPTER_CONFIG, Source, read_json
 from fastdecode.checkpoints.stock import check_report
+from fastdecode.errors import CheckpointError
 
 
 def find_adapter(source: Source) -> Path | None:

@@ -16,8 +16,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.checkpoints.source import Source, read_json
+from fastdecode.errors import CheckpointError
 
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},

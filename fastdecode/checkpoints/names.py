@@ -11,8 +11,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter, rename_source_key
 
 from fastdecode.checkpoints.converters import ACTIVATION_PARTS, WEIGHT_PARTS
-from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.checkpoints.files import Files
+from fastdecode.errors import CheckpointError
 
 logger = logging.getLogger("fastdecode")
 

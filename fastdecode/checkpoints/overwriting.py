@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.checkpoints.source import ADAPTER_CONFIG, SIDECAR, read_json
+from fastdecode.errors import CheckpointError
 
 _WEIGHTS = re.compile(r"model(?:\.(.+?))?(?:-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index(?:\.(.+))?\.json")
 

@@ -8,12 +8,12 @@ import torch
 
 from fastdecode.checkpoints import placing
 from fastdecode.checkpoints.converters.parts import FLOATS
-from fastdecode.checkpoints.errors import CheckpointError
+from fastdecode.checkpoints.converters.scheme import Scheme
 from fastdecode.checkpoints.files import Files, open_files
 from fastdecode.checkpoints.filling import fill
 from fastdecode.checkpoints.parameters import Checkpoint
-from fastdecode.checkpoints.scheme import Scheme
 from fastdecode.checkpoints.source import Source, auto_class
+from fastdecode.errors import CheckpointError
 
 _FOR_THE_MODEL = ("attn_implementation", "experts_implementation", "trust_remote_code", "code_revision")
 _FOR_THE_LOADER = ("dtype", "torch_dtype", "device_map", "max_memory", "variant", "key_mapping", "generation_config")

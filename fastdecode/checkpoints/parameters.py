@@ -9,13 +9,13 @@ from torch import Tensor
 
 from fastdecode.checkpoints.converters import CODES, convert
 from fastdecode.checkpoints.converters.parts import FLOATS
+from fastdecode.checkpoints.converters.scheme import Scheme
 from fastdecode.checkpoints.cuts import Cut
-from fastdecode.checkpoints.errors import BadPart
 from fastdecode.checkpoints.files import Files
 from fastdecode.checkpoints.names import Apart, Stored, locate
-from fastdecode.checkpoints.scheme import Scheme
 from fastdecode.checkpoints.stacks import Stack
 from fastdecode.checkpoints.windows import convert_part
+from fastdecode.errors import BadPart
 from fastdecode.quantization.grouped import GROUPS
 from fastdecode.quantization.tensor import PackedTensor
 from fastdecode.quantization.weight import Shape, Weight

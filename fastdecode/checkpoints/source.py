@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import cached_file
 
-from fastdecode.checkpoints.errors import CheckpointError
+from fastdecode.errors import CheckpointError
 from fastdecode.families import multimodal
 
 # The arguments of `from_pretrained` that say where the files are, with their defaults.

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from transformers.utils import is_accelerate_available
 
-from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.checkpoints.files import Files, open_files
 from fastdecode.checkpoints.names import name_in_files, pass_over
 from fastdecode.checkpoints.source import ADAPTER_CONFIG, Source, auto_class
+from fastdecode.errors import CheckpointError
 
 
 def files_for_stock(source: Source, arguments: dict[str, Any]) -> Files | None:

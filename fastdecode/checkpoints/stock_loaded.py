@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fastdecode.checkpoints.converters import ACTIVATION_PARTS, WEIGHT_PARTS, convert
-from fastdecode.checkpoints.errors import BadPart, CheckpointError
+from fastdecode.checkpoints.converters.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.files import open_files
 from fastdecode.checkpoints.names import Apart, Stored
 from fastdecode.checkpoints.parameters import Checkpoint, looks_like_codes
-from fastdecode.checkpoints.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.source import HUB_ARGUMENTS, SIDECAR, Source, read_json
-from fastdecode.errors import Unsupported
+from fastdecode.errors import BadPart, CheckpointError, Unsupported
 from fastdecode.guard.origin import defining_class, source_of, within
 from fastdecode.quantization.tensor import PackedTensor
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastdecode.checkpoints.converters import ACTIVATION_PARTS, convert
 from fastdecode.checkpoints.converters.parts import count
+from fastdecode.checkpoints.converters.scheme import Scheme
 from fastdecode.checkpoints.cuts import Cut
-from fastdecode.checkpoints.errors import BadPart
-from fastdecode.checkpoints.scheme import Scheme
+from fastdecode.errors import BadPart
 from fastdecode.quantization.weight import Shape, Weight, joined
 
 _INPUTS_FIRST = ("qweight", "qzeros", "scales")  # in AWQ and GPTQ

@@ -32,12 +32,9 @@ from fastdecode.families import (
     qwen3_next,
     zamba2,
 )
+from fastdecode.families.parts.weights import readable
 from fastdecode.guard.audit import audit, audit_storage
-from fastdecode.guard.entry import check_entry
 from fastdecode.guard.origin import defining_class
-from fastdecode.hooks import taps
-
-__all__ = ["READERS", "REGISTERED", "check_entry", "check_model_type", "defining_class", "read"]
 
 Reader = Callable[[Any], Decoder]
 
@@ -91,7 +88,7 @@ def check_model_type(model_type: str | None, name: str) -> None:
 
 
 def _audited(model: Any, decoder: Decoder, own: bool) -> Decoder:
-    audit(model, decoder, own, tapped=taps.servable(model, decoder))
+    audit(model, decoder, readable, registered=own, multimodal=model.config.model_type in multimodal.TYPES)
     return decoder
 
 

@@ -16,8 +16,7 @@ from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.recurrence import Recurrence
 from fastdecode.digest import stored
 from fastdecode.errors import Obstacle, UnknownParameter
-from fastdecode.families import multimodal
-from fastdecode.families.parts.weights import readable
+from fastdecode.guard.boundaries import servable
 from fastdecode.guard.code import ATTRIBUTES, FORWARD, Reading, read_class
 from fastdecode.guard.origin import defining_class, uncompiled, within
 from fastdecode.guard.overrides import has_hooks, has_own_forward, own_functions
@@ -61,11 +60,13 @@ def audit_storage(model: Any) -> None:
             raise Obstacle(f"the storage of {name} was freed or shrunk")
 
 
-def _bypassed(module: nn.Module, name: str, called: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+def _bypassed(
+    module: nn.Module, name: str, called: set[nn.Module], readable: Callable[[nn.Module], object]
+) -> Iterator[tuple[str, nn.Module]]:
     for child_name, child in module.named_children():
         if child not in called and (type(child) is nn.Linear or readable(child) is None):
             yield name + child_name, child
-            yield from _bypassed(child, f"{name}{child_name}.", called)
+            yield from _bypassed(child, f"{name}{child_name}.", called, readable)
 
 
 def _roots(model: Any, module: nn.Module) -> tuple[str, ...]:
@@ -115,13 +116,13 @@ def _audit_own_code(model: Any, modules: dict[str, nn.Module]) -> None:
         raise Obstacle(f"{name} has changed since patch checked the model (unpatch it and patch it to check again)")
 
 
-def _audit_stock_code(model: Any, modules: dict[str, nn.Module]) -> None:
+def _audit_stock_code(model: Any, modules: dict[str, nn.Module], multimodal: bool) -> None:
     """Raise `Obstacle` unless each module is stock, and from the family's own file, torch.nn or the activations."""
     file = defining_class(model).__module__
     remote = not within(file, "transformers")
     for cause, _ in _strangers(model, modules, file if remote else ""):
         raise Obstacle(cause)
-    language = modules.get("model.language_model") if model.config.model_type in multimodal.TYPES else None
+    language = modules.get("model.language_model") if multimodal else None
     files = [file]
     if language and type(language) is MODEL_MAPPING.get(type(model.config.get_text_config()), None):
         files.append(type(language).__module__)  # Mistral 3 wraps another family
@@ -132,10 +133,13 @@ def _audit_stock_code(model: Any, modules: dict[str, nn.Module]) -> None:
             raise Obstacle(f"{name} is a {cls.__name__}, which is not a class of this family")
 
 
-def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> None:
-    """Raise `Obstacle` if `decoder` misses anything in `model`, other than the hooks of the modules in `tapped`.
+def audit(
+    model: Any, decoder: Decoder, readable: Callable[[nn.Module], object], *, registered: bool, multimodal: bool
+) -> None:
+    """Raise `Obstacle` if `decoder` misses anything in `model`, other than the hooks that a tap can call.
 
-    With `own`, a user's reader made the decoder.
+    readable: returns None for a module that the kernels can't compute as a linear layer.
+    registered: a user's reader made the decoder. multimodal: the model wraps a language model.
     """
     devices = {parameter.device for parameter in model.parameters()}
     if torch.device("meta") in devices:
@@ -156,7 +160,8 @@ def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> No
         raise Obstacle(f"some weights are {odd}, and the kernels take float32, bfloat16 and float16")
     if not all(map(_is_backed, weights)):
         raise Obstacle("the storage of a weight was freed or shrunk")
-    bypassed = dict(_bypassed(model, "", {*decoder.foreign_modules(), *decoder.unused}))
+    bypassed = dict(_bypassed(model, "", {*decoder.foreign_modules(), *decoder.unused}, readable))
+    tapped = servable(model, decoder)
     stepped = {part.module for part in decoder.parts() if isinstance(part, Recurrence)}  # we call step, not forward
     modules = bypassed | {name: module for name, module in model.named_modules() if module in stepped}
     for name, module in modules.items():
@@ -166,7 +171,10 @@ def audit(model: Any, decoder: Decoder, own: bool, tapped: set[nn.Module]) -> No
             raise Obstacle(f"{name} has its forward replaced, by a hook or a patch")
         if name in bypassed and is_parametrized(module):
             raise Obstacle(f"{name} has a parametrization")
-    (_audit_own_code if own else _audit_stock_code)(model, modules)
+    if registered:
+        _audit_own_code(model, modules)
+    else:
+        _audit_stock_code(model, modules, multimodal)
 
     is_read = holds(weights)
     for name, module in bypassed.items():

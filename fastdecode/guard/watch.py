@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 
 from fastdecode.digest import stored
 from fastdecode.guard.audit import readings
+from fastdecode.guard.entry import check_entry
 from fastdecode.guard.fingerprint import Lookup, Snapshot, class_parts, dict_version
 from fastdecode.native.prefetch import prefetcher
 
@@ -110,6 +111,7 @@ class Watch:
         self._seen_memory, self._seen_layouts = self._memory(), self._layouts()
         self._top = _Identities(self._top_values(model))
         self._top_version: object = None
+        self._checked_entry: dict[bool, list[Snapshot]] = {}  # by `calls_forward`: the code that `check_entry` accepted
         self._prefetch = prefetcher(self._addresses())
         self.note_entry(model)
 
@@ -149,6 +151,17 @@ class Watch:
     def note_entry(self, model: Any) -> None:
         """Record the top module's current hooks and forward, as the baseline for `changed`."""
         self._entry = _Identities(self._entry_values(model))
+
+    def check_entry(self, model: Any, calls_forward: bool) -> None:
+        """Run `guard.entry.check_entry`, unless the model has passed it and nothing that it reads has changed since."""
+        own = vars(model)
+        # A hook or a wrapper of forward can change inside, where no fingerprint looks, so it is checked every time.
+        if "forward" in own or any(map(own.get, _HOOKS)) or self._top_differs(model):
+            check_entry(model, calls_forward)
+            return
+        code = self._checked_entry.get(calls_forward)
+        if code is None or any(each.changed() for each in code):
+            self._checked_entry[calls_forward] = [reading.snapshot for reading in check_entry(model, calls_forward)]
 
     def _differs(self, model: Any) -> bool:
         with suppress(RuntimeError):  # a tensor may have become one that has no storage

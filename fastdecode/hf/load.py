@@ -8,9 +8,9 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from fastdecode.checkpoints import adapters
+from fastdecode.checkpoints.converters.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.names import has_experts_apart, needs_our_stacking
 from fastdecode.checkpoints.packed import asked_dtype, empty_model, load_packed
-from fastdecode.checkpoints.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.source import HUB_ARGUMENTS, SIDECAR, Source, read_json
 from fastdecode.checkpoints.stock import files_for_stock, load_stock
 from fastdecode.families import check_model_type

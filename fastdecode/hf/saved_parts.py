@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdecode.checkpoints.converters.scheme import Scheme
 from fastdecode.checkpoints.cuts import Cut
 from fastdecode.checkpoints.files import Files
 from fastdecode.checkpoints.parameters import Checkpoint
-from fastdecode.checkpoints.scheme import Scheme
 from fastdecode.hf.stored_weights import FastdecodeConfig, join, outline, split
 from fastdecode.quantization.tensor import PackedTensor
 from fastdecode.quantization.weight import joined

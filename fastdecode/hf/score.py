@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdecode import families
 from fastdecode.blocks.decoder import walk
 from fastdecode.engine.graphs.kernelcheck import Shape
 from fastdecode.engine.runner import Plan, Runner
 from fastdecode.engine.scoring import UNWANTED, Head, Scores, score_texts
 from fastdecode.errors import Obstacle
+from fastdecode.guard.entry import check_entry
 from fastdecode.guard.overrides import has_hooks, has_own_forward
 from fastdecode.hf import inputs
 from fastdecode.hf.ranks import falling_back_together, on_all_ranks
@@ -125,7 +125,7 @@ def runner_for(model: Any) -> Runner:
         peft = uncompiled.active_peft_config
         if peft.is_prompt_learning or peft.peft_type == "XLORA" or getattr(peft, "alora_invocation_tokens", None):
             raise Obstacle(f"the PEFT adapter ({peft.peft_type.value.lower()}) works in its wrapper's forward")
-    families.check_entry(inner, calls_forward=False)
+    check_entry(inner, calls_forward=False)
     return runtime_of(inner).runner(inner)
 
 

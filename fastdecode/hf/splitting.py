@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from fastdecode import families
+from fastdecode.checkpoints.converters.scheme import Scheme
 from fastdecode.checkpoints.files import Files
 from fastdecode.checkpoints.filling import fill
 from fastdecode.checkpoints.narrowing import narrow
 from fastdecode.checkpoints.packed import check_arguments, empty_model, finish, must_open
 from fastdecode.checkpoints.parameters import Checkpoint
-from fastdecode.checkpoints.scheme import Scheme
 from fastdecode.checkpoints.source import Source
 from fastdecode.checkpoints.split_plan import Plan
 from fastdecode.errors import Unsupported

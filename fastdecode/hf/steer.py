@@ -9,9 +9,9 @@ from torch.utils.hooks import RemovableHandle
 from fastdecode import families
 from fastdecode.errors import Obstacle
 from fastdecode.families.steering import AddVector
+from fastdecode.guard.boundaries import layer_modules
 from fastdecode.hf.ranks import on_all_ranks
 from fastdecode.hf.runtime import inner_model
-from fastdecode.hooks.taps import layer_modules
 
 
 class Steering:

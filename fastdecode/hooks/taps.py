@@ -1,6 +1,5 @@
 """Puts a tap into a decoder wherever a decoder layer, mixer, MLP or norm has forward hooks."""
 
-from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from itertools import starmap, zip_longest
@@ -25,35 +24,15 @@ from fastdecode.errors import Obstacle
 from fastdecode.families import steering
 from fastdecode.families.parts.weights import tensor
 from fastdecode.guard.audit import readings
+from fastdecode.guard.boundaries import layer_modules, servable, sources
 from fastdecode.guard.intent import check_hook
 from fastdecode.guard.overrides import _harmless, has_hooks
 from fastdecode.hooks.outline import TOKENS, NoCache, Outline, Seen, first_tensor
 
 
-def layer_modules(model: nn.Module, decoder: Decoder) -> list[nn.Module]:
-    """The model's decoder layers, or [] if no list of its modules corresponds to the decoder's layers."""
-    owned = [{source.module for source in _sources(layer)} for layer in decoder.layers]
-    for found in model.modules():
-        if isinstance(found, nn.ModuleList) and len(found) >= len(owned):
-            pairs = list(zip(owned, found, strict=False))
-            if all(ours and ours <= set(theirs.modules()) - {theirs} for ours, theirs in pairs):
-                return [theirs for _, theirs in pairs]
-    return []
-
-
-def _sources(value: Any, kind: Any = (Block, Norm)) -> Iterator[Source]:
-    return (part.source for part in walk(value) if isinstance(part, kind) and part.source)
-
-
 def _only_steers(layer: nn.Module) -> bool:
     hooks = (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
     return sum(not _harmless(hook) for hook in hooks) == len(steering.vectors(layer))
-
-
-def servable(model: nn.Module, decoder: Decoder) -> set[nn.Module]:
-    """The hooked modules whose boundaries the decoder has."""
-    hooked = {module for module in model.modules() if has_hooks(module)}
-    return hooked and hooked & {*layer_modules(model, decoder), *(source.module for source in _sources(decoder))}
 
 
 def attach(model: nn.Module, decoder: Decoder) -> Decoder:
@@ -91,7 +70,7 @@ def attach(model: nn.Module, decoder: Decoder) -> Decoder:
 
 def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[nn.Module, Tap]:
     names = {module: name for name, module in model.named_modules() if module in modules}
-    inner = {source.module for source in _sources(decoder, Block)}
+    inner = {source.module for source in sources(decoder, Block)}
     attributes = {name for reading in readings(model) for name in reading.attributes}
     for module, name in names.items():
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastdecode.checkpoints.converters import convert
-from fastdecode.checkpoints.scheme import read_scheme
+from fastdecode.checkpoints.converters.scheme import read_scheme
 from tests.checkpoints.writers import FORMATS, gptq, mxfp4, words
 
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, StoppingCriteria
 from transformers.distributed import DistributedConfig
 
 import fastdecode
-from fastdecode.checkpoints.errors import CheckpointError
 from fastdecode.engine.graphs import selfcheck
+from fastdecode.errors import CheckpointError
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.parallel import link
 from tests.checkpoints import writers

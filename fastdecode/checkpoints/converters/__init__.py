@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fastdecode.checkpoints.converters import awq, fp4, fp8, gptq, integers
 from fastdecode.checkpoints.converters.parts import Parts
-from fastdecode.checkpoints.errors import BadPart
-from fastdecode.checkpoints.scheme import Scheme
+from fastdecode.checkpoints.converters.scheme import Scheme
+from fastdecode.errors import BadPart
 from fastdecode.quantization.weight import Shape, Weight
 
 CODES = ("weight", "weight_packed", "qweight", "blocks")  # a matrix has one of these

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastdecode.checkpoints.converters.layout import padded_codes, widened
 from fastdecode.checkpoints.converters.parts import FLOATS, Parts, count
-from fastdecode.checkpoints.errors import BadPart
+from fastdecode.errors import BadPart
 from fastdecode.quantization.fp4 import FP4, GROUP, from_powers
 from fastdecode.quantization.weight import Weight, padded
 

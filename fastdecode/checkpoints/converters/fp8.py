@@ -4,7 +4,7 @@ import torch
 
 from fastdecode.checkpoints.converters.layout import by_output, padded_codes, widened
 from fastdecode.checkpoints.converters.parts import FLOATS, Parts
-from fastdecode.checkpoints.errors import BadPart
+from fastdecode.errors import BadPart
 from fastdecode.quantization.grouped import grouped
 from fastdecode.quantization.weight import Weight
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fastdecode.checkpoints.converters.layout import fields, integer_weight, take_order
 from fastdecode.checkpoints.converters.parts import INDICES, Parts, count
-from fastdecode.checkpoints.errors import BadPart
-from fastdecode.checkpoints.scheme import Rule
+from fastdecode.checkpoints.converters.scheme import Rule
+from fastdecode.errors import BadPart
 from fastdecode.quantization.weight import Weight
 
 

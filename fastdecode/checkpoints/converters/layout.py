@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode.checkpoints.converters.parts import INDICES, Parts, count
-from fastdecode.checkpoints.errors import BadPart
-from fastdecode.checkpoints.scheme import Rule
+from fastdecode.checkpoints.converters.scheme import Rule
+from fastdecode.errors import BadPart
 from fastdecode.quantization.grouped import grouped, with_zeros
 from fastdecode.quantization.weight import Weight, nibbles, padded
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fastdecode.checkpoints.errors import BadPart
-from fastdecode.checkpoints.scheme import Rule, Scheme
+from fastdecode.checkpoints.converters.scheme import Rule, Scheme
+from fastdecode.errors import BadPart
 from fastdecode.quantization.weight import Shape
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from fastdecode import families
 from fastdecode.cache.layout import graph_bucket
 from fastdecode.cache.paged import PagedStore
 from fastdecode.engine.continuous import ContinuousScheduler
@@ -20,6 +19,7 @@ from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
+from fastdecode.guard.entry import check_entry
 from fastdecode.hf.batching import settings, sizes
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.ops.modes import plain_modes
@@ -62,7 +62,7 @@ class Request:
 
 def runner_for(model: Any) -> Runner:
     """Raises `Obstacle` if the model, as it is now, can't be batched continuously."""
-    families.check_entry(model, calls_forward=False)
+    check_entry(model, calls_forward=False)
     runner = runtime_of(model).runner(model)
     if runner.hooked:
         raise Obstacle("a projection has a forward hook, which would see rows come and go")

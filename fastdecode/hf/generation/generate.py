@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from fastdecode import families
 from fastdecode.blocks.base import NO_RECORDS
 from fastdecode.cache.store import Store
 from fastdecode.engine.row import Row, Sampling, new_seeds
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
+from fastdecode.guard.entry import check_entry
 from fastdecode.guard.watch import WeightWatch
 from fastdecode.hf import inputs, media, rules, served
 from fastdecode.hf.cache import Cache
@@ -395,7 +395,7 @@ class Generation:
         request, runtime = self._request, runtime_of(self._request.model)
         self._record(len(self._columns) - 1)
         try:
-            families.check_entry(request.model, calls_forward=False)
+            check_entry(request.model, calls_forward=False)
             request.runner = runtime.runner(request.model)
         except Obstacle as obstacle:
             check_stock_can_record(self._route.states, obstacle)

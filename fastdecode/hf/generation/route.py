@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fastdecode import families
 from fastdecode.engine.drafters import Drafter
 from fastdecode.engine.drafters.assistant import Assistant
 from fastdecode.engine.drafters.lookup import Lookup
@@ -17,6 +16,8 @@ from fastdecode.engine.options import Options
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
+from fastdecode.guard.entry import check_entry
+from fastdecode.guard.origin import defining_class
 from fastdecode.hf import inputs, media, rules, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.generation.media_prompt import open_with_media
@@ -131,7 +132,7 @@ class Route:
         try:
             with falling_back_together(model):
                 served.check_generate_arguments({"synced_gpus": synced_gpus})
-                families.check_entry(model, calls_forward=beams)
+                check_entry(model, calls_forward=beams)
                 if beams and not isinstance(given, Cache | None) and served.is_users_code([*processors, *criteria]):
                     raise Obstacle(
                         "a beam search has both a stock cache and a processor or criterion that may look at it"
@@ -175,7 +176,7 @@ class Route:
 
 def _check_own_forward(model: Any, config: Any, kwargs: dict[str, Any]) -> None:
     """A class that isn't transformers' own may ignore a cache or a mask, and would then give another text."""
-    owner: Any = families.defining_class(model)
+    owner: Any = defining_class(model)
     if owner.__module__.startswith("transformers."):
         return
     mask, parameters = kwargs.get("attention_mask"), inspect.signature(owner.forward).parameters

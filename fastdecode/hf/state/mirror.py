@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
-from fastdecode import families
 from fastdecode.cache.layout import KV, Layout
 from fastdecode.cache.store import Store
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
+from fastdecode.guard.origin import defining_class
 from fastdecode.hf import inputs
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.state import bridge
@@ -59,7 +59,7 @@ class Mirror:
     @staticmethod
     def to_return(model: Any, cache: Cache) -> "Mirror | None":
         """A mirror to the new cache that stock's `generate` would return. A class of the user's own has none."""
-        if not families.defining_class(model).__module__.startswith("transformers."):
+        if not defining_class(model).__module__.startswith("transformers."):
             return None
         with torch.inference_mode(False):
             stock = DynamicCache(config=model.config.get_text_config(decoder=True))

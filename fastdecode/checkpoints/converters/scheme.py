@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdecode.checkpoints.errors import CheckpointError
+from fastdecode.errors import CheckpointError
 from fastdecode.quantization.grouped import GROUPS
 
 Settings = Mapping[str, Any]
