@@ -23,7 +23,7 @@ _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
-    "BOOL": torch.bool,
+    **{"BOOL": torch.bool, "C64": torch.complex64},
 }
 _VALUES_AT_ONCE = 1 << 20  # on their way to another dtype or device
 
@@ -79,8 +79,9 @@ class Files:
             raise self.error(name, f"has the dtype {stored}, and fastdecode reads {', '.join(_DTYPES)}")
         return _DTYPES[stored]
 
-    def nbytes(self, name: str) -> int:
-        return math.prod(self.entries[name].shape) * self.dtype(name).itemsize
+    def on_meta(self, name: str) -> Tensor:
+        """A tensor of the stored shape and dtype, without memory."""
+        return torch.empty(self.entries[name].shape, dtype=self.dtype(name), device="meta")
 
     def without(self, names: Collection[str]) -> "Files":
         others = copy.copy(self)
@@ -89,8 +90,8 @@ class Files:
 
     def mapped(self, name: str) -> Tensor:
         """The tensor in its file. Only the pages that are used get read, and they are let go with the tensor."""
-        entry, nbytes = self.entries[name], self.nbytes(name)
-        if not nbytes:
+        entry = self.entries[name]
+        if not (nbytes := self.on_meta(name).nbytes):
             return self.read(name)
         data = np.memmap(entry.file, np.uint8, mode="c", offset=entry.start, shape=nbytes)
         return torch.from_numpy(data).view(self.dtype(name)).view(entry.shape)

@@ -14,31 +14,36 @@ from fastdecode.checkpoints.parameters import Checkpoint
 from fastdecode.quantization.tensor import PackedTensor
 
 
-def _put(model: Any, name: str, value: Tensor) -> None:
-    module, _, last = name.rpartition(".")
-    setattr(model.get_submodule(module), last, value)
+def owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds the tensor `name`, and the tensor's name in that module."""
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
 
 
-def _mark_initialised(tensor: Any) -> None:
-    """transformers' initialisation leaves such a tensor alone."""
-    tensor._is_hf_initialized = True
+def replace_parameters(model: nn.Module, by_id: Mapping[int, nn.Parameter]) -> None:
+    """Replace parameters, given by their ids, under all their names."""
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if id(parameter) in by_id:
+            setattr(*owner(model, name), by_id[id(parameter)])
 
 
 def _compute_buffers(model: Any, device_of: Callable[[str], torch.device], cuts: Mapping[str, Cut]) -> None:
     """Those that no checkpoint holds, such as RoPE's frequencies. The model's own initialisation computes them."""
     stored = model.state_dict(keep_vars=True)
     for tensor in stored.values():
-        _mark_initialised(tensor)
+        tensor._is_hf_initialized = True  # so that transformers' initialisation leaves it alone
     names = [name for name, _ in model.named_buffers(remove_duplicate=False) if name not in stored]
     for name in names:
         outline = model.get_buffer(name)
-        _put(model, name, torch.full_like(outline, torch.nan if outline.is_floating_point() else 0, device="cpu"))
+        setattr(
+            *owner(model, name), torch.full_like(outline, torch.nan if outline.is_floating_point() else 0, device="cpu")
+        )
     if names:
         model.initialize_weights()
     for name in names:
         if (buffer := model.get_buffer(name)).isnan().any():
             raise ValueError(f"fastdecode: {type(model).__name__}._init_weights doesn't compute its buffer {name}")
-        _put(model, name, (cuts[name].of(buffer) if name in cuts else buffer).to(device_of(name)))
+        setattr(*owner(model, name), (cuts[name].of(buffer) if name in cuts else buffer).to(device_of(name)))
 
 
 def is_same(one: Tensor, other: Tensor) -> bool:
@@ -77,12 +82,12 @@ def _read_parameters(
     for names in tqdm(sorted(tied.values(), key=lambda names: -outlines[names[0]].numel()), desc="Loading weights"):
         first = None
         for name in sorted(names, key=lambda name: name not in checkpoint.places):
-            value = first
+            value: Any = first
             if name in checkpoint.places:
                 value = checkpoint.parameter(name, device_of(names[0]), cuts.get(name))
                 if isinstance(outline := outlines[name], nn.Parameter):
                     value = nn.Parameter(value, outline.requires_grad and not isinstance(value, PackedTensor))
-                _mark_initialised(value)
+                value._is_hf_initialized = True
                 if first is None:
                     first = value
                 elif is_same(first, value):
@@ -90,4 +95,4 @@ def _read_parameters(
                 else:
                     _untie(model, names)
             assert value is not None, "stored names come first"
-            _put(model, name, value)
+            setattr(*owner(model, name), value)

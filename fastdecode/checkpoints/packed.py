@@ -1,4 +1,4 @@
-"""Loads a checkpoint in another library's quantised format, in place of `from_pretrained`."""
+"""Loads what `from_pretrained` can't: another library's quantised format, or one rank's part of a checkpoint."""
 
 import copy
 from functools import partial
@@ -6,14 +6,20 @@ from typing import Any
 
 import torch
 
+from fastdecode import families
 from fastdecode.checkpoints import placing
 from fastdecode.checkpoints.converters.parts import FLOATS
-from fastdecode.checkpoints.converters.scheme import Scheme
+from fastdecode.checkpoints.converters.scheme import PLAIN, Scheme
 from fastdecode.checkpoints.files import Files, open_files
 from fastdecode.checkpoints.filling import fill
+from fastdecode.checkpoints.narrowing import narrow
 from fastdecode.checkpoints.parameters import Checkpoint
+from fastdecode.checkpoints.restoring import SavedCheckpoint
+from fastdecode.checkpoints.saved import METHOD
 from fastdecode.checkpoints.source import Source, auto_class
-from fastdecode.errors import CheckpointError
+from fastdecode.checkpoints.split_plan import Plan
+from fastdecode.errors import CheckpointError, Unsupported
+from fastdecode.parallel import launch
 
 _FOR_THE_MODEL = ("attn_implementation", "experts_implementation", "trust_remote_code", "code_revision")
 _FOR_THE_LOADER = ("dtype", "torch_dtype", "device_map", "max_memory", "variant", "key_mapping", "generation_config")
@@ -35,13 +41,13 @@ def _stored_dtype(files: Files) -> torch.dtype:
     return files.dtype(largest) if largest else torch.bfloat16
 
 
-def check_arguments(arguments: dict[str, Any], subject: str) -> None:
+def _check_arguments(arguments: dict[str, Any], subject: str) -> None:
     known = (*_FOR_THE_MODEL, *_FOR_THE_LOADER, *_WITHOUT_EFFECT)
     if unknown := [name for name, value in arguments.items() if name not in known and value not in (None, False)]:
         raise ValueError(f"fastdecode: load doesn't take {', '.join(unknown)} for {subject}")
 
 
-def must_open(source: Source, arguments: dict[str, Any]) -> Files:
+def _must_open(source: Source, arguments: dict[str, Any]) -> Files:
     if not (files := open_files(source, arguments.get("variant"))):
         raise CheckpointError(source.label("model.safetensors"), "neither it nor an index of shards can be found")
     return files
@@ -57,17 +63,51 @@ def empty_model(config: Any, files: Files | None, arguments: dict[str, Any]) -> 
 
 def load_packed(source: Source, config: Any, scheme: Scheme, arguments: dict[str, Any]) -> Any:
     """`config` has no `quantization_config`, and `arguments` are those that neither it nor `source` has taken."""
-    check_arguments(arguments, f"a checkpoint in {scheme.method}")
-    files = must_open(source, arguments)
+    _check_arguments(arguments, f"a checkpoint in {scheme.method}")
+    files = _must_open(source, arguments)
     model = empty_model(config, files, arguments)
     checkpoint = Checkpoint(model, files, scheme, arguments.get("key_mapping"))
     device_map = placing.resolve(model, checkpoint, arguments.get("device_map"), arguments.get("max_memory"))
     fill(model, checkpoint, partial(placing.device_of, device_map=device_map), cuts={})
     placing.dispatch(model, device_map)
-    return finish(model, source, arguments)
+    return _finish(model, source, arguments)
 
 
-def finish(model: Any, source: Source, arguments: dict[str, Any]) -> Any:
+def _split_plan(model: Any, size: int, checkpoint: Checkpoint | None) -> Plan:
+    read = families.READERS.get(model.config.model_type)
+    if read is None or not type(model).__module__.startswith("transformers."):
+        raise Unsupported(f"fastdecode splits only transformers' own classes among ranks, not {type(model).__name__}")
+    plan = Plan(model, read(model), launch.own_rank() % size, size, checkpoint.grain if checkpoint else lambda _: 1)
+    plan.check()
+    return plan
+
+
+def load_split(
+    source: Source, config: Any, scheme: Scheme | None, settings: Any, size: int, arguments: dict[str, Any]
+) -> Any:
+    """Load this rank's part of `size`. `settings` are the `quantization_config`, whose `scheme` is None for our own."""
+    if scheme is None and settings and settings.get("quant_method") != METHOD:
+        raise ValueError(f"fastdecode: a checkpoint of {settings.get('quant_method')} can't be split among ranks")
+    if arguments.get("device_map") is not None:
+        raise ValueError("fastdecode: each rank takes its own device, so tp_size excludes a device_map")
+    _check_arguments(arguments, "a model that is split among ranks")
+    if not settings:  # refuse a size before any download. With quantised weights, the sizes that work depend on them.
+        _split_plan(empty_model(config, None, arguments), size, None)
+    files = _must_open(source, arguments)
+    model = empty_model(config, files, arguments)
+    if scheme is None and settings:
+        checkpoint: Checkpoint = SavedCheckpoint(model, files, settings)
+    else:
+        checkpoint = Checkpoint(model, files, scheme or PLAIN, arguments.get("key_mapping"))
+    plan = _split_plan(model, size, checkpoint)
+    group = launch.join(size)
+    with group.link.call("load", repr(model)), torch.inference_mode(False):
+        fill(model, checkpoint, lambda _: group.link.device, plan.cuts)
+        narrow(_finish(model, source, arguments), plan, group)
+    return model
+
+
+def _finish(model: Any, source: Source, arguments: dict[str, Any]) -> Any:
     """Give the model its generation config, as `from_pretrained` does."""
     model.adjust_generation_fn(
         generation_config=arguments.get("generation_config"),

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastdecode.checkpoints.filling import replace_parameters
 from fastdecode.checkpoints.names import Apart
 from fastdecode.checkpoints.parameters import Checkpoint
 from fastdecode.quantization.tensor import PackedTensor
@@ -17,16 +18,17 @@ DeviceMap = dict[str, torch.device]  # by the name of a module or a parameter; "
 
 def _as_stored(model: Any, checkpoint: Checkpoint) -> Any:
     """A copy on the meta device whose quantised parameters are as large as in the files, for accelerate to measure."""
-    twin, files, sized = copy.deepcopy(model), checkpoint.files, {}
+    twin = copy.deepcopy(model)
+    sized = {}
     for name, place in checkpoint.places.items():
         pieces = list(place.pieces.values()) if isinstance(place, Apart) else [place]
         if len(pieces[0].keys) > 1:
-            nbytes = sum(files.nbytes(key) for piece in pieces for key in piece.keys.values())
+            nbytes = sum(checkpoint.files.on_meta(key).nbytes for piece in pieces for key in piece.keys.values())
             if within := pieces[0].within:
                 nbytes = nbytes * len(within[0]) // within[1]
-            sized[twin.get_parameter(name)] = nn.Parameter(torch.empty(nbytes, dtype=torch.uint8, device="meta"), False)
-    for module in twin.modules():
-        module._parameters.update({name: sized[old] for name, old in module._parameters.items() if old in sized})
+            codes = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+            sized[id(twin.get_parameter(name))] = nn.Parameter(codes, requires_grad=False)
+    replace_parameters(twin, sized)
     return twin
 
 

@@ -1,22 +1,23 @@
-"""`save_pretrained` and `from_pretrained` for models with packed weights. stored_weights.py describes the files."""
+"""`save_pretrained` and `from_pretrained` for models with packed weights. checkpoints/saved.py describes the files."""
 
 import copy
 import functools
 import gc
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
-from fastdecode.checkpoints.filling import is_same
-from fastdecode.hf import adapter_saving, restoring, writing
+from fastdecode.checkpoints import restoring, writing
+from fastdecode.checkpoints.filling import is_same, replace_parameters
+from fastdecode.checkpoints.saved import METHOD, split
+from fastdecode.hf import adapter_saving
 from fastdecode.hf.runtime import STOCK, inner_model
-from fastdecode.hf.stored_weights import METHOD, FastdecodeConfig, split
+from fastdecode.hf.stored_weights import FastdecodeConfig
 from fastdecode.quantization.tensor import PackedTensor
 
 _UNMARKED = "_unmarked"  # the attribute of a quantised class that holds the class it came from
@@ -31,33 +32,6 @@ def _packed_weights(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Pack
         return source is weights[name] or (source is not None and is_same(source, weights[name]))
 
     return {name: weight for name, weight in weights.items() if isinstance(weight, PackedTensor) and not is_copy(name)}
-
-
-def _expected_state(model: Any) -> Mapping[str, Tensor]:
-    """What loading will look for: the tensors of the model that its class builds from its config."""
-    with suppress(TypeError), torch.device("meta"):  # the user's own class may need more arguments
-        model = type(model)(copy.deepcopy(model.config))
-    return model.state_dict()
-
-
-def _loadable(model: Any, given: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """The tensors under the names that loading will look for. Raises unless files with them would load."""
-    state = {name.replace(".base_layer.", "."): each for name, each in given.items()}  # deleted adapters leave these
-    own = _expected_state(model)
-    optional = {*model.get_expanded_tied_weights_keys(all_submodels=True), *(model._keys_to_ignore_on_save or ())}
-    problems = [f"lacks {name}" for name in own if name not in state and name not in optional]
-    for name, tensor in state.items():
-        if name not in own:
-            problems.append(f"has {name}, which a model built from this config lacks")
-        elif tensor.shape != own[name].shape:
-            problems.append(f"has {name} of shape {tuple(tensor.shape)}, expected {tuple(own[name].shape)}")
-        elif tensor.is_floating_point() != own[name].is_floating_point():
-            problems.append(f"has {name} in {tensor.dtype}, expected {own[name].dtype}")
-    if problems and (wrapped := next((name for name in given if name not in state), None)):
-        problems = [f"has {wrapped}, under an adapter. Save PEFT's model around it, or merge the adapter."]
-    if problems:
-        raise ValueError(f"fastdecode: a quantised model is saved whole, and the state_dict {problems[0]}")
-    return state
 
 
 class FastdecodeQuantizer(HfQuantizer):
@@ -97,7 +71,7 @@ class FastdecodeQuantizer(HfQuantizer):
     def saving(self, model: Any, state: Mapping[str, Tensor] | None) -> Iterator[None]:
         """Make stock's `save_pretrained` write `state`. It drops that argument for any quantised model."""
         if not getattr(model, "_hf_peft_config_loaded", False):
-            state = _loadable(model, model.state_dict() if state is None else state)
+            state = writing.loadable(model, model.state_dict() if state is None else state)
         self.given = state
         try:
             yield
@@ -126,11 +100,11 @@ class FastdecodeQuantizer(HfQuantizer):
         return []
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
-        self._outlines = restoring.make_room(model, self.quantization_config, files=kwargs.get("checkpoint_files"))
+        self._packed = restoring.make_room(model, vars(self.quantization_config), kwargs.get("checkpoint_files"))
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
-        restoring.assemble(model, self._outlines)
-        del self._outlines
+        restoring.assemble(model, self._packed)
+        del self._packed
         self.describe(model)
         adapter_saving.install(model)
         model.hf_quantizer = self
@@ -145,7 +119,7 @@ class FastdecodeQuantizer(HfQuantizer):
         packed = [each for each in model.parameters() if isinstance(each, PackedTensor)]
         plain = [each for each in model.parameters() if not isinstance(each, PackedTensor)]
         dtypes = {each.dtype for each in packed}
-        restoring.replace(model, {id(each): nn.Parameter(each.values().to(dtype or each.dtype)) for each in packed})
+        replace_parameters(model, {id(each): nn.Parameter(each.values().to(dtype or each.dtype)) for each in packed})
         for each in plain:
             if dtype and each.dtype in dtypes:
                 each.data = each.data.to(dtype)

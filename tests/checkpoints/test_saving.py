@@ -118,12 +118,13 @@ def test_other_heads_load_over_it_and_it_can_be_expanded_again(saved):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        (UP, None, "is missing from"),
-        (UP + "_scales", None, "is missing from"),
-        ("model.norm.weight", None, "is missing from"),
-        (UP, lambda codes: codes[1:], "calls for U8 of shape"),
-        (UP + "_scales", torch.Tensor.bfloat16, "calls for F16 of shape"),
-        ("model.norm.weight", lambda weight: weight[:1], "calls for floats of shape"),
+        (UP, None, "is missing"),
+        (UP + "_scales", None, "is missing"),
+        ("model.norm.weight", None, "is missing"),
+        (UP, lambda codes: codes[1:], r"has the shape \[63, 6, 32\], expected \[64, 6, 32\]"),
+        (UP + "_scales", torch.Tensor.bfloat16, "is torch.bfloat16, expected torch.float16"),
+        ("model.norm.weight", lambda weight: weight[:1], r"has the shape \[1\], expected \[192\]"),
+        ("model.norm.weight", torch.Tensor.int, "is torch.int32, expected torch.float32"),
         (UP + "_order", lambda _: torch.ones(3), "has no place"),
     ],
 )
@@ -151,7 +152,7 @@ def test_a_damaged_order_is_refused(tmp_path):
         ({"version": 2, "formats": "anything", "novelty": 1}, "version 2 .* Upgrade fastdecode"),
         ({"formats": {"int3": [UP]}}, f"unknown format 'int3' for {UP}"),
         ({"formats": {"int8": ["absent.weight"]}}, "lists absent.weight"),
-        ({"formats": {}}, "is U8 of shape"),
+        ({"formats": {}}, "weight has the shape"),
         ({"formats": None}, "doesn't list"),
     ],
 )
@@ -168,7 +169,7 @@ def test_offloading_and_a_truncated_file_are_refused(saved):
         load(saved, device_map={"model": "cpu", "lm_head": "disk"}, offload_folder=saved / "offloaded")
     file = saved / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-10])
-    with pytest.raises(ValueError, match=r"model\.safetensors is cut short"):
+    with pytest.raises(ValueError, match=r"model\.safetensors: it is truncated"):
         load(saved)
 
 
@@ -200,9 +201,9 @@ def test_a_given_state_dict_is_written_whatever_its_formats(name, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (lambda state: {"state_dict": {UP: state[UP]}}, "state_dict lacks"),
-        (lambda state: {"state_dict": state | {"extra": torch.ones(1)}}, "state_dict has extra"),
-        (lambda state: {"state_dict": state | {UP: torch.ones(1)}}, f"{UP} of shape"),
+        (lambda state: {"state_dict": {UP: state[UP]}}, "state_dict's model.embed_tokens.weight is missing"),
+        (lambda state: {"state_dict": state | {"extra": torch.ones(1)}}, "extra has no place"),
+        (lambda state: {"state_dict": state | {UP: torch.ones(1)}}, f"{UP} has the shape"),
         (lambda _: {"safe_serialization": False}, "safe_serialization"),
         (lambda _: {"distributed_checkpoint": True}, "distributed_checkpoint"),
         (lambda _: {"max_shard": "1KB"}, "max_shard="),
@@ -218,9 +219,9 @@ def test_an_argument_that_cannot_take_effect_is_refused(arguments, message, tmp_
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model: setattr(model, "value_head", torch.nn.Linear(36, 1)), "has value_head.weight"),
-        (lambda model: prune.identity(model.model.norm, "weight"), "lacks model.norm.weight"),
-        (lambda model: model.model.layers.pop(1), "lacks model.layers.1"),
+        (lambda model: setattr(model, "value_head", torch.nn.Linear(36, 1)), "value_head.weight has no place"),
+        (lambda model: prune.identity(model.model.norm, "weight"), "model.norm.weight is missing"),
+        (lambda model: model.model.layers.pop(1), "model.layers.1.* is missing"),
     ],
 )
 def test_a_model_that_its_config_no_longer_describes_is_refused(change, message, tmp_path):

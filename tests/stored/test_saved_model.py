@@ -1,4 +1,4 @@
-"""saved-1 is a NemotronH with experts in version 1 of fastdecode/hf/stored_weights.py, with every kind of weight.
+"""saved-1 is a NemotronH with experts in version 1 of fastdecode/checkpoints/saved.py, with every kind of weight.
 
 Its tokens are those of a plain model with the same values.
 """

@@ -30,6 +30,9 @@ class Scheme:
     rules: tuple[Rule, ...]
 
 
+PLAIN = Scheme("plain", ())  # nothing is quantised
+
+
 class _Refused(Exception):
     pass
 
