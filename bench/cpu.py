@@ -30,7 +30,7 @@ from fastdecode.measure import present
 from fastdecode.measure.bandwidth import read_bandwidth, step_bytes
 from fastdecode.measure.compare import Case
 from fastdecode.measure.shapes import SHAPES, random_model
-from fastdecode.measure.timing import Timing, random_prompt, time_once
+from fastdecode.measure.timing import Timing, random_prompt, time_generate
 from fastdecode.native import library
 
 CPU = torch.device("cpu")
@@ -51,7 +51,7 @@ def settings_of(shape: str) -> dict[str, Any]:
 
 def through_generate(model: Any, case: Case, **settings: Any) -> Timing:
     new = case.new if fastdecode.explain(model).backend else STOCK_TOKENS
-    return time_once(model, random_prompt(model, case.batch, case.prompt), new, **settings)
+    return time_generate(model, random_prompt(model, case.batch, case.prompt), new, **settings)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from fastdecode.measure import present
 from fastdecode.measure.bandwidth import read_bandwidth, step_bytes
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, random_model
-from fastdecode.measure.timing import Stopwatch, random_prompt, time_once
+from fastdecode.measure.timing import Stopwatch, random_prompt, time_generate
 
 CPU = torch.device("cpu")
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,7 +53,7 @@ def fastest(rounds: int, sides: Mapping[str, Callable[[], float]]) -> dict[str, 
 
 
 def step_seconds(model: Any, prompt: torch.Tensor, new: int, **settings: Any) -> float:
-    return 1 / time_once(model, prompt, new, **settings).decode_rate
+    return 1 / time_generate(model, prompt, new, **settings).decode_rate
 
 
 def _first_layers(shape: str, count: int) -> dict[str, Any]:
@@ -162,7 +162,9 @@ def _ten_turns(model: Any, tokenizer: Any) -> list[float]:
         messages.append({"role": "user", "content": f"Question {turn}: what does this do?\n{CODE[:220]}"})
         prompt = _chat(tokenizer, messages)
         watch = Stopwatch()
-        text = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, streamer=watch)
+        text = model.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, streamer=watch.streamer
+        )
         seconds.append(watch.first_token_seconds)
         messages.append(
             {"role": "assistant", "content": tokenizer.decode(text[0, prompt.shape[1] :], skip_special_tokens=True)}
@@ -173,7 +175,7 @@ def _ten_turns(model: Any, tokenizer: Any) -> list[float]:
 def prefixes(rounds: int) -> Iterator[Row]:
     for shape in ("smollm2-135m", "hybrid-250m"):
         model = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
-        first_token = partial(time_once, model, random_prompt(model, 1, 128), 1, do_sample=True)
+        first_token = partial(time_generate, model, random_prompt(model, 1, 128), 1, do_sample=True)
         best = fastest(
             rounds,
             {str(n): lambda n=n, call=first_token: call(num_return_sequences=n).first_token_seconds for n in (1, 8)},

@@ -31,7 +31,7 @@ def first_call(shape: str, tokens: int) -> present.Row:
 
     memory.reset_peak(cpu)
     watch = Stopwatch()
-    fastdecode.patch(model, strict=True).generate(prompt, max_new_tokens=NEW_TOKENS, streamer=watch)
+    fastdecode.patch(model, strict=True).generate(prompt, max_new_tokens=NEW_TOKENS, streamer=watch.streamer)
     peak = memory.peak_bytes(cpu) - imports
     return {
         "shape": shape,

@@ -18,7 +18,7 @@ from tqdm import tqdm
 import fastdecode
 from fastdecode.measure import present
 from fastdecode.measure.shapes import SHAPES, random_model
-from fastdecode.measure.timing import random_prompt, time_once
+from fastdecode.measure.timing import random_prompt, time_generate
 from fastdecode.quantization import affine, grouped
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.tensor import PackedTensor
@@ -71,8 +71,8 @@ def in_layout(model: Any, layout: str) -> Any:
 def measure(plain: Any, layout: str, rounds: int) -> present.Row:
     packed, prompt = fastdecode.patch(in_layout(plain, layout), strict=True), random_prompt(plain, 1, PROMPT)
     for model in (plain, packed):
-        time_once(model, prompt, 2)
-    pairs = [(time_once(plain, prompt, NEW), time_once(packed, prompt, NEW)) for _ in range(rounds)]
+        time_generate(model, prompt, 2)
+    pairs = [(time_generate(plain, prompt, NEW), time_generate(packed, prompt, NEW)) for _ in range(rounds)]
     decode, target = statistics.median(ours.decode_rate / base.decode_rate for base, ours in pairs), TARGETS[layout]
     return {
         "layout": layout,

@@ -1,7 +1,9 @@
+import itertools
 import json
 import re
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import torch
 import fastdecode
 from fastdecode.cli import check, loading
 from fastdecode.cli.main import main
-from fastdecode.measure import bandwidth, shapes
+from fastdecode.measure import bandwidth, shapes, timing
 from tests.checkpoints.writers import write
 from tests.models import CONFIGS, build
 from tests.support import needs_native, smollm2
@@ -104,6 +106,34 @@ def test_bench_sweeps_a_shape_and_writes_json_and_a_plot(tmp_path, monkeypatch, 
     assert {"linear", "attention", "ssm", "conv"} < {row["op"] for row in results["ops"]}
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert "% of bandwidth" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_timed_call_runs_as_a_plain_one(batch):
+    """After a streamer that counts as the user's code, the answers would leave no snapshots."""
+    reports = []
+    watch = timing.Stopwatch()
+    for streamer in (None, watch.streamer):
+        model = fastdecode.patch(build("nemotron_h"), strict=True, prefix_cache_bytes=1 << 24)
+        text = model.generate(timing.random_prompt(model, batch, 9), max_new_tokens=12, streamer=streamer)
+        model.generate(text, max_new_tokens=1)
+        reports.append(fastdecode.explain(model))
+    assert reports[1].reused_tokens == reports[0].reused_tokens == batch * (9 + 11)
+    assert reports[1].picks == reports[0].picks
+    assert watch.tokens == 12
+
+
+def test_the_stopwatch_parts_the_first_token_from_the_steps(monkeypatch):
+    model = build("llama")
+    passes = []
+    model.register_forward_hook(lambda *_: passes.append(1 if passes else 10))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(passes)))
+    assert timing.time_generate(model, timing.random_prompt(model, 2, 5), 4) == timing.Timing(10, 1, 2)
+
+
+def test_rounds_alternate_their_order():
+    count = itertools.count().__next__
+    assert timing.alternate({"a": count, "b": count}, 3) == {"a": [0, 3, 4], "b": [1, 2, 5]}
 
 
 def test_the_bytes_of_a_step():

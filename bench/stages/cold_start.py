@@ -9,7 +9,7 @@ from functools import partial
 import fastdecode
 from bench.stages.records import Row
 from bench.stages.setting import Setting
-from fastdecode.measure.timing import random_prompt, synchronize, time_once
+from fastdecode.measure.timing import random_prompt, synchronize, time_generate
 
 SHAPE = "Nemotron-H-8B"
 TARGET_SECONDS = 5
@@ -23,7 +23,7 @@ def first_call(setting: Setting, shape: str) -> Row:
     began = time.perf_counter()
     fastdecode.patch(model, strict=True)
     patching = time.perf_counter() - began
-    timing = time_once(model, prompt, 2)
+    timing = time_generate(model, prompt, 2)
     first = patching + timing.first_token_seconds
     return {
         "patch, s": patching,

@@ -25,7 +25,7 @@ from fastdecode.measure.compare import (
     measure,
     time_per_op,
 )
-from fastdecode.measure.timing import random_prompt, synchronize, time_best
+from fastdecode.measure.timing import random_prompt, synchronize, time_generate
 from tests.rehearsal.verdicts import step_faults
 
 NEMOTRON, LLAMA = "Nemotron-H-8B", "Llama-3.2-1B"
@@ -103,7 +103,7 @@ def host_seconds_a_token(model: Any, case: Case) -> float:
 def _one_token(setting: Setting, shape: str) -> Row:
     """A token's time with and without running ahead, the device's and the host's parts of it, and each kernel's."""
     model, case, runs = fastdecode.patch(setting.model(shape), strict=True), _case(setting), setting.size(2, 1)
-    timed = partial(time_best, model, random_prompt(model, 1, case.prompt), case.new, runs)
+    timed = partial(time_generate, model, random_prompt(model, 1, case.prompt), case.new, runs)
     whole = 1e3 / timed().decode_rate
     in_turns = 1e3 / timed(stopping_criteria=StoppingCriteriaList([NeverStop()])).decode_rate
     row: Row = {"ms": whole, "ms without running ahead": in_turns}

@@ -11,8 +11,8 @@ from bench.stages.setting import Setting
 from fastdecode.measure.compare import FASTDECODE, STOCK, STOCK_COMPILED, Case, measure
 from fastdecode.measure.op_list import PEERS, Point
 from fastdecode.measure.op_sweep import MISSING, UNTIMED, Sweep
-from fastdecode.measure.op_timing import Roofline, arithmetic_peak, cold_seconds, wall_seconds
-from fastdecode.measure.timing import random_prompt, time_best
+from fastdecode.measure.op_timing import Roofline, arithmetic_peak, cold_seconds
+from fastdecode.measure.timing import random_prompt, time_generate, wall_seconds
 
 PROMPTS = {"Nemotron-H-8B": 128, "Mistral-7B-v0.1": 4200, "Llama-3.2-1B": 128}  # Mistral's is past its window
 SMALL_AND_LARGE = ("Llama-3.2-1B", "Nemotron-H-8B")
@@ -46,7 +46,7 @@ def decode(setting: Setting) -> Iterator[Row]:
 def _first_token(setting: Setting, shape: str, system: str, tokens: int) -> Row:
     model = setting.model(shape)
     model = fastdecode.patch(model, strict=True) if system == FASTDECODE else fastdecode.unpatch(model)
-    seconds = time_best(model, random_prompt(model, 1, tokens), 1, setting.size(2, 1)).first_token_seconds
+    seconds = time_generate(model, random_prompt(model, 1, tokens), 1, setting.size(2, 1)).first_token_seconds
     return {"first token ms": 1e3 * seconds, "prefill tokens/s": tokens / seconds}
 
 
@@ -99,14 +99,16 @@ def _drafted(setting: Setting, shape: str) -> Row:
     """Drafts hold as far as the random weights go round a loop, so read the rate beside the acceptance."""
     model = fastdecode.patch(setting.model(shape), strict=True)
     prompt, new = random_prompt(model, 1, setting.size(128, 12)), setting.size(256, 12)
-    row = {"plain tokens/s": time_best(model, prompt, new, 2).decode_rate}
-    row["lookup tokens/s"] = time_best(model, prompt, new, 2, prompt_lookup_num_tokens=7).decode_rate
+    row = {"plain tokens/s": time_generate(model, prompt, new, 2).decode_rate}
+    row["lookup tokens/s"] = time_generate(model, prompt, new, 2, prompt_lookup_num_tokens=7).decode_rate
     row["acceptance"] = fastdecode.explain(model).acceptance
     long = random_prompt(model, 1, setting.size(4096, 20))
     for name, samples in (("first token ms", 1), ("of 8 samples", 8)):
-        row[name] = 1e3 * time_best(model, long, 1, 2, do_sample=True, num_return_sequences=samples).first_token_seconds
+        row[name] = (
+            1e3 * time_generate(model, long, 1, 2, do_sample=True, num_return_sequences=samples).first_token_seconds
+        )
     fastdecode.patch(model, strict=True, prefix_cache_bytes=1 << 30)
-    return row | {"from a snapshot": 1e3 * time_best(model, long, 1, 2).first_token_seconds}
+    return row | {"from a snapshot": 1e3 * time_generate(model, long, 1, 2).first_token_seconds}
 
 
 def drafts(setting: Setting) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdecode.cli import loading
 from fastdecode.hf.api import explain, patch, unpatch, warmup
-from fastdecode.measure.timing import random_prompt, time_best
+from fastdecode.measure.timing import random_prompt, time_generate
 
 PROMPT = "Explain, step by step and with an example, why the sky is blue during the day and red at sunset."
 FLOAT32_LIMIT = 5e-4
@@ -82,7 +82,7 @@ def run(options: argparse.Namespace) -> int:
     model = patch(loading.load_model(options), backend=options.backend)
     prompt, steps = _prompt(options, model), max(2, options.max_new_tokens)
     text, ours = _generate(model, prompt, steps)
-    fast, report = time_best(model, prompt, steps, 2), explain(model)
+    fast, report = time_generate(model, prompt, steps, 2), explain(model)
     unpatch(model)
 
     exact = _in_float32(model, text, steps)
@@ -101,7 +101,7 @@ def run(options: argparse.Namespace) -> int:
         print("\nThe verdict is on the kernels alone.")
     _print_errors("the same quantised weights" if options.quantize else "stock", exact, ours, others)
 
-    slow = time_best(model, prompt, steps, 2)
+    slow = time_generate(model, prompt, steps, 2)
     print(
         f"Speed-up {fast.decode_rate / slow.decode_rate:.1f}×: {fast.decode_rate:,.1f} tokens/s, "
         f"against {'unquantised ' if options.quantize else ''}stock's {slow.decode_rate:,.1f}."

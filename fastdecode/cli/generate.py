@@ -4,7 +4,6 @@ import argparse
 import sys
 
 import torch
-from transformers import TextStreamer
 
 from fastdecode.cli import loading, sampling
 from fastdecode.hf.api import patch, warmup
@@ -29,13 +28,13 @@ def run(options: argparse.Namespace) -> int:
         warmup(model, max_length=prompt.shape[1] + min(options.max_new_tokens, 4096))
     if options.seed is not None:
         torch.manual_seed(options.seed)
-    watch = Stopwatch(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    watch = Stopwatch(tokenizer)
     limits = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": options.max_new_tokens}
-    model.generate(prompt, **limits, streamer=watch, **sampling.generate_arguments(options))
+    model.generate(prompt, **limits, streamer=watch.streamer, **sampling.generate_arguments(options))
 
     summary = f"{watch.tokens} tokens, the first after {watch.first_token_seconds * 1e3:,.0f} ms"
     if rate := watch.steps_per_second:
         moved = rate * step_bytes(model, 1, prompt.shape[1] + watch.tokens // 2)
         summary += f", then {rate:,.1f} tokens/s, {moved / 1e9:,.1f} GB/s"
-    print(f"\n{summary}")
+    print(f"\n\n{summary}")
     return 0

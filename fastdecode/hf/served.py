@@ -113,8 +113,6 @@ def is_users_code(callbacks: Iterable[Any]) -> bool:
         kind = type(callback)
         stocks = kind is getattr(generation, kind.__name__, None) and kind not in _CALL_OUT
         own_methods = any(hasattr(kind, name) for name in getattr(callback, "__dict__", ()))
-        if kind.__module__ == "fastdecode.measure.timing":
-            return not is_users_code([callback.inner])
         return stocks and not own_methods and kind is not transformers.LogitsProcessorList
 
     return not all(is_known(each) for each in callbacks if each is not None)

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,35 +14,27 @@ from fastdecode.blocks.moe import Moe
 from fastdecode.blocks.projection import Plain
 from fastdecode.cache.layout import KV
 from fastdecode.hf.runtime import inner_model
-from fastdecode.measure.timing import synchronize
+from fastdecode.measure.timing import wall_seconds
 from fastdecode.native import library
 
 BUFFER_BYTES = {"cpu": 1 << 29, "cuda": 1 << 31}  # far beyond any cache
 
 
-def _best_seconds(read: Callable[[], object], device: torch.device, repeats: int) -> float:
-    times = []
-    for _ in range(4):
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            read()
-        synchronize(device)
-        times.append((time.perf_counter() - start) / repeats)
-    return min(times)
-
-
 def read_bandwidth(device: torch.device, nbytes: int | None = None) -> float:
     """Bytes a second: the best of torch's sum and, on a CPU, of plain loops that read in several orders."""
     buffer = torch.ones((nbytes or BUFFER_BYTES.get(device.type, BUFFER_BYTES["cpu"])) // 4, device=device)
-    rates = [buffer.nbytes / _best_seconds(buffer.sum, device, 1 if device.type == "cpu" else 20)]
+
+    def rate(read: Callable[[], object], nbytes: int) -> float:
+        return nbytes / min(wall_seconds(read, device, 1 if device.type == "cpu" else 20) for _ in range(4))
+
+    rates = [rate(buffer.sum, buffer.nbytes)]
     if device.type == "cpu" and library.why_missing() is None:
         tasks = library.threads()
         for streams, ahead in itertools.product((1, 2, 4, 8), (0, 1024, 2048)):
             length = len(buffer) // (tasks * streams) // 1040 * 1040  # no power of two, or the streams share cache sets
             part = buffer[: tasks * streams * length].view(tasks, streams, length)
             read = functools.partial(native.call, "bandwidth", torch.empty(tasks), [part], [ahead])
-            rates.append(part.nbytes / _best_seconds(read, device, 1))
+            rates.append(rate(read, part.nbytes))
     return max(rates)
 
 

@@ -17,7 +17,7 @@ from fastdecode.hf.api import patch, unpatch, warmup
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.measure.bandwidth import step_bytes
 from fastdecode.measure.memory import peak_bytes, reset_peak
-from fastdecode.measure.timing import random_prompt, time_best
+from fastdecode.measure.timing import random_prompt, time_generate
 from fastdecode.ops.modes import plain_modes
 from fastdecode.ops.registry import triton_kernels
 
@@ -42,7 +42,7 @@ def measure(model: Any, system: str, case: Case, bandwidth: float, runs: int, ba
     else:
         unpatch(model)
     reset_peak(model.device)
-    timing = time_best(model, random_prompt(model, case.batch, case.prompt), case.new, runs, **kwargs)
+    timing = time_generate(model, random_prompt(model, case.batch, case.prompt), case.new, runs, **kwargs)
     moved = timing.decode_rate / case.batch * step_bytes(model, case.batch, case.prompt + case.new // 2)
     return {
         "system": system,

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdecode.measure.bandwidth import read_bandwidth
-from fastdecode.measure.timing import synchronize
+from fastdecode.measure.timing import wall_seconds
 from fastdecode.ops.registry import triton_kernels
 
 FLUSH_BYTES = 1 << 28  # read before each call on a CPU, to empty its caches
@@ -30,14 +29,6 @@ class Roofline:
 
     def limit(self, moved: int, flops: int) -> str:
         return "memory" if moved / self.bandwidth >= flops / self.peak else "arithmetic"
-
-
-def wall_seconds(call: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    call()
-    synchronize(device)
-    return time.perf_counter() - start
 
 
 def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
