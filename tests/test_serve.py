@@ -5,15 +5,20 @@ import random
 import re
 import signal
 import socket
+import string
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from fastdecode.cli import serve
 from fastdecode.cli.main import main
@@ -252,6 +257,79 @@ def test_the_end_token_reasoning_and_ctrl_c(tmp_path):
         assert "stopped before this request had finished" in str(caught.value.body)
         assert server.process.wait(10) == 130
         assert "Traceback" not in server.log.read_text()
+
+
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+QWEN = "<|im_start|>assistant\n"
+LISTING = "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ tools | tojson }}{{ mood }}" + QWEN + "{{ '' }}"
+
+
+@pytest.fixture
+def scripted():
+    """The routes, on a manager that says what it is told to. The tokenizer has no response template of its own."""
+    from fastapi.testclient import TestClient
+
+    from fastdecode.cli.serving.answer import Service
+    from fastdecode.cli.serving.routes import application
+
+    backend = Tokenizer(models.BPE({letter: index for index, letter in enumerate(string.printable)}, []))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(["<|im_end|>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=LISTING)
+    manager = mock.Mock(generation_config=GenerationConfig(eos_token_id=len(string.printable)))
+    manager.model.config.model_type = "qwen3"
+    manager.model.get_input_embeddings().num_embeddings = manager.batcher.sizes.capacity = 1000
+
+    def say(text):
+        output = SimpleNamespace(generated_tokens=tokenizer.encode(text), error=None, is_finished=lambda: True)
+        manager.register_result_handler.side_effect = lambda _, receive: receive(output)
+
+    def prompt():
+        return tokenizer.decode(manager.add_request.call_args.args[0])
+
+    with TestClient(application(Service("scripted", manager, tokenizer, 100))) as direct:  # which opens no socket
+        yield SimpleNamespace(post=partial(direct.post, "/v1/chat/completions"), say=say, prompt=prompt)
+
+
+@pytest.mark.parametrize(
+    ("ending", "calls", "reason"),
+    [(CALL + "<|im_end|>", 2, "tool_calls"), (CALL[:30], 1, "length")],
+    ids=["whole", "cut"],
+)
+def test_reasoning_and_tool_calls_are_parsed(scripted, ending, calls, reason):
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+    from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+    scripted.say(f"<think>hm</think>Adding.{CALL}\n{ending}")
+    whole = ChatCompletion.model_validate(scripted.post(json={"messages": HELLO}).json()).choices[0]
+    *events, _ = re.findall("data: (.*)", scripted.post(json={"messages": HELLO, "stream": True}).text)
+    state = ChatCompletionStreamState()
+    for event in events:
+        state.handle_chunk(ChatCompletionChunk.model_validate_json(event))
+    for message in (whole.message, state.current_completion_snapshot.choices[0].message):
+        assert (message.reasoning_content, message.content) == ("hm", "Adding.")
+        functions = [(call.function.name, call.function.arguments) for call in message.tool_calls]
+        assert functions == [("add", '{"a": 1}')] * calls
+        assert len({call.id for call in message.tool_calls}) == calls
+    assert whole.finish_reason == json.loads(events[-1])["choices"][0]["finish_reason"] == reason
+
+
+def test_tools_and_earlier_calls_reach_the_template(scripted):
+    def call(arguments):
+        return {"id": "1", "type": "function", "function": {"name": "add", "arguments": arguments}}
+
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    result = {"role": "tool", "tool_call_id": "1", "content": "2"}
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    sent = [{"role": "user", "content": parts}, {"role": "assistant", "tool_calls": [call('{"a": 1}')]}, result]
+    seen = [
+        {"role": "user", "content": "one two"},
+        {"role": "assistant", "tool_calls": [call({"a": 1})], "content": ""},
+        result,
+    ]
+    scripted.say("ok")
+    scripted.post(json={"messages": sent, "tools": tools, "chat_template_kwargs": {"mood": "calm"}})
+    assert scripted.prompt() == "".join(map(json.dumps, [*seen, tools])) + "calm" + QWEN
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -56,17 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    listener = None
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)
     except OSError as error:
-        if listener:
-            listener.close()
         raise OSError(f"can't listen on {host}, port {port}: {error}") from None
-    return listener
 
 
 def _new_manager(options: argparse.Namespace) -> Any:
@@ -91,11 +85,17 @@ def _new_manager(options: argparse.Namespace) -> Any:
     return model.init_continuous_batching(config, batching)
 
 
+def _announce(name: str, listener: socket.socket, sizes: Any) -> None:
+    host, port = listener.getsockname()[:2]
+    print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    print(f"Requests at once: {sizes.slots}. Tokens in each: {sizes.capacity:,}. Ctrl-C stops it.", flush=True)
+
+
 def run(options: argparse.Namespace) -> int:
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         raise ImportError(f"serving needs {', '.join(missing)}, from the extra serve: pip install '.[serve]'")
     from fastdecode.cli.serving.answer import Service
-    from fastdecode.cli.serving.server import run_server
+    from fastdecode.cli.serving.server import Server
 
     with _bind(options.host, options.port) as listener:  # first, so that a taken port is reported before a long load
         tokenizer = loading.load_tokenizer(options)
@@ -105,7 +105,8 @@ def run(options: argparse.Namespace) -> int:
         manager.warmup()
         manager.start()
         try:
-            run_server(Service(options.model, manager, tokenizer, options.max_new_tokens), listener)
+            _announce(options.model, listener, manager.batcher.sizes)
+            Server(Service(options.model, manager, tokenizer, options.max_new_tokens)).run(sockets=[listener])
         finally:
             manager.stop(hard_stop=True, timeout=10)
     if cause := manager.background_thread_status.fatal_error:

@@ -1,1 +1,1 @@
-"""`transformers serve`'s application on our continuous batching. It needs the extra `serve`."""
+"""An OpenAI-compatible server on our continuous batching. It needs the extra `serve`."""

@@ -1,12 +1,13 @@
 """Reads a request's body. A field takes effect or is refused: none that could change the answer is ignored."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
 _CUTS = ("top_p", "top_k", "min_p")
 _SETTINGS = ("temperature", *_CUTS, "repetition_penalty", "seed")
 _BUDGETS = ("max_completion_tokens", "max_tokens")
-# What transformers' handlers read, with each field's type.
+# The other fields of each route, with their types.
 _COMMON = {"stream": bool, "stream_options": dict}
 CHAT = {"messages": list, "tools": list, "chat_template_kwargs": dict, **_COMMON}
 COMPLETION = {"prompt": str, **_COMMON}
@@ -32,36 +33,44 @@ _OFF: dict[str, object] = {
 
 @dataclass(frozen=True)
 class Fields:
-    for_handler: dict[str, Any]  # the body that transformers' handler gets
+    prompt: str | list[dict[str, Any]]  # a text, or messages as chat templates take them
+    template_arguments: dict[str, Any]
+    stream: bool
+    streams_usage: bool
     settings: dict[str, Any]  # for `Manager.add_request`
     max_tokens: int | None
     stops: list[str]
 
 
-def _check_messages(messages: list[Any]) -> None:
-    for message in messages:
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise ValueError(f"each of the messages must be an object with a role, got {message!r:.80}")
-        content = message.get("content")
-        if isinstance(content, str) or (content is None and message["role"] == "assistant"):  # it may call a tool
-            continue
-        for part in content if isinstance(content, list) else [None]:
-            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-                raise ValueError(f"a message's content must be a string or a list of text parts, got {content!r:.80}")
+def _tool_call(call: Any) -> dict[str, Any]:
+    """OpenAI sends a call's arguments as a string of JSON, and chat templates take an object."""
+    arguments = call["function"]["arguments"]
+    parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return {**call, "function": {**call["function"], "arguments": parsed}}
 
 
-def _for_handler(given: dict[str, Any], types: dict[str, type]) -> dict[str, Any]:
-    required = "messages" if "messages" in types else "prompt"
-    if not given.get(required):
-        raise ValueError(f"{required} is missing or empty")
-    chosen = {name: given[name] for name in types if name in given}
-    for name, value in chosen.items():
-        if not isinstance(value, types[name]):
-            raise ValueError(f"{name} must be {_JSON_NAMES[types[name]]}, got {value!r:.80}")
-    _check_messages(chosen.get("messages", []))
-    if "chat_template" in chosen.get("chat_template_kwargs", ()):
-        raise ValueError("chat_template_kwargs can't replace the chat template")
-    return chosen
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _message(given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise ValueError(f"each of the messages must be an object with a role, got {given!r:.80}")
+    message = {name: value for name, value in given.items() if value is not None}
+    content = message.get("content", "" if message["role"] == "assistant" else None)  # it may only call a tool
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = " ".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"a message's content must be a string or a list of text parts, got {content!r:.80}")
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = list(map(_tool_call, calls))
+    return message | {"content": content}
+
+
+def _prompt(given: dict[str, Any], name: str) -> str | list[dict[str, Any]]:
+    if not given.get(name):
+        raise ValueError(f"{name} is missing or empty")
+    return list(map(_message, given[name])) if name == "messages" else given[name]
 
 
 def _max_tokens(given: dict[str, Any]) -> int | None:
@@ -88,7 +97,19 @@ def read(body: dict[str, Any], types: dict[str, type]) -> Fields:
             raise ValueError(f"{name}={value!r:.80} isn't supported: leave it out")
         if name not in (*usable, *_LABELS, *_OFF):
             raise ValueError(f"{name!r:.80} isn't supported. A request can set {', '.join(usable)}.")
+        if name in types and not isinstance(value, types[name]):
+            raise ValueError(f"{name} must be {_JSON_NAMES[types[name]]}, got {value!r:.80}")
+    if "chat_template" in given.get("chat_template_kwargs", ()):
+        raise ValueError("chat_template_kwargs can't replace the chat template")
     settings = {name: given[name] for name in _SETTINGS if name in given}
     if any(name in settings for name in _CUTS):  # a greedy model would otherwise ignore them
         settings["do_sample"] = True
-    return Fields(_for_handler(given, types), settings, _max_tokens(given), _stops(given.get("stop", [])))
+    return Fields(
+        prompt=_prompt(given, "messages" if types is CHAT else "prompt"),
+        template_arguments={**given.get("chat_template_kwargs", {}), "tools": given.get("tools") or None},
+        stream=given.get("stream", False),
+        streams_usage=bool(given.get("stream_options", {}).get("include_usage")),
+        settings=settings,
+        max_tokens=_max_tokens(given),
+        stops=_stops(given.get("stop", [])),
+    )
