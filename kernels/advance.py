@@ -1,6 +1,5 @@
 """Adds the tokens of a step to each row's length."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,7 +23,6 @@ def advance_rows(
 
 def advance(lengths: Tensor, counts: Tensor) -> None:
     """See `fastdecode.ops.advance.advance`. One launch."""
-    with torch.cuda.device_of(lengths):
-        launch(advance_rows, (blocks(len(lengths), _BLOCK),))(
-            lengths=lengths, counts=counts, rows=len(lengths), BLOCK=_BLOCK, num_warps=4
-        )
+    launch(advance_rows, (blocks(len(lengths), _BLOCK),))(
+        lengths=lengths, counts=counts, rows=len(lengths), BLOCK=_BLOCK, num_warps=4
+    )

@@ -1,6 +1,6 @@
 """Causal attention on top of a paged KV cache: chooses between decode and prefill, and sizes their tiles."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from fastdecode.kernels.attention_shares import attention_merge
 from fastdecode.kernels.attention_tiles import operand_dtype
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
 from fastdecode.kernels.launch import launch
+from fastdecode.ops.attention import AppendCall, AttentionCall
 
 _LISTED_ROWS = 256  # in one list of shares
 _MOST_SHARES = 128  # of a single row
@@ -33,30 +34,8 @@ class Tiling(NamedTuple):
     stages: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Call:
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    keys: Tensor
-    values: Tensor
-    lengths: Tensor
-    pages: Tensor | None
-    counts: Tensor | None
-    rotation: Tensor | None
-    k_norm: Tensor | None
-    norm: tuple[float, float]  # the epsilon, and what is added to the weights
-    q_norm: Tensor | None = None
-    key_bias: Tensor | None = None
-    sinks: Tensor | None = None
-    scale: float = 1.0
-    cap: float | None = None
-    window: int = 0
-    commit: bool = True
-
-    @property
-    def capacity(self) -> int:
-        return self.keys.shape[2] * (1 if self.pages is None else self.pages.shape[1])
+class _Call(AttentionCall):
+    """A call, with the sizes and the kernel arguments that follow from it."""
 
     @property
     def page_size(self) -> int | None:
@@ -104,7 +83,7 @@ class _Call:
             pages=self.pages,
             counts=self.counts,
             rotation=self.rotation,
-            norm=self.norm,
+            norm=(float(self.eps), float(self.offset)),
             pages_stride=strides(self.pages, 1)[0],
             pool_size=len(self.keys),
             capacity=self.capacity,
@@ -125,8 +104,8 @@ class _Call:
             key_bias=self.key_bias,
             sinks=self.sinks,
             q_strides=strides(self.q, 4),
-            scale=self.scale,
-            cap=self.cap,
+            scale=float(self.scale),
+            cap=float(self.cap) or None,
             window=self.visible,
             positions=self.positions,
             GROUP=self.q.shape[3],
@@ -304,80 +283,13 @@ def _choose(call: _Call) -> Tiling:
     return tuning.choose(key, candidates, call.q.device, lambda: _trial(call, span))
 
 
-def attention(
-    *,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    lengths: Tensor,
-    scale: float,
-    pages: Tensor | None = None,
-    counts: Tensor | None = None,
-    rotation: Tensor | None = None,
-    key_bias: Tensor | None = None,
-    window: int = 0,
-    commit: bool = True,
-    cap: float = 0.0,
-    q_norm: Tensor | None = None,
-    k_norm: Tensor | None = None,
-    eps: float = 0.0,
-    offset: float = 0.0,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    """See `fastdecode.ops.attention.attention`. At most two launches for one token a row, and four for more."""
-    call = _Call(
-        q=q,
-        k=k,
-        v=v,
-        keys=keys,
-        values=values,
-        lengths=lengths,
-        pages=pages,
-        counts=counts,
-        rotation=rotation,
-        k_norm=k_norm,
-        norm=(float(eps), float(offset)),
-        q_norm=q_norm,
-        key_bias=key_bias,
-        sinks=sinks,
-        scale=float(scale),
-        cap=float(cap) or None,
-        window=window,
-        commit=commit,
-    )
-    with torch.cuda.device_of(q):
-        return _decode(call, _choose(call)) if q.shape[1] == 1 else _prefill(call, _prefill_tiling(call))
+def attention(call: AttentionCall) -> Tensor:
+    """At most two launches for one token a row, and five for more."""
+    call = _Call(**vars(call))
+    return _decode(call, _choose(call)) if call.q.shape[1] == 1 else _prefill(call, _prefill_tiling(call))
 
 
-def append(
-    *,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    lengths: Tensor,
-    pages: Tensor | None = None,
-    counts: Tensor | None = None,
-    rotation: Tensor | None = None,
-    k_norm: Tensor | None = None,
-    eps: float = 0.0,
-    offset: float = 0.0,
-) -> None:
-    """See `fastdecode.ops.attention.append`. One launch."""
-    call = _Call(
-        q=k[:, :, :, None],  # only its sizes are used
-        k=k,
-        v=v,
-        keys=keys,
-        values=values,
-        lengths=lengths,
-        pages=pages,
-        counts=counts,
-        rotation=rotation,
-        k_norm=k_norm,
-        norm=(float(eps), float(offset)),
-    )
-    with torch.cuda.device_of(k):
-        _write(call, call.cache_arguments())
+def append(call: AppendCall) -> None:
+    """One launch."""
+    call = _Call(**vars(call), q=call.k[:, :, :, None], scale=1.0)  # only the sizes of q are used
+    _write(call, call.cache_arguments())

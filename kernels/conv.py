@@ -1,6 +1,5 @@
 """Depthwise causal convolution on top of the inputs that came before."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +8,7 @@ from fastdecode.kernels import common
 from fastdecode.kernels.common import blocks, load_wide, padded, real_tokens, register_budget, strides, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.slots import find_slot
+from fastdecode.ops.conv import ConvCall
 
 
 @triton.jit
@@ -118,52 +118,40 @@ def conv_tiles(
         tl.store(state + age * state_strides[1], latest, kept)
 
 
-def conv(
-    x: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    counts: Tensor | None,
-    slots: Tensor | None,
-    silu: bool,
-    commit: bool = True,
-    before: Tensor | None = None,
-    after: Tensor | None = None,
-) -> Tensor:
-    """See `fastdecode.ops.conv.conv`. One launch."""
-    batch, tokens, channels = x.shape
-    taps, kept = weight.shape[1], state.shape[1]
-    out = x.new_empty(x.shape)
+def conv(call: ConvCall) -> Tensor:
+    """One launch."""
+    batch, tokens, channels = call.x.shape
+    taps, kept = call.weight.shape[1], call.state.shape[1]
+    out = call.x.new_empty(call.x.shape)
     block_tokens = 1 if tokens == 1 else padded(taps - 1, least=16)
     block_kept = padded(kept)
     block_channels = padded(4096 // max(block_tokens, block_kept), most=128)
     warps = padded(max(block_tokens, block_kept) * block_channels // 512, most=4)
-    with torch.cuda.device_of(x):
-        launch(conv_tiles, (batch * blocks(tokens, block_tokens) * blocks(channels, block_channels),))(
-            out=out,
-            x=x,
-            state=state,
-            weight=weight,
-            bias=bias,
-            counts=counts,
-            slots=slots,
-            before=before,
-            after=after,
-            x_strides=strides(x, 2),
-            before_strides=strides(before, 2),
-            after_strides=strides(after, 2),
-            state_strides=strides(state, 3),
-            tokens=tokens,
-            slot_count=len(state),
-            CHANNELS=channels,
-            TAPS=taps,
-            KEPT=kept,
-            SILU=silu,
-            COMMIT=commit,
-            BLOCK_TOKENS=block_tokens,
-            BLOCK_CHANNELS=block_channels,
-            BLOCK_KEPT=block_kept,
-            num_warps=warps,
-            **register_budget(128),
-        )
+    launch(conv_tiles, (batch * blocks(tokens, block_tokens) * blocks(channels, block_channels),))(
+        out=out,
+        x=call.x,
+        state=call.state,
+        weight=call.weight,
+        bias=call.bias,
+        counts=call.counts,
+        slots=call.slots,
+        before=call.before,
+        after=call.after,
+        x_strides=strides(call.x, 2),
+        before_strides=strides(call.before, 2),
+        after_strides=strides(call.after, 2),
+        state_strides=strides(call.state, 3),
+        tokens=tokens,
+        slot_count=len(call.state),
+        CHANNELS=channels,
+        TAPS=taps,
+        KEPT=kept,
+        SILU=call.silu,
+        COMMIT=call.commit,
+        BLOCK_TOKENS=block_tokens,
+        BLOCK_CHANNELS=block_channels,
+        BLOCK_KEPT=block_kept,
+        num_warps=warps,
+        **register_budget(128),
+    )
     return out

@@ -20,7 +20,7 @@ from fastdecode.kernels.common import (
 from fastdecode.kernels.delta_scan import delta_chunks, delta_scan
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.slots import find_slot, store_zeros
-from fastdecode.ops.delta import SHORTEST_SCAN
+from fastdecode.ops.delta import SHORTEST_SCAN, DeltaCall
 
 TENSOR_CORE_CHUNK = 32  # tokens; with 64 the kernels have no registers to spare
 _LARGEST_SCANNED = 128  # channels of a key
@@ -107,64 +107,65 @@ def delta_update(
         tl.store(state, current, in_key & in_value & as_mask(count > 0))
 
 
-def delta(
-    v: Tensor,
-    state: Tensor,
-    q: Tensor,
-    k: Tensor,
-    a: Tensor,
-    b: Tensor,
-    A_log: Tensor,
-    dt_bias: Tensor,
-    counts: Tensor | None,
-    slots: Tensor | None,
-    commit: bool = True,
-    most_rate: float = 1.0,
-) -> Tensor:
-    """See `fastdecode.ops.delta.delta`. One launch, or two for a chunked scan."""
+def delta(call: DeltaCall) -> Tensor:
+    """One launch, or two for a chunked scan."""
+    v = call.v
+    q = call.q
+    k = call.k
     batch, tokens, heads, value_dim = v.shape
     key_dim = k.shape[3]
     out = v.new_empty(v.shape)
-    rows = dict(counts=counts, slots=slots, tokens=tokens, slot_count=len(state), HEADS=heads, GROUP=a.shape[3])
+    rows = dict(
+        counts=call.counts,
+        slots=call.slots,
+        tokens=tokens,
+        slot_count=len(call.state),
+        HEADS=heads,
+        GROUP=call.a.shape[3],
+    )
     keys = dict(q=q, k=k, q_strides=strides(q, 3), k_strides=strides(k, 3), KEY_DIM=key_dim)
     gates: dict[str, object] = dict(
-        a=a, b=b, A_log=A_log, dt_bias=dt_bias, a_strides=strides(a, 3), b_strides=strides(b, 3)
+        a=call.a,
+        b=call.b,
+        A_log=call.A_log,
+        dt_bias=call.dt_bias,
+        a_strides=strides(call.a, 3),
+        b_strides=strides(call.b, 3),
     )
-    gates |= dict(most_rate=float(most_rate))
-    values = dict(out=out, v=v, state=state, v_strides=strides(v, 3), VALUE_DIM=value_dim, COMMIT=commit)
-    with torch.cuda.device_of(v):
-        if tokens < SHORTEST_SCAN or key_dim > _LARGEST_SCANNED:
-            block_key, block_value = padded(key_dim), padded(value_dim, most=16)
-            launch(delta_update, (batch * heads * blocks(value_dim, block_value),))(
-                **rows,
-                **keys,
-                **gates,
-                **values,
-                BLOCK_KEY=block_key,
-                BLOCK_VALUE=block_value,
-                num_warps=padded(block_key * block_value // 1024, most=8),
-                **register_budget(255),
-            )
-            return out
-
-        # Products in fp32 hold their operands in registers, and need small tiles. A state can exceed fp16's range.
-        tensor_cores = v.dtype == q.dtype == k.dtype == torch.bfloat16
-        operand, parts = (torch.bfloat16, 2) if tensor_cores else (torch.float32, 1)
-        chunk = TENSOR_CORE_CHUNK if tensor_cores else SMALLEST_DOT
-        block_key, block_value = padded(key_dim, least=SMALLEST_DOT), padded(value_dim, SMALLEST_DOT, chunk)
-        chunks = blocks(tokens, chunk)
-        tiles = dict(
-            matrices=v.new_empty((batch, heads, chunks, 1 + parts, chunk, chunk), dtype=operand),
-            scales=v.new_empty((batch, heads, chunks, 4, chunk), dtype=torch.float32),
-            PARTS=parts,
-            CHUNK=chunk,
-            num_warps=4 if tensor_cores else 8,
+    gates |= dict(most_rate=float(call.most_rate))
+    values = dict(out=out, v=v, state=call.state, v_strides=strides(v, 3), VALUE_DIM=value_dim, COMMIT=call.commit)
+    if tokens < SHORTEST_SCAN or key_dim > _LARGEST_SCANNED:
+        block_key, block_value = padded(key_dim), padded(value_dim, most=16)
+        launch(delta_update, (batch * heads * blocks(value_dim, block_value),))(
+            **rows,
+            **keys,
+            **gates,
+            **values,
+            BLOCK_KEY=block_key,
+            BLOCK_VALUE=block_value,
+            num_warps=padded(block_key * block_value // 1024, most=8),
             **register_budget(255),
         )
-        launch(delta_chunks, (batch * heads * chunks,))(
-            **rows, **keys, **gates, **tiles, BLOCK_KEY=block_key if tensor_cores else min(block_key, 32), num_stages=1
-        )
-        launch(delta_scan, (batch * heads * blocks(value_dim, block_value),))(
-            **rows, **keys, **values, **tiles, BLOCK_KEY=block_key, BLOCK_VALUE=block_value, num_stages=2
-        )
+        return out
+
+    # Products in fp32 hold their operands in registers, and need small tiles. A state can exceed fp16's range.
+    tensor_cores = v.dtype == q.dtype == k.dtype == torch.bfloat16
+    operand, parts = (torch.bfloat16, 2) if tensor_cores else (torch.float32, 1)
+    chunk = TENSOR_CORE_CHUNK if tensor_cores else SMALLEST_DOT
+    block_key, block_value = padded(key_dim, least=SMALLEST_DOT), padded(value_dim, SMALLEST_DOT, chunk)
+    chunks = blocks(tokens, chunk)
+    tiles = dict(
+        matrices=v.new_empty((batch, heads, chunks, 1 + parts, chunk, chunk), dtype=operand),
+        scales=v.new_empty((batch, heads, chunks, 4, chunk), dtype=torch.float32),
+        PARTS=parts,
+        CHUNK=chunk,
+        num_warps=4 if tensor_cores else 8,
+        **register_budget(255),
+    )
+    launch(delta_chunks, (batch * heads * chunks,))(
+        **rows, **keys, **gates, **tiles, BLOCK_KEY=block_key if tensor_cores else min(block_key, 32), num_stages=1
+    )
+    launch(delta_scan, (batch * heads * blocks(value_dim, block_value),))(
+        **rows, **keys, **values, **tiles, BLOCK_KEY=block_key, BLOCK_VALUE=block_value, num_stages=2
+    )
     return out

@@ -1,6 +1,5 @@
 """The kernel of `fastdecode/ops/dropout.py`."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -54,19 +53,18 @@ def dropout_into(
     """See `fastdecode.ops.dropout.dropout`. An element is kept if its 24 random bits are at least `threshold`."""
     batch, tokens, width = out.shape
     block = padded(width, most=_BLOCK)
-    with torch.cuda.device_of(x):
-        launch(dropout_rows, (batch * tokens, blocks(width, block)))(
-            out=out,
-            x=x,
-            seeds=seeds,
-            lengths=lengths,
-            x_strides=strides(x, 2),
-            tokens=tokens,
-            site=site,
-            threshold=threshold,
-            gain=gain,
-            WIDTH=width,
-            BLOCK=block,
-            num_warps=4,
-        )
+    launch(dropout_rows, (batch * tokens, blocks(width, block)))(
+        out=out,
+        x=x,
+        seeds=seeds,
+        lengths=lengths,
+        x_strides=strides(x, 2),
+        tokens=tokens,
+        site=site,
+        threshold=threshold,
+        gain=gain,
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=4,
+    )
     return out

@@ -1,7 +1,5 @@
 """The embedding lookup, in any packing."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +8,7 @@ from torch import Tensor
 from fastdecode.kernels.common import blocks, load_wide, padded, wait_for_inputs
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.packing import SMALLEST_TILE, load_tile, packing_of, tables_of
-from fastdecode.quantization.weight import Weight
+from fastdecode.ops.embed import EmbedCall
 
 
 @triton.jit(
@@ -62,25 +60,26 @@ def embed_rows(
     tl.store(out + place * WIDTH + columns, tl.where(held, values, 0.0), columns < WIDTH)
 
 
-def embed(*, ids: Tensor, weight: Weight, first: int = -1, aliases: Sequence[int] = ()) -> Tensor:
-    """See `fastdecode.ops.embed.embed`. One launch."""
+def embed(call: EmbedCall) -> Tensor:
+    """One launch."""
+    ids = call.ids
+    weight = call.weight
     out = ids.new_empty((*ids.shape, weight.inputs), dtype=torch.float32)
     columns = padded(weight.inputs, least=SMALLEST_TILE, most=1024)
-    with torch.cuda.device_of(ids):
-        launch(embed_rows, (ids.numel(), blocks(weight.inputs, columns)))(
-            out=out,
-            ids=ids,
-            weight=weight.matrix,
-            tables=tables_of([weight]),
-            row_stride=ids.stride(0),
-            token_stride=ids.stride(1),
-            tokens=ids.shape[1],
-            vocabulary=weight.outputs,
-            first=first,
-            aliases=tuple(aliases) or None,
-            WIDTH=weight.inputs,
-            PACKING=packing_of(weight.format),
-            COLUMNS=columns,
-            num_warps=2 if weight.packed else 4,
-        )
+    launch(embed_rows, (ids.numel(), blocks(weight.inputs, columns)))(
+        out=out,
+        ids=ids,
+        weight=weight.matrix,
+        tables=tables_of([weight]),
+        row_stride=ids.stride(0),
+        token_stride=ids.stride(1),
+        tokens=ids.shape[1],
+        vocabulary=weight.outputs,
+        first=call.first,
+        aliases=tuple(call.aliases) or None,
+        WIDTH=weight.inputs,
+        PACKING=packing_of(weight.format),
+        COLUMNS=columns,
+        num_warps=2 if weight.packed else 4,
+    )
     return out

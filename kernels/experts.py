@@ -11,6 +11,7 @@ from fastdecode.kernels.launch import launch
 from fastdecode.kernels.linear import FUSED_ROWS, each_by_its_expert
 from fastdecode.kernels.matmul import matmul
 from fastdecode.kernels.reorder import reorder
+from fastdecode.ops.experts import ExpertsCall
 from fastdecode.quantization.stacks import holder, layout_of
 from fastdecode.quantization.weight import Weight
 
@@ -126,26 +127,14 @@ def segments_of(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return places, ends
 
 
-def experts(
-    *,
-    x: Tensor,
-    ids: Tensor,
-    shares: Tensor,
-    up: Weight,
-    down: Weight,
-    count: int,
-    activation: str,
-    gated: bool,
-    residual: Tensor | None = None,
-    up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    limit: float = 0.0,
-    alpha: float = 1.0,
-) -> Tensor:
-    """See `fastdecode.ops.experts.experts`. Three launches, and one each to sort, for a limit and for an order."""
+def experts(call: ExpertsCall) -> Tensor:
+    """Three launches, and one each to sort, for a limit and for an order."""
+    x = call.x
+    ids = call.ids
     tokens, width, pairs = x.shape[:2].numel(), x.shape[2], ids.numel()
-    rows, hidden = x.view(tokens, width), x.new_empty((pairs, down.inputs * (2 if limit else 1)))
-    activation, gated = ("none", False) if limit else (activation, gated)
+    rows, hidden = x.view(tokens, width), x.new_empty((pairs, call.down.inputs * (2 if call.limit else 1)))
+    activation = "none" if call.limit else call.activation
+    gated = call.gated and not call.limit
     results, out = x.new_empty((pairs, width), dtype=torch.float32), x.new_empty(x.shape, dtype=torch.float32)
 
     def inputs(flat: Tensor, stack: Weight) -> Tensor:
@@ -156,45 +145,48 @@ def experts(
         if layout_of(stack) == "inputs-major":
             each_by_its_columns(out=out, x=x, ids=ids, stack=stack.matrix)
         else:
-            each_by_its_expert(out=out, x=x, ids=ids, stack=stack, experts=count, activation=activation, gated=gated)
+            each_by_its_expert(
+                out=out, x=x, ids=ids, stack=stack, experts=call.count, activation=activation, gated=gated
+            )
 
     def activated() -> Tensor:
-        if not limit:
-            return inputs(hidden, down)
-        gates = hidden.new_empty((pairs, down.inputs))
-        launch(experts_gate, (pairs, blocks(down.inputs, _BLOCK)))(
+        if not call.limit:
+            return inputs(hidden, call.down)
+        gates = hidden.new_empty((pairs, call.down.inputs))
+        launch(experts_gate, (pairs, blocks(call.down.inputs, _BLOCK)))(
             out=gates,
             x=hidden,
             ids=ids,
-            bias=up_bias,
-            limit=float(limit),
-            alpha=float(alpha),
-            EXPERTS=count,
-            WIDTH=down.inputs,
+            bias=call.up_bias,
+            limit=float(call.limit),
+            alpha=float(call.alpha),
+            EXPERTS=call.count,
+            WIDTH=call.down.inputs,
             BLOCK=_BLOCK,
         )
-        return inputs(gates, down)
+        return inputs(gates, call.down)
 
-    with torch.cuda.device_of(x):
-        rows = inputs(rows, up)
-        # fp32 has no tensor cores, so a tile that is nearly empty would cost more than reading an expert twice.
-        if tokens == 1 or (x.dtype == torch.float32 and pairs <= min(4 * FUSED_ROWS, count)):
-            each_alone(hidden, rows, up, activation, gated)
-            each_alone(results, activated(), down)
-        else:
-            segments, choices = segments_of(ids, count), ids.shape[2]
-            matmul(out=hidden, x=rows, stack=up, segments=segments, choices=choices, activation=activation, gated=gated)
-            matmul(out=results, x=activated(), stack=down, segments=segments, choices=choices)
-        launch(experts_sum, (tokens * blocks(width, _BLOCK),))(
-            out=out,
-            results=results,
-            shares=shares,
-            residual=residual,
-            ids=ids,
-            bias=down_bias,
-            EXPERTS=count,
-            WIDTH=width,
-            CHOICES=ids.shape[2],
-            BLOCK=_BLOCK,
+    rows = inputs(rows, call.up)
+    # fp32 has no tensor cores, so a tile that is nearly empty would cost more than reading an expert twice.
+    if tokens == 1 or (x.dtype == torch.float32 and pairs <= min(4 * FUSED_ROWS, call.count)):
+        each_alone(hidden, rows, call.up, activation, gated)
+        each_alone(results, activated(), call.down)
+    else:
+        segments, choices = segments_of(ids, call.count), ids.shape[2]
+        matmul(
+            out=hidden, x=rows, stack=call.up, segments=segments, choices=choices, activation=activation, gated=gated
         )
+        matmul(out=results, x=activated(), stack=call.down, segments=segments, choices=choices)
+    launch(experts_sum, (tokens * blocks(width, _BLOCK),))(
+        out=out,
+        results=results,
+        shares=call.shares,
+        residual=call.residual,
+        ids=ids,
+        bias=call.down_bias,
+        EXPERTS=call.count,
+        WIDTH=width,
+        CHOICES=ids.shape[2],
+        BLOCK=_BLOCK,
+    )
     return out

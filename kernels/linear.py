@@ -1,7 +1,8 @@
 """Projections: the fused kernel up to 16 rows, and a matrix product between two small kernels above that."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ from fastdecode.kernels.pointwise import join_into
 from fastdecode.kernels.reorder import reorder
 from fastdecode.kernels.unpack import unpack
 from fastdecode.ops.checks import empty_rows
+from fastdecode.ops.linear import LinearCall
 from fastdecode.quantization.stacks import holder
 from fastdecode.quantization.weight import Weight
 
@@ -38,30 +40,20 @@ _EPILOGUE_BLOCK = 1024
 _JOINED_ROWS = 64  # up to here, one launch reads several plain weights
 _PACKED_ROWS = 256  # above this, a packed weight is unpacked once for cuBLAS
 _MOST_UNPACKED_BYTES = 256 << 20
+_NO_TABLE = addresses.Table()
+_NO_NORM: dict[str, Any] = dict(
+    norm_weight=None, norm_bias=None, eps=0.0, groups=1, center=False, factor=1.0, offset=0.0
+)
 
 
-class _Layer(NamedTuple):
-    """Everything about a call but x."""
+@dataclass(kw_only=True)
+class _Layer(LinearCall):
+    """A call, with what its launches need. Functions take x separately, since it is normalised and reshaped."""
 
-    weights: tuple[Weight, ...]
-    activation: str
-    gated: bool
-    dtype: torch.dtype
     operand: torch.dtype  # what both factors are rounded to for the tensor cores
-    biases: tuple[Tensor | None, ...] = ()
-    scales: tuple[float, ...] = ()
-    gains: Tensor | None = None
-    residual: Tensor | None = None
-    norm_weight: Tensor | None = None
-    norm_bias: Tensor | None = None
-    eps: float = 0.0
-    groups: int = 1
-    center: bool = False
-    factor: float = 1.0
-    offset: float = 0.0
-    aligned: bool = False
+    backend: str = "triton"
     window: Window | None = None
-    table: addresses.Table = addresses.Table()  # of experts that lie apart, the first of which is the weight
+    table: addresses.Table = _NO_TABLE  # of experts that lie apart, the first of which is the weight
 
     def new_result(self, x: Tensor) -> Tensor:
         shape = (*x.shape[:-1], sum(output_sizes(self.weights, self.gated)))
@@ -82,11 +74,6 @@ class _Layer(NamedTuple):
         return self.table.alignment >= 4 and all(tensor.data_ptr() % 4 == 0 for tensor in tensors)
 
     @property
-    def halves(self) -> bool:
-        """Whether one weight holds both the gate and what it multiplies."""
-        return self.gated and len(self.weights) == 1
-
-    @property
     def bare(self) -> bool:
         """Whether the products are the result."""
         extras = self.gated or self.biases or self.scales or self.gains is not None or self.residual is not None
@@ -100,7 +87,7 @@ class _Layer(NamedTuple):
         return {
             "biases": tuple(present.values()) or None,
             "bias_strides": tuple(0 if bias.dim() == 1 else row_stride(bias) for bias in present.values()) or None,
-            "scales": self.scales * (1 + self.halves) or None,
+            "scales": tuple(map(float, self.scales or ())) * (1 + self.halves) or None,
             "gains": self.gains,
             "residual": self.residual,
             "BIAS_PARTS": sum(part << 2 * index for index, part in enumerate(present)),
@@ -109,21 +96,11 @@ class _Layer(NamedTuple):
         }
 
     def without_norm(self) -> "_Layer":
-        return self._replace(norm_weight=None, norm_bias=None, groups=1, center=False)
+        return replace(self, norm_weight=None, norm_bias=None, groups=1, center=False)
 
     def normalise(self, x: Tensor) -> Tensor:
         """The norm as a launch of its own, rounded to the operands' dtype."""
-        return norm(
-            x=x,
-            eps=self.eps,
-            weight=self.norm_weight,
-            bias=self.norm_bias,
-            groups=self.groups,
-            center=self.center,
-            factor=self.factor,
-            offset=self.offset,
-            dtype=self.operand,
-        )
+        return norm(self.norm_of(x), self.operand)
 
 
 def _reordered(x: Tensor, layer: _Layer, order: Tensor) -> Tensor:
@@ -149,7 +126,7 @@ def _fused(
     rows, width = x.shape[0] * x.shape[1] if ids is None else 1, x.shape[2]
     stacked = experts if layer.table.addresses is None else 1
     sizes = tuple(size // stacked for size in output_sizes(layer.weights, layer.gated))
-    weights = layer.weights * (1 + layer.halves)
+    weights = tuple(layer.weights) * (1 + layer.halves)
     may_overflow = rows > 1 and layer.operand == torch.float16
     before = layer.center or layer.norm_bias is not None or may_overflow
     # 80 registers let six programs share a multiprocessor. Moments, groups, masks and wider tiles need more.
@@ -256,7 +233,7 @@ def _by_tiles(x: Tensor, layer: _Layer, tiles: Tiles) -> Tensor:
         )
     sizes = [weight.outputs for weight in layer.weights]
     sums = x.new_empty((tiles.splits * len(x), sum(sizes)), dtype=torch.float32)
-    bare = _Layer(weights=layer.weights, activation="none", gated=False, dtype=sums.dtype, operand=layer.operand)
+    bare = _Layer(x=x, weights=layer.weights, dtype=sums.dtype, operand=layer.operand)
     project_tiles(out=sums, x=x, weights=layer.weights, tiles=tiles, epilogue=bare.epilogue())
     return _finished(sums.split(sizes, dim=1), layer, tiles.splits)
 
@@ -348,7 +325,7 @@ def _choose(x: Tensor, layer: _Layer) -> Tiling | None:
 
     def trial() -> tuning.Trial[Tiling | None]:
         inputs = tuning.noise(x.shape, x.dtype, x.device)
-        stateless = layer._replace(window=None)
+        stateless = replace(layer, window=None)
         return tuning.Trial(lambda tiling: _run(inputs, stateless, tiling), (x.dtype, layer.operand, layer.dtype))
 
     extras = tuple(extra is not None for extra in (layer.norm_weight, layer.norm_bias, layer.residual, layer.window))
@@ -362,70 +339,33 @@ def each_by_its_expert(
 ) -> None:
     """Fill row i of `out` with the ids[i]-th matrix of the stack times x[i // copies]. Both are 2-D. One launch."""
     operand = x.dtype if stack.packed else stack.matrix.dtype
-    layer = _Layer(weights=(holder(stack),), activation=activation, gated=gated, dtype=out.dtype, operand=operand)
-    layer = layer._replace(table=addresses.table_of(stack))
+    layer = _Layer(x=x, weights=[holder(stack)], activation=activation, gated=gated, dtype=out.dtype, operand=operand)
+    layer.table = addresses.table_of(stack)
     tiling = _tilings(layer, outputs=out.numel(), x=x, rows=1)[0]._replace(preloads=False)
     _fused(out=out, x=x[None], layer=layer, tiling=tiling, ids=ids, experts=experts)
 
 
-def linear(
-    *,
-    x: Tensor,
-    weights: Sequence[Weight],
-    dtype: torch.dtype,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    eps: float = 0.0,
-    groups: int = 1,
-    center: bool = False,
-    factor: float = 1.0,
-    offset: float = 0.0,
-    biases: Sequence[Tensor | None] = (),
-    scales: Sequence[float] | None = None,
-    activation: str = "none",
-    gated: bool = False,
-    gains: Tensor | None = None,
-    residual: Tensor | None = None,
-    aligned: bool = False,
-    window: Window | None = None,
-) -> Tensor:
-    """See `fastdecode.ops.linear.linear`, and `fastdecode.ops.joined.linear_conv` for `window`.
+def linear(call: LinearCall, window: Window | None = None) -> Tensor:
+    """Up to 16 rows take one launch, unless the norm goes first, as on sm_90, or tuning found the unfused way faster.
 
-    It takes one launch up to 16 rows, unless the norm goes first, as on sm_90, or tuning found the unfused way faster.
+    `window` is the convolution of `fastdecode.ops.joined.linear_conv`.
     """
-    operand = weights[0].matrix.dtype
-    if weights[0].packed:  # codes don't tell the model's dtype, so it is taken to be the narrowest one in the call
-        operand = min((x.dtype, dtype, (x if norm_weight is None else norm_weight).dtype), key=lambda d: d.itemsize)
-    layer = without_norm = _Layer(
-        weights=tuple(weights),
-        activation=activation,
-        gated=gated,
-        dtype=dtype,
-        operand=operand,
-        biases=tuple(biases),
-        scales=tuple(map(float, scales or ())),
-        gains=gains,
-        residual=residual,
-        aligned=aligned,
-        window=window,
-    )
-    if norm_weight is not None:
-        layer = without_norm._replace(
-            norm_weight=norm_weight,
-            norm_bias=norm_bias,
-            eps=eps,
-            groups=groups,
-            center=center,
-            factor=factor,
-            offset=offset,
-        )
-    with torch.cuda.device_of(x):
-        if _is_narrow(x, layer):
-            out = x.new_empty((*x.shape[:2], weights[0].outputs), dtype=dtype)
-            return project_narrow(out=out, x=x.view(-1, x.shape[2]), weight=weights[0].matrix)
-        if (order := weights[0].order) is not None:
-            x, layer = _reordered(x, layer, order), without_norm
-        # A tile starts at each group of the norm, and must not start within a group of codes.
-        if layer.packed and layer.groups > 1 and x.shape[2] // groups % SMALLEST_TILE:
-            x, layer = layer.normalise(x), without_norm
-        return _run(x, layer, _choose(x, layer))
+    x = call.x
+    first = call.weights[0]
+    operand = first.matrix.dtype
+    if first.packed:  # codes don't tell the model's dtype, so it is taken to be the narrowest one in the call
+        dtypes = (x.dtype, call.dtype, (x if call.norm_weight is None else call.norm_weight).dtype)
+        operand = min(dtypes, key=lambda dtype: dtype.itemsize)
+    fields = vars(call) | _NO_NORM if call.norm_weight is None else vars(call)
+    layer = _Layer(**fields, operand=operand, window=window)
+    if _is_narrow(x, layer):
+        out = x.new_empty((*x.shape[:2], first.outputs), dtype=call.dtype)
+        return project_narrow(out=out, x=x.view(-1, x.shape[2]), weight=first.matrix)
+    if (order := first.order) is not None:
+        x = _reordered(x, layer, order)
+        layer = replace(layer, **_NO_NORM)
+    # A tile starts at each group of the norm, and must not start within a group of codes.
+    if layer.packed and layer.groups > 1 and x.shape[2] // layer.groups % SMALLEST_TILE:
+        x = layer.normalise(x)
+        layer = replace(layer, **_NO_NORM)
+    return _run(x, layer, _choose(x, layer))

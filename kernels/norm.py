@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastdecode.kernels.common import load_wide, padded, silu, strides, wait_for_inputs
 from fastdecode.kernels.launch import launch
+from fastdecode.ops.norm import NormCall
 
 
 @triton.jit
@@ -108,46 +109,32 @@ def norm_rows(
         tl.store(out + program * WIDTH + columns, y, inside)
 
 
-def norm(
-    *,
-    x: Tensor,
-    eps: float,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    groups: int = 1,
-    center: bool = False,
-    factor: float = 1.0,
-    offset: float = 0.0,
-    gate: Tensor | None = None,
-    gate_last: bool = False,
-    residual: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-) -> Tensor:
-    """See `fastdecode.ops.norm.norm`. One launch. `dtype` overrides that of the result."""
+def norm(call: NormCall, dtype: torch.dtype | None = None) -> Tensor:
+    """One launch. `dtype` overrides that of the result."""
+    x = call.x
     batch, tokens, width = x.shape
-    out = x.new_empty(x.shape, dtype=dtype or (x if residual is None else residual).dtype)
-    block = padded(width // groups, most=4096)
-    shared = weight is not None and len(weight) < width
-    with torch.cuda.device_of(x):
-        launch(norm_rows, (batch * tokens * groups,))(
-            out=out,
-            x=x,
-            gate=gate,
-            weight=weight,
-            bias=bias,
-            residual=residual,
-            x_strides=strides(x, 2),
-            gate_strides=strides(gate, 2),
-            tokens=tokens,
-            eps=eps,
-            GROUPS=groups,
-            WIDTH=width // groups,
-            CENTER=center,
-            FACTOR=factor,
-            OFFSET=offset,
-            SHARED_WEIGHT=shared,
-            GATE_LAST=gate_last and gate is not None,
-            BLOCK=block,
-            num_warps=padded(block // 256, most=8),
-        )
+    out = x.new_empty(x.shape, dtype=dtype or (x if call.residual is None else call.residual).dtype)
+    block = padded(width // call.groups, most=4096)
+    shared = call.weight is not None and len(call.weight) < width
+    launch(norm_rows, (batch * tokens * call.groups,))(
+        out=out,
+        x=x,
+        gate=call.gate,
+        weight=call.weight,
+        bias=call.bias,
+        residual=call.residual,
+        x_strides=strides(x, 2),
+        gate_strides=strides(call.gate, 2),
+        tokens=tokens,
+        eps=call.eps,
+        GROUPS=call.groups,
+        WIDTH=width // call.groups,
+        CENTER=call.center,
+        FACTOR=call.factor,
+        OFFSET=call.offset,
+        SHARED_WEIGHT=shared,
+        GATE_LAST=call.gate_last and call.gate is not None,
+        BLOCK=block,
+        num_warps=padded(block // 256, most=8),
+    )
     return out

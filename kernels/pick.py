@@ -1,9 +1,7 @@
 """Chooses each row's next token. Many programs share a row, and each launch merges what the one before it wrote."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fastdecode.kernels.common import blocks, padded, register_budget, wait_for_inputs
 from fastdecode.kernels.launch import launch
@@ -211,108 +209,96 @@ def pick_finish(
         tl.store(marks, mark | _SEEN, token >= 0)
 
 
-def pick(
-    tokens: Tensor,
-    logits: Tensor,
-    active: Tensor,
-    lengths: Tensor,
-    min_lengths: Tensor,
-    marks: Tensor,
-    settings: Tensor,
-    uniform: Tensor | None,
-    logprobs: Tensor | None = None,
-    scores: Tensor | None = None,
-    kept: Tensor | None = None,
-) -> None:
-    """See `fastdecode.ops.pick.pick`. Two launches, or four with `uniform`."""
+def pick(call: contract.PickCall) -> None:
+    """Two launches, or four with `uniform`."""
+    logits = call.logits
     rows, vocabulary = logits.shape
     block = padded(vocabulary, SEGMENT.value, _BLOCK)
     count = blocks(vocabulary, block)
     segments = count * block // SEGMENT.value
     peaks = logits.new_empty((rows, count))
-    ranks = active.new_empty((rows, count))
-    totals = None if logprobs is None else logits.new_empty((rows, count))
+    ranks = call.active.new_empty((rows, count))
+    totals = None if call.logprobs is None else logits.new_empty((rows, count))
     penalised = segment_peaks = segment_masses = cuts = masses = None
-    if uniform is not None:
+    if call.uniform is not None:
         sizes = (count * block, segments, segments, 2, count)
         penalised, segment_peaks, segment_masses, cuts, masses = (logits.new_empty((rows, size)) for size in sizes)
-    with torch.cuda.device_of(logits):
-        launch(pick_scan, (rows * count,))(
-            peaks=peaks,
-            ranks=ranks,
+    launch(pick_scan, (rows * count,))(
+        peaks=peaks,
+        ranks=ranks,
+        scores=penalised,
+        segment_peaks=segment_peaks,
+        segment_masses=segment_masses,
+        totals=totals,
+        shown=call.scores,
+        kept=call.kept,
+        logits=logits,
+        active=call.active,
+        lengths=call.lengths,
+        min_lengths=call.min_lengths,
+        marks=call.marks,
+        settings=call.settings,
+        logits_stride=logits.stride(0),
+        marks_stride=call.marks.stride(0),
+        settings_stride=call.settings.stride(0),
+        VOCABULARY=vocabulary,
+        BLOCKS=count,
+        BLOCK=block,
+        num_warps=8,
+    )
+    if call.uniform is not None:
+        live = call.active.new_empty((rows, segments))
+        candidates = logits.new_empty((rows, count * block))
+        launch(pick_cut, (rows,))(
+            cuts=cuts,
             scores=penalised,
             segment_peaks=segment_peaks,
             segment_masses=segment_masses,
-            totals=totals,
-            shown=scores,
-            kept=kept,
-            logits=logits,
-            active=active,
-            lengths=lengths,
-            min_lengths=min_lengths,
-            marks=marks,
-            settings=settings,
-            logits_stride=logits.stride(0),
-            marks_stride=marks.stride(0),
-            settings_stride=settings.stride(0),
+            live=live,
+            candidates=candidates,
+            active=call.active,
+            settings=call.settings,
+            settings_stride=call.settings.stride(0),
+            SEGMENTS=segments,
+            ALL_SEGMENTS=padded(segments),
+            TILE=padded(count * block, most=_SEARCH_TILE),
+            WEIGHTLESS=call.scores is not None,
+            num_warps=16,
+            **register_budget(128),
+        )
+        launch(pick_weigh, (rows * count,))(
+            masses=masses,
+            shown=call.scores,
+            peaks=peaks,
+            scores=penalised,
+            cuts=cuts,
+            active=call.active,
+            settings=call.settings,
+            settings_stride=call.settings.stride(0),
             VOCABULARY=vocabulary,
             BLOCKS=count,
             BLOCK=block,
-            num_warps=8,
+            num_warps=4,
         )
-        if uniform is not None:
-            live = active.new_empty((rows, segments))
-            candidates = logits.new_empty((rows, count * block))
-            launch(pick_cut, (rows,))(
-                cuts=cuts,
-                scores=penalised,
-                segment_peaks=segment_peaks,
-                segment_masses=segment_masses,
-                live=live,
-                candidates=candidates,
-                active=active,
-                settings=settings,
-                settings_stride=settings.stride(0),
-                SEGMENTS=segments,
-                ALL_SEGMENTS=padded(segments),
-                TILE=padded(count * block, most=_SEARCH_TILE),
-                WEIGHTLESS=scores is not None,
-                num_warps=16,
-                **register_budget(128),
-            )
-            launch(pick_weigh, (rows * count,))(
-                masses=masses,
-                shown=scores,
-                peaks=peaks,
-                scores=penalised,
-                cuts=cuts,
-                active=active,
-                settings=settings,
-                settings_stride=settings.stride(0),
-                VOCABULARY=vocabulary,
-                BLOCKS=count,
-                BLOCK=block,
-                num_warps=4,
-            )
-        launch(pick_finish, (rows,))(
-            tokens=tokens,
-            active=active,
-            marks=marks,
-            logprobs=logprobs,
-            peaks=peaks,
-            ranks=ranks,
-            totals=totals,
-            masses=masses,
-            scores=penalised,
-            cuts=cuts,
-            settings=settings,
-            uniform=uniform,
-            tokens_stride=tokens.stride(0),
-            marks_stride=marks.stride(0),
-            settings_stride=settings.stride(0),
-            BLOCKS=count,
-            ALL_BLOCKS=padded(count),
-            BLOCK=block,
-            num_warps=1 if uniform is None else 8,
-            **register_budget(128),
-        )
+    launch(pick_finish, (rows,))(
+        tokens=call.tokens,
+        active=call.active,
+        marks=call.marks,
+        logprobs=call.logprobs,
+        peaks=peaks,
+        ranks=ranks,
+        totals=totals,
+        masses=masses,
+        scores=penalised,
+        cuts=cuts,
+        settings=call.settings,
+        uniform=call.uniform,
+        tokens_stride=call.tokens.stride(0),
+        marks_stride=call.marks.stride(0),
+        settings_stride=call.settings.stride(0),
+        BLOCKS=count,
+        ALL_BLOCKS=padded(count),
+        BLOCK=block,
+        num_warps=1 if call.uniform is None else 8,
+        **register_budget(128),
+    )

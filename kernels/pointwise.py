@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -51,10 +50,9 @@ def scale_elements(
 def scale_into(out: Tensor, x: Tensor, factor: float | None, cap: float) -> Tensor:
     """See `fastdecode.ops.pointwise.scale`. Without a factor or a cap it is `copy`."""
     unit = math.gcd(x.shape[-1], 16) if x.dim() else 1  # allows wide loads, whatever the number of tokens
-    with torch.cuda.device_of(x):
-        launch(scale_elements, (blocks(x.numel(), _BLOCK),))(
-            out=out, x=x, units=x.numel() // unit, factor=factor, cap=cap or None, UNIT=unit, BLOCK=_BLOCK, num_warps=4
-        )
+    launch(scale_elements, (blocks(x.numel(), _BLOCK),))(
+        out=out, x=x, units=x.numel() // unit, factor=factor, cap=cap or None, UNIT=unit, BLOCK=_BLOCK, num_warps=4
+    )
     return out
 
 
@@ -83,10 +81,9 @@ def add_into(out: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """See `fastdecode.ops.pointwise.add`. y has been expanded to the shape of x."""
     batch, tokens, width = out.shape
     block = padded(width, most=_BLOCK)
-    with torch.cuda.device_of(x):
-        launch(add_rows, (batch * tokens, blocks(width, block)))(
-            out=out, x=x, y=y, y_strides=strides(y, 2), tokens=tokens, WIDTH=width, BLOCK=block, num_warps=4
-        )
+    launch(add_rows, (batch * tokens, blocks(width, block)))(
+        out=out, x=x, y=y, y_strides=strides(y, 2), tokens=tokens, WIDTH=width, BLOCK=block, num_warps=4
+    )
     return out
 
 
@@ -118,19 +115,18 @@ def multiply_into(out: Tensor, x: Tensor, by: Tensor) -> Tensor:
     """See `fastdecode.ops.pointwise.multiply`."""
     batch, tokens, width = out.shape
     block = padded(width, most=_BLOCK)
-    with torch.cuda.device_of(x):
-        launch(multiply_rows, (batch * tokens, blocks(width, block)))(
-            out=out,
-            x=x,
-            by=by,
-            x_strides=strides(x, 2),
-            by_strides=strides(by, 2),
-            tokens=tokens,
-            WIDTH=width,
-            ONE_FACTOR=by.shape[2] == 1,
-            BLOCK=block,
-            num_warps=4,
-        )
+    launch(multiply_rows, (batch * tokens, blocks(width, block)))(
+        out=out,
+        x=x,
+        by=by,
+        x_strides=strides(x, 2),
+        by_strides=strides(by, 2),
+        tokens=tokens,
+        WIDTH=width,
+        ONE_FACTOR=by.shape[2] == 1,
+        BLOCK=block,
+        num_warps=4,
+    )
     return out
 
 
@@ -178,22 +174,21 @@ def gate_into(out: Tensor, x: Tensor, by: Tensor, residual: Tensor | None) -> Te
     """See `fastdecode.ops.pointwise.gate`."""
     batch, tokens, width = out.shape
     block = padded(width, most=_BLOCK)
-    with torch.cuda.device_of(x):
-        launch(gate_rows, (batch * tokens, blocks(width, block)))(
-            out=out,
-            x=x,
-            by=by,
-            residual=residual,
-            x_strides=strides(x, 3),
-            by_strides=strides(by, 3),
-            residual_strides=strides(residual, 2),
-            tokens=tokens,
-            WIDTH=width,
-            SIZE=x.shape[3],
-            ONE_GATE=by.shape[3] == 1,
-            BLOCK=block,
-            num_warps=4,
-        )
+    launch(gate_rows, (batch * tokens, blocks(width, block)))(
+        out=out,
+        x=x,
+        by=by,
+        residual=residual,
+        x_strides=strides(x, 3),
+        by_strides=strides(by, 3),
+        residual_strides=strides(residual, 2),
+        tokens=tokens,
+        WIDTH=width,
+        SIZE=x.shape[3],
+        ONE_GATE=by.shape[3] == 1,
+        BLOCK=block,
+        num_warps=4,
+    )
     return out
 
 
@@ -231,15 +226,14 @@ def join_into(out: Tensor, pieces: Sequence[Tensor]) -> Tensor:
     shapes = tuple(tuple(piece.shape[2:]) for piece in pieces)
     widest = max(map(math.prod, shapes))
     block = padded(widest, most=_BLOCK // 2)
-    with torch.cuda.device_of(out):
-        launch(join_rows, (batch * tokens, blocks(widest, block)))(
-            out=out,
-            pieces=tuple(pieces),
-            piece_strides=tuple(strides(piece, 3) for piece in pieces),
-            shapes=shapes,
-            tokens=tokens,
-            out_stride=row_stride(out),
-            BLOCK=block,
-            num_warps=4,
-        )
+    launch(join_rows, (batch * tokens, blocks(widest, block)))(
+        out=out,
+        pieces=tuple(pieces),
+        piece_strides=tuple(strides(piece, 3) for piece in pieces),
+        shapes=shapes,
+        tokens=tokens,
+        out_stride=row_stride(out),
+        BLOCK=block,
+        num_warps=4,
+    )
     return out

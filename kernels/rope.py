@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastdecode.kernels.common import blocks, load_wide, wait_for_inputs
 from fastdecode.kernels.launch import launch
+from fastdecode.ops.rope import RopeCall
 
 _BLOCK = 128
 _TURNS_PER_RADIAN = tl.constexpr(0.15915494309189535)
@@ -67,25 +68,24 @@ def rope_angles(
     tl.store(out + half, sine * scale, inside)
 
 
-def rope(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, shifts: Tensor | None = None) -> Tensor:
-    """See `fastdecode.ops.rope.rope`. One launch."""
-    batch, half = frequencies.shape
-    out = frequencies.new_empty((batch, tokens, 2, half), dtype=torch.float32)
-    size = batch * tokens * half
-    with torch.cuda.device_of(lengths):
-        launch(rope_angles, (blocks(size, _BLOCK),))(
-            out=out,
-            lengths=lengths,
-            shifts=shifts,
-            frequencies=frequencies,
-            stride=frequencies.stride(0),
-            tokens=tokens,
-            half=half,
-            size=size,
-            scale=scale,
-            BLOCK=_BLOCK,
-            num_warps=4,
-        )
+def rope(call: RopeCall) -> Tensor:
+    """One launch."""
+    batch, half = call.frequencies.shape
+    out = call.frequencies.new_empty((batch, call.tokens, 2, half), dtype=torch.float32)
+    size = batch * call.tokens * half
+    launch(rope_angles, (blocks(size, _BLOCK),))(
+        out=out,
+        lengths=call.lengths,
+        shifts=call.shifts,
+        frequencies=call.frequencies,
+        stride=call.frequencies.stride(0),
+        tokens=call.tokens,
+        half=half,
+        size=size,
+        scale=call.scale,
+        BLOCK=_BLOCK,
+        num_warps=4,
+    )
     return out
 
 
@@ -110,8 +110,7 @@ def gains_of_positions(
 def query_gains(lengths: Tensor, tokens: int, beta: float, period: int) -> Tensor:
     """See `fastdecode.ops.rope.query_gains`. One launch."""
     out = lengths.new_empty((len(lengths), tokens, 1), dtype=torch.float32)
-    with torch.cuda.device_of(lengths):
-        launch(gains_of_positions, (blocks(out.numel(), _BLOCK),))(
-            out=out, lengths=lengths, tokens=tokens, size=out.numel(), beta=float(beta), period=period, BLOCK=_BLOCK
-        )
+    launch(gains_of_positions, (blocks(out.numel(), _BLOCK),))(
+        out=out, lengths=lengths, tokens=tokens, size=out.numel(), beta=float(beta), period=period, BLOCK=_BLOCK
+    )
     return out

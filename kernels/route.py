@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastdecode.kernels.common import load_wide, padded, wait_for_inputs
 from fastdecode.kernels.launch import launch
+from fastdecode.ops.route import RouteCall
 
 _LOWEST = tl.constexpr(-3.0e38)  # above -inf, which marks what has been taken
 
@@ -80,40 +81,28 @@ def route_tokens(
     tl.store(shares + token * CHOICES + place, kept * scale + nan_or_zero, place < CHOICES)
 
 
-def route(
-    *,
-    logits: Tensor,
-    bias: Tensor | None,
-    choices: int,
-    softmax: bool,
-    groups: int,
-    kept_groups: int,
-    normalise: bool,
-    scale: float,
-    eps: float = 1e-20,
-    gains: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """See `fastdecode.ops.route.route`. One launch."""
-    shape, size = (*logits.shape[:2], choices), logits.shape[2] // groups
+def route(call: RouteCall) -> tuple[Tensor, Tensor]:
+    """One launch."""
+    logits = call.logits
+    shape, size = (*logits.shape[:2], call.choices), logits.shape[2] // call.groups
     ids, shares = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
-    with torch.cuda.device_of(logits):
-        launch(route_tokens, (shape[0] * shape[1],))(
-            ids=ids,
-            shares=shares,
-            logits=logits,
-            bias=bias,
-            gains=gains,
-            scale=float(scale),
-            eps=float(eps),
-            CHOICES=choices,
-            SOFTMAX=softmax,
-            NORMALISE=normalise,
-            GROUPS=groups,
-            KEPT_GROUPS=kept_groups,
-            SIZE=size,
-            BLOCK_GROUPS=padded(groups),
-            BLOCK_SIZE=padded(size),
-            BLOCK_CHOICES=padded(choices),
-            num_warps=padded(logits.shape[2] // 512, most=4),
-        )
+    launch(route_tokens, (shape[0] * shape[1],))(
+        ids=ids,
+        shares=shares,
+        logits=logits,
+        bias=call.bias,
+        gains=call.gains,
+        scale=float(call.scale),
+        eps=float(call.eps),
+        CHOICES=call.choices,
+        SOFTMAX=call.softmax,
+        NORMALISE=call.normalise,
+        GROUPS=call.groups,
+        KEPT_GROUPS=call.kept_groups,
+        SIZE=size,
+        BLOCK_GROUPS=padded(call.groups),
+        BLOCK_SIZE=padded(size),
+        BLOCK_CHOICES=padded(call.choices),
+        num_warps=padded(logits.shape[2] // 512, most=4),
+    )
     return ids, shares

@@ -1,6 +1,7 @@
 """The selective state-space recurrence: chooses between the update and the chunked scan, and sizes their tiles."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_bud
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.ssm_scan import ssm_scan, ssm_scores, ssm_steps
 from fastdecode.kernels.ssm_update import ssm_update
+from fastdecode.ops.ssm import SsmCall
 
 _LARGEST_SCANNED = 256  # a longer state leaves the scan no registers
 
@@ -23,31 +25,13 @@ class Tiling(NamedTuple):
     warps: int
 
 
-class _Call(NamedTuple):
-    x: Tensor
-    state: Tensor
-    dt: Tensor
-    A: Tensor
-    B: Tensor
-    C: Tensor
-    D: Tensor | None
-    z: Tensor | None
-    dt_bias: Tensor | None
-    counts: Tensor | None
-    slots: Tensor | None
-    a_is_log: bool
-    softplus: bool
-    limits: tuple[float, float]
-    commit: bool
-
-    @property
-    def per_head(self) -> bool:
-        """Mamba2's case: one Δ and one A for a whole head."""
-        shared_bias = self.dt_bias is None or self.dt_bias.shape[1] == 1
-        return self.dt.shape[3] == 1 and self.A.shape[1:] == (1, 1) and shared_bias
+def _per_head(call: SsmCall) -> bool:
+    """Mamba2's case: one Δ and one A for a whole head."""
+    shared_bias = call.dt_bias is None or call.dt_bias.shape[1] == 1
+    return call.dt.shape[3] == 1 and call.A.shape[1:] == (1, 1) and shared_bias
 
 
-def _update(call: _Call, tiling: Tiling) -> Tensor:
+def _update(call: SsmCall, tiling: Tiling) -> Tensor:
     x = call.x
     batch, tokens, heads, head_dim = x.shape
     slot_count, size, groups = len(call.state), call.state.shape[3], call.B.shape[2]
@@ -73,7 +57,7 @@ def _update(call: _Call, tiling: Tiling) -> Tensor:
         D_strides=strides(call.D, 2),
         z_strides=strides(call.z, 3),
         bias_strides=strides(call.dt_bias, 2),
-        limits=call.limits,
+        limits=(float(call.dt_min), float(call.dt_max)),
         tokens=tokens,
         slot_count=slot_count,
         HEADS=heads,
@@ -82,13 +66,13 @@ def _update(call: _Call, tiling: Tiling) -> Tensor:
         GROUPS=groups,
         A_IS_LOG=call.a_is_log,
         SOFTPLUS=call.softplus,
-        PER_HEAD=call.per_head,
+        PER_HEAD=_per_head(call),
         ONE_TOKEN=tokens == 1,
         COMMIT=call.commit,
         BLOCK_CHANNELS=tiling.channels,
         BLOCK_SIZE=padded(size),
         num_warps=tiling.warps,
-        **register_budget(80 if call.per_head and tokens == 1 else 255),
+        **register_budget(80 if _per_head(call) and tokens == 1 else 255),
     )
     return out
 
@@ -105,7 +89,7 @@ def _scan_options(device: torch.device, chunk: int) -> dict[str, int]:
     return {"num_warps": 8, "num_stages": 2, **(register_budget(128) if common.is_hopper(device) else {})}
 
 
-def _scan(call: _Call) -> Tensor:
+def _scan(call: SsmCall) -> Tensor:
     x = call.x
     batch, tokens, heads, head_dim = x.shape
     slot_count, size, groups = len(call.state), call.state.shape[3], call.B.shape[2]
@@ -130,7 +114,7 @@ def _scan(call: _Call) -> Tensor:
         dt_strides=strides(call.dt, 3),
         A_strides=strides(call.A, 1),
         bias_strides=strides(call.dt_bias, 1),
-        limits=call.limits,
+        limits=(float(call.dt_min), float(call.dt_max)),
         tokens=tokens,
         slot_count=slot_count,
         HEADS=heads,
@@ -192,7 +176,7 @@ def _scan(call: _Call) -> Tensor:
     return out
 
 
-def _trial(call: _Call) -> tuning.Trial[Tiling]:
+def _trial(call: SsmCall) -> tuning.Trial[Tiling]:
     """A call for the tuner to time: random inputs and states for as many rows as fit its scratch memory."""
     row_shape = call.state.shape[1:]
     rows = min(call.x.shape[0], max(1, tuning.SCRATCH_BYTES // (math.prod(row_shape) * call.state.element_size())))
@@ -201,7 +185,8 @@ def _trial(call: _Call) -> tuning.Trial[Tiling]:
         return tuning.noise((rows, *tensor.shape[1:]), tensor.dtype, tensor.device)
 
     indices = torch.arange(rows, dtype=torch.int32, device=call.x.device)
-    scratch = call._replace(
+    scratch = replace(
+        call,
         x=like(call.x),
         state=like(call.state),
         dt=like(call.dt).abs_(),
@@ -214,7 +199,7 @@ def _trial(call: _Call) -> tuning.Trial[Tiling]:
     return tuning.Trial(lambda tiling: _update(scratch, tiling), (call.x.dtype, call.state.dtype), [scratch.state])
 
 
-def _choose(call: _Call) -> Tiling:
+def _choose(call: SsmCall) -> Tiling:
     batch, tokens, _, head_dim = call.x.shape
     size = padded(call.state.shape[3])
 
@@ -225,47 +210,12 @@ def _choose(call: _Call) -> Tiling:
 
     if tokens > 1:
         return tiling(2048)
-    key = ("ssm", padded(batch), tuple(call.state.shape[1:]), call.x.dtype, call.state.dtype, call.per_head)
+    key = ("ssm", padded(batch), tuple(call.state.shape[1:]), call.x.dtype, call.state.dtype, _per_head(call))
     return tuning.choose(key, (tiling(2048), tiling(512)), call.x.device, lambda: _trial(call))
 
 
-def ssm(
-    x: Tensor,
-    state: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    dt_bias: Tensor | None,
-    counts: Tensor | None,
-    slots: Tensor | None,
-    a_is_log: bool,
-    softplus: bool,
-    dt_min: float,
-    dt_max: float,
-    commit: bool = True,
-) -> Tensor:
-    """See `fastdecode.ops.ssm.ssm`. One launch, or three for a chunked scan."""
-    call = _Call(
-        x=x,
-        state=state,
-        dt=dt,
-        A=A,
-        B=B,
-        C=C,
-        D=D,
-        z=z,
-        dt_bias=dt_bias,
-        counts=counts,
-        slots=slots,
-        a_is_log=a_is_log,
-        softplus=softplus,
-        limits=(float(dt_min), float(dt_max)),
-        commit=commit,
-    )
-    with torch.cuda.device_of(x):
-        if commit and x.shape[1] > 1 and call.per_head and state.shape[3] <= _LARGEST_SCANNED:
-            return _scan(call)
-        return _update(call, _choose(call))
+def ssm(call: SsmCall) -> Tensor:
+    """One launch, or three for a chunked scan."""
+    if call.commit and call.x.shape[1] > 1 and _per_head(call) and call.state.shape[3] <= _LARGEST_SCANNED:
+        return _scan(call)
+    return _update(call, _choose(call))

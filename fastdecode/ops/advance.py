@@ -7,7 +7,7 @@ from fastdecode.ops.checks import INT32, Check
 from fastdecode.ops.registry import register, triton_kernels
 
 
-@register(fake=lambda lengths, counts, backend: None, mutates=("lengths",))
+@register(mutates=("lengths",))
 def advance(lengths: Tensor, counts: Tensor, backend: str) -> None:
     """lengths += counts, both (batch,)."""
     check = Check("advance", lengths, backend)

@@ -1,6 +1,6 @@
 """Causal attention on top of a paged KV cache, with RoPE and the cache write."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,129 +9,37 @@ from fastdecode import native
 from fastdecode.ops import attention_reference
 from fastdecode.ops.checks import FLOAT32, INT32, Check, as_activation, packed
 from fastdecode.ops.public import public
-from fastdecode.ops.registry import choose_backend, register, triton_kernels
+from fastdecode.ops.registry import choose_backend, like_x, register, takes, triton_kernels
 
 SMALLEST_PAGE = 16  # of a row that has several; csrc/attention.h has the same
 _LARGEST_SCALE = 1e20  # scores must stay above -1e30, where the kernels start their search for the largest
 
 
-def _check_cache(
-    check: Check, *, k: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, pages: Tensor | None
-) -> None:
-    batch, _, kv_heads, head_dim = k.shape
-    shape = (batch, kv_heads, "capacity", head_dim) if pages is None else ("pages", kv_heads, "page_size", head_dim)
-    check.tensor("key_cache", keys, shape, layout="contiguous")
-    check.tensor("value_cache", values, keys.shape, (keys.dtype,), "contiguous")
-    check.tensor("lengths", lengths, (batch,), INT32)
-    check.tensor("pages", pages, (batch, "n"), INT32)
-    if pages is not None and pages.shape[1] > 1:
-        size = keys.shape[2]
-        check.that(
-            size >= SMALLEST_PAGE and size.bit_count() == 1,
-            f"with several pages a row, the page size must be a power of two from {SMALLEST_PAGE} up, got {size}",
-        )
+@dataclass(kw_only=True)
+class AppendCall:
+    """Write new keys and values to the cache without attending. `AttentionCall` describes the fields."""
+
+    k: Tensor
+    v: Tensor
+    keys: Tensor
+    values: Tensor
+    lengths: Tensor
+    pages: Tensor | None = None
+    counts: Tensor | None = None
+    rotation: Tensor | None = None
+    k_norm: Tensor | None = None
+    eps: float = 0.0
+    offset: float = 0.0
+    backend: str
+
+    @property
+    def capacity(self) -> int:
+        """How many keys a row can hold."""
+        return self.keys.shape[2] * (1 if self.pages is None else self.pages.shape[1])
 
 
-def _check_new(
-    check: Check, *, k: Tensor, v: Tensor, counts: Tensor | None, rotation: Tensor | None, k_norm: Tensor | None
-) -> None:
-    check.tensor("k", k, ("batch", "T", "kv_heads", "head_dim"), check.activations)
-    batch, tokens, _, head_dim = k.shape
-    check.tensor("v", v, k.shape, check.activations)
-    check.tensor("counts", counts, (batch,), INT32)
-    check.tensor("rotation", rotation, (batch, tokens, 2, "half"), FLOAT32, "contiguous")
-    check.tensor("k_norm", k_norm, (head_dim,))
-    rotated = 0 if rotation is None else 2 * rotation.shape[3]
-    check.that(rotated <= head_dim, f"at most {head_dim} channels can be rotated, got {rotated}")
-
-
-def _run_native(
-    name: str,
-    *,
-    out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    lengths: Tensor,
-    pages: Tensor | None,
-    counts: Tensor | None,
-    rotation: Tensor | None,
-    k_norm: Tensor | None,
-    eps: float,
-    offset: float,
-    key_bias: Tensor | None = None,
-    q_norm: Tensor | None = None,
-    scale: float = 1.0,
-    window: int = 0,
-    cap: float = 0.0,
-    commit: bool = True,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    """Lists the arguments in the order in which csrc/attention.cpp reads them. The last five scalars are a `Norm`'s."""
-    tensors = [q, k, v, keys, values, lengths, counts, rotation, key_bias, q_norm, k_norm, pages, sinks]
-    return native.call(name, out, tensors, [scale, window, cap, commit, eps, 1, False, 1.0, offset])
-
-
-def _no_result() -> None:
-    return None
-
-
-def _like_queries(q: Tensor) -> Tensor:
-    return q.new_empty(q.shape)
-
-
-@register(fake=_no_result, mutates=("keys", "values"))
-def append(
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    lengths: Tensor,
-    backend: str,
-    pages: Tensor | None = None,
-    counts: Tensor | None = None,
-    rotation: Tensor | None = None,
-    k_norm: Tensor | None = None,
-    eps: float = 0.0,
-    offset: float = 0.0,
-) -> None:
-    """Write new keys and values to the cache as `attention` does, without attending."""
-    check = Check("append", k, backend)
-    _check_new(check, k=k, v=v, counts=counts, rotation=rotation, k_norm=k_norm)
-    _check_cache(check, k=k, keys=keys, values=values, lengths=lengths, pages=pages)
-    arguments: dict[str, Any] = dict(k=k, v=v, keys=keys, values=values, lengths=lengths, pages=pages, counts=counts)
-    arguments.update(rotation=rotation, k_norm=k_norm, eps=eps, offset=offset)
-    if backend == "native":  # it takes its sizes from the queries, and touches neither them nor the result
-        _run_native("append", out=k, q=k[:, :, :, None], **arguments)
-    else:
-        (triton_kernels("attention") if backend == "triton" else attention_reference).append(**arguments)
-
-
-@register(fake=_like_queries, mutates=("keys", "values"))
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    lengths: Tensor,
-    scale: float,
-    backend: str,
-    pages: Tensor | None = None,
-    counts: Tensor | None = None,
-    rotation: Tensor | None = None,
-    key_bias: Tensor | None = None,
-    window: int = 0,
-    commit: bool = True,
-    cap: float = 0.0,
-    q_norm: Tensor | None = None,
-    k_norm: Tensor | None = None,
-    eps: float = 0.0,
-    offset: float = 0.0,
-    sinks: Tensor | None = None,
-) -> Tensor:
+@dataclass(kw_only=True)
+class AttentionCall(AppendCall):
     """Attend from T new tokens a row to the cache and to each other, and if `commit` append them to the cache.
 
     q and the result: (batch, T, kv_heads, group, head_dim). k, v: (batch, T, kv_heads, head_dim).
@@ -152,24 +60,73 @@ def attention(
     q_norm, k_norm: (head_dim,). Each head gets an RMSNorm before it is rotated, whose weight is this plus `offset`.
     sinks: (heads,), a further score in each head's softmax, whose value is zero.
     """
-    check = Check("attention", q, backend)
-    check.tensor("q", q, ("batch", "T", "kv_heads", "group", "head_dim"), check.activations)
-    batch, tokens, kv_heads, group, head_dim = q.shape
-    check.tensor("k", k, (batch, tokens, kv_heads, head_dim), check.activations)
-    _check_new(check, k=k, v=v, counts=counts, rotation=rotation, k_norm=k_norm)
-    _check_cache(check, k=k, keys=keys, values=values, lengths=lengths, pages=pages)
-    check.tensor("q_norm", q_norm, (head_dim,))
-    check.tensor("sinks", sinks, (kv_heads * group,))
-    check.tensor("key_bias", key_bias, (kv_heads * group, "positions"), FLOAT32, "contiguous")
-    check.that(window >= 0, f"window must not be negative, got {window}")
-    window = min(window, attention_reference.capacity_of(keys, pages))
-    arguments: dict[str, Any] = dict(q=q, k=k, v=v, keys=keys, values=values, lengths=lengths, pages=pages)
-    arguments.update(counts=counts, rotation=rotation, key_bias=key_bias, scale=scale, window=window, commit=commit)
-    arguments.update(cap=cap, q_norm=q_norm, k_norm=k_norm, eps=eps, offset=offset, sinks=sinks)
-    if backend == "native":
-        return _run_native("attention", out=native.empty(q.shape), **arguments)
-    run = triton_kernels("attention").attention if backend == "triton" else attention_reference.attention
-    return run(**arguments)
+
+    q: Tensor
+    scale: float
+    key_bias: Tensor | None = None
+    window: int = 0
+    commit: bool = True
+    cap: float = 0.0
+    q_norm: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+def _check_keys(check: Check, call: AppendCall) -> None:
+    check.tensor("k", call.k, ("batch", "T", "kv_heads", "head_dim"), check.activations)
+    batch, tokens, kv_heads, head_dim = call.k.shape
+    check.tensor("v", call.v, call.k.shape, check.activations)
+    check.tensor("counts", call.counts, (batch,), INT32)
+    check.tensor("rotation", call.rotation, (batch, tokens, 2, "half"), FLOAT32, "contiguous")
+    check.tensor("k_norm", call.k_norm, (head_dim,))
+    rotated = 0 if call.rotation is None else 2 * call.rotation.shape[3]
+    check.that(rotated <= head_dim, f"at most {head_dim} channels can be rotated, got {rotated}")
+    paged = call.pages is not None
+    shape = ("pages", kv_heads, "page_size", head_dim) if paged else (batch, kv_heads, "capacity", head_dim)
+    check.tensor("key_cache", call.keys, shape, layout="contiguous")
+    check.tensor("value_cache", call.values, call.keys.shape, (call.keys.dtype,), "contiguous")
+    check.tensor("lengths", call.lengths, (batch,), INT32)
+    check.tensor("pages", call.pages, (batch, "n"), INT32)
+    if (size := call.keys.shape[2]) < call.capacity:
+        check.that(
+            size >= SMALLEST_PAGE and size.bit_count() == 1,
+            f"with several pages a row, the page size must be a power of two from {SMALLEST_PAGE} up, got {size}",
+        )
+
+
+def _run_native(name: str, call: AttentionCall, out: Tensor) -> Tensor:
+    """csrc/attention.cpp reads both lists in this order. The last five scalars are those of its `Norm`."""
+    tensors = [call.q, call.k, call.v, call.keys, call.values, call.lengths, call.counts, call.rotation]
+    tensors += [call.key_bias, call.q_norm, call.k_norm, call.pages, call.sinks]
+    scalars = [call.scale, call.window, call.cap, call.commit, call.eps, 1, False, 1.0, call.offset]
+    return native.call(name, out, tensors, scalars)
+
+
+@register(mutates=("keys", "values"))
+@takes(AppendCall)
+def append(call: AppendCall) -> None:
+    _check_keys(Check("append", call.k, call.backend), call)
+    if call.backend == "native":  # it takes its sizes from the queries, and touches neither them nor the result
+        _run_native("append", AttentionCall(**vars(call), q=call.k[:, :, :, None], scale=1.0), out=call.k)
+    else:
+        (triton_kernels("attention") if call.backend == "triton" else attention_reference).append(call)
+
+
+@register(fake=lambda q: like_x(q), mutates=("keys", "values"))
+@takes(AttentionCall)
+def attention(call: AttentionCall) -> Tensor:
+    check = Check("attention", call.q, call.backend)
+    check.tensor("q", call.q, ("batch", "T", "kv_heads", "group", "head_dim"), check.activations)
+    batch, tokens, kv_heads, group, head_dim = call.q.shape
+    check.tensor("k", call.k, (batch, tokens, kv_heads, head_dim), check.activations)
+    _check_keys(check, call)
+    check.tensor("q_norm", call.q_norm, (head_dim,))
+    check.tensor("sinks", call.sinks, (kv_heads * group,))
+    check.tensor("key_bias", call.key_bias, (kv_heads * group, "positions"), FLOAT32, "contiguous")
+    check.that(call.window >= 0, f"window must not be negative, got {call.window}")
+    call.window = min(call.window, call.capacity)
+    if call.backend == "native":
+        return _run_native("attention", call, out=native.empty(call.q.shape))
+    return (triton_kernels("attention") if call.backend == "triton" else attention_reference).attention(call)
 
 
 @public(mutates=("key_cache", "value_cache"))

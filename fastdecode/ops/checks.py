@@ -1,11 +1,13 @@
 """Argument checks. Kernels trust their pointers and sizes, so every op checks here first."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from fastdecode.quantization.formats import FORMATS
+from fastdecode.quantization.weight import Weight
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FLOAT32 = (torch.float32,)
@@ -22,22 +24,6 @@ _LAYOUTS = {
     "even rows": "have a last stride of 1 and evenly spaced rows",
     "distinct": "not be expanded or overlap itself",
 }
-
-
-def none_check(op: Callable[..., object]) -> Callable[[Sequence[object]], None]:
-    """A check of `op`'s positional arguments: a tensor is required unless its annotation allows None.
-
-    Torch's dispatcher lets None through for any tensor, and a kernel would get a null pointer.
-    """
-    parameters = enumerate(inspect.signature(op).parameters.values())
-    required = {index: parameter.name for index, parameter in parameters if parameter.annotation is Tensor}
-
-    def check(arguments: Sequence[object]) -> None:
-        for index in required:
-            if arguments[index] is None:
-                raise TypeError(f"{op.__name__}: {required[index]} must be a tensor, got None")
-
-    return check
 
 
 class Check:
@@ -57,6 +43,10 @@ class Check:
     def that(self, holds: bool, message: str) -> None:
         if not holds:
             raise ValueError(f"{self.op}: {message}")
+
+    def one_of(self, name: str, value: object, allowed: Collection[object]) -> None:
+        if value not in allowed:
+            raise ValueError(f"{self.op}: {name} must be one of {list(allowed)}, got {value!r}")
 
     def tensor(
         self,
@@ -101,6 +91,37 @@ class Check:
             used = [slot for slot in slots.tolist() if 0 <= slot < count]
             if len(set(used)) < len(used):
                 raise ValueError(f"{self.op}: {name} must give each row its own slot, or -1 to skip it, got {used}")
+
+    def norm(self, width: int, weight: Tensor | None, bias: Tensor | None, groups: int, shared: bool = False) -> None:
+        """A norm's parameters. If `shared`, the weight may have one group's width, for all groups."""
+        self.that(
+            groups > 0 and width % groups == 0, f"the number of groups must divide the width {width}, got {groups}"
+        )
+        self.tensor("the norm's weight", weight, ((width, width // groups) if shared and groups > 1 else width,))
+        self.tensor("the norm's bias", bias, (width,))
+
+    def weight(self, name: str, weight: Weight, *, outputs: int | None, inputs: int | None, orders: int = 1) -> None:
+        """A weight, against its format. A size of None stands for any positive one.
+
+        `orders` is the number of rows that the weight's order must have, if it has any.
+        """
+        expected = (weight.outputs if outputs is None else outputs, weight.inputs if inputs is None else inputs)
+        if weight.shape != expected or min(expected) < 1:
+            shape = f"({outputs or 'out'}, {inputs or 'in'})"
+            raise ValueError(f"{self.op}: {name} must have shape {shape}, got {weight.shape}")
+        if reason := weight.format.why_unfit(weight.shape):
+            raise ValueError(f"{self.op}: {name} can't be in {weight.format.name}: {reason}")
+        if weight.format.name not in FORMATS:
+            raise ValueError(f"{self.op}: the format {weight.format.name!r} is not listed in quantization/formats.py")
+        for (part, spec), tensor in zip(weight.specs.items(), weight.tensors, strict=True):
+            sizes = ((0, orders) if orders else 0, weight.inputs) if part == "order" else spec.shape
+            self.tensor(f"the {part} of {name}" if weight.packed else name, tensor, sizes, spec.dtypes, "contiguous")
+
+    def alike(self, name: str, weight: Weight, like: Weight) -> None:
+        """Two weights that one launch reads must be stored in the same way."""
+        if not weight.is_like(like):
+            expected, actual = (each.format.name if each.packed else each.matrix.dtype for each in (like, weight))
+            raise TypeError(f"{self.op}: {name} must be {expected}, got {actual}")
 
 
 def _fits(actual: int, expected: Size) -> bool:

@@ -1,5 +1,7 @@
 """Depthwise causal convolution on top of the inputs that came before."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,50 +9,12 @@ from torch import Tensor
 from fastdecode import native
 from fastdecode.ops.checks import INDICES, INT32, Check, as_activation, packed, wide
 from fastdecode.ops.public import public
-from fastdecode.ops.registry import choose_backend, like_first, register, triton_kernels
+from fastdecode.ops.registry import choose_backend, like_x, register, takes, triton_kernels
 from fastdecode.ops.slots import as_slots, read_slots, slots_of_copy, tokens_to_run, write_slots
 
 
-def reference(
-    x: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    counts: Tensor | None,
-    slots: Tensor | None,
-    silu: bool,
-    commit: bool = True,
-    before: Tensor | None = None,
-    after: Tensor | None = None,
-) -> Tensor:
-    tokens, kept, taps = x.shape[1], state.shape[1], weight.shape[1]
-    valid = tokens_to_run(x, state, counts, slots)
-    history = torch.cat([wide(read_slots(state, slots)), wide(x) if before is None else wide(x) * before], dim=1)
-    first = kept - taps + 1
-    y = torch.stack([history[:, first + tap : first + tap + tokens] * weight[:, tap] for tap in range(taps)]).sum(0)
-    if bias is not None:
-        y = y + bias
-    if commit:
-        latest = valid.sum(1, keepdim=True) + torch.arange(kept, device=x.device)
-        write_slots(state, slots, history.take_along_dim(latest[:, :, None], dim=1), changed=valid[:, 0])
-    y = F.silu(y) if silu else y
-    return (y if after is None else y * after).where(valid[:, :, None], 0).to(x.dtype).contiguous()
-
-
-@register(fake=like_first, mutates=("state",))
-def conv(
-    x: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    counts: Tensor | None,
-    slots: Tensor | None,
-    silu: bool,
-    backend: str,
-    commit: bool = True,
-    before: Tensor | None = None,
-    after: Tensor | None = None,
-) -> Tensor:
+@dataclass
+class ConvCall:
     """Convolve each channel over time, and leave the latest inputs in `state`.
 
     x and the result: (batch, T, channels). weight: (channels, taps), the last tap on the current token.
@@ -59,34 +23,60 @@ def conv(
     before, after: like x. They multiply the input and the result, which makes it LFM2's gated short convolution.
     counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
     """
-    check = Check("conv", x, backend)
+
+    x: Tensor
+    state: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    counts: Tensor | None
+    slots: Tensor | None
+    silu: bool
+    backend: str
+    commit: bool = True
+    before: Tensor | None = None
+    after: Tensor | None = None
+
+
+def reference(call: ConvCall) -> Tensor:
+    tokens = call.x.shape[1]
+    kept = call.state.shape[1]
+    taps = call.weight.shape[1]
+    valid = tokens_to_run(call.x, call.state, call.counts, call.slots)
+    inputs = wide(call.x) if call.before is None else wide(call.x) * call.before
+    history = torch.cat([wide(read_slots(call.state, call.slots)), inputs], dim=1)
+    first = kept - taps + 1
+    y = torch.stack([history[:, first + i : first + i + tokens] * call.weight[:, i] for i in range(taps)]).sum(0)
+    if call.bias is not None:
+        y = y + call.bias
+    if call.commit:
+        latest = valid.sum(1, keepdim=True) + torch.arange(kept, device=call.x.device)
+        write_slots(call.state, call.slots, history.take_along_dim(latest[:, :, None], dim=1), changed=valid[:, 0])
+    y = F.silu(y) if call.silu else y
+    return (y if call.after is None else y * call.after).where(valid[:, :, None], 0).to(call.x.dtype).contiguous()
+
+
+@register(fake=like_x, mutates=("state",))
+@takes(ConvCall)
+def conv(call: ConvCall) -> Tensor:
+    x = call.x
+    check = Check("conv", x, call.backend)
     check.tensor("x", x, ("batch", "T", "channels"), check.activations)
     batch, _, channels = x.shape
-    check.tensor("weight", weight, (channels, "taps"), layout="contiguous")
-    check.tensor("state", state, (batch if slots is None else "slots", "kept", channels), layout="distinct")
-    needed = weight.shape[1] - 1
-    check.that(state.shape[1] >= needed, f"the state must keep at least {needed} inputs, got {state.shape[1]}")
-    check.tensor("bias", bias, (channels,))
-    check.tensor("counts", counts, (batch,), INT32)
-    check.tensor("slots", slots, (batch,), INT32)
-    check.tensor("before", before, x.shape, check.activations)
-    check.tensor("after", after, x.shape, check.activations)
-    if backend == "native":
-        tensors = [x, state, weight, bias, counts, slots, before, after]
-        return native.call("conv", native.empty(x.shape), tensors, scalars=[silu, commit])
-    run = triton_kernels("conv").conv if backend == "triton" else reference
-    return run(
-        x=x,
-        state=state,
-        weight=weight,
-        bias=bias,
-        counts=counts,
-        slots=slots,
-        silu=silu,
-        commit=commit,
-        before=before,
-        after=after,
-    )
+    check.tensor("weight", call.weight, (channels, "taps"), layout="contiguous")
+    check.tensor("state", call.state, (batch if call.slots is None else "slots", "kept", channels), layout="distinct")
+    needed = call.weight.shape[1] - 1
+    kept = call.state.shape[1]
+    check.that(kept >= needed, f"the state must keep at least {needed} inputs, got {kept}")
+    check.tensor("bias", call.bias, (channels,))
+    check.tensor("counts", call.counts, (batch,), INT32)
+    check.tensor("slots", call.slots, (batch,), INT32)
+    check.tensor("before", call.before, x.shape, check.activations)
+    check.tensor("after", call.after, x.shape, check.activations)
+    if call.backend == "native":
+        tensors = [x, call.state, call.weight, call.bias, call.counts, call.slots, call.before, call.after]
+        return native.call("conv", native.empty(x.shape), tensors, scalars=[call.silu, call.commit])
+    run = triton_kernels("conv").conv if call.backend == "triton" else reference
+    return run(call)
 
 
 def _channels_first(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops.checks import INT32, Check, wide
-from fastdecode.ops.registry import like_first, register, triton_kernels
+from fastdecode.ops.registry import like_x, register, triton_kernels
 
 _LEVELS = 1 << 24  # of a random number
 _WORD = (1 << 32) - 1
@@ -26,7 +26,7 @@ def _draws(x: Tensor, seeds: Tensor, lengths: Tensor, site: int) -> Tensor:
     return _scrambled(keys[:, :, None] + torch.arange(x.shape[2], device=x.device)) >> 8
 
 
-@register(fake=like_first)
+@register(fake=like_x)
 def dropout(x: Tensor, seeds: Tensor, lengths: Tensor, site: int, rate: float, backend: str) -> Tensor:
     """Multiply each element of x (batch, T, width) by 0 with the probability `rate`, and else by 1 / (1 - rate).
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from fastdecode.ops import conv, linear, norm
 from fastdecode.ops.checks import INT32, Check, wide
 from fastdecode.ops.registry import register, triton_kernels
-from fastdecode.ops.weights import check_weight
 from fastdecode.quantization.weight import Weight
 
 MOST_ROUTED_TOKENS = 16
@@ -46,7 +45,7 @@ def linear_conv(
     """
     check = _check_input("linear_conv", x, norm_weight, backend)
     check.tensor("x", x, (1, 1, "in"))
-    check_weight(check, name="weight", weight=weight, outputs=None, inputs=x.shape[2], like=weight)
+    check.weight("weight", weight, outputs=None, inputs=x.shape[2])
     check.tensor("the convolution's weight", conv_weight, ("channels", "taps"), layout="contiguous")
     channels, taps = conv_weight.shape
     check.that(0 <= first <= weight.outputs - channels, f"{channels} channels from {first} on are not in the result")
@@ -54,13 +53,14 @@ def linear_conv(
     check.tensor("the convolution's bias", conv_bias, (channels,))
     check.tensor("counts", counts, (1,), INT32)
     check.tensor("slots", slots, (1,), INT32)
+    project = linear.LinearCall(x=x, weights=[weight], dtype=dtype, norm_weight=norm_weight, eps=eps, backend=backend)
     if backend == "triton":
         window = triton_kernels("linear_window").Window(state, conv_weight, conv_bias, counts, slots, first)
-        project = triton_kernels("linear").linear
-        return project(x=x, weights=[weight], dtype=dtype, norm_weight=norm_weight, eps=eps, window=window)
-    y = linear.reference(x=x, weights=[weight], dtype=dtype, norm_weight=norm_weight, eps=eps)
+        return triton_kernels("linear").linear(project, window)
+    y = linear.reference(project)
     inputs = y[:, :, first : first + channels]
-    inputs.copy_(conv.reference(inputs, state, conv_weight, conv_bias, counts, slots, silu=True))
+    convolve = conv.ConvCall(inputs, state, conv_weight, conv_bias, counts, slots, silu=True, backend=backend)
+    inputs.copy_(conv.reference(convolve))
     return y
 
 
@@ -86,5 +86,5 @@ def norm_and_logits(
         project = triton_kernels("linear_narrow").project_narrow
         project(out=logits, x=x.view(tokens, -1), weight=weight, norm=(normed, norm_weight, eps, offset))
         return normed, logits
-    normed = norm.reference(x=wide(x), eps=eps, weight=norm_weight, offset=offset)
+    normed = norm.reference(norm.NormCall(x=wide(x), eps=eps, weight=norm_weight, offset=offset, backend=backend))
     return normed.to(dtype), (normed @ weight.to(normed.dtype).T).float()

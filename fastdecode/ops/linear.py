@@ -1,7 +1,7 @@
 """Projections, with the norm before them and the bias, activation, gating and residual after them."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops import norm as norm_op
+from fastdecode.ops import norm
 from fastdecode.ops.checks import Check, as_activation, empty_rows, packed, wide
 from fastdecode.ops.public import public
-from fastdecode.ops.registry import choose_backend, register, triton_kernels
-from fastdecode.ops.weights import check_weight
+from fastdecode.ops.registry import choose_backend, register, takes, triton_kernels
 from fastdecode.quantization.plain import plain
 from fastdecode.quantization.weight import Weight
 
@@ -30,96 +29,8 @@ MAX_WEIGHTS = 4
 _WIDENED_AT_ONCE = 1 << 22  # elements of a weight that the reference widens at a time
 
 
-def _project(x: Tensor, weight: Weight) -> Tensor:
-    if not weight.packed and weight.matrix.dtype == x.dtype:
-        return F.linear(x, weight.matrix)
-    step = max(1, _WIDENED_AT_ONCE // weight.inputs)
-    parts = (weight.dequantize(slice(at, at + step)) for at in range(0, weight.outputs, step))
-    return torch.cat([F.linear(x, part.to(x.dtype)) for part in parts], dim=-1)
-
-
-def reference(
-    *,
-    x: Tensor,
-    weights: Sequence[Weight],
-    dtype: torch.dtype,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    eps: float = 0.0,
-    groups: int = 1,
-    center: bool = False,
-    factor: float = 1.0,
-    offset: float = 0.0,
-    biases: Sequence[Tensor | None] = (),
-    scales: Sequence[float] | None = None,
-    activation: str = "none",
-    gated: bool = False,
-    gains: Tensor | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
-    x = wide(x)
-    if norm_weight is not None:
-        x = norm_op.reference(
-            x=x, weight=norm_weight, bias=norm_bias, eps=eps, groups=groups, center=center, factor=factor, offset=offset
-        )
-    parts = [_project(x, weight) for weight in weights]
-    if biases:
-        parts = [part if bias is None else part + bias for part, bias in zip(parts, biases, strict=True)]
-    if scales:
-        parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
-    return finish(parts, activation=activation, gated=gated, gains=gains, residual=residual).to(dtype)
-
-
-def finish(
-    parts: Sequence[Tensor],
-    *,
-    activation: str,
-    gated: bool,
-    gains: Tensor | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """What follows the projections, in plain torch."""
-    act, y = ACTIVATIONS[activation], parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=-1)
-    if gated:
-        first, second = y.chunk(2, dim=-1)
-        y = act(first) * second
-    else:
-        y = act(y)
-    y = y if gains is None else y * gains
-    return y if residual is None else y + residual
-
-
-def _result_shape(x: Tensor, *, weights: Sequence[Weight], gated: bool) -> tuple[int, ...]:
-    return (*x.shape[:2], sum(weight.outputs for weight in weights) // (1 + gated))
-
-
-def _fake(x: Tensor, weights: Sequence[Weight], gated: bool, dtype: torch.dtype, aligned: bool, backend: str) -> Tensor:
-    return empty_rows(x, _result_shape(x, weights=weights, gated=gated), dtype, aligned and backend == "triton")
-
-
-@register(fake=_fake)
-def linear(
-    *,
-    x: Tensor,
-    weights: Sequence[Weight],
-    dtype: torch.dtype,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    eps: float = 0.0,
-    groups: int = 1,
-    center: bool = False,
-    factor: float = 1.0,
-    offset: float = 0.0,
-    biases: Sequence[Tensor | None] = (),
-    scales: Sequence[float] | None = None,
-    activation: str = "none",
-    gated: bool = False,
-    gains: Tensor | None = None,
-    residual: Tensor | None = None,
-    coarse: bool = False,
-    aligned: bool = False,
-    backend: str,
-) -> Tensor:
+@dataclass(kw_only=True)
+class LinearCall:
     """act(y)·gains + residual, where y joins the parts (norm(x) @ weights[i].T + biases[i])·scales[i].
 
     If `gated`, the first half of y is activated, and multiplied by the second.
@@ -132,65 +43,149 @@ def linear(
     weights, or both x and a packed weight to bf16. The result is contiguous, except that with `aligned` Triton's
     may have gaps between its rows (see `checks.empty_rows`).
     """
-    check = Check("linear", x, backend)
-    check.tensor("x", x, ("batch", "T", "in"), check.activations, "even rows")
-    batch, tokens, width = x.shape
-    count = len(weights)
-    check.that(1 <= count <= MAX_WEIGHTS, f"expected 1 to {MAX_WEIGHTS} weights, got {count}")
-    check.that(len(biases) in (0, count), f"expected 0 or {count} biases for these weights, got {len(biases)}")
-    check.that(not scales or len(scales) == count, f"expected {count} scales, got {len(scales or [])}")
-    check.that(activation in ACTIVATIONS, f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
-    check.that(dtype in check.activations, f"the result must be one of {check.activations}, got {dtype}")
-    check.that(norm_bias is None or norm_weight is not None, "a norm's bias needs its weight")
-    for index, weight in enumerate(weights):
-        outputs = weights[0].outputs if gated and index else None
-        check_weight(check, name=f"weights[{index}]", weight=weight, outputs=outputs, inputs=width, like=weights[0])
-        if biases and (bias := biases[index]) is not None:
-            each = (batch, tokens) if bias.dim() == 3 else ()
-            check.tensor(f"biases[{index}]", bias, (*each, weight.outputs), layout="contiguous")
-    ordered = [weight.order is not None for weight in weights]
-    check.that(all(ordered) or not any(ordered), "either all weights have an order or none has")
-    halves = gated and count == 1 and weights[0].outputs % 2 == 0
-    check.that(
-        not gated or count == 2 or halves, f"a gated projection needs 2 weights, or 1 with an even size, got {count}"
-    )
-    norm_op.check_norm(check, width=width, weight=norm_weight, bias=norm_bias, groups=groups)
-    result_shape = _result_shape(x, weights=weights, gated=gated)
-    check.tensor("gains", gains, result_shape[2:])
-    check.tensor("residual", residual, result_shape, check.activations, "contiguous")
-    check.that(not aligned or residual is None, "a result with a residual can't be aligned")
-    if backend != "native":
-        run = partial(triton_kernels("linear").linear, aligned=aligned) if backend == "triton" else reference
-        return run(
+
+    x: Tensor
+    weights: Sequence[Weight]
+    dtype: torch.dtype
+    norm_weight: Tensor | None = None
+    norm_bias: Tensor | None = None
+    eps: float = 0.0
+    groups: int = 1
+    center: bool = False
+    factor: float = 1.0
+    offset: float = 0.0
+    biases: Sequence[Tensor | None] = ()
+    scales: Sequence[float] | None = None
+    activation: str = "none"
+    gated: bool = False
+    gains: Tensor | None = None
+    residual: Tensor | None = None
+    coarse: bool = False
+    aligned: bool = False
+    backend: str
+
+    @property
+    def halves(self) -> bool:
+        """Whether one weight holds both the gate and what it multiplies."""
+        return self.gated and len(self.weights) == 1
+
+    def norm_of(self, x: Tensor) -> norm.NormCall:
+        """The norm before the projections, as a call of its own on `x`."""
+        return norm.NormCall(
             x=x,
-            weights=weights,
-            dtype=dtype,
-            norm_weight=norm_weight,
-            norm_bias=norm_bias,
-            eps=eps,
-            groups=groups,
-            center=center,
-            factor=factor,
-            offset=offset,
-            biases=biases,
-            scales=scales,
-            activation=activation,
-            gated=gated,
-            gains=gains,
-            residual=residual,
+            eps=self.eps,
+            weight=self.norm_weight,
+            bias=self.norm_bias,
+            groups=self.groups,
+            center=self.center,
+            factor=self.factor,
+            offset=self.offset,
+            backend=self.backend,
         )
 
-    # csrc/linear.cpp reads both lists in this order. It takes the halves of a single gated weight as two weights.
-    tensors = [x.view(-1, width), norm_weight, norm_bias, residual, gains]
-    flat_biases = [None if bias is None else bias.view(-1, bias.shape[-1]) for bias in biases] or [None] * count
-    if halves:
-        flat_biases = [None, None] if flat_biases[0] is None else list(flat_biases[0].chunk(2, dim=1))
-    for index, bias in enumerate(flat_biases):
-        tensors += [bias, *weights[index % count].tensors]
-    scalars = [eps, groups, center, factor, offset]
-    scalars += [list(ACTIVATIONS).index(activation), 2 if halves else gated, weights[0].format.packing_number, coarse]
-    scalars += list(scales or [1.0] * count) * (1 + halves)
-    return native.call("linear", native.empty(result_shape), tensors, scalars=scalars)
+
+def _project(x: Tensor, weight: Weight) -> Tensor:
+    if not weight.packed and weight.matrix.dtype == x.dtype:
+        return F.linear(x, weight.matrix)
+    step = max(1, _WIDENED_AT_ONCE // weight.inputs)
+    parts = (weight.dequantize(slice(at, at + step)) for at in range(0, weight.outputs, step))
+    return torch.cat([F.linear(x, part.to(x.dtype)) for part in parts], dim=-1)
+
+
+def reference(call: LinearCall) -> Tensor:
+    x = wide(call.x)
+    if call.norm_weight is not None:
+        x = norm.reference(call.norm_of(x))
+    parts = [_project(x, weight) for weight in call.weights]
+    if call.biases:
+        parts = [part if bias is None else part + bias for part, bias in zip(parts, call.biases, strict=True)]
+    if call.scales:
+        parts = [part * scale for part, scale in zip(parts, call.scales, strict=True)]
+    y = finish(parts, activation=call.activation, gated=call.gated, gains=call.gains, residual=call.residual)
+    return y.to(call.dtype)
+
+
+def finish(
+    parts: Sequence[Tensor],
+    *,
+    activation: str,
+    gated: bool,
+    gains: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Join the projections, and apply the activation, gating, gains and residual, in plain torch."""
+    act = ACTIVATIONS[activation]
+    y = parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=-1)
+    if gated:
+        first, second = y.chunk(2, dim=-1)
+        y = act(first) * second
+    else:
+        y = act(y)
+    y = y if gains is None else y * gains
+    return y if residual is None else y + residual
+
+
+def _result_shape(x: Tensor, weights: Sequence[Weight], gated: bool) -> tuple[int, ...]:
+    return (*x.shape[:2], sum(weight.outputs for weight in weights) // (1 + gated))
+
+
+def _fake(x: Tensor, weights: Sequence[Weight], gated: bool, dtype: torch.dtype, aligned: bool, backend: str) -> Tensor:
+    return empty_rows(x, _result_shape(x, weights, gated), dtype, aligned and backend == "triton")
+
+
+def _check(call: LinearCall) -> None:
+    check = Check("linear", call.x, call.backend)
+    check.tensor("x", call.x, ("batch", "T", "in"), check.activations, "even rows")
+    batch, tokens, width = call.x.shape
+    count = len(call.weights)
+    check.that(1 <= count <= MAX_WEIGHTS, f"expected 1 to {MAX_WEIGHTS} weights, got {count}")
+    check.that(
+        len(call.biases) in (0, count), f"expected 0 or {count} biases for these weights, got {len(call.biases)}"
+    )
+    check.that(not call.scales or len(call.scales) == count, f"expected {count} scales, got {len(call.scales or [])}")
+    check.one_of("activation", call.activation, ACTIVATIONS)
+    check.one_of("the result", call.dtype, check.activations)
+    check.that(call.norm_bias is None or call.norm_weight is not None, "a norm's bias needs its weight")
+    first = call.weights[0]
+    for index, weight in enumerate(call.weights):
+        check.weight(f"weights[{index}]", weight, outputs=first.outputs if call.gated and index else None, inputs=width)
+        check.alike(f"weights[{index}]", weight, like=first)
+        check.that((weight.order is None) == (first.order is None), "either all weights have an order or none has")
+        if call.biases and (bias := call.biases[index]) is not None:
+            each = (batch, tokens) if bias.dim() == 3 else ()
+            check.tensor(f"biases[{index}]", bias, (*each, weight.outputs), layout="contiguous")
+    if call.gated:
+        paired = count == 2 or (count == 1 and first.outputs % 2 == 0)
+        check.that(paired, f"a gated projection needs 2 weights, or 1 with an even size, got {count}")
+    check.norm(width, call.norm_weight, call.norm_bias, call.groups)
+    shape = _result_shape(call.x, call.weights, call.gated)
+    check.tensor("gains", call.gains, shape[2:])
+    check.tensor("residual", call.residual, shape, check.activations, "contiguous")
+    check.that(not call.aligned or call.residual is None, "a result with a residual can't be aligned")
+
+
+def _run_native(call: LinearCall) -> Tensor:
+    """csrc/linear.cpp reads both lists in this order. It takes the halves of a single gated weight as two weights."""
+    count = len(call.weights)
+    tensors = [call.x.view(-1, call.x.shape[2]), call.norm_weight, call.norm_bias, call.residual, call.gains]
+    biases = [None if bias is None else bias.view(-1, bias.shape[-1]) for bias in call.biases] or [None] * count
+    if call.halves:
+        biases = [None, None] if biases[0] is None else list(biases[0].chunk(2, dim=1))
+    for index, bias in enumerate(biases):
+        tensors += [bias, *call.weights[index % count].tensors]
+    scalars = [call.eps, call.groups, call.center, call.factor, call.offset, list(ACTIVATIONS).index(call.activation)]
+    scalars += [2 if call.halves else call.gated, call.weights[0].format.packing_number, call.coarse]
+    scalars += list(call.scales or [1.0] * count) * (1 + call.halves)
+    return native.call("linear", native.empty(_result_shape(call.x, call.weights, call.gated)), tensors, scalars)
+
+
+@register(fake=_fake)
+@takes(LinearCall)
+def linear(call: LinearCall) -> Tensor:
+    _check(call)
+    if call.backend == "native":
+        return _run_native(call)
+    return triton_kernels("linear").linear(call) if call.backend == "triton" else reference(call)
 
 
 @public()

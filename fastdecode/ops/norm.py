@@ -1,5 +1,7 @@
 """RMSNorm and LayerNorm, optionally gated and in groups."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,42 +9,45 @@ from torch import Tensor
 from fastdecode import native
 from fastdecode.ops.checks import Check, as_activation, packed, wide
 from fastdecode.ops.public import public
-from fastdecode.ops.registry import choose_backend, register, triton_kernels
+from fastdecode.ops.registry import choose_backend, register, takes, triton_kernels
 
 
-def reference(
-    *,
-    x: Tensor,
-    eps: float,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    groups: int = 1,
-    center: bool = False,
-    factor: float = 1.0,
-    offset: float = 0.0,
-    gate: Tensor | None = None,
-    gate_last: bool = False,
-    residual: Tensor | None = None,
-) -> Tensor:
-    opened = 1.0 if gate is None else F.silu(wide(gate))
-    y = (wide(x) if gate_last else wide(x) * opened).unflatten(-1, (groups, -1))
-    if center:
+@dataclass(kw_only=True)
+class NormCall:
+    """Normalise x·silu(gate) within each of `groups` equal slices, then scale and shift. `center` makes it LayerNorm.
+
+    x, gate, residual and the result: (batch, T, width). bias: (width,). weight: the same, or one group's width for
+    all groups; the scale is weight·factor + offset. With `gate_last` the gate multiplies the normalised x. The
+    residual is added last, and the result has its dtype.
+    """
+
+    x: Tensor
+    eps: float
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    groups: int = 1
+    center: bool = False
+    factor: float = 1.0
+    offset: float = 0.0
+    gate: Tensor | None = None
+    gate_last: bool = False
+    residual: Tensor | None = None
+    backend: str
+
+
+def reference(call: NormCall) -> Tensor:
+    opened = 1.0 if call.gate is None else F.silu(wide(call.gate))
+    y = (wide(call.x) if call.gate_last else wide(call.x) * opened).unflatten(-1, (call.groups, -1))
+    if call.center:
         y = y - y.mean(-1, keepdim=True)
-    scales = 1.0 if weight is None else wide(weight).view(-1, y.shape[-1])
-    y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps) * (scales * factor + offset)).flatten(-2)
-    if bias is not None:
-        y = y + bias
-    if gate_last:
+    scales = 1.0 if call.weight is None else wide(call.weight).view(-1, y.shape[-1])
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + call.eps)
+    y = (y * (scales * call.factor + call.offset)).flatten(-2)
+    if call.bias is not None:
+        y = y + call.bias
+    if call.gate_last:
         y = y * opened
-    return (y.to(x.dtype) if residual is None else (y + residual).to(residual.dtype)).contiguous()
-
-
-def check_norm(
-    check: Check, *, width: int, weight: Tensor | None, bias: Tensor | None, groups: int, shared: bool = False
-) -> None:
-    check.that(groups > 0 and width % groups == 0, f"the number of groups must divide the width {width}, got {groups}")
-    check.tensor("the norm's weight", weight, ((width, width // groups) if shared and groups > 1 else width,))
-    check.tensor("the norm's bias", bias, (width,))
+    return (y.to(call.x.dtype) if call.residual is None else (y + call.residual).to(call.residual.dtype)).contiguous()
 
 
 def _fake(x: Tensor, residual: Tensor | None) -> Tensor:
@@ -50,49 +55,21 @@ def _fake(x: Tensor, residual: Tensor | None) -> Tensor:
 
 
 @register(fake=_fake)
-def norm(
-    *,
-    x: Tensor,
-    eps: float,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    groups: int = 1,
-    center: bool = False,
-    factor: float = 1.0,
-    offset: float = 0.0,
-    gate: Tensor | None = None,
-    gate_last: bool = False,
-    residual: Tensor | None = None,
-    backend: str,
-) -> Tensor:
-    """Normalise x·silu(gate) within each of `groups` equal slices, then scale and shift. `center` makes it LayerNorm.
-
-    x, gate, residual and the result: (batch, T, width). bias: (width,). weight: the same, or one group's width for
-    all groups; the scale is weight·factor + offset. With `gate_last` the gate multiplies the normalised x. The
-    residual is added last, and the result has its dtype.
-    """
-    check = Check("norm", x, backend)
+@takes(NormCall)
+def norm(call: NormCall) -> Tensor:
+    x = call.x
+    check = Check("norm", x, call.backend)
     check.tensor("x", x, ("batch", "T", "width"), check.activations)
-    check.tensor("gate", gate, x.shape, check.activations)
-    check.tensor("residual", residual, x.shape, check.activations, "contiguous")
-    check_norm(check, width=x.shape[2], weight=weight, bias=bias, groups=groups, shared=True)
-    if backend == "native":
-        scalars = [eps, groups, center, factor, offset, gate_last]
-        return native.call("norm", native.empty(x.shape), [x, gate, weight, bias, residual], scalars=scalars)
-    run = triton_kernels("norm").norm if backend == "triton" else reference
-    return run(
-        x=x,
-        eps=eps,
-        weight=weight,
-        bias=bias,
-        groups=groups,
-        center=center,
-        factor=factor,
-        offset=offset,
-        gate=gate,
-        gate_last=gate_last,
-        residual=residual,
-    )
+    check.tensor("gate", call.gate, x.shape, check.activations)
+    check.tensor("residual", call.residual, x.shape, check.activations, "contiguous")
+    check.norm(x.shape[2], call.weight, call.bias, call.groups, shared=True)
+    if call.backend == "native":
+        scalars = [call.eps, call.groups, call.center, call.factor, call.offset, call.gate_last]
+        return native.call(
+            "norm", native.empty(x.shape), [x, call.gate, call.weight, call.bias, call.residual], scalars
+        )
+    run = triton_kernels("norm").norm if call.backend == "triton" else reference
+    return run(call)
 
 
 @public()

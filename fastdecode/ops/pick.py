@@ -1,16 +1,50 @@
 """Chooses each row's next token and detects a stop token, all on the device."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops.checks import FLOAT32, INT32, Check
 from fastdecode.ops.pointwise import copy
-from fastdecode.ops.registry import register, triton_kernels
+from fastdecode.ops.registry import register, takes, triton_kernels
 
 NO_TOKEN = -1  # sampled from logits that hold NaN or infinity, or that rule out every token
 STOP, SEEN = 1, 2  # the bits of a token's mark: it ends the row, and the repetition penalty applies to it
 SETTINGS = 5  # for each row: temperature, top-k, top-p, min-p and repetition penalty
+
+
+@dataclass(kw_only=True)
+class PickCall:
+    """Write each active row's next token to `tokens`, mark it SEEN, and clear `active` if it is a STOP or NO_TOKEN.
+
+    tokens: (rows, 1). logits, marks and scores: (rows, vocabulary). settings: (rows, SETTINGS). The others: (rows,).
+
+    The repetition penalty comes first, and then stops are ruled out while lengths < min_lengths. A row is greedy
+    without `uniform`, or at temperature 0: it takes the first of the largest, with NaN above everything. Otherwise
+    temperature, top-k (0 for none), top-p and min-p are applied in that order, as in transformers, and tokens that tie
+    at a cut are all kept. The token is where `uniform` falls in the cumulative distribution, in the vocabulary's order.
+
+    `logprobs`, if given, gets the token's log-probability after all of that. `scores`, if given, gets the logits after
+    all of that, as transformers' processors return them: -inf where a token is ruled out, and in a sampled row divided
+    by the temperature. It must not overlap `logits`. For NO_TOKEN both may be anything.
+
+    `kept`, if given, gets a copy of all rows' logits, which saves a step a launch. It may be `logits` itself.
+    """
+
+    tokens: Tensor
+    logits: Tensor
+    active: Tensor
+    lengths: Tensor
+    min_lengths: Tensor
+    marks: Tensor
+    settings: Tensor
+    uniform: Tensor | None
+    logprobs: Tensor | None = None
+    scores: Tensor | None = None
+    kept: Tensor | None = None
+    backend: str
 
 
 def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,102 +69,56 @@ def _sample(scores: Tensor, settings: Tensor, uniform: Tensor) -> tuple[Tensor, 
     return chosen, weights / running[:, -1:], (scores / temperature).where(scores >= floor, -torch.inf)
 
 
-def reference(
-    tokens: Tensor,
-    logits: Tensor,
-    active: Tensor,
-    lengths: Tensor,
-    min_lengths: Tensor,
-    marks: Tensor,
-    settings: Tensor,
-    uniform: Tensor | None,
-    logprobs: Tensor | None = None,
-    scores: Tensor | None = None,
-    kept: Tensor | None = None,
-) -> None:
-    if kept is not None:
-        kept.copy_(logits)
-    temperature, penalty = settings[:, 0], settings[:, 4:]
-    processed = logits.where(marks & SEEN == 0, (logits * penalty).where(logits < 0, logits / penalty))
-    processed.masked_fill_((marks & STOP != 0) & (lengths < min_lengths)[:, None], -torch.inf)
-    chosen, chances = processed.argmax(1), processed if logprobs is None else processed.softmax(1)
-    if uniform is not None:
-        drawn, shares, cut = _sample(processed, settings, uniform)
-        chosen, chances = drawn.where(temperature > 0, chosen), shares.where(temperature[:, None] > 0, chances)
+def reference(call: PickCall) -> None:
+    logits = call.logits
+    if call.kept is not None:
+        call.kept.copy_(logits)
+    temperature = call.settings[:, 0]
+    penalty = call.settings[:, 4:]
+    processed = logits.where(call.marks & SEEN == 0, (logits * penalty).where(logits < 0, logits / penalty))
+    processed.masked_fill_((call.marks & STOP != 0) & (call.lengths < call.min_lengths)[:, None], -torch.inf)
+    chosen = processed.argmax(1)
+    chances = processed if call.logprobs is None else processed.softmax(1)
+    if call.uniform is not None:
+        drawn, shares, cut = _sample(processed, call.settings, call.uniform)
+        chosen = drawn.where(temperature > 0, chosen)
+        chances = shares.where(temperature[:, None] > 0, chances)
         processed = cut.where(temperature[:, None] > 0, processed)
-    running = active > 0
+    running = call.active > 0
     found = running & (chosen != NO_TOKEN)
     place = chosen.clamp(min=0)[:, None]
-    if logprobs is not None:
-        logprobs.copy_(chances.gather(1, place)[:, 0].log().where(running, logprobs))
-    if scores is not None:
-        scores.copy_(processed.where(running[:, None], scores))
-    mark = marks.gather(1, place)
-    marks.scatter_(1, place, (mark | SEEN).where(found[:, None], mark))
-    tokens.copy_(chosen[:, None].where(running[:, None], tokens))
-    active.copy_((found & (mark[:, 0] & STOP == 0)).int().where(running, active))
+    if call.logprobs is not None:
+        call.logprobs.copy_(chances.gather(1, place)[:, 0].log().where(running, call.logprobs))
+    if call.scores is not None:
+        call.scores.copy_(processed.where(running[:, None], call.scores))
+    mark = call.marks.gather(1, place)
+    call.marks.scatter_(1, place, (mark | SEEN).where(found[:, None], mark))
+    call.tokens.copy_(chosen[:, None].where(running[:, None], call.tokens))
+    call.active.copy_((found & (mark[:, 0] & STOP == 0)).int().where(running, call.active))
 
 
-@register(fake=lambda: None, mutates=("tokens", "active", "marks", "logprobs", "scores", "kept"))
-def pick(
-    *,
-    tokens: Tensor,
-    logits: Tensor,
-    active: Tensor,
-    lengths: Tensor,
-    min_lengths: Tensor,
-    marks: Tensor,
-    settings: Tensor,
-    uniform: Tensor | None,
-    logprobs: Tensor | None,
-    scores: Tensor | None = None,
-    kept: Tensor | None = None,
-    backend: str,
-) -> None:
-    """Write each active row's next token to `tokens`, mark it SEEN, and clear `active` if it is a STOP or NO_TOKEN.
-
-    tokens: (rows, 1). logits, marks and scores: (rows, vocabulary). settings: (rows, SETTINGS). The others: (rows,).
-
-    The repetition penalty comes first, and then stops are ruled out while lengths < min_lengths. A row is greedy
-    without `uniform`, or at temperature 0: it takes the first of the largest, with NaN above everything. Otherwise
-    temperature, top-k (0 for none), top-p and min-p are applied in that order, as in transformers, and tokens that tie
-    at a cut are all kept. The token is where `uniform` falls in the cumulative distribution, in the vocabulary's order.
-
-    `logprobs`, if given, gets the token's log-probability after all of that. `scores`, if given, gets the logits after
-    all of that, as transformers' processors return them: -inf where a token is ruled out, and in a sampled row divided
-    by the temperature. It must not overlap `logits`. For NO_TOKEN both may be anything.
-
-    `kept`, if given, gets a copy of all rows' logits, which saves a step a launch. It may be `logits` itself.
-    """
-    check = Check("pick", logits, backend)
+@register(mutates=("tokens", "active", "marks", "logprobs", "scores", "kept"))
+@takes(PickCall)
+def pick(call: PickCall) -> None:
+    logits = call.logits
+    check = Check("pick", logits, call.backend)
     check.tensor("logits", logits, ("rows", "vocabulary"), FLOAT32)
     rows = len(logits)
-    check.tensor("tokens", tokens, (rows, 1), (torch.int64,), "distinct")
-    for name, tensor in (("active", active), ("lengths", lengths), ("min_lengths", min_lengths)):
+    check.tensor("tokens", call.tokens, (rows, 1), (torch.int64,), "distinct")
+    for name, tensor in (("active", call.active), ("lengths", call.lengths), ("min_lengths", call.min_lengths)):
         check.tensor(name, tensor, (rows,), INT32)
     for layout in ("rows", "distinct"):
-        check.tensor("marks", marks, logits.shape, (torch.uint8,), layout)
-    check.tensor("settings", settings, (rows, SETTINGS), FLOAT32)
-    check.tensor("uniform", uniform, (rows,), FLOAT32)
-    check.tensor("logprobs", logprobs, (rows,), FLOAT32, "contiguous")
-    check.tensor("scores", scores, logits.shape, FLOAT32, "contiguous")
-    check.tensor("kept", kept, logits.shape, FLOAT32, "contiguous")
-    if backend == "native":
-        if kept is not None and kept.data_ptr() != logits.data_ptr():
-            copy(into=kept, x=logits.contiguous(), backend=backend)
-        native.call("pick", tokens, [logits, active, lengths, min_lengths, marks, settings, uniform, logprobs, scores])
+        check.tensor("marks", call.marks, logits.shape, (torch.uint8,), layout)
+    check.tensor("settings", call.settings, (rows, SETTINGS), FLOAT32)
+    check.tensor("uniform", call.uniform, (rows,), FLOAT32)
+    check.tensor("logprobs", call.logprobs, (rows,), FLOAT32, "contiguous")
+    check.tensor("scores", call.scores, logits.shape, FLOAT32, "contiguous")
+    check.tensor("kept", call.kept, logits.shape, FLOAT32, "contiguous")
+    if call.backend == "native":
+        if call.kept is not None and call.kept.data_ptr() != logits.data_ptr():
+            copy(into=call.kept, x=logits.contiguous(), backend=call.backend)
+        inputs = [logits, call.active, call.lengths, call.min_lengths, call.marks, call.settings, call.uniform]
+        native.call("pick", call.tokens, [*inputs, call.logprobs, call.scores])
         return
-    run = triton_kernels("pick").pick if backend == "triton" else reference
-    run(
-        tokens=tokens,
-        logits=logits,
-        active=active,
-        lengths=lengths,
-        min_lengths=min_lengths,
-        marks=marks,
-        settings=settings,
-        uniform=uniform,
-        logprobs=logprobs,
-        scores=scores,
-        kept=kept,
-    )
+    run = triton_kernels("pick").pick if call.backend == "triton" else reference
+    run(call)

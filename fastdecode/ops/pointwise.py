@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops.checks import FLOAT32, FLOATS, Check, empty_rows, wide
-from fastdecode.ops.registry import like_first, register, triton_kernels
+from fastdecode.ops.registry import like_x, register, triton_kernels
 
 
-@register(fake=like_first)
+@register(fake=like_x)
 def scaled(x: Tensor, factor: float, cap: float, backend: str) -> Tensor:
     """`scale` as a registered op. It always makes a new tensor, since torch forbids an op to return its argument."""
     check = Check("scale", x, backend)
@@ -27,7 +27,7 @@ def scale(x: Tensor, factor: float, cap: float, backend: str) -> Tensor:
     return x if factor == 1 and not cap else scaled(x, factor=factor, cap=cap, backend=backend)
 
 
-@register(fake=lambda into, x, backend: None, mutates=("into",))
+@register(mutates=("into",))
 def copy(into: Tensor, x: Tensor, backend: str) -> None:
     """Write x to `into`, rounded to its dtype. They have one shape, of any rank.
 
@@ -47,7 +47,7 @@ def copy(into: Tensor, x: Tensor, backend: str) -> None:
         into.copy_(x)
 
 
-@register(fake=lambda x, dtype, backend: x.new_empty(x.shape, dtype=dtype))
+@register(fake=lambda x, dtype: x.new_empty(x.shape, dtype=dtype))
 def converted(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
     """`cast` as a registered op, which always makes a new tensor."""
     Check("cast", x, backend).that(dtype in FLOATS, f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
@@ -64,7 +64,7 @@ def cast(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
     return x if x.dtype == dtype else converted(x, dtype, backend)
 
 
-@register(fake=like_first)
+@register(fake=like_x)
 def add(x: Tensor, y: Tensor, backend: str) -> Tensor:
     """x + y in fp32. x: (batch, T, width), fp32 and contiguous. y: of that shape or (width,), in any float dtype."""
     check = Check("add", x, backend)
@@ -77,7 +77,7 @@ def add(x: Tensor, y: Tensor, backend: str) -> Tensor:
     return (x + y).contiguous()
 
 
-@register(fake=like_first)
+@register(fake=like_x)
 def multiply(x: Tensor, by: Tensor, backend: str) -> Tensor:
     """x·by, in the dtype of x. x: (batch, T, width). by: fp32, of that shape or of width 1."""
     check = Check("multiply", x, backend)

@@ -1,28 +1,34 @@
-"""Registers ops with torch, and chooses the backend that runs them."""
+"""Turns functions into ops, and chooses the backend that runs them."""
 
 import functools
 import importlib
 import importlib.util
 import inspect
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from fastdecode.native import library
-from fastdecode.ops.checks import none_check
-from fastdecode.ops.schema import Schema
+from fastdecode.ops import schema
+from fastdecode.quantization.weight import Weight
 
 BACKENDS = ("auto", "triton", "native", "reference")
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Fields = ParamSpec("Fields")
+Call = TypeVar("Call")
+Result = TypeVar("Result")
 Observer = Callable[[Callable[..., Any], dict[str, Any], Sequence[str]], Any]
 
-_namespace = torch.library.Library("fastdecode", "DEF")
+_SCALARS: dict[object, Callable[[Any], object]] = {float: float, int: operator.index, bool: bool}
+_HOLDS_TENSORS = (Tensor, Tensor | None, Sequence[Tensor], Sequence[Tensor | None], *schema.WEIGHTS)
 
 
 class _Calls(threading.local):
@@ -48,63 +54,97 @@ def observing(observer: Observer) -> Iterator[None]:
         _calls.observer = None
 
 
-def on_card_of(arguments: Sequence[object]) -> AbstractContextManager[object]:
-    """Triton launches on the current card, wherever the tensors are."""
-    first = next((each for each in arguments if isinstance(each, torch.Tensor)), None)
-    elsewhere = first is not None and first.is_cuda and first.device.index != torch.cuda.current_device()
-    return torch.cuda.device(first.device) if first is not None and elsewhere else nullcontext()
+def takes(kind: Callable[Fields, Call]) -> Callable[[Callable[[Call], Result]], Callable[Fields, Result]]:
+    """Let a function of one dataclass be called with the fields of that dataclass."""
 
-
-def register(*, fake: Callable[..., object], mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
-    """Make a function the op `fastdecode::<name>`, opaque to torch.compile. `fake` allocates its result.
-
-    `fake` gets, by name, those of the op's arguments that it has parameters for.
-    `triton_op` would not do: it copies mutated state, widens floats to fp64, and can't be compiled on a CPU.
-    """
-
-    def decorate(function: Function) -> Function:
-        schema = Schema(function)
-        refuse_none = none_check(schema.prototype)
-        allocate = _by_name(fake, schema)
-
-        def run(*arguments: object, **keywords: object) -> object:
-            refuse_none(arguments)
-            _calls.count += 1
-            named = schema.from_dispatcher(arguments, keywords)
-            with on_card_of(arguments):
-                return function(**named) if _calls.observer is None else _calls.observer(function, named, mutates)
-
-        name = function.__name__
-        _namespace.define(name + torch.library.infer_schema(schema.prototype, mutates_args=mutates))
-        _namespace.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fastdecode::{name}", allocate, lib=_namespace)
-        op = getattr(torch.ops.fastdecode, name).default
-
+    def decorate(function: Callable[[Call], Result]) -> Callable[Fields, Result]:
         @functools.wraps(function)
-        def call(**named: object) -> object:
-            return op(**schema.to_dispatcher(named))
+        def with_fields(*arguments: Fields.args, **keywords: Fields.kwargs) -> Result:
+            return function(kind(*arguments, **keywords))
 
-        return cast(Function, call if schema.keyword_only else op)
+        result = inspect.signature(function).return_annotation
+        with_fields.__signature__ = inspect.signature(kind).replace(return_annotation=result)  # type: ignore[attr-defined]
+        return with_fields
 
     return decorate
 
 
-def _by_name(fake: Callable[..., object], schema: Schema) -> Callable[..., object]:
-    """`fake` as the dispatcher calls it."""
-    wanted = [name for name in inspect.signature(fake).parameters if name in schema.parameters]
+def register(
+    *, fake: Callable[..., object] = lambda: None, mutates: tuple[str, ...] = ()
+) -> Callable[[Function], Function]:
+    """Make a function an op. It is called directly, unless torch is tracing, which sees it as one opaque node.
 
-    def allocate(*arguments: Any, **keywords: object) -> object:
-        if fake is like_first:
-            return like_first(arguments[0])
-        named = schema.from_dispatcher(arguments, keywords)
-        return fake(**{name: named[name] for name in wanted})
+    `fake` allocates the result for a trace. It gets those of the op's arguments that it has parameters for.
+    """
 
-    return allocate
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        parameters = signature.parameters.values()
+        names = tuple(signature.parameters)
+        positional = tuple(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY)
+        defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+        scalars = {each.name: _SCALARS[each.annotation] for each in parameters if each.annotation in _SCALARS}
+        holders = [each.name for each in parameters if each.annotation in _HOLDS_TENSORS]
+        required = [each.name for each in parameters if each.annotation is Tensor]
+
+        def run(named: dict[str, Any]) -> object:
+            for name in required:
+                if named[name] is None:  # a kernel would get a null pointer
+                    raise TypeError(f"{function.__name__}: {name} must be a tensor, got None")
+            _calls.count += 1
+            first = named[required[0]] if required else next(iter(named[holders[0]]), None)
+            with _on_device_of(first):
+                if _calls.observer is None:
+                    return function(**named)
+                return _calls.observer(function, {name: named[name] for name in names}, mutates)
+
+        dispatch = schema.define(function, run, fake, mutates)
+
+        @functools.wraps(function)
+        def call(*arguments: object, **keywords: object) -> object:
+            named = {**defaults, **dict(zip(positional, arguments, strict=False)), **keywords}
+            if len(arguments) > len(positional) or len(named) != len(names):
+                signature.bind(*arguments, **keywords)  # raises Python's own TypeError
+            if _is_tracing() or not _are_plain([named[name] for name in holders]):
+                return dispatch(named)
+            for name, convert in scalars.items():  # as the dispatcher would: Triton compiles anew for each type
+                named[name] = convert(named[name])
+            return run(named)
+
+        return cast(Function, call)
+
+    return decorate
 
 
-def like_first(first: torch.Tensor) -> torch.Tensor:
-    """A fake for any op: a contiguous result with the shape and dtype of its first argument, whatever its name."""
-    return first.new_empty(first.shape)
+def _on_device_of(tensor: Tensor | None) -> AbstractContextManager[object]:
+    """Make the tensor's GPU the current one. Triton launches there, wherever the tensors are."""
+    if tensor is not None and tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
+        return torch.cuda.device(tensor.device)
+    return nullcontext()
+
+
+def _is_tracing() -> bool:
+    """Whether torch.compile, torch.export or a dispatch mode needs to see the call."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    """Whether a kernel can read each tensor at its address. The dispatcher resolves subclasses and negated views."""
+    for value in values:
+        if type(value) is Tensor:
+            if value.is_meta or value.is_neg():
+                return False
+        elif isinstance(value, (Weight, list, tuple)):
+            if not _are_plain(value.tensors if isinstance(value, Weight) else value):
+                return False
+        elif value is not None:
+            return False
+    return True
+
+
+def like_x(x: Tensor) -> Tensor:
+    """The `fake` of an op whose result is contiguous, and has the shape and dtype of its argument `x`."""
+    return x.new_empty(x.shape)
 
 
 @functools.cache

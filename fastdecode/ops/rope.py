@@ -1,42 +1,52 @@
 """What depends on positions alone, computed once a step for all layers: RoPE's rotations, and the gains of queries."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops.checks import INT32, Check
-from fastdecode.ops.registry import register, triton_kernels
+from fastdecode.ops.registry import register, takes, triton_kernels
 
 
-def reference(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, shifts: Tensor | None = None) -> Tensor:
-    positions = (lengths if shifts is None else lengths + shifts)[:, None] + torch.arange(tokens, device=lengths.device)
-    angles = positions[:, :, None].float() * frequencies[:, None]
-    return torch.stack([angles.cos(), angles.sin()], dim=2) * scale
-
-
-def _fake(lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, backend: str) -> Tensor:
-    return frequencies.new_empty((lengths.shape[0], tokens, 2, frequencies.shape[1]), dtype=torch.float32)
-
-
-@register(fake=_fake)
-def rope(
-    lengths: Tensor, frequencies: Tensor, tokens: int, scale: float, backend: str, shifts: Tensor | None = None
-) -> Tensor:
+@dataclass
+class RopeCall:
     """`ops.attention`'s rotation (batch, tokens, 2, half) for the positions from `lengths` (batch,) on.
 
     frequencies: (batch, half), since some kinds of RoPE choose them by a row's length. An angle is rounded to fp32
     before its cosine and sine are taken, as in transformers. shifts: (batch,), added to the positions.
     """
-    check = Check("rope", lengths, backend)
-    check.tensor("lengths", lengths, ("batch",), INT32)
-    check.tensor("frequencies", frequencies, (len(lengths), "half"))
-    check.tensor("shifts", shifts, lengths.shape, INT32)
-    check.that(tokens > 0, f"the number of tokens must be positive, got {tokens}")
-    if backend == "native":
-        result = native.empty((len(lengths), tokens, 2, frequencies.shape[1]))
-        return native.call("rope", result, [lengths, frequencies, shifts], scalars=[scale])
-    run = triton_kernels("rope").rope if backend == "triton" else reference
-    return run(lengths=lengths, frequencies=frequencies, tokens=tokens, scale=scale, shifts=shifts)
+
+    lengths: Tensor
+    frequencies: Tensor
+    tokens: int
+    scale: float
+    backend: str
+    shifts: Tensor | None = None
+
+
+def _fake(frequencies: Tensor, tokens: int) -> Tensor:
+    return frequencies.new_empty((frequencies.shape[0], tokens, 2, frequencies.shape[1]), dtype=torch.float32)
+
+
+@register(fake=_fake)
+@takes(RopeCall)
+def rope(call: RopeCall) -> Tensor:
+    check = Check("rope", call.lengths, call.backend)
+    check.tensor("lengths", call.lengths, ("batch",), INT32)
+    check.tensor("frequencies", call.frequencies, (len(call.lengths), "half"))
+    check.tensor("shifts", call.shifts, call.lengths.shape, INT32)
+    check.that(call.tokens > 0, f"the number of tokens must be positive, got {call.tokens}")
+    if call.backend == "native":
+        result = native.empty((len(call.lengths), call.tokens, 2, call.frequencies.shape[1]))
+        return native.call("rope", result, [call.lengths, call.frequencies, call.shifts], scalars=[call.scale])
+    if call.backend == "triton":
+        return triton_kernels("rope").rope(call)
+    starts = call.lengths if call.shifts is None else call.lengths + call.shifts
+    positions = starts[:, None] + torch.arange(call.tokens, device=starts.device)
+    angles = positions[:, :, None].float() * call.frequencies[:, None]
+    return torch.stack([angles.cos(), angles.sin()], dim=2) * call.scale
 
 
 @register(fake=lambda lengths, tokens: lengths.new_empty((lengths.shape[0], tokens, 1), dtype=torch.float32))

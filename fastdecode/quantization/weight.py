@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -103,6 +104,11 @@ class Weight:
     def __getitem__(self, name: str) -> Tensor:
         return self.named_tensors()[name]
 
+    @cached_property
+    def specs(self) -> dict[str, TensorSpec]:
+        """What the format requires of each tensor. Every op call checks that."""
+        return self.format.specs(self.shape)
+
     def named_tensors(self) -> dict[str, Tensor]:
         return dict(zip(self.format.specs(self.shape), self.tensors, strict=True))
 
@@ -141,7 +147,7 @@ class Weight:
     @property
     def order(self) -> Tensor | None:
         """(matrices, inputs): the input that each stored column belongs to, unless the columns are in that order."""
-        order = self.named_tensors().get("order")
+        order = self.named_tensors().get("order") if self.packed else None
         return order if order is not None and order.shape[0] else None
 
     def dequantize(self, rows: Rows = slice(None)) -> Tensor:

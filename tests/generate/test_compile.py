@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -288,8 +289,8 @@ def test_a_traced_step_with_experts_is_held_to_the_eager_one_whichever_experts_i
             self._step.args[2].logits.mul_(1.1)
         return running.pop() and result
 
-    def other_experts(*, logits, real=route.reference, **settings):
-        return real(logits=-logits if running else logits, **settings)
+    def other_experts(call, real=route.reference):
+        return real(replace(call, logits=-call.logits) if running else call)
 
     monkeypatch.setattr(compiled.Traced, "run_here", run_here)
     monkeypatch.setattr(route, "reference", other_experts)

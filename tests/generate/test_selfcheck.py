@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import pickle
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -15,9 +16,9 @@ import fastdecode
 from fastdecode.engine.graphs import kernelcheck
 from fastdecode.measure.compare import Case, time_per_op
 from fastdecode.ops.registry import observing, triton_kernels
-from fastdecode.ops.route import reference as reference_route
 from fastdecode.ops.route import route
 from tests.models import assert_matches_oracle, generate, pair, prompts
+from tests.ops.references import reference_route
 from tests.support import TRITON
 
 pytestmark = [*TRITON.marks, pytest.mark.usefixtures("traced")]
@@ -32,10 +33,10 @@ def plant(monkeypatch, op, is_faulty):
     """Make the last result of a kernel NaN for some arguments. Returns a list that counts the faulty calls."""
     right, calls = getattr(triton_kernels(op), op), []
 
-    def wrong(*arguments, **keywords):
-        x, result = arguments[0] if arguments else keywords["x"], right(*arguments, **keywords)
-        if is_faulty(x):
-            calls.append(x.shape)
+    def wrong(call, *others):
+        result = right(call, *others)
+        if is_faulty(call.x):
+            calls.append(call.x.shape)
             result.view(-1)[-1] = torch.nan
         return result
 
@@ -67,7 +68,7 @@ def test_a_strict_model_refuses_a_wrong_kernel_every_time(monkeypatch):
 
 def test_a_kernel_that_leaves_a_wrong_state_is_caught(monkeypatch):
     right = triton_kernels("conv").conv
-    monkeypatch.setattr(triton_kernels("conv"), "conv", lambda state, **rest: right(state=state.clone(), **rest))
+    monkeypatch.setattr(triton_kernels("conv"), "conv", lambda call: right(replace(call, state=call.state.clone())))
     with pytest.raises(RuntimeError, match="conv on"):
         generate(checked_pair()[0], prompts(3), 1)
 
@@ -76,9 +77,9 @@ def test_a_kernel_that_leaves_a_wrong_state_is_caught(monkeypatch):
 def test_a_kernel_that_ignores_the_cache_is_caught_beside_huge_new_keys(lost, monkeypatch):
     right = triton_kernels("attention").attention
 
-    def forgetful(**arguments):
-        right(**arguments)
-        return right(**arguments | {lost: torch.zeros_like(arguments[lost])})
+    def forgetful(call):
+        right(call)
+        return right(replace(call, **{lost: torch.zeros_like(getattr(call, lost))}))
 
     monkeypatch.setattr(triton_kernels("attention"), "attention", forgetful)
     model, _ = checked_pair(overrides={"hybrid_override_pattern": "*"})
@@ -108,7 +109,7 @@ def check_router(monkeypatch, ranks, ranks_in_the_kernel, kept_groups=3, spoil=l
     logits = torch.tensor([[[-2.0, -1.0, 0.0, 1.0, 2.0, 3.0]]])
     own, seen = (torch.tensor(each) - logits.sigmoid().flatten() for each in (ranks, ranks_in_the_kernel))
     settings = dict(logits=logits, choices=2, softmax=False, groups=3, kept_groups=kept_groups, normalise=True, scale=1)
-    monkeypatch.setattr(triton_kernels("route"), "route", lambda **_: spoil(*reference_route(bias=seen, **settings)))
+    monkeypatch.setattr(triton_kernels("route"), "route", lambda _: spoil(*reference_route(bias=seen, **settings)))
     with observing(kernelcheck._beside_reference(0.01)):
         ids, _ = route(bias=own, **settings, backend="triton")
     return ids.flatten().tolist(), reference_route(bias=own, **settings)[0].flatten().tolist()
@@ -158,9 +159,9 @@ def test_the_check_calls_no_module_of_the_users_and_draws_none_of_their_random_n
 def test_the_check_covers_added_vectors_and_the_cuts_in_scores(faulty, monkeypatch):
     right = triton_kernels("pick").pick
 
-    def uncut(scores, **others):
-        right(scores=scores, **others)
-        scores.nan_to_num_(neginf=0.0)
+    def uncut(call):
+        right(call)
+        call.scores.nan_to_num_(neginf=0.0)
 
     if faulty == "pick":
         monkeypatch.setattr(triton_kernels("pick"), "pick", uncut)

@@ -8,13 +8,6 @@ import torch
 import triton
 import triton.language as tl
 
-from fastdecode.kernels.attention import attention
-from fastdecode.kernels.conv import conv
-from fastdecode.kernels.delta import delta
-from fastdecode.kernels.experts import experts
-from fastdecode.kernels.linear import linear
-from fastdecode.kernels.pick import pick
-from fastdecode.kernels.ssm import ssm
 from fastdecode.ops.dropout import dropout
 from fastdecode.ops.pointwise import add, join
 from fastdecode.quantization import stacks
@@ -23,6 +16,15 @@ from fastdecode.quantization.plain import plain
 from tests.rehearsal import launches, steps
 from tests.rehearsal.compiler import LIBRARY, compiling, faults
 from tests.rehearsal.models import shallow, unwritten_decoder
+from tests.rehearsal.wrappers import (
+    triton_attention,
+    triton_conv,
+    triton_delta,
+    triton_experts,
+    triton_linear,
+    triton_pick,
+    triton_ssm,
+)
 
 HYBRID = "Nemotron-3-Nano-30B-A3B"
 # Normalised projections of 8 rows that spill, on Triton 3.8 or 3.9, if their tile of x is 256 columns wide.
@@ -80,7 +82,9 @@ def pick_with_scores(vocabulary):
     logits, rows = torch.empty(2, vocabulary), torch.empty(2, dtype=torch.int32)
     arguments = dict(tokens=rows.long()[:, None], logits=logits, active=rows, lengths=rows, min_lengths=rows)
     for uniform in (None, torch.empty(2)):
-        pick(**arguments, marks=logits.byte(), settings=torch.empty(2, 5), uniform=uniform, scores=logits.clone())
+        triton_pick(
+            **arguments, marks=logits.byte(), settings=torch.empty(2, 5), uniform=uniform, scores=logits.clone()
+        )
 
 
 def recurrences_by_slot(tokens, commit):
@@ -94,7 +98,7 @@ def recurrences_by_slot(tokens, commit):
 
     counts, slots = (torch.empty(2, dtype=torch.int32) for _ in range(2))
     rows = dict(counts=counts, slots=slots, commit=commit)
-    conv(
+    triton_conv(
         x=activations(6144),
         state=torch.empty(5, 4, 6144),
         weight=weights(6144, 4),
@@ -102,7 +106,7 @@ def recurrences_by_slot(tokens, commit):
         silu=True,
         **rows,
     )
-    delta(
+    triton_delta(
         v=activations(32, 128),
         state=torch.empty(5, 32, 128, 128),
         q=activations(16, 128),
@@ -114,7 +118,7 @@ def recurrences_by_slot(tokens, commit):
         **rows,
     )
     for size, groups, channels, rates in [(128, 8, 1, 1), (16, 1, 64, 16)]:  # Mamba2, and the first Mamba
-        ssm(
+        triton_ssm(
             x=activations(64, 64),
             state=torch.empty(5, 64, 64, size),
             dt=activations(64, channels),
@@ -139,7 +143,7 @@ def paged_attention(tokens, page_size, columns, pool_size=64, head_dim=128):
         rows, pages = torch.empty(2, dtype=torch.int32), torch.empty(2, columns, dtype=torch.int32)
         rotation = torch.empty(2, tokens, 2, head_dim // 2)
     arguments = dict(q=q, k=new, v=new, keys=cache, values=cache, lengths=rows, counts=rows, rotation=rotation)
-    attention(**arguments, pages=pages, scale=0.1, q_norm=q[0, 0, 0, 0], k_norm=q[0, 0, 0, 0])
+    triton_attention(**arguments, pages=pages, scale=0.1, q_norm=q[0, 0, 0, 0], k_norm=q[0, 0, 0, 0])
 
 
 def every_page_table():
@@ -169,7 +173,7 @@ def experts_in(layout, tokens, packing="plain", dtype=torch.bfloat16):
     x = torch.empty(1, tokens, width, dtype=dtype, device="meta")
     shares = torch.empty(1, tokens, choices, device="meta")
     layers = dict(up=stack(inner * (1 + gated), width), down=stack(width, inner), count=count, limit=7.0 * gated)
-    experts(x=x, ids=shares.int(), shares=shares, activation="relu2", gated=gated, **layers)
+    triton_experts(x=x, ids=shares.int(), shares=shares, activation="relu2", gated=gated, **layers)
 
 
 def wide_loads(found):
@@ -220,14 +224,16 @@ def main():
     for target, width, sizes in CROWDED:
         x, weights = torch.empty(8, 1, width), [torch.empty(size, width, dtype=torch.bfloat16) for size in sizes]
         with compiling(target) as found:
-            linear(x=x, weights=list(map(plain, weights)), dtype=torch.bfloat16, norm_weight=weights[0][0], eps=1e-5)
+            triton_linear(
+                x=x, weights=list(map(plain, weights)), dtype=torch.bfloat16, norm_weight=weights[0][0], eps=1e-5
+            )
         crowded += found
     findings["crowded"] = describe(crowded)
 
     with compiling("sm_120") as found:  # spills on Triton 3.8 with tiles of 128 tokens
         for tokens in (200, 300):
             x = torch.empty(1, tokens, 4096, dtype=torch.bfloat16)
-            linear(x=x, weights=[FORMATS["nested4"].empty((1024, 4096))], dtype=x.dtype)
+            triton_linear(x=x, weights=[FORMATS["nested4"].empty((1024, 4096))], dtype=x.dtype)
     findings["looked_up"] = describe(found)
 
     for name, sizes in {"one_size": [(300, 4096)], "many_sizes": [(300, 4096), (290, 4099), (512, 1 << 20)]}.items():
@@ -246,7 +252,7 @@ def main():
 
     with compiling("sm_120") as found:
         x = torch.empty(1, 1, 255, dtype=torch.bfloat16)
-        linear(x=x, weights=[plain(x.new_empty(8, 255))] * 3, dtype=x.dtype)
+        triton_linear(x=x, weights=[plain(x.new_empty(8, 255))] * 3, dtype=x.dtype)
         buffer = torch.empty(16)
         misshapen[(1,)](buffer)
         hoarding[(1, 70000)](buffer, buffer, num_warps=1, maxnreg=32)

@@ -12,14 +12,17 @@ from fastdecode.engine.graphs import kernelcheck
 from fastdecode.kernels import linear as kernels
 from fastdecode.kernels import tuning, tuning_cache
 from fastdecode.kernels.unpack import unpack
-from fastdecode.ops.linear import reference
 from tests.ops.backends import FLOAT32, assert_near, exact
+from tests.ops.references import reference_linear
 from tests.ops.weights import DOWNLOADED, reordered, weight_of
 from tests.rehearsal.models import ORDERED, toy, unwritten_decoder
+from tests.rehearsal.wrappers import triton_linear
 
 
 def check(**arguments):
-    assert_near(kernels.linear(**arguments, dtype=FLOAT32), reference(**exact(arguments), dtype=torch.float64), FLOAT32)
+    assert_near(
+        triton_linear(**arguments, dtype=FLOAT32), reference_linear(**exact(arguments), dtype=torch.float64), FLOAT32
+    )
 
 
 @pytest.mark.parametrize("name", DOWNLOADED)
@@ -39,7 +42,7 @@ def test_a_long_prompt_is_reordered_after_its_layer_norm(triton_backend, monkeyp
 @pytest.mark.parametrize("name", ["fp8/128", "fp4"])
 def test_one_row_has_room_for_small_and_large_inputs(triton_backend, name, size):
     weight, x = weight_of(name, 4, 1024, device=triton_backend.device), triton_backend.random(1, 1, 1024)
-    result = kernels.linear(x=x * size, weights=[weight], dtype=FLOAT32)
+    result = triton_linear(x=x * size, weights=[weight], dtype=FLOAT32)
     assert_near(result / size, exact(x) @ exact(weight.dequantize()).T, FLOAT32)
 
 

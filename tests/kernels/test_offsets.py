@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 
-from fastdecode.kernels import attention, conv, delta, linear, norm, ssm
+from fastdecode.kernels import delta, linear
 from fastdecode.quantization.plain import plain
-from tests.ops import test_attention, test_attention_pages, test_conv, test_delta, test_norm, test_ssm
+from tests.ops import test_attention, test_attention_pages, test_delta, test_ssm
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, exact
+from tests.ops.references import reference_attention, reference_conv, reference_delta, reference_norm, reference_ssm
+from tests.rehearsal.wrappers import triton_attention, triton_conv, triton_delta, triton_norm, triton_ssm
 
 FAR = 2**30 + 64  # fits 32 bits, and twice it doesn't
 
@@ -42,7 +44,7 @@ def spread(huge, tensor, axis):
 def test_norm_reaches_far(triton_backend, huge, axis):
     x, gate = (spread(huge, triton_backend.random(3, 3, 8), axis) for _ in range(2))
     arguments = dict(x=x, gate=gate, weight=triton_backend.random(8), eps=1e-5)
-    assert_near(norm.norm(**arguments), test_norm.reference(**exact(arguments)), BFLOAT16)
+    assert_near(triton_norm(**arguments), reference_norm(**exact(arguments)), BFLOAT16)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -51,7 +53,7 @@ def test_conv_reaches_far(triton_backend, huge, axis):
     weight, slots = triton_backend.random(8, 4), triton_backend.integers([2, 0, 1])
     arguments = dict(x=x, state=state, weight=weight, bias=None, counts=None, slots=slots, silu=True)
     wanted = exact(arguments)
-    assert_near(conv.conv(**arguments), test_conv.reference(**wanted), BFLOAT16)
+    assert_near(triton_conv(**arguments), reference_conv(**wanted), BFLOAT16)
     assert torch.equal(exact(state), wanted["state"])
 
 
@@ -66,7 +68,7 @@ def test_ssm_reaches_far(triton_backend, huge, tokens, axis):
     state = huge(first + 5, 2, 4, 8)
     state[first:] = arguments["state"]
     arguments |= {"state": state, "slots": arguments["slots"] + first}
-    assert_near(ssm.ssm(**arguments), test_ssm.reference(**wanted), BFLOAT16)
+    assert_near(triton_ssm(**arguments), reference_ssm(**wanted), BFLOAT16)
     assert_near(state[first:], wanted["state"], BFLOAT16)
 
 
@@ -80,7 +82,7 @@ def test_the_delta_scan_reaches_far(triton_backend, huge, monkeypatch, axis):
     state = huge(first + 3, 1, 8, 16).view(FLOAT32)
     state[first:] = arguments["state"]
     arguments |= {"state": state, "slots": triton_backend.integers([0, 1, 2]) + first}
-    assert_near(delta.delta(**arguments), test_delta.reference(**wanted), BFLOAT16)
+    assert_near(triton_delta(**arguments), reference_delta(**wanted), BFLOAT16)
     assert_near(state[first:], wanted["state"], FLOAT32)
 
 
@@ -95,7 +97,7 @@ def test_attention_reaches_far(triton_backend, huge, tokens, axis):
         cache[:, :, -8:] = arguments[name]
         arguments[name] = cache
     arguments["lengths"] += capacity - 8
-    assert_near(attention.attention(**arguments), test_attention.reference(**wanted), BFLOAT16)
+    assert_near(triton_attention(**arguments), reference_attention(**wanted), BFLOAT16)
     for name in test_attention.CACHES:
         assert_near(arguments[name][:, :, -8:], wanted[name], BFLOAT16)
 
@@ -115,7 +117,7 @@ def test_attention_reaches_far_pages(triton_backend, huge, tokens, page_size):
         pool[first:] = arguments[name]
         arguments[name] = pool
     arguments["pages"] += first
-    assert_near(attention.attention(**arguments), test_attention.reference(**wanted), BFLOAT16)
+    assert_near(triton_attention(**arguments), reference_attention(**wanted), BFLOAT16)
     for name in test_attention.CACHES:
         assert_near(arguments[name][first:], wanted[name], BFLOAT16)
 
@@ -130,7 +132,7 @@ def test_the_last_rows_of_a_large_weight(triton_backend, huge, rows):
     width, size = 64, 2**31 // 64 + 16
     weight, out, x = huge(size, width), huge(rows, size), triton_backend.random(rows, width, dtype=BFLOAT16)
     weight[-16:] = triton_backend.random(16, width)
-    layer = linear._Layer(weights=(plain(weight),), activation="none", gated=False, dtype=BFLOAT16, operand=BFLOAT16)
+    layer = linear._Layer(x=x, weights=[plain(weight)], dtype=BFLOAT16, operand=BFLOAT16)
     tiling = linear.Tiling(outputs=16, inputs=width, warps=4, stages=1)
     with pytest.MonkeyPatch.context() as patch:
         last = (size // 16 - 1, 0, 0)

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastdecode.kernels.experts import experts, segments_of
-from fastdecode.kernels.linear import linear
+from fastdecode.kernels.experts import segments_of
 from fastdecode.quantization.plain import plain
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near
 from tests.rehearsal.compiler import LIBRARY, counting
+from tests.rehearsal.wrappers import triton_experts, triton_linear
 
 
 class LooseOps(TorchDispatchMode):
@@ -25,7 +25,7 @@ class LooseOps(TorchDispatchMode):
 
 
 def project(x, weight):
-    return linear(x=x, weights=[plain(weight)], dtype=FLOAT32)
+    return triton_linear(x=x, weights=[plain(weight)], dtype=FLOAT32)
 
 
 @pytest.mark.parametrize(("pairs", "count"), [(1, 1), (7, 12), (1024, 3), (2500, 9)])
@@ -57,7 +57,7 @@ def test_experts_leave_nothing_to_torch():
     x, ids, stack = torch.empty(64, 1, 32), torch.empty(64, 1, 2, dtype=torch.int32), torch.empty(4 * 32, 32)
     shares = torch.empty(ids.shape)
     with counting() as launches, LooseOps() as loose:
-        experts(
+        triton_experts(
             x=x, ids=ids, shares=shares, up=plain(stack), down=plain(stack), count=4, activation="silu", gated=False
         )
     assert loose.names == []

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from fastdecode.ops import attention, attention_reference, conv, delta, experts, linear, norm, pointwise, route, ssm
+from fastdecode.ops import attention, conv, delta, experts, linear, norm, pointwise, route, ssm
 from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
 from fastdecode.ops.pick import SEEN, STOP, pick
@@ -15,6 +15,16 @@ from fastdecode.quantization import fp4, grouped, stacks
 from fastdecode.quantization.plain import plain
 from tests.ops import test_attention_pages
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, exact
+from tests.ops.references import (
+    reference_attention,
+    reference_conv,
+    reference_delta,
+    reference_experts,
+    reference_linear,
+    reference_norm,
+    reference_route,
+    reference_ssm,
+)
 from tests.ops.weights import PACKED, reordered, weight_of
 
 FEW_TOKENS = 12  # kFewTokens in csrc/projection.h: more than these are multiplied as a prompt is
@@ -84,7 +94,7 @@ def test_linear(draws):
             gated=gated,
             residual=draw.maybe(draw.dense(batch, tokens, sizes[0] if gated else sum(sizes))),
         )
-        expected = linear.reference(**exact(arguments), dtype=torch.float64)
+        expected = reference_linear(**exact(arguments), dtype=torch.float64)
         result = linear.linear(**arguments, dtype=FLOAT32, backend="native")
         assert_near(result, expected, BFLOAT16 if dtype == BFLOAT16 else FLOAT32)
 
@@ -102,7 +112,7 @@ def test_norm(draws):
             groups=groups,
             center=draw.random() < 0.5,
         )
-        assert_near(norm.norm(**arguments, backend="native"), norm.reference(**exact(arguments)), FLOAT32)
+        assert_near(norm.norm(**arguments, backend="native"), reference_norm(**exact(arguments)), FLOAT32)
 
 
 def test_attention(draws):
@@ -130,7 +140,7 @@ def test_attention(draws):
             window=draw.choice([0, draw.randint(1, capacity + 2)]),
         )
         wanted = {name: exact(value) for name, value in arguments.items()}
-        expected = attention_reference.attention(**wanted)
+        expected = reference_attention(**wanted)
         if page_size < capacity or draw.random() < 0.5:
             table = test_attention_pages.shuffled_table(arguments, page_size)
             arguments = test_attention_pages.in_pages(arguments, table, page_size)
@@ -160,7 +170,7 @@ def test_conv(draws):
             commit=draw.random() < 0.8,
         )
         wide = exact(arguments)
-        assert_near(conv.conv(**arguments, backend="native"), conv.reference(**wide), FLOAT32)
+        assert_near(conv.conv(**arguments, backend="native"), reference_conv(**wide), FLOAT32)
         assert_near(arguments["state"], wide["state"], dtype)
 
 
@@ -194,7 +204,7 @@ def test_ssm(draws):
             commit=draw.random() < 0.8,
         )
         wide = exact(arguments)
-        assert_near(ssm.ssm(**arguments, backend="native"), ssm.reference(**wide), FLOAT32)
+        assert_near(ssm.ssm(**arguments, backend="native"), reference_ssm(**wide), FLOAT32)
         assert_near(state, wide["state"], state.dtype)
 
 
@@ -268,7 +278,7 @@ def test_packed_linear(draws):
         weights = [weight_of(packing, size, width) for size in sizes]
         biases = [draw.choice([None, draw.dense(size), draw.dense(*rows, size)]) for size in sizes]
         arguments = dict(x=draw.dense(*rows, width), weights=weights, biases=biases, activation="silu", gated=gated)
-        expected = linear.reference(**exact(arguments), dtype=torch.float64)
+        expected = reference_linear(**exact(arguments), dtype=torch.float64)
         assert_near(linear.linear(**arguments, dtype=FLOAT32, backend="native"), expected, FLOAT32)
         coarse = linear.linear(**arguments, dtype=FLOAT32, coarse=True, backend="native")
         assert_near(coarse, expected, BFLOAT16 if "int4" in packing or rows[0] * rows[1] > FEW_TOKENS else FLOAT32)
@@ -308,7 +318,7 @@ def test_route_and_experts(draws):
             logits=draw.dense(1, tokens, count),
             bias=draw.maybe(draw.dense(count, scale=0.1)),
         )
-        (ids, shares), expected = route.route(**routing, backend="native"), route.reference(**exact(routing))
+        (ids, shares), expected = route.route(**routing, backend="native"), reference_route(**exact(routing))
         assert ids.equal(expected[0])
         assert_near(shares, expected[1], FLOAT32)
         width, inner = draw.size(100), draw.size(70)
@@ -323,9 +333,9 @@ def test_route_and_experts(draws):
             gated=gated,
             residual=draw.dense(1, tokens, width),
         )
-        assert_near(experts.experts(**arguments, backend="native"), experts.reference(**exact(arguments)), FLOAT32)
+        assert_near(experts.experts(**arguments, backend="native"), reference_experts(**exact(arguments)), FLOAT32)
         routing["logits"][0, draw.randrange(tokens), draw.randrange(count)] = torch.nan
-        assert_near(route.route(**routing, backend="native")[1], route.reference(**exact(routing))[1], FLOAT32)
+        assert_near(route.route(**routing, backend="native")[1], reference_route(**exact(routing))[1], FLOAT32)
 
 
 def test_experts_that_are_inputs_major_or_separate(draws):
@@ -350,7 +360,7 @@ def test_experts_that_are_inputs_major_or_separate(draws):
             limit=2.0,
         )
         rounded = dtype == BFLOAT16 and 2 * tokens > FEW_TOKENS
-        expected = experts.reference(**exact(arguments))
+        expected = reference_experts(**exact(arguments))
         assert_near(experts.experts(**arguments, backend="native"), expected, BFLOAT16 if rounded else FLOAT32)
 
 
@@ -373,7 +383,7 @@ def test_delta(draws):
             commit=commit,
         )
         wide = exact(arguments)
-        assert_near(delta.delta(**arguments, backend="native"), delta.reference(**wide), FLOAT32)
+        assert_near(delta.delta(**arguments, backend="native"), reference_delta(**wide), FLOAT32)
         assert_near(arguments["state"], wide["state"], FLOAT32)
 
 

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 from fastdecode import ops
 from fastdecode.ops.attention import append, attention
-from fastdecode.ops.attention_reference import attention as reference
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
+from tests.ops.references import reference_attention
 
 CACHES = ("keys", "values")
 CASES = {
@@ -72,7 +72,7 @@ def check(backend, arguments, precision):
     wanted = in_float64(arguments)
     result = attention(**arguments, backend=backend.name)
     assert result.dtype == arguments["q"].dtype and result.is_contiguous()
-    assert_near(result, reference(**wanted), precision)
+    assert_near(result, reference_attention(**wanted), precision)
     assert_near(arguments["keys"], wanted["keys"], arguments["keys"].dtype)
     assert_same(arguments["values"], wanted["values"])
     return result
@@ -147,7 +147,9 @@ def test_reference_adds_the_key_bias_by_position():
     pieces = []
     for start in (0, 4):
         new = {name: whole[:, start : start + 4] for name, whole in dict(q=q.unflatten(2, (2, 2)), k=k, v=v).items()}
-        pieces.append(reference(**new, **caches, lengths=torch.tensor([start]), key_bias=key_bias, scale=6**-0.5))
+        pieces.append(
+            reference_attention(**new, **caches, lengths=torch.tensor([start]), key_bias=key_bias, scale=6**-0.5)
+        )
     torch.testing.assert_close(torch.cat(pieces, 1).flatten(2, 3), naive(q, k, v, torch.zeros(1, 8, 3), 3, key_bias))
 
 
@@ -188,6 +190,6 @@ def verify_then_append(backend, arguments):
 def test_verify_with_norms_and_a_cap_and_then_append(backend, case):
     arguments = with_norms_and_a_cap(backend, make(backend, FLOAT32, **CASES[case]))
     wanted = in_float64(arguments)
-    assert_near(verify_then_append(backend, arguments), reference(**wanted), FLOAT32)
+    assert_near(verify_then_append(backend, arguments), reference_attention(**wanted), FLOAT32)
     for name in CACHES:
         assert_near(arguments[name], wanted[name], FLOAT32)

@@ -5,12 +5,12 @@ import torch
 
 from fastdecode.ops.attention import attention
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near
+from tests.ops.references import reference_attention
 from tests.ops.test_attention import (
     CACHES,
     assert_same,
     in_float64,
     make,
-    reference,
     verify_then_append,
     with_norms_and_a_cap,
 )
@@ -71,7 +71,7 @@ def make_case(backend, dtype, page_size, **case):
 def test_shuffled_pages(backend, case, dtype):
     arguments, table, page_size = make_case(backend, dtype, **CASES[case])
     paged, wanted = in_pages(arguments, table, page_size), in_float64(arguments)
-    assert_near(attention(**paged, backend=backend.name), reference(**wanted), dtype)
+    assert_near(attention(**paged, backend=backend.name), reference_attention(**wanted), dtype)
     assert_pools_hold(paged, wanted, table)
 
 
@@ -80,7 +80,7 @@ def test_verify_then_append(backend, case):
     arguments, table, page_size = make_case(backend, FLOAT32, **CASES[case])
     arguments = with_norms_and_a_cap(backend, arguments)
     paged, wanted = in_pages(arguments, table, page_size), in_float64(arguments)
-    assert_near(verify_then_append(backend, paged), reference(**wanted), FLOAT32)
+    assert_near(verify_then_append(backend, paged), reference_attention(**wanted), FLOAT32)
     assert_pools_hold(paged, wanted, table)
 
 
@@ -91,7 +91,7 @@ def test_rows_share_the_pages_of_a_prefix(backend, tokens):
     for name in CACHES:
         arguments[name][1:, :, :32] = arguments[name][0, :, :32]
     paged, wanted = in_pages(arguments, table, page_size), in_float64(arguments)
-    assert_near(attention(**paged, backend=backend.name), reference(**wanted), FLOAT32)
+    assert_near(attention(**paged, backend=backend.name), reference_attention(**wanted), FLOAT32)
     assert_pools_hold(paged, wanted, table)
 
 
@@ -107,7 +107,7 @@ def test_a_row_whose_first_entry_is_out_of_range_is_skipped(backend, tokens, pag
     wanted["counts"] = torch.tensor([0 if row in skipped else tokens for row in range(3)])
     result = attention(**paged, backend=backend.name)
     assert not result[skipped].any()
-    assert_near(result, reference(**wanted), FLOAT32)
+    assert_near(result, reference_attention(**wanted), FLOAT32)
     assert_pools_hold(paged, wanted, table)
 
 
@@ -117,7 +117,7 @@ def test_a_later_entry_that_is_out_of_range_reads_the_nearest_page_and_writes_no
     table = backend.integers([[3, 0, 4 + SPARE_PAGES - 1, 2]])
     paged, wanted = in_pages(arguments, table, 16), in_float64(arguments)
     paged["pages"] = backend.integers([[3, -5, 2**31 - 1, 2]])
-    expected = reference(**wanted, commit=False)
+    expected = reference_attention(**wanted, commit=False)
     assert_near(attention(**paged, commit=False, backend=backend.name), expected, FLOAT32)
     for entry in (-1, len(paged["keys"])):
         paged["pages"][0, 3] = entry
@@ -133,7 +133,7 @@ def test_the_reference_reads_no_value_on_the_host_off_the_cpu(tokens):
         caches = {name: torch.empty(9, 1, 16, 8) for name in CACHES}
         rows = {name: torch.empty(2, dtype=torch.int32) for name in ("lengths", "counts")}
         q, pages = torch.empty(2, tokens, 1, 2, 8), torch.empty(2, 4, dtype=torch.int32)
-    assert reference(q=q, **new, **caches, **rows, pages=pages, scale=1.0).shape == q.shape
+    assert reference_attention(q=q, **new, **caches, **rows, pages=pages, scale=1.0).shape == q.shape
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 
 from tests.ops import test_attention, test_attention_pages
 from tests.ops.backends import BFLOAT16, FLOAT32, INTERPRETED
+from tests.rehearsal.wrappers import triton_attention
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -40,7 +41,7 @@ def programs(batch, tokens, kv_heads, group, head_dim):
         q = torch.empty(batch, tokens, kv_heads, group, head_dim, dtype=BFLOAT16)
         cache, lengths = q.new_empty(batch, kv_heads, 32768, head_dim), torch.empty(batch, dtype=torch.int32)
     with counting("sm_90") as found:
-        attention.attention(q=q, k=q[:, :, :, 0], v=q[:, :, :, 0], keys=cache, values=cache, lengths=lengths, scale=1)
+        triton_attention(q=q, k=q[:, :, :, 0], v=q[:, :, :, 0], keys=cache, values=cache, lengths=lengths, scale=1)
     return next(math.prod(each.grid) for each in found if each.kernel in ("attention_decode", "attention_prefill"))
 
 

@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from fastdecode import ops
-from fastdecode.ops.conv import conv, reference
+from fastdecode.ops.conv import conv
 from tests.ops.backends import FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
+from tests.ops.references import reference_conv
 
 CASES = {  # tokens, channels, taps, kept, counts
     "step": (1, 150, 4, 4, [1, 0, 7, -1]),
@@ -35,7 +36,7 @@ def check(backend, dtype, tokens, channels, taps, kept, counts):
     x, state, wanted = arguments["x"], arguments["state"], exact(arguments)
     result = conv(**arguments, backend=backend.name)
     assert result.dtype == x.dtype and result.is_contiguous()
-    assert_near(result, reference(**wanted), x.dtype)
+    assert_near(result, reference_conv(**wanted), x.dtype)
     assert_padding_is_zero(result, counts)
     assert torch.equal(state.cpu(), wanted["state"].to(state.dtype))
 
@@ -54,7 +55,9 @@ def naive(history, weight, bias):
 def test_reference_matches_torch_on_each_unpadded_row():
     x, state, weight, bias = (torch.randn(s, dtype=torch.float64) for s in [(2, 6, 5), (2, 4, 5), (5, 3), 5])
     history = torch.cat([state, x], 1)
-    result = reference(x=x, state=state, weight=weight, bias=bias, counts=torch.tensor([6, 2]), slots=None, silu=True)
+    result = reference_conv(
+        x=x, state=state, weight=weight, bias=bias, counts=torch.tensor([6, 2]), slots=None, silu=True
+    )
     for row, count in enumerate([6, 2]):
         torch.testing.assert_close(result[row, :count].T, naive(history[row, 2 : 4 + count].T, weight, bias))
         assert torch.equal(state[row], history[row, count : count + 4])
@@ -96,5 +99,5 @@ def test_gates_on_either_side(backend, commit):
     wanted = exact(arguments | {"x": x * before})
     expected_state = wanted["state"] if commit else exact(state)
     result = conv(**arguments, backend=backend.name, commit=commit, before=before, after=after)
-    assert_near(result, reference(**wanted) * exact(after), FLOAT32)
+    assert_near(result, reference_conv(**wanted) * exact(after), FLOAT32)
     assert_near(state, expected_state, FLOAT32)

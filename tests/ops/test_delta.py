@@ -1,7 +1,8 @@
 import pytest
 
-from fastdecode.ops.delta import delta, reference
+from fastdecode.ops.delta import delta
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, assert_padding_is_zero, each_dtype, exact, poison_padding
+from tests.ops.references import reference_delta
 
 CASES = {  # tokens, key heads, heads of each, key_dim, value_dim, counts, commit
     "step": (1, 1, 2, 128, 32, [1, 0], True),
@@ -34,7 +35,7 @@ def make(backend, dtype, tokens, key_heads, group, key_dim, value_dim, counts):
 def compare(backend, arguments, commit=True):
     wanted = exact(arguments)
     result = delta(**arguments, backend=backend.name, commit=commit)
-    assert_near(result, reference(**wanted, commit=commit), arguments["v"].dtype)
+    assert_near(result, reference_delta(**wanted, commit=commit), arguments["v"].dtype)
     assert_near(arguments["state"], wanted["state"], FLOAT32)
     return result
 

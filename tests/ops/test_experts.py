@@ -8,6 +8,7 @@ from fastdecode.ops import experts, route
 from fastdecode.quantization import stacks
 from fastdecode.quantization.plain import plain
 from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, Backend, assert_near, exact
+from tests.ops.references import reference_experts, reference_route
 from tests.ops.weights import weight_of
 
 ROUTES = {
@@ -22,7 +23,7 @@ def check_route(backend, count, settings):
     bias = None if settings["softmax"] else backend.random(count, scale=0.2)
     logits[0, 0] = 1.0  # ties
     ids, shares = route.route(logits=logits, bias=bias, **settings, backend=backend.name)
-    expected = route.reference(logits=exact(logits), bias=exact(bias), **settings)
+    expected = reference_route(logits=exact(logits), bias=exact(bias), **settings)
     assert ids.cpu().equal(expected[0])
     assert_near(shares, expected[1], FLOAT32)
     ids, _ = route.route(logits=logits * torch.nan, bias=bias, **settings, backend=backend.name)
@@ -37,7 +38,7 @@ def test_route_matches_float64(backend, case):
 def test_route_with_gains_and_an_epsilon(backend):
     (count, settings), logits = ROUTES["grouped"], backend.random(2, 3, 35)
     arguments = dict(logits=logits, bias=None, gains=backend.random(count, dtype=BFLOAT16), eps=0.5, **settings)
-    assert_near(route.route(**arguments, backend=backend.name)[1], route.reference(**exact(arguments))[1], FLOAT32)
+    assert_near(route.route(**arguments, backend=backend.name)[1], reference_route(**exact(arguments))[1], FLOAT32)
 
 
 @pytest.mark.parametrize("case", ROUTES)
@@ -69,7 +70,7 @@ def make(backend, tokens, gated, packing="plain", dtype=FLOAT32, width=70, inner
 
 def check(backend, tokens, gated, packing, dtype, **sizes):
     arguments = make(backend, tokens, gated, packing, dtype, **sizes)
-    expected = experts.reference(**exact(arguments))
+    expected = reference_experts(**exact(arguments))
     assert expected.isfinite().all()
     assert_near(experts.experts(**arguments, backend=backend.name), expected, dtype)
 
@@ -89,7 +90,7 @@ def test_experts_match_float64(backend, tokens, gated, packing, dtype):
 def test_clamped_experts_with_biases(backend, tokens, packing, dtype):
     biases = dict(up_bias=backend.random(5, 42, dtype=dtype), down_bias=backend.random(5, 70, dtype=dtype))
     arguments = make(backend, tokens, True, packing, dtype) | biases | dict(limit=0.8, alpha=1.702)
-    assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), dtype)
+    assert_near(experts.experts(**arguments, backend=backend.name), reference_experts(**exact(arguments)), dtype)
 
 
 def inputs_major(stack, count=5):
@@ -111,7 +112,7 @@ def apart(stack, count=5, shift=0):
 
 def check_layout(backend, arguments, dtype, **laid_out):
     """Compare with the same values in tall stacks."""
-    expected = experts.reference(**exact(arguments))
+    expected = reference_experts(**exact(arguments))
     assert expected.isfinite().all()
     assert_near(experts.experts(**arguments | laid_out, backend=backend.name), expected, dtype)
 
@@ -194,7 +195,7 @@ def test_a_popular_expert_takes_several_tiles(backend, tokens, gated, packing):
     arguments = make(backend, tokens, gated, packing, BFLOAT16, count=20 if tokens < 256 else 4)
     arguments["ids"][:, :, 0] = 2
     arguments["ids"][:, 3:, 1] = 3
-    assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), BFLOAT16)
+    assert_near(experts.experts(**arguments, backend=backend.name), reference_experts(**exact(arguments)), BFLOAT16)
 
 
 def test_reference_matches_torch():
@@ -204,5 +205,5 @@ def test_reference_matches_torch():
     hidden = up[[2, 0]] @ x[0, 0]
     expected = shares[0, 0] @ (down[[2, 0]] @ (F.silu(hidden[:, :5]) * hidden[:, 5:])[..., None])[..., 0]
     layers = dict(up=plain(up.flatten(0, 1)), down=plain(down.flatten(0, 1)), count=3, activation="silu", gated=True)
-    result = experts.reference(x=x, ids=torch.tensor([[[2, 0]]]), shares=shares, **layers)
+    result = reference_experts(x=x, ids=torch.tensor([[[2, 0]]]), shares=shares, **layers)
     torch.testing.assert_close(result[0, 0], expected)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fastdecode.ops import conv, linear, norm
 from fastdecode.ops.joined import linear_conv, norm_and_logits
 from tests.ops.backends import BFLOAT16, FLOAT32, INTERPRETED, assert_near, exact
+from tests.ops.references import reference_conv, reference_linear, reference_norm
 from tests.ops.weights import weight_of
 
 pytestmark = pytest.mark.parametrize(
@@ -42,11 +42,11 @@ def test_linear_conv(backend, case):
     counts, slots = (backend.integers(None if each is None else [each]) for each in (count, slot))
 
     expected, new_state = (
-        linear.reference(**exact(projection), weights=[exact(weight)], dtype=torch.float64),
+        reference_linear(**exact(projection), weights=[exact(weight)], dtype=torch.float64),
         exact(state),
     )
     inputs = expected[:, :, first : first + channels]
-    inputs.copy_(conv.reference(inputs, new_state, *exact([conv_weight, bias, counts, slots]), silu=True))
+    inputs.copy_(reference_conv(inputs, new_state, *exact([conv_weight, bias, counts, slots]), silu=True))
 
     window = dict(state=state, conv_weight=conv_weight, conv_bias=bias, first=first, counts=counts, slots=slots)
     assert_near(linear_conv(**projection, weight=weight, dtype=dtype, **window, backend=backend.name), expected, dtype)
@@ -56,7 +56,7 @@ def test_linear_conv(backend, case):
 @pytest.mark.parametrize(("rows", "width", "dtype"), [((1, 1), 4200, BFLOAT16), ((3, 2), 1100, FLOAT32)], ids=str)
 def test_norm_and_logits(backend, rows, width, dtype):
     x, scales, weight = backend.sliced(*rows, width), backend.random(width), backend.random(7, width, dtype=dtype)
-    expected = norm.reference(x=exact(x), eps=0.1, weight=exact(scales), offset=1.0)
+    expected = reference_norm(x=exact(x), eps=0.1, weight=exact(scales), offset=1.0)
     normed, logits = norm_and_logits(
         x=x, norm_weight=scales, eps=0.1, offset=1.0, weight=weight, dtype=dtype, backend=backend.name
     )

@@ -5,9 +5,10 @@ import torch
 
 from fastdecode.ops import experts
 from fastdecode.ops.embed import embed
-from fastdecode.ops.linear import linear, reference
+from fastdecode.ops.linear import linear
 from tests.ops import test_experts
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, exact
+from tests.ops.references import reference_experts, reference_linear
 from tests.ops.weights import DOWNLOADED, reordered, weight_of
 
 FORMS = {  # sizes, and options
@@ -33,7 +34,7 @@ def check_linear(backend, name, width, form, rows, dtype=FLOAT32, ordered=False)
         residual=backend.random(*rows, sum(sizes) // (1 + options.get("gated", False)), dtype=kind),
         **options,
     )
-    expected = reference(**exact(arguments), dtype=torch.float64)
+    expected = reference_linear(**exact(arguments), dtype=torch.float64)
     for coarse in [False] + [True] * (name == "fp4" and backend.name == "native"):  # these take different kernels
         assert_near(linear(**arguments, dtype=kind, coarse=coarse, backend=backend.name), expected, dtype)
 
@@ -91,13 +92,13 @@ def test_experts_match_float64(backend, name, gated, ordered, tokens):
     arguments = test_experts.make(backend, tokens, gated, name, inner=37, count=3)
     if ordered:
         arguments |= {stack: reordered(arguments[stack], matrices=3) for stack in ("up", "down")}
-    assert_near(experts.experts(**arguments, backend=backend.name), experts.reference(**exact(arguments)), FLOAT32)
+    assert_near(experts.experts(**arguments, backend=backend.name), reference_experts(**exact(arguments)), FLOAT32)
 
 
 def test_fp4_experts_of_a_bf16_model(backend):
     arguments = test_experts.make(backend, 1, False, "fp4", BFLOAT16, inner=37, count=3)
     result = experts.experts(**arguments, coarse=True, backend=backend.name)
-    assert_near(result, experts.reference(**exact(arguments)), BFLOAT16)
+    assert_near(result, reference_experts(**exact(arguments)), BFLOAT16)
 
 
 @pytest.mark.parametrize("name", DOWNLOADED)

@@ -3,9 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from fastdecode import ops
-from fastdecode.ops.linear import ACTIVATIONS, linear, reference
+from fastdecode.ops.linear import ACTIVATIONS, linear
 from fastdecode.quantization.plain import plain
 from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, assert_near, each_dtype, exact
+from tests.ops.references import reference_linear
 
 FORMS = {
     "plain": dict(width=77, sizes=[19]),
@@ -55,7 +56,7 @@ def make(
 def check(backend, arguments, precision):
     result = linear(**arguments, backend=backend.name)
     assert result.dtype == arguments["dtype"] and result.is_contiguous()
-    assert_near(result, reference(**exact(arguments) | {"dtype": torch.float64}), precision)
+    assert_near(result, reference_linear(**exact(arguments) | {"dtype": torch.float64}), precision)
     return result
 
 
@@ -121,10 +122,10 @@ def test_reference_matches_torch():
     first, second = F.linear(normed, gate, gate_bias), F.linear(normed, up, up_bias)
     layer = dict(x=x, weights=[plain(gate), plain(up)], biases=[gate_bias, up_bias], dtype=x.dtype)
     layer |= dict(norm_weight=scale, norm_bias=shift, eps=0.1, center=True)
-    gated = reference(**layer, activation="silu", gated=True, residual=residual)
+    gated = reference_linear(**layer, activation="silu", gated=True, residual=residual)
     torch.testing.assert_close(gated, F.silu(first) * second + residual)
     squared = torch.cat([first, second], -1).clamp(min=0) ** 2
-    torch.testing.assert_close(reference(**layer, activation="relu2"), squared)
+    torch.testing.assert_close(reference_linear(**layer, activation="relu2"), squared)
 
 
 def test_fused_linear(backend):

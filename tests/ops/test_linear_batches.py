@@ -5,10 +5,11 @@ import torch
 
 from fastdecode.kernels import common
 from fastdecode.kernels import linear as kernels
-from fastdecode.ops.linear import linear, reference
+from fastdecode.ops.linear import linear
 from fastdecode.ops.pointwise import copy
 from tests.ops import test_linear
 from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, INTERPRETED, assert_near, exact
+from tests.ops.references import reference_linear
 from tests.ops.weights import PACKED, weight_of
 from tests.rehearsal.compiler import LIBRARY, counting
 
@@ -93,7 +94,7 @@ def test_aligned_results_have_the_same_values_and_can_be_copied(backend, rows, s
     arguments = test_linear.make(backend, rows, BFLOAT16, 40, sizes, groups=1, bias=bias)
     result = linear(**arguments, aligned=True, backend=backend.name)
     assert result.stride() == (32 * rows[1], 32, 1)
-    assert_near(result, reference(**exact(arguments) | {"dtype": torch.float64}), BFLOAT16)
+    assert_near(result, reference_linear(**exact(arguments) | {"dtype": torch.float64}), BFLOAT16)
     kept = result.new_empty_strided(result.shape, result.stride())
     copy(kept, result, backend.name)
     assert kept.equal(result)

@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from fastdecode import ops
-from fastdecode.ops.norm import norm, reference
+from fastdecode.ops.norm import norm
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, each_dtype, exact
+from tests.ops.references import reference_norm
 
 
 def check(backend, dtype, rows, width, groups, gated, center):
@@ -15,7 +16,7 @@ def check(backend, dtype, rows, width, groups, gated, center):
     arguments = dict(x=x, gate=gate, weight=weight, bias=bias, eps=1e-2, groups=groups, center=center)
     result = norm(**arguments, backend=backend.name)
     assert result.dtype == x.dtype and result.is_contiguous()
-    assert_near(result, reference(**exact(arguments)), x.dtype)
+    assert_near(result, reference_norm(**exact(arguments)), x.dtype)
 
 
 @each_dtype
@@ -31,16 +32,18 @@ def test_a_large_mean_does_not_cancel_the_variance(backend):
     arguments = dict(
         x=backend.random(1, 2, 200) + 50, weight=backend.random(200, dtype=BFLOAT16), eps=1e-5, center=True
     )
-    assert_near(norm(**arguments, backend=backend.name), reference(**exact(arguments)), FLOAT32)
+    assert_near(norm(**arguments, backend=backend.name), reference_norm(**exact(arguments)), FLOAT32)
 
 
 def test_reference_matches_torch():
     x, gate, weight, bias = (torch.randn(shape, dtype=torch.float64) for shape in [(2, 3, 12)] * 2 + [12] * 2)
     common = dict(x=x, weight=weight, eps=0.1)
-    torch.testing.assert_close(reference(**common, bias=bias, center=True), F.layer_norm(x, [12], weight, bias, 0.1))
-    torch.testing.assert_close(reference(**common), F.rms_norm(x, [12], weight, 0.1))
+    torch.testing.assert_close(
+        reference_norm(**common, bias=bias, center=True), F.layer_norm(x, [12], weight, bias, 0.1)
+    )
+    torch.testing.assert_close(reference_norm(**common), F.rms_norm(x, [12], weight, 0.1))
     grouped = F.group_norm((x * F.silu(gate)).view(6, 12), 3, weight, bias, 0.1).view(2, 3, 12)
-    torch.testing.assert_close(reference(**common, gate=gate, bias=bias, groups=3, center=True), grouped)
+    torch.testing.assert_close(reference_norm(**common, gate=gate, bias=bias, groups=3, center=True), grouped)
 
 
 def test_gated_rms_norm(backend):

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from fastdecode.ops.embed import embed
-from fastdecode.ops.linear import linear, reference
+from fastdecode.ops.linear import linear
 from fastdecode.quantization import affine
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.plain import plain
 from fastdecode.quantization.weight import Weight
 from tests.ops.backends import BFLOAT16, FLOAT16, FLOAT32, assert_near, exact
+from tests.ops.references import reference_linear
 from tests.ops.weights import PACKED, weight_of
 
 FORMS = {  # width, sizes, groups, gated
@@ -51,7 +52,7 @@ def test_matches_float64(backend, packing, form, rows, dtype):
         residual=backend.random(*rows, outputs, dtype=kind),
         gains=backend.random(outputs, dtype=dtype),
     )
-    expected = reference(**exact(arguments), dtype=torch.float64)
+    expected = reference_linear(**exact(arguments), dtype=torch.float64)
     assert_near(linear(**arguments, dtype=kind, backend=backend.name), expected, dtype)
 
 
@@ -72,7 +73,7 @@ def test_one_row_by_words_matches_float64(backend, packing, width, sizes, option
         pytest.skip("only Triton has a path of its own for these widths")
     weights = [weight_of(packing, size, width, device=backend.device) for size in sizes]
     arguments = dict(x=backend.sliced(1, 1, width), weights=weights, norm_weight=backend.random(width), **options)
-    expected = reference(**exact(arguments), dtype=torch.float64)
+    expected = reference_linear(**exact(arguments), dtype=torch.float64)
     assert_near(linear(**arguments, dtype=FLOAT32, backend=backend.name), expected, FLOAT32)
 
 

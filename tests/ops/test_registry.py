@@ -1,5 +1,8 @@
-"""What torch is told about the ops that take their arguments by name."""
+"""How an op is called: directly, or through torch's dispatcher, and what torch is told about it."""
 
+import contextlib
+
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,6 +13,8 @@ from fastdecode.ops.linear import linear
 from fastdecode.ops.norm import norm
 from fastdecode.ops.registry import observing
 from fastdecode.ops.route import route
+from fastdecode.quantization.plain import plain
+from fastdecode.quantization.read_only import View
 from tests.ops.backends import BFLOAT16
 from tests.ops.weights import weight_of
 
@@ -63,3 +68,44 @@ def test_arguments_by_position_and_missing_tensors_are_refused():
         norm(torch.ones(1, 1, 2), eps=0.1, backend="reference")
     with pytest.raises(TypeError, match="experts: shares must be a tensor, got None"):
         experts(**calls()["experts"][1] | {"shares": None}, backend="reference")
+
+
+def test_a_misspelt_or_missing_argument_is_refused_on_both_paths():
+    x = torch.ones(1, 1, 2)
+    for path in (contextlib.nullcontext(), Dispatched()):
+        with path, pytest.raises(TypeError, match="centre"):
+            norm(x=x, eps=0.1, centre=True, backend="reference")
+        with path, pytest.raises(TypeError, match="eps"):
+            norm(x=x, backend="reference")
+
+
+def test_an_op_goes_through_the_dispatcher_only_while_torch_traces():
+    def dispatched():
+        with torch.profiler.profile() as profile:
+            norm(x=x, eps=0.1, backend="reference")
+        return "fastdecode::norm" in [event.key for event in profile.key_averages()]
+
+    x = torch.ones(1, 1, 2)
+    assert not dispatched()
+    with Dispatched():
+        assert dispatched()
+
+
+def test_a_direct_call_gives_scalars_their_declared_types():
+    """Triton would compile another kernel for an integer where it expects a float."""
+    with observing(lambda op, arguments, mutated: arguments):
+        seen = norm(x=torch.ones(1, 1, 2), eps=1, groups=np.int64(1), center=0, backend="reference")
+    assert [type(seen[name]) for name in ("eps", "groups", "center")] == [float, int, bool]
+
+
+@pytest.mark.parametrize("disguise", [View, lambda tensor: torch._neg_view(-tensor)], ids=["subclass", "negated"])
+def test_a_tensor_whose_memory_does_not_hold_its_values_is_read_by_its_values(backend, disguise):
+    x, weight, gains = backend.random(1, 2, 8), backend.random(3, 8), backend.random(3)
+    plainly = dict(x=x, weights=[plain(weight)], gains=gains)
+    expected = linear(**plainly, dtype=x.dtype, backend=backend.name)
+    for changed in (dict(x=disguise(x)), dict(weights=[plain(disguise(weight))]), dict(gains=disguise(gains))):
+        assert linear(**plainly | changed, dtype=x.dtype, backend=backend.name).equal(expected)
+
+
+def test_meta_tensors_give_a_result_without_running_a_kernel():
+    assert norm(x=torch.ones(1, 2, 4, device="meta"), eps=0.1, backend="native").shape == (1, 2, 4)

@@ -9,6 +9,7 @@ from fastdecode.ops import conv, delta, ssm
 from tests import models
 from tests.ops import sweep, test_conv, test_delta, test_ssm
 from tests.ops.backends import FLOAT32, Backend, assert_near, exact
+from tests.ops.references import reference_conv, reference_delta, reference_ssm
 
 SLOT_COUNT = 7
 SLOTS = [5, -1, 1, SLOT_COUNT, 3]  # slot 0 is unused, so a skipped row that falls back on it meets NaN
@@ -19,10 +20,10 @@ PASSES = {  # tokens, counts, commit
     "prefill": (19, [19, 19, 5, 19, 17], True),  # more than one of the scan's chunks and of conv's tiles
 }
 OPS = {  # the op, its reference, and what makes its arguments
-    "conv": (conv.conv, conv.reference, test_conv.make, dict(channels=21, taps=4, kept=4)),
-    "delta": (delta.delta, delta.reference, test_delta.make, dict(key_heads=1, group=2, key_dim=5, value_dim=7)),
-    "mamba2": (ssm.ssm, ssm.reference, test_ssm.make, dict(head_dim=16, size=16)),
-    "mamba": (ssm.ssm, ssm.reference, test_ssm.make, dict(head_dim=5, size=3, per_head=False)),
+    "conv": (conv.conv, reference_conv, test_conv.make, dict(channels=21, taps=4, kept=4)),
+    "delta": (delta.delta, reference_delta, test_delta.make, dict(key_heads=1, group=2, key_dim=5, value_dim=7)),
+    "mamba2": (ssm.ssm, reference_ssm, test_ssm.make, dict(head_dim=16, size=16)),
+    "mamba": (ssm.ssm, reference_ssm, test_ssm.make, dict(head_dim=5, size=3, per_head=False)),
 }
 
 

@@ -5,7 +5,8 @@ from fastdecode.native import library
 from fastdecode.native.tape import Tape
 from fastdecode.ops.advance import advance
 from fastdecode.ops.embed import embed
-from fastdecode.ops.pointwise import add, cast, converted, copy, gate, join, multiply, scale, scaled
+from fastdecode.ops.pick import pick  # noqa: F401
+from fastdecode.ops.pointwise import add, cast, copy, gate, join, multiply, scale
 from fastdecode.ops.rope import query_gains, rope
 from tests.ops.backends import BFLOAT16, DTYPES, FLOAT16, FLOAT32, assert_near, each_dtype, exact
 from tests.ops.weights import weight_of
@@ -139,24 +140,35 @@ def _calls():
         torch.zeros(2, 9),
         torch.zeros(2, 9),
     )  # random numbers, and room for results
-    pick = torch.ops.fastdecode.pick.default
     return [
-        (rope, ones, torch.rand(2, 4), 3, 1.0),
-        (scaled, x[0], 2.0, 3.0),
-        (add, x[0], x[0, 0, 0].half()),
-        (gate, x.half(), x.half(), x.flatten(2)),
-        (join, [x, x[:, :, :2]]),
-        (converted, x, BFLOAT16),
-        (copy, x.half(), x),
-        (advance, ones.clone(), ones),
-        (pick, torch.zeros(2, 1).long(), torch.randn(2, 9), ones.clone(), ones, ones, marks, settings, *draws),
+        ("rope", ones, torch.rand(2, 4), 3, 1.0, "reference", None),
+        ("scaled", x[0], 2.0, 3.0, "reference"),
+        ("add", x[0], x[0, 0, 0].half(), "reference"),
+        ("gate", x.half(), x.half(), x.flatten(2), "reference"),
+        ("join", [x, x[:, :, :2]], "reference", False),
+        ("converted", x, BFLOAT16, "reference"),
+        ("copy", x.half(), x, "reference"),
+        ("advance", ones.clone(), ones, "reference"),
+        (
+            "pick",
+            ones.long()[:, None],
+            torch.randn(2, 9),
+            ones.clone(),
+            ones,
+            ones,
+            marks,
+            settings,
+            *draws,
+            "reference",
+        ),
     ]
 
 
-@pytest.mark.parametrize("index", range(len(_calls())), ids=[call[0].name() for call in _calls()])
+@pytest.mark.parametrize("index", range(len(_calls())), ids=[call[0] for call in _calls()])
 def test_the_compiler_is_told_what_an_op_changes_and_returns(index):
-    op, *arguments = _calls()[index]
-    torch.library.opcheck(op, (*arguments, "reference"), test_utils=("test_schema", "test_faketensor"))
+    name, *arguments = _calls()[index]
+    op = getattr(torch.ops.fastdecode, name).default
+    torch.library.opcheck(op, tuple(arguments), test_utils=("test_schema", "test_faketensor"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fastdecode import ops
-from fastdecode.ops.ssm import reference, ssm
+from fastdecode.ops.ssm import ssm
 from tests.ops.backends import (
     BFLOAT16,
     FLOAT32,
@@ -16,6 +16,7 @@ from tests.ops.backends import (
     exact,
     poison_padding,
 )
+from tests.ops.references import reference_ssm
 
 CASES = {
     "step": dict(tokens=1, heads=4, head_dim=20, size=128, groups=2, counts=[1, 0, 5]),
@@ -69,7 +70,7 @@ def check(backend, arguments):
     x, state, wanted = arguments["x"], arguments["state"], exact(arguments)
     result = ssm(**arguments, backend=backend.name)
     assert result.dtype == x.dtype and result.is_contiguous()
-    assert_near(result, reference(**wanted), x.dtype)
+    assert_near(result, reference_ssm(**wanted), x.dtype)
     assert_near(state, wanted["state"], state.dtype)
     return result
 
@@ -97,7 +98,7 @@ def test_a_half_precision_state(backend, tokens):
     arguments = make(backend, BFLOAT16, tokens, 6, 10, counts=[tokens])
     arguments["state"] = arguments["state"].bfloat16()
     wanted = exact(arguments)
-    assert_near(ssm(**arguments, backend=backend.name), reference(**wanted), BFLOAT16)
+    assert_near(ssm(**arguments, backend=backend.name), reference_ssm(**wanted), BFLOAT16)
     assert_near(arguments["state"], wanted["state"], BFLOAT16)
 
 

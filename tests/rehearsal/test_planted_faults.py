@@ -80,7 +80,7 @@ def test_a_loose_torch_op_is_found_between_our_ops_and_inside_one(monkeypatch):
     decoder = unwritten_decoder(toy("Nemotron-3-Nano-30B-A3B"), torch.bfloat16, "cpu")
     assert launches.loose_ops(decoder, 1) == launches.loose_ops(decoder, 64) == launches.loose_ops(decoder, 2, 4) == []
     monkeypatch.setattr("fastdecode.blocks.moe.cast", lambda x, dtype, backend: x.to(dtype))
-    monkeypatch.setattr("fastdecode.kernels.conv.conv", lambda x, **_: x.sort().values)
+    monkeypatch.setattr("fastdecode.kernels.conv.conv", lambda call: call.x.sort().values)
     assert [fault.split()[3] for fault in launches.loose_ops(decoder, 64)] == [
         "aten._to_copy.default",
         "aten.sort.default",

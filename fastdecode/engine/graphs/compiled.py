@@ -21,7 +21,7 @@ MAX_RECORDINGS = 64  # torch stops using graphs for a function once it has recor
 _running: list[Callable[[], object]] = []  # what `run_step` calls. `GraphPool.run` allows one call at a time.
 
 
-@register(fake=lambda anchor: None, mutates=("anchor",))
+@register(mutates=("anchor",))
 def run_step(anchor: Tensor) -> None:
     """A whole step, as one op. Torch keeps an op that mutates something, and takes the graph's device from it."""
     _running[-1]()

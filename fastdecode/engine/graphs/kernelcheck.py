@@ -24,10 +24,10 @@ from fastdecode.cache.store import Store
 from fastdecode.engine.batch import Batch
 from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row, Sampling
+from fastdecode.ops import route
 from fastdecode.ops.delta import SHORTEST_SCAN
 from fastdecode.ops.pointwise import add, copy
 from fastdecode.ops.registry import Observer, observing, triton_kernels
-from fastdecode.ops.route import reference as reference_route
 from fastdecode.parallel.link import Group
 
 # A larger pass takes the same kernels as one of these sizes.
@@ -200,8 +200,7 @@ def _route_with_ties_as_in(ids: Tensor, expected_ids: Tensor, arguments: Mapping
 
     bias = logits.new_zeros(()) if bias is None else bias.float()
     moved = bias + (standing(ids) - standing(expected_ids)) * _NEAR_TIE * (1 + bias.abs().nan_to_num(posinf=0))
-    settings = {name: value for name, value in arguments.items() if name != "backend"}
-    return [*reference_route(**settings | {"bias": moved})]
+    return [*route.reference(replace(route.RouteCall(**arguments), bias=moved))]
 
 
 def _beside_reference(limit: float) -> Observer:

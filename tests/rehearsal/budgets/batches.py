@@ -12,6 +12,7 @@ from fastdecode.measure.present import Row
 from fastdecode.quantization.formats import FORMATS
 from tests.rehearsal import compiler, launches
 from tests.rehearsal.models import shallow, unwritten_decoder
+from tests.rehearsal.wrappers import triton_linear
 
 LAYER_LAUNCHES = 9
 PROCESSORS = compiler.TARGETS["sm_90"].processors
@@ -41,7 +42,7 @@ def _launches(name: str, tokens: int) -> list[compiler.Launch]:
     x = torch.empty(1, tokens, width, dtype=torch.bfloat16, device="meta")
     weights = [FORMATS["int4_64"].empty((size, width), "meta") for size in sizes]
     with compiler.counting() as found:
-        linear.linear(x=x, weights=weights, dtype=x.dtype, gated=gated)
+        triton_linear(x=x, weights=weights, dtype=x.dtype, gated=gated)
     return found
 
 

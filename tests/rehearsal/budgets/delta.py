@@ -9,6 +9,7 @@ from fastdecode.kernels import delta
 from fastdecode.measure.present import Row
 from tests.rehearsal.compiler import compiling, faults
 from tests.rehearsal.machine_code import loops
+from tests.rehearsal.wrappers import triton_delta
 
 MOST_INSTRUCTIONS = 40  # for each token
 MOST_BARRIERS = 0.75
@@ -22,7 +23,9 @@ def rows() -> Iterator[Row]:
         v, k, a = (torch.empty(2, _TOKENS, *shape, dtype=torch.bfloat16) for shape in [(32, 128), (16, 128), (16, 2)])
         state, weights, indices = torch.empty(5, 32, 128, 128), v.new_empty(32), torch.empty(2, dtype=torch.int32)
     with compiling("sm_90") as launches:
-        delta.delta(v=v, state=state, q=k, k=k, a=a, b=a, A_log=weights, dt_bias=weights, counts=indices, slots=indices)
+        triton_delta(
+            v=v, state=state, q=k, k=k, a=a, b=a, A_log=weights, dt_bias=weights, counts=indices, slots=indices
+        )
     serial = launches[-1]
     loop = max(loops(serial), key=lambda loop: loop.instructions)
     instructions, barriers = (count / _TOKENS_A_STEP[serial.kernel] for count in (loop.instructions, loop.barriers))

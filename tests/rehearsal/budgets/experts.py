@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from fastdecode.engine.runner import decode
-from fastdecode.kernels import experts, linear, matmul
+from fastdecode.kernels import linear, matmul
 from fastdecode.kernels.common import blocks
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES
@@ -15,6 +15,7 @@ from fastdecode.quantization.plain import plain
 from tests.rehearsal import compiler
 from tests.rehearsal.models import unwritten_decoder
 from tests.rehearsal.steps import Rig
+from tests.rehearsal.wrappers import triton_experts, triton_linear
 
 WIDTH, INNER, COUNT, CHOICES = 2688, 1856, 128, 6
 PROCESSORS = compiler.TARGETS["sm_90"].processors
@@ -35,7 +36,7 @@ def _step() -> Row:
 def _router() -> Row:
     x, weight = torch.empty(8, 1, WIDTH, device="meta"), torch.empty(COUNT, WIDTH, device="meta")
     with compiler.counting() as found:
-        linear.linear(x=x, weights=[plain(weight)], dtype=x.dtype)
+        triton_linear(x=x, weights=[plain(weight)], dtype=x.dtype)
     programs = math.prod(found[0].grid)
     fault = f"the router gets {programs} programs, for {PROCESSORS} multiprocessors" * (programs < PROCESSORS)
     return {"case": "the router, 8 tokens", "working programs": programs, "faults": fault}
@@ -48,7 +49,7 @@ def _experts(tokens: int, chosen: int) -> Row:
         x, shares = torch.empty(1, tokens, WIDTH, dtype=torch.bfloat16), torch.empty(1, tokens, CHOICES)
     up, down = plain(x.new_empty(COUNT * INNER, WIDTH)), plain(x.new_empty(COUNT * WIDTH, INNER))
     with compiler.counting() as found:
-        experts.experts(
+        triton_experts(
             x=x, ids=shares.int(), shares=shares, up=up, down=down, count=COUNT, activation="relu2", gated=False
         )
     products = [launch for launch in found if launch.kernel == "matmul_tiles"]

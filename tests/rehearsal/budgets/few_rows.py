@@ -12,6 +12,7 @@ from fastdecode.measure.present import Row
 from fastdecode.quantization.plain import plain
 from tests.rehearsal import compiler
 from tests.rehearsal.machine_code import loops
+from tests.rehearsal.wrappers import triton_linear
 
 WIDTH = 4096
 SIZES = (4096, 1024, 1024)  # Mistral-7B's Q, K and V
@@ -29,7 +30,7 @@ def _measure(*, norm_first: bool, planted: dict[str, int] | None = None) -> Row:
         return chosen[-1]
 
     with compiler.compiling("sm_90") as launches, mock.patch.object(tuning, "choose", choose):
-        linear.linear(x=x, weights=weights, dtype=torch.bfloat16, norm_weight=weights[0].matrix[0])
+        triton_linear(x=x, weights=weights, dtype=torch.bfloat16, norm_weight=weights[0].matrix[0])
     if faults := compiler.faults(launches):
         return {"case": case, "faults": "; ".join(faults)}
     instructions = max(loop.instructions for loop in loops(launches[-1])) * 256 // chosen[0].inputs

@@ -11,6 +11,7 @@ from fastdecode.measure.present import Row
 from fastdecode.quantization.formats import FORMATS
 from tests.rehearsal import compiler
 from tests.rehearsal.machine_code import loops
+from tests.rehearsal.wrappers import triton_linear
 
 WIDTH = 4096
 # For each format: the weights in 16 bytes, the most instructions a weight, and the most barriers for 256 weights.
@@ -23,7 +24,7 @@ def _measure(name: str) -> Row:
     in_load, most_instructions, most_barriers = LIMITS[name]
     x = torch.empty(1, 1, WIDTH, dtype=torch.bfloat16, device="meta")
     with compiler.compiling("sm_90") as launches:
-        linear.linear(x=x, weights=[FORMATS[name].empty((WIDTH, WIDTH), "meta")], dtype=x.dtype, norm_weight=x[0, 0])
+        triton_linear(x=x, weights=[FORMATS[name].empty((WIDTH, WIDTH), "meta")], dtype=x.dtype, norm_weight=x[0, 0])
     if faults := compiler.faults(launches):
         return {"case": f"one row, {name}", "faults": "; ".join(faults)}
     (launch,) = launches

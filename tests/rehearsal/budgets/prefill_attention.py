@@ -10,6 +10,7 @@ from fastdecode.kernels import attention, attention_prefill
 from fastdecode.measure.present import Row
 from tests.rehearsal.compiler import compiling, faults
 from tests.rehearsal.machine_code import loops, waits_for_every_copy
+from tests.rehearsal.wrappers import triton_attention
 
 MOST_INSTRUCTIONS = 13  # for each exponential, of which a loop has one a score and one a query
 _TABLES = {"one page a row": (4096, 1), "pages of 256 keys": (256, 16)}  # the size of a page, and a row's pages
@@ -23,7 +24,7 @@ def _row(table: str, head_dim: int = 128) -> Row:
         new, cache = q.new_empty(2, 300, 8, head_dim), q.new_empty(64, 8, page_size, head_dim)
         lengths, pages = torch.empty(2, dtype=torch.int32), torch.empty(2, columns, dtype=torch.int32)
     with compiling("sm_90") as launches, mock.patch.object(attention, "_write"):
-        attention.attention(q=q, k=new, v=new, keys=cache, values=cache, lengths=lengths, pages=pages, scale=0.1)
+        triton_attention(q=q, k=new, v=new, keys=cache, values=cache, lengths=lengths, pages=pages, scale=0.1)
     tiles = [loop for loop in loops(launches[0]) if "MMA" in loop.text]
     costs = [loop.instructions / loop.text.count("MUFU.EX2") for loop in tiles]
     found = faults(launches)

@@ -9,6 +9,7 @@ from fastdecode.kernels import ssm
 from fastdecode.measure.present import Row
 from tests.rehearsal.compiler import Launch, compiling, faults
 from tests.rehearsal.machine_code import loops, waits_for_every_copy
+from tests.rehearsal.wrappers import triton_ssm
 
 MOST_BARRIERS = 2
 MOST_SHARED_BYTES = 64
@@ -22,7 +23,7 @@ def _launch(tokens: int) -> Launch:
     rows, state = x.new_empty(1, dtype=torch.int32), x.new_empty(1, 128, 64, 128, dtype=torch.float32)
     inputs = dict(x=x, z=x, B=B, C=B, dt=empty(1, tokens, 128, 1), A=empty(128, 1, 1), D=each_head, dt_bias=each_head)
     with compiling("sm_90") as launches:
-        ssm.ssm(**inputs, state=state, counts=rows, slots=rows, a_is_log=True, softplus=True, dt_min=0, dt_max=1)
+        triton_ssm(**inputs, state=state, counts=rows, slots=rows, a_is_log=True, softplus=True, dt_min=0, dt_max=1)
     return launches[-1]
 
 

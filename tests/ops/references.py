@@ -1,0 +1,18 @@
+"""The ops' torch references, called by keywords. They skip the argument checks, which refuse float64."""
+
+from fastdecode.ops import attention_reference, conv, delta, experts, linear, norm, route, ssm
+from fastdecode.ops.attention import AttentionCall
+
+
+def _by_keywords(function, kind):
+    return lambda *arguments, **keywords: function(kind(*arguments, **keywords, backend="reference"))
+
+
+reference_attention = _by_keywords(attention_reference.attention, AttentionCall)
+reference_conv = _by_keywords(conv.reference, conv.ConvCall)
+reference_delta = _by_keywords(delta.reference, delta.DeltaCall)
+reference_experts = _by_keywords(experts.reference, experts.ExpertsCall)
+reference_linear = _by_keywords(linear.reference, linear.LinearCall)
+reference_norm = _by_keywords(norm.reference, norm.NormCall)
+reference_route = _by_keywords(route.reference, route.RouteCall)
+reference_ssm = _by_keywords(ssm.reference, ssm.SsmCall)
