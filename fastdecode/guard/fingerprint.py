@@ -73,7 +73,3 @@ class Snapshot:
         except Exception:
             # Lists call `==` only on items that aren't the same object, so an error there means that one was replaced.
             return True
-
-    def visited(self) -> list[object]:
-        """The objects that `changed` reads while nothing is written."""
-        return [*self.containers, *self._held_by_others, *self._spaces, *self._keys, *self._looked_up]

@@ -16,7 +16,6 @@ from fastdecode.digest import stored
 from fastdecode.guard.audit import readings
 from fastdecode.guard.entry import check_entry
 from fastdecode.guard.fingerprint import Lookup, Snapshot, class_parts, dict_version
-from fastdecode.native.prefetch import prefetcher
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -112,15 +111,7 @@ class Watch:
         self._top = _Identities(self._top_values(model))
         self._top_version: object = None
         self._checked_entry: dict[bool, list[Snapshot]] = {}  # by `calls_forward`: the code that `check_entry` accepted
-        self._prefetch = prefetcher(self._addresses())
         self.note_entry(model)
-
-    def _addresses(self) -> Iterator[int]:
-        """Where `changed` reads: the heads of Python objects, and the C++ objects behind tensors and storages."""
-        for each in (*self._snapshot.visited(), *self._stored, *self._storages):
-            yield from (id(each), id(each) + 24)
-        for tensor, storage in zip(self._stored, self._storages, strict=True):
-            yield from (*range(tensor._cdata, tensor._cdata + 256, 64), storage._cdata, storage._cdata + 64)
 
     def _memory(self) -> "tuple[array[int], ...]":
         sizes = array("Q", map(torch.UntypedStorage.nbytes, self._storages))
@@ -182,7 +173,6 @@ class Watch:
 
         Unlike `describes`, it covers the top module's hooks and forward, but not a weight's shape, strides or dtype.
         """
-        self._prefetch()  # a step has emptied the CPU's caches, and waiting for memory would be most of the time
         model = self._model()
         return model is None or self._entry.differ(self._entry_values(model)) or self._differs(model)
 
