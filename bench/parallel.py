@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fastdecode import families
-from fastdecode.checkpoints.split_plan import Plan
+from fastdecode.checkpoints.split_plan import SplitPlan
 from fastdecode.measure import present
 from fastdecode.measure.shapes import SHAPES, skeleton
 
@@ -24,7 +24,7 @@ NEMOTRON_56B |= {"hybrid_override_pattern": "M-" * 54 + "*" * 10}
 def row(name: str, settings: dict[str, Any], ranks: int) -> present.Row:
     model = skeleton(settings, torch.bfloat16)
     decoder = families.READERS[model.config.model_type](model)
-    plan = Plan(model, decoder, rank=0, size=ranks, grains=lambda _: 1)
+    plan = SplitPlan(model, decoder, rank=0, size=ranks, grains=lambda _: 1)
     plan.check()
     held = {
         key: 2 * math.prod(plan.cuts[key].shape(each.shape) if key in plan.cuts else each.shape)

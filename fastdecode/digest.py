@@ -1,4 +1,4 @@
-"""A digest of every byte of some tensors, which shows in-place edits that torch doesn't count."""
+"""A digest of every byte of some tensors, which detects the edits in place that torch's versions miss."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -50,9 +50,11 @@ def _words(piece: Tensor) -> Tensor:
 
 
 def _sum(tensor: Tensor) -> Tensor:
-    """Each step is one-to-one on a word and on the total, so a change to a single word always shows."""
+    """Hash a tensor's bits. Each step is one-to-one, so changing a single word always changes the hash."""
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for piece in _pieces(tensor, _CHUNK * 8 // tensor.itemsize) if tensor.numel() else ():
+    if not tensor.numel():
+        return total
+    for piece in _pieces(tensor, _CHUNK * 8 // tensor.itemsize):
         for words in _words(piece).split(_CHUNK):
             words += _keys(tensor.device)[: len(words)]
             for odd in _ODD[:2]:
@@ -63,7 +65,7 @@ def _sum(tensor: Tensor) -> Tensor:
 
 
 def digest(tensors: Sequence[Tensor]) -> Tensor:
-    """An int64 vector on the CPU, to compare with `.equal`. It depends on shapes and bits, and not on strides.
+    """Hash shapes and bits, but not strides, into an int64 vector on the CPU, to compare with `.equal`.
 
     The work is done on each tensor's own device, with one transfer for each device.
     """
@@ -90,7 +92,7 @@ def _as_words(tensor: Tensor) -> Tensor | None:
 def checksum(tensors: Sequence[Tensor]) -> Tensor:
     """A `digest` of the sums of each matrix's rows and columns of words, at the speed of two reads of the memory.
 
-    An edit shows unless it cancels in each row and each column that it touches, which takes at least four words.
+    An edit is detected unless it cancels in each row and each column that it touches, which takes at least four words.
     """
     sums: dict[torch.device, list[Tensor]] = {}
     others: list[Tensor] = []

@@ -92,19 +92,19 @@ def attention(norm: nn.Module, module: nn.Module, *, window: int | None = None, 
 
 @_reads_modules
 def mamba2(norm: nn.Module, mixer: nn.Module) -> Block:
-    """From a module with the attributes of `Mamba2Mixer`."""
+    """A Mamba2 block, from a module with the attributes of `Mamba2Mixer`."""
     return parts.mamba2(norm, mixer)
 
 
 @_reads_modules
 def mamba(norm: nn.Module, mixer: nn.Module) -> Block:
-    """From a module with the attributes of `MambaMixer`."""
+    """A Mamba block, from a module with the attributes of `MambaMixer`."""
     return parts.mamba(norm, mixer)
 
 
 @_reads_modules
 def delta_net(norm: nn.Module, mixer: nn.Module) -> Block:
-    """From a module with the attributes of `Qwen3NextGatedDeltaNet` or `Qwen3_5GatedDeltaNet`."""
+    """Gated DeltaNet, from a module with the attributes of `Qwen3NextGatedDeltaNet` or `Qwen3_5GatedDeltaNet`."""
     return parts.delta_net(norm, mixer)
 
 

@@ -1,1 +1,1 @@
-"""Reads the quantised checkpoints that other libraries write, without expanding their weights. Private."""
+"""Reads and writes checkpoints: other libraries' quantised formats, our own, and one rank's part. Private."""

@@ -8,38 +8,38 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from fastdecode.checkpoints.source import ADAPTER_CONFIG, Source, read_json
+from fastdecode.checkpoints.location import ADAPTER_CONFIG, Location, read_json
 from fastdecode.checkpoints.stock import check_report
 from fastdecode.errors import CheckpointError
 
 
-def find_adapter(source: Source) -> Path | None:
+def find_adapter(location: Location) -> Path | None:
     """The adapter's config, if there is one."""
     with suppress(OSError):  # reading the model's config says what is wrong
-        if config := source.find(ADAPTER_CONFIG):
+        if config := location.find(ADAPTER_CONFIG):
             return config
-    for weights in map(source.label, ("adapter_model.safetensors", "adapter_model.bin")):
+    for weights in map(location.label, ("adapter_model.safetensors", "adapter_model.bin")):
         if os.path.isfile(weights):
             raise CheckpointError(weights, f"there is no {ADAPTER_CONFIG} beside it")
     return None
 
 
-def base_of(source: Source, adapter: Path) -> str | None:
-    """The name of the adapter's base model, or None if that lies beside it.
+def base_of(location: Location, adapter: Path) -> str | None:
+    """The name of the adapter's base model, or None if the model is in the adapter's folder.
 
-    As in transformers, a repository on the Hub is believed about its base even if it has a config.json.
+    As in transformers, the base that an adapter on the Hub names is used even if its repository has a config.json.
     """
-    if os.path.isdir(source.name) and source.find("config.json"):
+    if os.path.isdir(location.name) and location.find("config.json"):
         return None
     if not isinstance(base := read_json(adapter).get("base_model_name_or_path"), str) or not base:
         raise CheckpointError(adapter, "it has no base_model_name_or_path, and there is no model beside it")
-    return None if base == source.name else base
+    return None if base == location.name else base
 
 
-def load_adapter(model: Any, source: Source, name: str | None) -> None:
+def load_adapter(model: Any, location: Location, name: str | None) -> None:
     """Add the adapter to `model` under `name`, and raise for a tensor that is left over, missing or misshapen."""
-    where = dict(source.hub)
-    name_or_folder = source.name
+    where = dict(location.hub)
+    name_or_folder = location.name
     if os.path.isdir(name_or_folder):  # transformers 5.17 looks for a local adapter in no subfolder
         name_or_folder = os.path.join(name_or_folder, where.pop("subfolder"))
     # PEFT saves DoRA's magnitudes without the last part of their name, and transformers doesn't put it back.
@@ -50,4 +50,4 @@ def load_adapter(model: Any, source: Source, name: str | None) -> None:
     tensors = model.state_dict(keep_vars=True)
     loaded = {id(tensor) for key, tensor in tensors.items() if key not in report["missing_keys"]}
     report["missing_keys"] = [key for key in report["missing_keys"] if id(tensors[key]) not in loaded]  # or it is tied
-    check_report(model, report, None, f"the adapter in {source.name}")
+    check_report(model, report, None, f"the adapter in {location.name}")

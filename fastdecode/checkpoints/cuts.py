@@ -18,10 +18,10 @@ class Cut(NamedTuple):
         return (*whole[: self.dim], sum(map(len, self.spans)), *whole[self.dim + 1 :])
 
     def of(self, whole: Tensor) -> Tensor:
-        """A copy, which reads nothing else of `whole`."""
+        """Copy the spans out of `whole`, reading nothing else of it."""
         return torch.cat([whole.narrow(self.dim, span.start, len(span)) for span in self.spans], self.dim)
 
     def within(self, start: int, size: int) -> "Cut":
-        """Its part in a tensor that lies at `start`, among several that are joined along its dimension."""
+        """The cut for one of several joined tensors: the one that has `size` entries from `start` on."""
         spans = (range(max(0, span.start - start), min(size, span.stop - start)) for span in self.spans)
         return self._replace(spans=tuple(filter(None, spans)) or (range(0),))

@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fastdecode.checkpoints.source import Source, read_json
+from fastdecode.checkpoints.location import Location, read_json
 from fastdecode.errors import CheckpointError
 
 _DTYPES = {
@@ -25,17 +25,17 @@ _DTYPES = {
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
     **{"BOOL": torch.bool, "C64": torch.complex64},
 }
-_VALUES_AT_ONCE = 1 << 20  # on their way to another dtype or device
+_VALUES_AT_ONCE = 1 << 20  # in the buffer through which a tensor is cast or moved
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     file: Path
     dtype_name: str
     shape: tuple[int, ...]
     start: int  # in the file, in bytes
 
 
-def _entries(path: Path) -> Iterator[tuple[str, Entry]]:
+def _entries(path: Path) -> Iterator[tuple[str, TensorInfo]]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         size = path.stat().st_size
@@ -54,7 +54,7 @@ def _entries(path: Path) -> Iterator[tuple[str, Entry]]:
     except SafetensorError as error:
         raise CheckpointError(path, f"it is truncated, or is no safetensors file ({error})") from error
     for name, each in header.items():
-        yield name, Entry(path, each["dtype"], tuple(each["shape"]), start=8 + length + each["data_offsets"][0])
+        yield name, TensorInfo(path, each["dtype"], tuple(each["shape"]), start=8 + length + each["data_offsets"][0])
 
 
 class Files:
@@ -62,7 +62,7 @@ class Files:
 
     def __init__(self, listing: Path, shards: list[Path]) -> None:
         self.listing = listing  # the index, or the only file
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TensorInfo] = {}
         for shard in shards:
             for name, entry in _entries(shard):
                 if name in self.entries:
@@ -89,7 +89,7 @@ class Files:
         return others
 
     def mapped(self, name: str) -> Tensor:
-        """The tensor in its file. Only the pages that are used get read, and they are let go with the tensor."""
+        """The tensor, mapped from its file. Only the pages that are used get read, and they are freed with it."""
         entry = self.entries[name]
         if not (nbytes := self.on_meta(name).nbytes):
             return self.read(name)
@@ -105,12 +105,15 @@ class Files:
 
     def read_into(self, target: Tensor, name: str, first: int = 0) -> None:
         """Fill a contiguous tensor of any dtype and device with the stored values, from number `first` on."""
-        entry, dtype = self.entries[name], self.dtype(name)
+        entry = self.entries[name]
+        dtype = self.dtype(name)
+        if not target.numel():
+            return
         direct = target.dtype == dtype and target.is_cpu
         room = torch.empty(0 if direct else min(target.numel(), _VALUES_AT_ONCE), dtype=dtype, device="cpu")
         with entry.file.open("rb") as file:
             file.seek(entry.start + first * dtype.itemsize)
-            for part in target.view(-1).split(_VALUES_AT_ONCE) if target.numel() else ():
+            for part in target.view(-1).split(_VALUES_AT_ONCE):
                 landing = part if direct else room[: len(part)]
                 if file.readinto(landing.view(torch.uint8).numpy().data) != landing.nbytes:
                     raise self.error(name, "is truncated")
@@ -119,7 +122,7 @@ class Files:
 
 
 def _refuse_hidden_shards(single: Files, index: Path) -> None:
-    """Raise if the one file that transformers reads has a whole checkpoint in shards beside it.
+    """Raise if a complete set of shards lies beside the single file, which is all that transformers would read.
 
     Stock's `save_pretrained` leaves that when it writes shards over one file, and the file is then the older.
     """
@@ -131,27 +134,27 @@ def _refuse_hidden_shards(single: Files, index: Path) -> None:
         )
 
 
-def open_files(source: Source, variant: str | None = None) -> Files | None:
+def open_files(location: Location, variant: str | None = None) -> Files | None:
     """The checkpoint's safetensors files, downloaded if need be, or None if it has none."""
     infix = f".{variant}" if variant else ""
     single_name, index_name = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
-    config = source.find("config.json")
+    config = location.find("config.json")
     if config and (named := read_json(config).get("transformers_weights")):  # transformers reads this file instead
         single_name = index_name = str(named)
-    if single_name.endswith(".safetensors") and (single := source.find(single_name)):
+    if single_name.endswith(".safetensors") and (single := location.find(single_name)):
         files = Files(single, [single])
         if index_name != single_name:
             _refuse_hidden_shards(files, single.with_name(index_name))
         return files
-    if not index_name.endswith(".json") or not (index := source.find(index_name)):
+    if not index_name.endswith(".json") or not (index := location.find(index_name)):
         return None
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
         raise CheckpointError(index, "it has no weight_map from tensors to files")
     shards: dict[str, Path] = {}
     for name, shard in homes.items():
-        if not (path := shards.get(shard) or source.find(shard)):
-            raise CheckpointError(source.label(shard), f"it is missing or out of reach, and should hold {name}")
+        if not (path := shards.get(shard) or location.find(shard)):
+            raise CheckpointError(location.label(shard), f"it is missing or out of reach, and should hold {name}")
         shards[shard] = path
     files = Files(index, list(shards.values()))
     for name, shard in homes.items():

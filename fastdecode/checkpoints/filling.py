@@ -28,16 +28,14 @@ def replace_parameters(model: nn.Module, by_id: Mapping[int, nn.Parameter]) -> N
 
 
 def _compute_buffers(model: Any, device_of: Callable[[str], torch.device], cuts: Mapping[str, Cut]) -> None:
-    """Those that no checkpoint holds, such as RoPE's frequencies. The model's own initialisation computes them."""
+    """Run the model's own initialisation for the buffers that no checkpoint holds, such as RoPE's frequencies."""
     stored = model.state_dict(keep_vars=True)
     for tensor in stored.values():
         tensor._is_hf_initialized = True  # so that transformers' initialisation leaves it alone
     names = [name for name, _ in model.named_buffers(remove_duplicate=False) if name not in stored]
     for name in names:
-        outline = model.get_buffer(name)
-        setattr(
-            *owner(model, name), torch.full_like(outline, torch.nan if outline.is_floating_point() else 0, device="cpu")
-        )
+        like = model.get_buffer(name)
+        setattr(*owner(model, name), torch.full_like(like, torch.nan if like.is_floating_point() else 0, device="cpu"))
     if names:
         model.initialize_weights()
     for name in names:
@@ -54,7 +52,7 @@ def is_same(one: Tensor, other: Tensor) -> bool:
 
 
 def _untie(model: Any, names: list[str]) -> None:
-    """The files give tied weights different values, as when only the head is quantised."""
+    """Untie weights to which the files give different values, as when only the head is quantised."""
     for name in names:
         model.all_tied_weights_keys.pop(name, None)
     if not model.all_tied_weights_keys:
@@ -62,7 +60,7 @@ def _untie(model: Any, names: list[str]) -> None:
 
 
 def fill(model: Any, checkpoint: Checkpoint, device_of: Callable[[str], torch.device], cuts: Mapping[str, Cut]) -> None:
-    """A tensor that has one of `cuts` gets only that part. Tied weights go to the device of their first name."""
+    """Read each tensor, or only its part if it has one of `cuts`. Tied weights go to their first name's device."""
     with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         _compute_buffers(model, device_of, cuts)
         _read_parameters(model, checkpoint, device_of, cuts)
@@ -71,22 +69,22 @@ def fill(model: Any, checkpoint: Checkpoint, device_of: Callable[[str], torch.de
 def _read_parameters(
     model: Any, checkpoint: Checkpoint, device_of: Callable[[str], torch.device], cuts: Mapping[str, Cut]
 ) -> None:
-    outlines = model.state_dict(keep_vars=True)
+    on_meta = model.state_dict(keep_vars=True)
     tied: dict[int, list[str]] = defaultdict(list)
-    for name, outline in outlines.items():
-        tied[id(outline)].append(name)
+    for name, like in on_meta.items():
+        tied[id(like)].append(name)
     for names in tied.values():
         if not any(name in checkpoint.places for name in names):
             raise checkpoint.files.error(name_in_files(names[0], checkpoint.files), "is missing")
     # The largest come first, while there is the most room for their temporary copies.
-    for names in tqdm(sorted(tied.values(), key=lambda names: -outlines[names[0]].numel()), desc="Loading weights"):
+    for names in tqdm(sorted(tied.values(), key=lambda names: -on_meta[names[0]].numel()), desc="Loading weights"):
         first = None
         for name in sorted(names, key=lambda name: name not in checkpoint.places):
             value: Any = first
             if name in checkpoint.places:
                 value = checkpoint.parameter(name, device_of(names[0]), cuts.get(name))
-                if isinstance(outline := outlines[name], nn.Parameter):
-                    value = nn.Parameter(value, outline.requires_grad and not isinstance(value, PackedTensor))
+                if isinstance(like := on_meta[name], nn.Parameter):
+                    value = nn.Parameter(value, like.requires_grad and not isinstance(value, PackedTensor))
                 value._is_hf_initialized = True
                 if first is None:
                     first = value

@@ -6,10 +6,10 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from fastdecode.checkpoints.converters.scheme import PLAIN, Scheme, read_scheme
+from fastdecode.checkpoints.location import SIDECAR, Location, read_json
 from fastdecode.checkpoints.names import has_experts_apart, needs_our_stacking
 from fastdecode.checkpoints.packed import empty_model, load_packed, load_split
 from fastdecode.checkpoints.saved import METHOD
-from fastdecode.checkpoints.source import SIDECAR, Source, read_json
 from fastdecode.checkpoints.stock import files_for_stock, load_stock
 from fastdecode.families import check_model_type
 
@@ -18,7 +18,7 @@ _NOT_FOR_CONFIG = ("dtype", "torch_dtype", "quantization_config", "attn_implemen
 _SETTINGS = ("quantization_config", "compression_config")  # compressed-tensors once used the second
 
 
-def _read_config(source: Source, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _read_config(location: Location, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The config with the caller's changes, and the arguments that aren't such changes."""
     rest = dict(arguments)
     if isinstance(given := rest.pop("config", None), PreTrainedConfig):
@@ -26,11 +26,11 @@ def _read_config(source: Source, arguments: dict[str, Any]) -> tuple[Any, dict[s
     kept = {name: rest.pop(name) for name in _NOT_FOR_CONFIG if name in rest}
     try:
         config, unused = AutoConfig.from_pretrained(
-            given or source.name, return_unused_kwargs=True, **source.hub, **rest
+            given or location.name, return_unused_kwargs=True, **location.hub, **rest
         )
     except OSError as error:
         raise OSError(
-            f"fastdecode: {source.name!r} is no folder with a model in it, or model that can be downloaded: {error}"
+            f"fastdecode: {location.name!r} is no folder with a model in it, or model that can be downloaded: {error}"
         ) from error
     remote = {name: rest[name] for name in ("trust_remote_code", "code_revision") if name in rest}
     return config, {name: value for name, value in unused.items() if name in rest} | kept | remote
@@ -45,29 +45,29 @@ def _language_config(config: Any) -> Any:
     return text if getattr(built, "config_class", None) is type(text) and not saved_whole else config
 
 
-def _take_scheme(source: Source, *configs: Any) -> tuple[Scheme | None, Any]:
-    """Remove the quantisation settings from the configs. Returns what they say if we convert it, and themselves."""
+def _take_scheme(location: Location, *configs: Any) -> tuple[Scheme | None, Any]:
+    """Remove the quantisation settings from the configs. Returns their scheme, if we convert it, and the settings."""
     found = [vars(config).pop(name, None) for config in configs for name in _SETTINGS]
     settings: Any = next(filter(None, found), None)
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
     ours = not settings or (isinstance(settings, dict) and str(settings.get("quant_method", "modelopt")) == "modelopt")
-    if ours and (sidecar := source.find(SIDECAR)):
-        return read_scheme(settings := read_json(sidecar), file=source.label(SIDECAR)), settings
-    return read_scheme(settings, file=source.label("config.json")) if settings else None, settings
+    if ours and (sidecar := location.find(SIDECAR)):
+        return read_scheme(settings := read_json(sidecar), file=location.label(SIDECAR)), settings
+    return read_scheme(settings, file=location.label("config.json")) if settings else None, settings
 
 
-def load_model(source: Source, ranks: int, arguments: dict[str, Any]) -> Any:
-    """The model whose files `source` has, without any adapter."""
-    whole, rest = _read_config(source, arguments)
+def load_model(location: Location, ranks: int, arguments: dict[str, Any]) -> Any:
+    """The model whose files `location` has, without any adapter."""
+    whole, rest = _read_config(location, arguments)
     config = _language_config(whole)
-    check_model_type(config.model_type, source.name)
-    scheme, settings = _take_scheme(source, whole, config)
-    config.name_or_path, config.dtype = source.name, config.dtype or whole.dtype
+    check_model_type(config.model_type, location.name)
+    scheme, settings = _take_scheme(location, whole, config)
+    config.name_or_path, config.dtype = location.name, config.dtype or whole.dtype
     if ranks > 1:
-        return load_split(source, config, scheme, settings, ranks, rest)
+        return load_split(location, config, scheme, settings, ranks, rest)
     if scheme is None:
-        files = files_for_stock(source, arguments)
+        files = files_for_stock(location, arguments)
         apart = files and not settings and has_experts_apart(files)
         if not (files and apart and needs_our_stacking(empty_model(config, files, rest), files)):
-            return load_stock(source, config, files, arguments)
-    return load_packed(source, config, scheme or PLAIN, rest)
+            return load_stock(location, config, files, arguments)
+    return load_packed(location, config, scheme or PLAIN, rest)

@@ -35,7 +35,7 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 @dataclass
 class Stored:
-    """What the files hold of one tensor of the unquantised checkpoint, which would call it `stem`."""
+    """The tensors that the files hold for one weight. `stem` is that weight's name in an unquantised checkpoint."""
 
     stem: str
     keys: dict[str, str] = field(default_factory=dict)  # their names in the files, by last names such as `qzeros`
@@ -53,7 +53,7 @@ class Stored:
 
 
 @dataclass
-class Apart:
+class StoredExperts:
     """A stack of experts that the files hold one by one, each in one piece or in two."""
 
     patterns: list[str]  # the name of each piece, with * for the expert's number
@@ -77,7 +77,7 @@ def _gather(files: Files) -> Iterable[Stored]:
 
 
 def name_in_files(name: str, files: Files | None) -> str:
-    """A tensor's name in the model, with the first word that the files have for it or for its neighbours."""
+    """The name that the files have or would have for a tensor of the model, whose first component may differ."""
     if files is None or name in files.entries:
         return name
     first, _, rest = name.partition(".")
@@ -87,7 +87,7 @@ def name_in_files(name: str, files: Files | None) -> str:
     return f"{firsts.pop()}.{rest}" if len(firsts) == 1 and first != "lm_head" else name
 
 
-def pass_over(model: Any, keys: Iterable[str], files: Files | None, source: str) -> None:
+def check_unused(model: Any, keys: Iterable[str], files: Files | None, label: str) -> None:
     """Log the tensors that the model has no place for if they are known to be irrelevant, and else raise."""
     irrelevant = re.compile("|".join([*_IRRELEVANT, *(model._keys_to_ignore_on_load_unexpected or ())]))
     keys = sorted(keys)
@@ -96,14 +96,14 @@ def pass_over(model: Any, keys: Iterable[str], files: Files | None, source: str)
         problem = f"has no place in {type(model).__name__}{others}"
         if unknown[0].rpartition(".")[2] in WEIGHT_PARTS[1:]:
             problem += ". It is part of a quantised weight: config.json must have that weight's quantization_config."
-        raise files.error(unknown[0], problem) if files else CheckpointError(source, f"{unknown[0]} {problem}")
+        raise files.error(unknown[0], problem) if files else CheckpointError(label, f"{unknown[0]} {problem}")
     if keys:
         kinds = sorted({re.sub(r"\.\d+\.", ".*.", key) for key in keys})
-        logger.info("fastdecode: %d tensors of %s aren't needed: %s", len(keys), source, ", ".join(kinds))
+        logger.info("fastdecode: %d tensors of %s aren't needed: %s", len(keys), label, ", ".join(kinds))
 
 
 def _is_zero_bias(key: str, files: Files) -> bool:
-    """AutoGPTQ writes one for each layer that has no bias."""
+    """Whether it is the bias of zeros that AutoGPTQ writes for a layer that has none."""
     return key.endswith(".bias") and key.removesuffix("bias") + "qweight" in files.entries and not files.read(key).any()
 
 
@@ -136,7 +136,7 @@ def needs_our_stacking(model: Any, files: Files) -> bool:
 
 
 def _parted(stored: Stored, first: str, converter: Any, state: dict[str, Any]) -> Iterator[tuple[str, Stored]]:
-    """The parameters that lie one below another in `stored`, from `first` on, each with its rows."""
+    """Yield each of the parameters whose rows `stored` joins, starting with `first`."""
     names = [first.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
     total = sum(len(state[name]) for name in names)
     start = 0
@@ -146,12 +146,12 @@ def _parted(stored: Stored, first: str, converter: Any, state: dict[str, Any]) -
 
 
 def _splits_rows(converter: Any) -> bool:
-    """transformers 5.17 has no such class."""
+    """Whether the converter only splits a tensor by rows. `Split` is matched by name, since 5.17 lacks it."""
     return [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations] == [("Split", 0)]
 
 
-def locate(model: Any, files: Files, key_mapping: dict[str, str] | None = None) -> dict[str, Stored | Apart]:
-    """Where each parameter and buffer that the files hold is. Every tensor in them is accounted for."""
+def locate(model: Any, files: Files, key_mapping: dict[str, str] | None = None) -> dict[str, Stored | StoredExperts]:
+    """Find each parameter and buffer in the files. Raises for a stored tensor that the model has no place for."""
     state, unused = model.state_dict(), []
     transforms = get_model_conversion_mapping(model, key_mapping)
     converters = [*(each for each in transforms if isinstance(each, WeightConverter)), *_stackings(state)]
@@ -168,16 +168,16 @@ def locate(model: Any, files: Files, key_mapping: dict[str, str] | None = None) 
             claims[name].append((stored, pattern))
         else:
             unused += [key for key in stored.keys.values() if not _is_zero_bias(key, files)]
-    pass_over(model, unused, files, source=str(files.listing))
+    check_unused(model, unused, files, label=str(files.listing))
     return {name: _place(name, found, by_pattern, files) for name, found in claims.items()}
 
 
 def _place(
     name: str, claims: list[tuple[Stored, str | None]], converters: dict[str, Any], files: Files
-) -> Stored | Apart:
+) -> Stored | StoredExperts:
     if len(claims) == 1 and claims[0][1] is None:
         return claims[0][0]
-    apart = Apart(patterns=[])
+    apart = StoredExperts(patterns=[])
     for stored, pattern in claims:
         if pattern is None:
             raise files.error(stored.first_key, f"is not the only tensor that would fill {name}")

@@ -1,4 +1,4 @@
-"""Makes a stock model that holds one rank's tensors into a working, narrower model."""
+"""Adapts a stock model that holds one rank's tensors: its modules get their new sizes, and communicate."""
 
 import copy
 from functools import partial
@@ -8,10 +8,10 @@ from torch import nn
 
 from fastdecode.blocks.rank_modules import GROUP, SplitEmbedding, SplitLinear, mixed_in
 from fastdecode.blocks.split import Split
-from fastdecode.checkpoints.split_plan import Plan
+from fastdecode.checkpoints.split_plan import SplitPlan
 from fastdecode.parallel.link import Group
 
-# What a split model's methods would do to it.
+# The methods that a split model refuses, with the end of each message.
 _REFUSED = {
     "save_pretrained": "be saved",
     "resize_token_embeddings": "be resized",
@@ -32,7 +32,7 @@ def is_narrowed(model: nn.Module) -> bool:
 
 
 def refuse_adapters(model: nn.Module) -> None:
-    """PEFT's own functions add one without asking the model."""
+    """Raise if a split model has an adapter, which PEFT's functions can add without calling `add_adapter`."""
     if vars(model).get("peft_config") and is_narrowed(model):
         refuse("run with an adapter")
 
@@ -44,8 +44,8 @@ def _follow_weights(module: nn.Module) -> None:
         module.in_channels = module.out_channels = module.groups = len(module.weight)
 
 
-def narrow(model: Any, plan: Plan, group: Group) -> None:
-    """The model's tensors have been cut already. Its config goes on describing the whole model."""
+def narrow(model: Any, plan: SplitPlan, group: Group) -> None:
+    """Fit the modules to their tensors, which are already cut. The config still describes the whole model."""
     for name in plan.cuts:
         _follow_weights(model.get_submodule(name.rpartition(".")[0]))
     for module, values in plan.attributes.items():

@@ -12,12 +12,12 @@ from fastdecode.checkpoints.converters.parts import FLOATS
 from fastdecode.checkpoints.converters.scheme import PLAIN, Scheme
 from fastdecode.checkpoints.files import Files, open_files
 from fastdecode.checkpoints.filling import fill
+from fastdecode.checkpoints.location import Location, auto_class
 from fastdecode.checkpoints.narrowing import narrow
 from fastdecode.checkpoints.parameters import Checkpoint
 from fastdecode.checkpoints.restoring import SavedCheckpoint
 from fastdecode.checkpoints.saved import METHOD
-from fastdecode.checkpoints.source import Source, auto_class
-from fastdecode.checkpoints.split_plan import Plan
+from fastdecode.checkpoints.split_plan import SplitPlan
 from fastdecode.errors import CheckpointError, Unsupported
 from fastdecode.parallel import launch
 
@@ -35,7 +35,7 @@ def asked_dtype(arguments: dict[str, Any]) -> torch.dtype | None:
 
 
 def _stored_dtype(files: Files) -> torch.dtype:
-    """That of the largest weight that isn't quantised."""
+    """The dtype of the largest weight that isn't quantised."""
     names = [name for name in files.entries if name.endswith(".weight") and files.dtype(name) in FLOATS]
     largest = max(names, key=lambda name: torch.Size(files.entries[name].shape).numel(), default=None)
     return files.dtype(largest) if largest else torch.bfloat16
@@ -47,9 +47,9 @@ def _check_arguments(arguments: dict[str, Any], subject: str) -> None:
         raise ValueError(f"fastdecode: load doesn't take {', '.join(unknown)} for {subject}")
 
 
-def _must_open(source: Source, arguments: dict[str, Any]) -> Files:
-    if not (files := open_files(source, arguments.get("variant"))):
-        raise CheckpointError(source.label("model.safetensors"), "neither it nor an index of shards can be found")
+def _must_open(location: Location, arguments: dict[str, Any]) -> Files:
+    if not (files := open_files(location, arguments.get("variant"))):
+        raise CheckpointError(location.label("model.safetensors"), "neither it nor an index of shards can be found")
     return files
 
 
@@ -61,29 +61,31 @@ def empty_model(config: Any, files: Files | None, arguments: dict[str, Any]) -> 
         return auto_class(config).from_config(copy.deepcopy(config), dtype=dtype, **options)
 
 
-def load_packed(source: Source, config: Any, scheme: Scheme, arguments: dict[str, Any]) -> Any:
-    """`config` has no `quantization_config`, and `arguments` are those that neither it nor `source` has taken."""
+def load_packed(location: Location, config: Any, scheme: Scheme, arguments: dict[str, Any]) -> Any:
+    """Load a whole model. `config` has no `quantization_config`, and `arguments` are those that are still unused."""
     _check_arguments(arguments, f"a checkpoint in {scheme.method}")
-    files = _must_open(source, arguments)
+    files = _must_open(location, arguments)
     model = empty_model(config, files, arguments)
     checkpoint = Checkpoint(model, files, scheme, arguments.get("key_mapping"))
     device_map = placing.resolve(model, checkpoint, arguments.get("device_map"), arguments.get("max_memory"))
     fill(model, checkpoint, partial(placing.device_of, device_map=device_map), cuts={})
     placing.dispatch(model, device_map)
-    return _finish(model, source, arguments)
+    return _finish(model, location, arguments)
 
 
-def _split_plan(model: Any, size: int, checkpoint: Checkpoint | None) -> Plan:
+def _split_plan(model: Any, size: int, checkpoint: Checkpoint | None) -> SplitPlan:
     read = families.READERS.get(model.config.model_type)
     if read is None or not type(model).__module__.startswith("transformers."):
         raise Unsupported(f"fastdecode splits only transformers' own classes among ranks, not {type(model).__name__}")
-    plan = Plan(model, read(model), launch.own_rank() % size, size, checkpoint.grain if checkpoint else lambda _: 1)
+    plan = SplitPlan(
+        model, read(model), launch.own_rank() % size, size, checkpoint.grain if checkpoint else lambda _: 1
+    )
     plan.check()
     return plan
 
 
 def load_split(
-    source: Source, config: Any, scheme: Scheme | None, settings: Any, size: int, arguments: dict[str, Any]
+    location: Location, config: Any, scheme: Scheme | None, settings: Any, size: int, arguments: dict[str, Any]
 ) -> Any:
     """Load this rank's part of `size`. `settings` are the `quantization_config`, whose `scheme` is None for our own."""
     if scheme is None and settings and settings.get("quant_method") != METHOD:
@@ -93,7 +95,7 @@ def load_split(
     _check_arguments(arguments, "a model that is split among ranks")
     if not settings:  # refuse a size before any download. With quantised weights, the sizes that work depend on them.
         _split_plan(empty_model(config, None, arguments), size, None)
-    files = _must_open(source, arguments)
+    files = _must_open(location, arguments)
     model = empty_model(config, files, arguments)
     if scheme is None and settings:
         checkpoint: Checkpoint = SavedCheckpoint(model, files, settings)
@@ -103,18 +105,18 @@ def load_split(
     group = launch.join(size)
     with group.link.call("load", repr(model)), torch.inference_mode(False):
         fill(model, checkpoint, lambda _: group.link.device, plan.cuts)
-        narrow(_finish(model, source, arguments), plan, group)
+        narrow(_finish(model, location, arguments), plan, group)
     return model
 
 
-def _finish(model: Any, source: Source, arguments: dict[str, Any]) -> Any:
+def _finish(model: Any, location: Location, arguments: dict[str, Any]) -> Any:
     """Give the model its generation config, as `from_pretrained` does."""
     model.adjust_generation_fn(
         generation_config=arguments.get("generation_config"),
         from_auto_class=True,
         from_pipeline=None,
-        pretrained_model_name_or_path=source.name,
+        pretrained_model_name_or_path=location.name,
         trust_remote_code=arguments.get("trust_remote_code"),
-        **source.hub,
+        **location.hub,
     )
     return model.eval()

@@ -1,4 +1,4 @@
-"""`Checkpoint`, which makes one of a model's parameters at a time from the files."""
+"""`Checkpoint`, which builds a model's parameters from the files, one at a time."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from fastdecode.checkpoints.converters.parts import FLOATS
 from fastdecode.checkpoints.converters.scheme import Scheme
 from fastdecode.checkpoints.cuts import Cut
 from fastdecode.checkpoints.files import Files
-from fastdecode.checkpoints.names import Apart, Stored, locate
+from fastdecode.checkpoints.names import Stored, StoredExperts, locate
 from fastdecode.checkpoints.stacks import Stack
 from fastdecode.checkpoints.windows import convert_part
 from fastdecode.errors import BadPart
@@ -52,15 +52,15 @@ class Checkpoint:
         """`model` gives the names, shapes and dtypes, and may be on the meta device."""
         self.files, self.scheme = files, scheme
         self.places = locate(model, files, key_mapping)
-        self._outlines = model.state_dict()
+        self._on_meta = model.state_dict()
         self._dtypes = model._get_dtype_plan(model.config.dtype)  # for those that stay in fp32
         self._transposed = {name for name, each in model.named_modules() if getattr(each, "is_transposed", False)}
         self._interleaved = {name for name, each in model.named_modules() if not getattr(each, "is_concatenated", True)}
 
     def grain(self, name: str) -> int:
-        """The weight's columns can be cut at the multiples of this."""
+        """The number of columns at whose multiples the weight can be cut."""
         place = self.places.get(name)
-        stored = next(iter(place.pieces.values())) if isinstance(place, Apart) else place
+        stored = next(iter(place.pieces.values())) if isinstance(place, StoredExperts) else place
         if stored is None or self._is_plain(stored, torch.float32):
             return 1
         scales = {self.files.dtype(key) for part, key in stored.keys.items() if part == "weight_scale"}
@@ -69,18 +69,18 @@ class Checkpoint:
 
     def parameter(self, name: str, device: torch.device, cut: Cut | None = None) -> Tensor:
         """The model's parameter or buffer `name`, or a part of it: a `PackedTensor` if the files hold it quantised."""
-        place, shape = self.places[name], tuple(self._outlines[name].shape)
+        place, shape = self.places[name], tuple(self._on_meta[name].shape)
         planned = (dtype for pattern, dtype in self._dtypes.items() if re.search(pattern.replace("*", ".*"), name))
-        dtype = next(planned, self._outlines[name].dtype)
+        dtype = next(planned, self._on_meta[name].dtype)
         if isinstance(place, Stored) and place.within:
             return self._some_rows(name, place, (dtype, device), cut)
         return self._assemble(name, place, shape, (dtype, device), cut)
 
     def _some_rows(self, name: str, stored: Stored, kind: _Kind, cut: Cut | None) -> Tensor:
-        """A parameter that the files hold joined to others."""
+        """Read a parameter that is some rows of a larger tensor in the files."""
         assert stored.within is not None
         rows, total = stored.within
-        shape = (total, *self._outlines[name].shape[1:])
+        shape = (total, *self._on_meta[name].shape[1:])
         if cut and cut.dim != 0:
             raise self.files.error(stored.first_key, f"holds more than {name}, so ranks can't split its columns")
         spans = cut.spans if cut else (range(len(rows)),)
@@ -88,22 +88,22 @@ class Checkpoint:
         return self._assemble(name, stored, shape, kind, shifted)
 
     def _assemble(
-        self, name: str, place: Stored | Apart, shape: tuple[int, ...], kind: _Kind, cut: Cut | None
+        self, name: str, place: Stored | StoredExperts, shape: tuple[int, ...], kind: _Kind, cut: Cut | None
     ) -> Tensor:
         dtype, device = kind
         module = name.rpartition(".")[0]
         transposed = module in self._transposed and len(shape) == 3
-        pieces = self._in_order(name, place, shape[0]) if isinstance(place, Apart) else [place]
+        pieces = self._in_order(name, place, shape[0]) if isinstance(place, StoredExperts) else [place]
         upright = (shape[0], shape[2], shape[1]) if transposed else shape  # one expert's matrix is (outputs, inputs)
-        each = (shape[0] * upright[1] // len(pieces), *upright[2:]) if isinstance(place, Apart) else shape
+        each = (shape[0] * upright[1] // len(pieces), *upright[2:]) if isinstance(place, StoredExperts) else shape
         interleaved = module in self._interleaved and len(pieces) > shape[0]
-        rearranged = isinstance(place, Apart) and (transposed or interleaved)
+        rearranged = isinstance(place, StoredExperts) and (transposed or interleaved)
         if rearranged and cut:
             raise self.files.error(pieces[0].first_key, "is one expert, and ranks need this family's experts stacked")
         plain = [self._is_plain(piece, dtype) for piece in pieces]
         kept = cut.shape(shape) if cut else shape
         if all(plain):
-            cuts = _of_each_matrix(cut, shape, len(pieces)) if isinstance(place, Apart) else [cut]
+            cuts = _of_each_matrix(cut, shape, len(pieces)) if isinstance(place, StoredExperts) else [cut]
             value = self._plain(pieces, each, cuts, torch.empty(kept, dtype=dtype, device=device))
             if rearranged:
                 value = value.view(shape[0], -1, *each)
@@ -119,9 +119,8 @@ class Checkpoint:
         if not is_matrix or (module in self._transposed and not rearranged and "blocks" not in pieces[0].keys):
             raise self.files.error(pieces[0].first_key, f"is quantised, but {name} is no (outputs, inputs) matrix")
         if len(shape) == 2:
-            weight = self._convert(_Matrix(pieces[0], cut=cut), (shape[0], shape[1])).map(
-                lambda tensor: tensor.to(device)
-            )
+            weight = self._convert(_Matrix(pieces[0], cut=cut), (shape[0], shape[1]))
+            weight = weight.map(lambda tensor: tensor.to(device))
         else:
             matrices = self._split(place, shape[0]) if isinstance(place, Stored) else list(map(_Matrix, pieces))
             cuts = _of_each_matrix(cut, shape, len(matrices))
@@ -130,7 +129,7 @@ class Checkpoint:
             weight = self._stack(matrices, size, experts=shape[0], device=device, interleaved=interleaved)
         return PackedTensor.holding(weight, kept, dtype, transposed)
 
-    def _in_order(self, name: str, apart: Apart, experts: int) -> list[Stored]:
+    def _in_order(self, name: str, apart: StoredExperts, experts: int) -> list[Stored]:
         wanted = [(expert, piece) for expert in range(experts) for piece in range(len(apart.patterns))]
         for position in apart.pieces.keys() - set(wanted):
             raise self.files.error(apart.pieces[position].first_key, f"has no place among {experts} experts")
@@ -178,11 +177,9 @@ class Checkpoint:
         stored = matrix.stored
         parts = {part: self._read(part, key, matrix) for part, key in stored.keys.items()}
         try:
-            return (
-                convert_part(parts, shape, self.scheme, matrix.cut)
-                if matrix.cut
-                else convert(parts, shape, self.scheme)
-            )
+            if matrix.cut:
+                return convert_part(parts, shape, self.scheme, matrix.cut)
+            return convert(parts, shape, self.scheme)
         except BadPart as bad:
             raise self.files.error(stored.key(bad.part), bad.problem, beside=stored.first_key) from None
 

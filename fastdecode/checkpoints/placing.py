@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastdecode.checkpoints.filling import replace_parameters
-from fastdecode.checkpoints.names import Apart
+from fastdecode.checkpoints.names import StoredExperts
 from fastdecode.checkpoints.parameters import Checkpoint
 from fastdecode.quantization.tensor import PackedTensor
 
@@ -18,18 +18,18 @@ DeviceMap = dict[str, torch.device]  # by the name of a module or a parameter; "
 
 def _as_stored(model: Any, checkpoint: Checkpoint) -> Any:
     """A copy on the meta device whose quantised parameters are as large as in the files, for accelerate to measure."""
-    twin = copy.deepcopy(model)
+    resized = copy.deepcopy(model)
     sized = {}
     for name, place in checkpoint.places.items():
-        pieces = list(place.pieces.values()) if isinstance(place, Apart) else [place]
+        pieces = list(place.pieces.values()) if isinstance(place, StoredExperts) else [place]
         if len(pieces[0].keys) > 1:
             nbytes = sum(checkpoint.files.on_meta(key).nbytes for piece in pieces for key in piece.keys.values())
             if within := pieces[0].within:
                 nbytes = nbytes * len(within[0]) // within[1]
             codes = torch.empty(nbytes, dtype=torch.uint8, device="meta")
-            sized[id(twin.get_parameter(name))] = nn.Parameter(codes, requires_grad=False)
-    replace_parameters(twin, sized)
-    return twin
+            sized[id(resized.get_parameter(name))] = nn.Parameter(codes, requires_grad=False)
+    replace_parameters(resized, sized)
+    return resized
 
 
 def _automatic(model: Any, checkpoint: Checkpoint, strategy: str, max_memory: Any) -> dict[str, Any]:
@@ -37,12 +37,12 @@ def _automatic(model: Any, checkpoint: Checkpoint, strategy: str, max_memory: An
         return {"": "cuda" if torch.cuda.is_available() else "cpu"}
     import accelerate
 
-    twin, whole = _as_stored(model, checkpoint), {"no_split_module_classes": list(model._no_split_modules or ())}
+    resized, whole = _as_stored(model, checkpoint), {"no_split_module_classes": list(model._no_split_modules or ())}
     if strategy != "sequential":
         max_memory = accelerate.utils.get_balanced_memory(
-            twin, max_memory, low_zero=strategy == "balanced_low_0", **whole
+            resized, max_memory, low_zero=strategy == "balanced_low_0", **whole
         )
-    return accelerate.infer_auto_device_map(twin, max_memory, **whole)
+    return accelerate.infer_auto_device_map(resized, max_memory, **whole)
 
 
 def _device(place: Any) -> torch.device:
@@ -66,7 +66,7 @@ def resolve(model: Any, checkpoint: Checkpoint, device_map: Any, max_memory: Any
 
 
 def device_of(name: str, device_map: DeviceMap) -> torch.device:
-    """That of the innermost entry that holds `name`."""
+    """The device of the innermost entry of the map that covers `name`."""
     entry = name
     while entry and entry not in device_map:
         entry = entry.rpartition(".")[0]

@@ -1,6 +1,6 @@
 """Works out what one rank holds of each block: which parts of which tensors, and which modules must communicate."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ _MOST_RANKS = 128  # among the sizes that an error suggests
 
 @dataclass(frozen=True)
 class Need:
-    """A number that is shared out among the ranks."""
+    """A size, such as a number of heads, that the ranks must divide among themselves."""
 
     what: str
     count: int
@@ -38,8 +38,8 @@ class Need:
         return self.count % (ranks * self.grain) == 0 or ranks == 1 or (self.copies and ranks % self.count == 0)
 
 
-class Plan:
-    """`model` may be on the meta device, and `decoder` describes it. `grains` gives a weight's by its name, or 1."""
+class SplitPlan:
+    """What one rank holds of `model`, which may be on the meta device. `grains` is `Checkpoint.grain`."""
 
     def __init__(self, model: Any, decoder: Decoder, rank: int, size: int, grains: Callable[[str], int]) -> None:
         self.rank, self.size, self._model, self._grains = rank, size, model, grains
@@ -77,7 +77,7 @@ class Plan:
             )
 
     def share(self, need: Need, each: int = 1) -> range:
-        """This rank's, in units of which a head or a group has `each`."""
+        """This rank's range of the heads or groups in `need`, in units of which one has `each`."""
         self.needs[need] = None
         first = self.rank * need.count // self.size
         return range(first * each, (first + max(1, need.count // self.size) * bool(need.count)) * each)
@@ -85,14 +85,14 @@ class Plan:
     def names(self, tensor: Tensor) -> list[str]:
         return self._names[tensor.untyped_storage()._cdata]
 
-    def cut(self, tensor: Tensor | None, spans: Iterable[range], dim: int = 0, grain: int = 0) -> None:
-        """`dim` is that of the parameter of which `tensor` is a view."""
-        spans = tuple(spans)
-        for name in () if tensor is None else self.names(tensor):
-            self.cuts[name] = Cut(dim % self._tensors[name].dim(), spans, grain)
+    def cut(self, tensor: Tensor | None, spans: Sequence[range], dim: int = 0, grain: int = 0) -> None:
+        """Keep `spans` along `dim` of the parameter of which `tensor` is a view."""
+        if tensor is not None:
+            for name in self.names(tensor):
+                self.cuts[name] = Cut(dim % self._tensors[name].dim(), tuple(spans), grain)
 
     def rows(self, projections: Sequence[Projection], *spans: range) -> None:
-        """`spans` count the outputs of all these projections, joined."""
+        """Keep the outputs in `spans`, which count through all the projections in turn."""
         start = 0
         for part in map(_plain, projections):
             own = Cut(0, spans).within(start, part.outputs).spans
@@ -101,7 +101,7 @@ class Plan:
             start += part.outputs
 
     def columns(self, projection: Projection, what: str) -> range:
-        """Split its inputs evenly, and return this rank's."""
+        """Split a projection's inputs evenly, and return this rank's range."""
         weight = _plain(projection).weight
         (name,) = self.names(weight.matrix)
         self.needs[Need(what, weight.inputs)] = None
@@ -116,7 +116,7 @@ class Plan:
         self.cut(conv.bias, spans)
 
     def set(self, holder: Any, **values: int) -> None:
-        """`holder` is a block or a norm."""
+        """Record new attributes for the module that the block or norm `holder` was read from."""
         self.attributes[holder.source.module] = values
 
     def block(self, block: Block) -> None:
@@ -134,7 +134,7 @@ def _plain(projection: Projection) -> Plain:
 
 
 def _joined(*pieces: tuple[range, int]) -> list[range]:
-    """Spans of pieces that lie one after another. Each comes with its whole size."""
+    """The spans within consecutive pieces, given as (span, size of the piece), as spans of the whole."""
     spans, start = [], 0
     for span, size in pieces:
         spans.append(range(start + span.start, start + span.stop))
@@ -146,7 +146,7 @@ def _times(span: range, each: int) -> range:
     return range(span.start * each, span.stop * each)
 
 
-def _attention(plan: Plan, block: Attention) -> None:
+def _attention(plan: SplitPlan, block: Attention) -> None:
     if block.sinks is not None or block.lends or block.borrows or any(block.outer_norms[:2]):
         raise Unsupported(
             "fastdecode can't split attention with sinks, shared keys or norms over all heads among ranks"
@@ -173,13 +173,13 @@ def _attention(plan: Plan, block: Attention) -> None:
     )
 
 
-def _mlp(plan: Plan, block: Mlp) -> None:
+def _mlp(plan: SplitPlan, block: Mlp) -> None:
     inner = plan.columns(block.down, "the width of an MLP"), _plain(block.down).weight.inputs
     plan.rows(block.up, *_joined(*[inner] * (1 + block.gated)))
 
 
-def _moe(plan: Plan, block: Moe) -> None:
-    """Each rank has a part of every expert, so that all ranks have the same work whichever experts are chosen."""
+def _moe(plan: SplitPlan, block: Moe) -> None:
+    """Split every expert, so that all ranks have the same work whichever experts are chosen."""
     if (layout := layout_of(block.down.weight)) != "tall":
         raise Unsupported(f"fastdecode can't split experts that are {layout} among ranks")
     inner = plan.columns(block.down, "the width of an expert")
@@ -191,7 +191,7 @@ def _moe(plan: Plan, block: Moe) -> None:
         plan.block(block.shared)
 
 
-def _mamba2(plan: Plan, block: Mamba2) -> None:
+def _mamba2(plan: SplitPlan, block: Mamba2) -> None:
     heads = plan.share(Need("the Mamba2 heads", block.heads))
     groups = plan.share(Need("the Mamba2 groups", block.groups, copies=True))
     inner = _times(heads, block.head_dim), block.heads * block.head_dim
@@ -213,8 +213,8 @@ def _mamba2(plan: Plan, block: Mamba2) -> None:
             plan.mixins[norm.source.module] = SplitNorm
 
 
-def _mamba(plan: Plan, block: Mamba) -> None:
-    """Δ, B and C depend on all channels, so this block takes a second, small all-reduce."""
+def _mamba(plan: SplitPlan, block: Mamba) -> None:
+    """Split the channels. Δ, B and C depend on all of them, so this block takes a second, small all-reduce."""
     channels = plan.columns(block.out, "the channels of Mamba")
     plan.columns(block.select, "the channels of Mamba")
     plan.rows([block.into], *_joined(*[(channels, len(block.D))] * 2))
@@ -225,7 +225,7 @@ def _mamba(plan: Plan, block: Mamba) -> None:
     plan.set(block, intermediate_size=len(channels))
 
 
-def _delta_net(plan: Plan, block: DeltaNet) -> None:
+def _delta_net(plan: SplitPlan, block: DeltaNet) -> None:
     key_heads = plan.share(Need("the DeltaNet key heads", block.key_heads))
     heads = plan.share(Need("the DeltaNet heads", block.heads)), block.heads
     keys = _times(key_heads, block.key_dim), block.key_heads * block.key_dim
@@ -244,13 +244,13 @@ def _delta_net(plan: Plan, block: DeltaNet) -> None:
     plan.set(block, num_k_heads=len(key_heads), num_v_heads=len(heads[0]), **sizes)
 
 
-def _short_conv(plan: Plan, block: ShortConv) -> None:
+def _short_conv(plan: SplitPlan, block: ShortConv) -> None:
     channels = plan.columns(block.out, "the channels of a convolution")
     plan.rows([block.into], *_joined(*[(channels, len(block.conv.weight))] * 3))
     plan.conv(block.conv, channels)
 
 
-_SPLITTERS: dict[type, Callable[[Plan, Any], None]] = {
+_SPLITTERS: dict[type, Callable[[SplitPlan, Any], None]] = {
     Attention: _attention,
     Mlp: _mlp,
     Moe: _moe,

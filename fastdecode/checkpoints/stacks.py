@@ -1,4 +1,4 @@
-"""`Stack`, which joins the packed matrices of experts into one tall weight, holding only one of them twice."""
+"""`Stack`, which joins the packed matrices of experts into one tall weight, with only one in memory twice."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from fastdecode.quantization.weight import Weight
 
 class Stack:
     def __init__(self, first: Weight, experts: int, pieces: int, device: torch.device, interleaved: bool) -> None:
-        """Room for `experts`, each of which has `pieces` matrices like `first`, whose rows may take turns."""
+        """Room for `experts`, each of which has `pieces` matrices like `first`, whose rows may interleave."""
         self._interleaved = interleaved
         self._weight = first.format.empty((experts * pieces * first.outputs, first.inputs), device)
         self._orders: dict[int, Tensor | None] = {}  # by expert

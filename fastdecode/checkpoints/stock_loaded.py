@@ -1,5 +1,4 @@
-"""Looks at a model that `from_pretrained` has loaded from a quantised checkpoint: takes over its packed modules, and
-finds the weights that it has loaded wrongly."""
+"""Checks the weights that `from_pretrained` has loaded from a quantised checkpoint, and adopts those still packed."""
 
 import copy
 from collections.abc import Iterator
@@ -12,15 +11,15 @@ from torch import Tensor, nn
 from fastdecode.checkpoints.converters import ACTIVATION_PARTS, WEIGHT_PARTS, convert
 from fastdecode.checkpoints.converters.scheme import Scheme, read_scheme
 from fastdecode.checkpoints.files import open_files
-from fastdecode.checkpoints.names import Apart, Stored
+from fastdecode.checkpoints.location import HUB_ARGUMENTS, SIDECAR, Location, read_json
+from fastdecode.checkpoints.names import Stored, StoredExperts
 from fastdecode.checkpoints.parameters import Checkpoint, looks_like_codes
-from fastdecode.checkpoints.source import HUB_ARGUMENTS, SIDECAR, Source, read_json
 from fastdecode.errors import BadPart, CheckpointError, Unsupported
 from fastdecode.guard.origin import defining_class, source_of, within
 from fastdecode.quantization.tensor import PackedTensor
 
-_GARBAGE = 0.5  # a relative error that no fine-tuning explains
-_ROUNDING = 0.02  # and one that expanding to 16 bits doesn't
+_GARBAGE = 0.5  # a relative error larger than any fine-tuning causes
+_ROUNDING = 0.02  # a relative error larger than expanding to 16 bits causes
 _ROWS = 1024  # compared at a time
 
 
@@ -77,14 +76,14 @@ def take_over(model: Any, weights: dict[str, PackedTensor]) -> None:
 
 def _checkpoint(model: Any) -> Checkpoint | None:
     """The files that the model came from, if they are on this machine and in a format that `load` reads itself."""
-    source = Source(str(model.config.name_or_path), HUB_ARGUMENTS | {"local_files_only": True})
-    if not source.name:
+    location = Location(str(model.config.name_or_path), HUB_ARGUMENTS | {"local_files_only": True})
+    if not location.name:
         return None
     with suppress(OSError, ValueError):
-        sidecar, config = source.find(SIDECAR), source.find("config.json")
+        sidecar, config = location.find(SIDECAR), location.find("config.json")
         settings = read_json(sidecar) if sidecar else read_json(config).get("quantization_config") if config else None
         scheme: Scheme | None = read_scheme(settings) if settings else None
-        if scheme and (files := open_files(source)):
+        if scheme and (files := open_files(location)):
             plain = copy.copy(model.config)
             vars(plain).pop("quantization_config", None)
             with torch.device("meta"):
@@ -92,8 +91,8 @@ def _checkpoint(model: Any) -> Checkpoint | None:
     return None
 
 
-def _pieces(weight: Tensor) -> Iterator[Tensor]:
-    """The first matrix, some rows at a time."""
+def _row_blocks(weight: Tensor) -> Iterator[Tensor]:
+    """A matrix, or the first of a stack, in blocks of rows."""
     for first in range(0, weight.shape[-2], _ROWS):
         rows = slice(first, min(weight.shape[-2], first + _ROWS))
         yield (weight.rows(rows) if isinstance(weight, PackedTensor) else weight.flatten(0, -2)[rows]).float().cpu()
@@ -102,7 +101,7 @@ def _pieces(weight: Tensor) -> Iterator[Tensor]:
 def _error(ours: Tensor, stored: Tensor) -> float:
     pairs = [
         ((one - other).square().sum(), other.square().sum())
-        for one, other in zip(_pieces(ours), _pieces(stored), strict=True)
+        for one, other in zip(_row_blocks(ours), _row_blocks(stored), strict=True)
     ]
     wrong, whole = map(sum, zip(*pairs, strict=True))
     return float(wrong / max(whole, 1e-30)) ** 0.5
@@ -119,8 +118,8 @@ def check_weights(model: Any) -> None:
         name: each.detach() for name, each in model.named_parameters() if each.dim() in (2, 3) and not each.is_meta
     }
     unread = isinstance(getattr(model.config, "quantization_config", None), dict)  # by any quantizer
-    for name, weight in weights.items() if unread else ():
-        if looks_like_codes(name, weight):
+    for name, weight in weights.items():
+        if unread and looks_like_codes(name, weight):
             raise _refuse(name, "its scales were dropped")
     if (checkpoint := _checkpoint(model)) is None:
         return
@@ -130,15 +129,10 @@ def check_weights(model: Any) -> None:
     seen = set()
     for name, weight in weights.items():
         place = checkpoint.places.get(name)
-        stored = next(iter(place.pieces.values())) if isinstance(place, Apart) else place
+        stored = next(iter(place.pieces.values())) if isinstance(place, StoredExperts) else place
         kind = (weight.shape, *name.split(".")[-2:])
-        if (
-            stored is None
-            or len(stored.keys) == 1
-            or isinstance(weight, PackedTensor)
-            or weight.itemsize < 2
-            or kind in seen
-        ):
+        is_expanded = not isinstance(weight, PackedTensor) and weight.itemsize >= 2
+        if stored is None or len(stored.keys) == 1 or not is_expanded or kind in seen:
             continue
         seen.add(kind)
         try:

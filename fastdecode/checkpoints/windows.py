@@ -19,7 +19,7 @@ _IN_A_WORD = 8  # the most values that a format packs together
 
 
 def _within(name: str, tensor: Tensor, dim: int, window: range, size: int, steps: list[int]) -> Tensor:
-    """Along `dim`, each entry stands for one of `steps` of the matrix's `size` rows or columns."""
+    """The entries along `dim` that cover `window` of `size` rows or columns. An entry covers one of `steps`."""
     if tensor.dim() <= dim or tensor.shape[dim] == 1 or len(window) == size:
         return tensor
     step = next((step for step in steps if count(size, step) == tensor.shape[dim]), None)
@@ -51,6 +51,6 @@ def _convert_window(parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme, d
 
 
 def convert_part(parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme, cut: Cut) -> Weight:
-    """`cut` takes rows, or one span of columns. Only what it needs of `parts` is read, so they may be mapped files."""
+    """Convert the rows, or the one span of columns, in `cut`. It reads only those, so `parts` may be mapped files."""
     weight = joined([_convert_window(parts, shape, scheme, cut.dim, span) for span in cut.spans])
     return weight.format.regrouped(weight, cut.grain) if cut.grain else weight

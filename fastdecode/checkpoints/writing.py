@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdecode.checkpoints.location import ADAPTER_CONFIG, SIDECAR, read_json
 from fastdecode.checkpoints.replacing import replace_files
 from fastdecode.checkpoints.saved import mismatches
-from fastdecode.checkpoints.source import ADAPTER_CONFIG, SIDECAR, read_json
 from fastdecode.errors import CheckpointError
 
 _WEIGHTS = re.compile(r"model(?:\.(.+?))?(?:-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index(?:\.(.+))?\.json")

@@ -100,7 +100,7 @@ def _read_remote_nemotron(model: Any) -> Decoder:
 
 
 def read(model: Any) -> Decoder:
-    """Describe `model` as it is now. Raises `Unsupported` or `Obstacle` if that would leave anything out.
+    """Read `model` as it is now into a decoder. Raises `Unsupported` or `Obstacle` if that would leave anything out.
 
     The result still lacks the hooks that `taps.attach` adds.
     """

@@ -13,7 +13,8 @@ from fastdecode.blocks.decoder import Decoder, mapped, walk
 from fastdecode.blocks.projection import Adapter, Dropout, Foreign, Projection
 from fastdecode.errors import Obstacle
 from fastdecode.families.parts.weights import readable
-from fastdecode.guard.code import read_class
+from fastdecode.guard.audit import bypassed_modules
+from fastdecode.guard.code import class_graph
 
 _RATE = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")  # jitter is the noise of Mixtral's router
 
@@ -22,11 +23,11 @@ def _rates(module: Any) -> Iterator[tuple[str, Any]]:
     """The values that the module's code may take as a rate of dropout, from itself or from its config."""
     if isinstance(module, nn.modules.dropout._DropoutNd):
         yield "p", module.p
-    reading = read_class(type(module))
-    codes = (function.__code__ for _, function in reading.functions if hasattr(function, "__code__"))
-    for name in sorted(filter(_RATE.search, reading.attributes.union(*(code.co_names for code in codes)))):
+    graph = class_graph(type(module))
+    codes = (function.__code__ for _, function in graph.functions if hasattr(function, "__code__"))
+    for name in sorted(filter(_RATE.search, graph.attributes.union(*(code.co_names for code in codes)))):
         yield name, getattr(module, name, None)
-        if name not in reading.attributes:
+        if name not in graph.attributes:
             yield f"config.{name}", getattr(getattr(module, "config", None), name, None)
 
 
@@ -48,16 +49,8 @@ def applied_modules(decoder: Decoder) -> set[nn.Module]:
     return {*_dropout_modules(decoder), *(inner for module in called for inner in module.modules())}
 
 
-def _bypassed(module: nn.Module, name: str, skipped: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """The modules whose code the decoder replaces. A linear layer that it reads may hold idle adapters' dropout."""
-    if module not in skipped and not (hasattr(module, "lora_dropout") and readable(module)):
-        yield name, module
-        for child_name, child in module.named_children():
-            yield from _bypassed(child, f"{name}.{child_name}".lstrip("."), skipped)
-
-
 def _head(model: nn.Module, head: Projection) -> Projection:
-    """A head with active dropout is called as a module, since it also runs on hidden states that have no position."""
+    """The head, as a module to call if its dropout is active: our dropout needs positions, which a head lacks."""
     modules = _dropout_modules(head)
     if not any(map(_active_rate, modules)):
         return head
@@ -70,7 +63,8 @@ def attach(model: nn.Module, decoder: Decoder) -> Decoder:
     if not any(map(_active_rate, model.modules())):
         return decoder
     decoder = replace(decoder, head=_head(model, decoder.head))
-    for name, module in _bypassed(model, "", {*applied_modules(decoder), *decoder.unused}):
+    skipped = {*applied_modules(decoder), *decoder.unused}
+    for name, module in [("", model), *bypassed_modules(model, "", skipped, readable)]:
         if rate := _active_rate(module):
             raise Obstacle(f"{name or 'the model'} is in train() mode and has dropout ({rate}), which eval() turns off")
     sites = itertools.count()

@@ -41,7 +41,7 @@ def _alibi(heads: int, head_dim: int) -> Alibi:
     from transformers.models.falcon.modeling_falcon import build_alibi_tensor
 
     def table(positions: int, device: torch.device) -> Tensor:
-        """Stock rounds each slope, position and product to bf16, so the bias is not exactly linear in position."""
+        """Stock's own biases. They aren't exactly linear in position, since it rounds each factor to bf16."""
         mask = torch.ones(1, positions, dtype=torch.long, device=device)
         return build_alibi_tensor(mask, heads, torch.float32)[:, 0] / math.sqrt(head_dim)
 

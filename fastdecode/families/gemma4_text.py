@@ -1,4 +1,4 @@
-"""Gemma 4: Gemma 3 with normed values, and by size with experts, shared keys or an input for each layer."""
+"""Gemma 4: Gemma 3 with normed values, and in some sizes experts, shared keys or an input for each layer."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from fastdecode.families import parts
 
 
 def _attention(layer: Any, config: Any, rotation: int, modules: list[Any]) -> Attention:
-    """`modules` are all layers' attention. The last one of a kind that has keys lends them to the later ones."""
+    """Read attention. Among all layers' `modules`, those that share keys use the last ones of their layer type."""
     module, kind = layer.self_attn, layer.self_attn.layer_type
     alike = [each for each in modules if each.layer_type == kind]
     owners = [each for each in alike if not each.is_kv_shared_layer]
@@ -51,10 +51,8 @@ def _attention(layer: Any, config: Any, rotation: int, modules: list[Any]) -> At
 
 
 def _feed_forward(layer: Any, config: Any) -> Block:
-    mlp, after = (
-        parts.gated_mlp(layer.pre_feedforward_layernorm, layer.mlp),
-        parts.norm(layer.post_feedforward_layernorm),
-    )
+    mlp = parts.gated_mlp(layer.pre_feedforward_layernorm, layer.mlp)
+    after = parts.norm(layer.post_feedforward_layernorm)
     if not layer.enable_moe_block:
         return replace(mlp, last_norm=after)
     router = layer.router

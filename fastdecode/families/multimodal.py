@@ -12,7 +12,7 @@ TYPES = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def placeholders(config: Any) -> list[int]:
-    """The ids that stand in a text for a part of an image, a video or a sound."""
+    """The token ids that stand for a piece of an image, a video or a sound."""
     found = (getattr(config, f"{medium}_token_id", None) for medium in ("image", "video", "audio"))
     return [each for each in found if each is not None]
 

@@ -14,7 +14,7 @@ def _mixer(layer: Any) -> Block:
 
 
 def read(model: Any) -> Decoder:
-    """For text alone, the three axes of Qwen3.5's RoPE have the same positions, which makes it the ordinary one."""
+    """Qwen3.5's RoPE is read as an ordinary one: for text, its three axes have the same positions."""
     body = model.model
     layers = (
         (_mixer(layer), parts.mlp_or_experts(layer.post_attention_layernorm, layer.mlp))

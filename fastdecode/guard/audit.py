@@ -1,4 +1,4 @@
-"""Makes sure that a decoder leaves out nothing that the model would run."""
+"""Checks that a decoder leaves out no hook, code or parameter that the model's own forward would use."""
 
 import bisect
 import math
@@ -17,10 +17,10 @@ from fastdecode.blocks.recurrence import Recurrence
 from fastdecode.digest import stored
 from fastdecode.errors import Obstacle, UnknownParameter
 from fastdecode.guard.boundaries import servable
-from fastdecode.guard.code import ATTRIBUTES, FORWARD, Reading, read_class
+from fastdecode.guard.code import ATTRIBUTES, FORWARD, CallGraph, Functions, class_graph
 from fastdecode.guard.origin import defining_class, uncompiled, within
 from fastdecode.guard.overrides import has_hooks, has_own_forward, own_functions
-from fastdecode.guard.registries import read_registries
+from fastdecode.guard.registries import registry_graphs
 from fastdecode.guard.shards import is_sharded, shard_of
 from fastdecode.ops.checks import FLOATS
 from fastdecode.quantization.tensor import PackedTensor
@@ -33,6 +33,7 @@ _checked: weakref.WeakKeyDictionary[nn.Module, set[tuple[str, object]]] = weakre
 
 
 def _is_backed(tensor: Tensor) -> bool:
+    """Whether the tensor's storage reaches as far as its last element."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return bool(
         not tensor.numel()
@@ -41,7 +42,7 @@ def _is_backed(tensor: Tensor) -> bool:
 
 
 def holds(weights: Sequence[Tensor]) -> Callable[[Tensor], bool]:
-    """A test of whether a tensor begins within one of these."""
+    """A function that tells whether a tensor begins within the memory of one of `weights`."""
     spans = sorted({(weight.data_ptr(), weight.data_ptr() + weight.nbytes) for weight in weights if weight.numel()})
 
     def test(tensor: Tensor) -> bool:
@@ -60,26 +61,30 @@ def audit_storage(model: Any) -> None:
             raise Obstacle(f"the storage of {name} was freed or shrunk")
 
 
-def _bypassed(
+def bypassed_modules(
     module: nn.Module, name: str, called: set[nn.Module], readable: Callable[[nn.Module], object]
 ) -> Iterator[tuple[str, nn.Module]]:
+    """The submodules whose forward the fast path replaces, other than linear layers that `readable` has checked."""
     for child_name, child in module.named_children():
         if child not in called and (type(child) is nn.Linear or readable(child) is None):
             yield name + child_name, child
-            yield from _bypassed(child, f"{name}{child_name}.", called, readable)
+            yield from bypassed_modules(child, f"{name}{child_name}.", called, readable)
 
 
 def _roots(model: Any, module: nn.Module) -> tuple[str, ...]:
-    return _OF_THE_TOP if module is model else _OF_A_RECURRENCE if hasattr(type(module), "step") else FORWARD
+    """The methods of `module` from which its call graph starts."""
+    if module is model:
+        return _OF_THE_TOP
+    return _OF_A_RECURRENCE if hasattr(type(module), "step") else FORWARD
 
 
-def readings(model: Any) -> list[Reading]:
+def call_graphs(model: Any) -> list[CallGraph]:
     """All the code that the model's forward reaches, including that of the modules that the step calls."""
     kinds = {(type(module), _roots(model, module)) for module in model.modules()}
-    return [*(read_class(cls, roots) for cls, roots in kinds), *read_registries(model)]
+    return [*(class_graph(cls, roots) for cls, roots in kinds), *registry_graphs(model)]
 
 
-def _mark(function: Any) -> object:
+def _weak_identity(function: Any) -> object:
     """An identifier for a function that doesn't keep it alive, since the function may refer to the model."""
     function = getattr(function, "__func__", function)
     try:
@@ -88,27 +93,27 @@ def _mark(function: Any) -> object:
         return id(function)
 
 
-def _strangers(model: Any, modules: dict[str, nn.Module], home: str) -> Iterator[tuple[str, list[tuple[str, Any]]]]:
+def _non_stock_code(model: Any, modules: dict[str, nn.Module], home: str) -> Iterator[tuple[str, Functions]]:
     """Find the code that isn't stock. Yields a message for each finding, and the functions involved."""
-    for reading in read_registries(model):
-        if reading.strangers:
-            yield f"{reading.strangers[0]} is not transformers' own", list(reading.functions)
+    for graph in registry_graphs(model):
+        if graph.non_stock:
+            yield f"{graph.non_stock[0]} is not transformers' own", graph.functions
     for name, module in {"the model": model, **modules}.items():
         if uncompiled(module) is not module:
             continue
-        reading = read_class(type(module), _roots(model, module), home)
-        if reading.strangers:
-            yield (
-                f"{name} runs {reading.strangers[0]}, which is not from transformers or torch",
-                list(reading.functions),
-            )
-        for attribute, function in own_functions(module, reading):
-            yield f"{name} has its {attribute} replaced", [(f"{name}.{attribute}", function)]
+        graph = class_graph(type(module), _roots(model, module), home)
+        if graph.non_stock:
+            yield f"{name} runs {graph.non_stock[0]}, which is not from transformers or torch", graph.functions
+        for attribute, function in own_functions(module, graph):
+            yield f"{name} has its {attribute} replaced", ((f"{name}.{attribute}", function),)
 
 
-def _audit_own_code(model: Any, modules: dict[str, nn.Module]) -> None:
+def _audit_registered_code(model: Any, modules: dict[str, nn.Module]) -> None:
     """Raise `Obstacle` if a user's model has other code than when `patch` compared it with its description."""
-    found = [{(name, _mark(each)) for name, each in functions} for _, functions in _strangers(model, modules, "")]
+    found = [
+        {(name, _weak_identity(each)) for name, each in functions}
+        for _, functions in _non_stock_code(model, modules, "")
+    ]
     if "_patched" not in vars(type(model)) or model not in _checked:
         _checked[model] = set().union(*found)
     if new := set().union(*found) - _checked[model]:
@@ -120,7 +125,7 @@ def _audit_stock_code(model: Any, modules: dict[str, nn.Module], multimodal: boo
     """Raise `Obstacle` unless each module is stock, and from the family's own file, torch.nn or the activations."""
     file = defining_class(model).__module__
     remote = not within(file, "transformers")
-    for cause, _ in _strangers(model, modules, file if remote else ""):
+    for cause, _ in _non_stock_code(model, modules, file if remote else ""):
         raise Obstacle(cause)
     language = modules.get("model.language_model") if multimodal else None
     files = [file]
@@ -160,7 +165,7 @@ def audit(
         raise Obstacle(f"some weights are {odd}, and the kernels take float32, bfloat16 and float16")
     if not all(map(_is_backed, weights)):
         raise Obstacle("the storage of a weight was freed or shrunk")
-    bypassed = dict(_bypassed(model, "", {*decoder.foreign_modules(), *decoder.unused}, readable))
+    bypassed = dict(bypassed_modules(model, "", {*decoder.foreign_modules(), *decoder.unused}, readable))
     tapped = servable(model, decoder)
     stepped = {part.module for part in decoder.parts() if isinstance(part, Recurrence)}  # we call step, not forward
     modules = bypassed | {name: module for name, module in model.named_modules() if module in stepped}
@@ -172,15 +177,14 @@ def audit(
         if name in bypassed and is_parametrized(module):
             raise Obstacle(f"{name} has a parametrization")
     if registered:
-        _audit_own_code(model, modules)
+        _audit_registered_code(model, modules)
     else:
         _audit_stock_code(model, modules, multimodal)
 
     is_read = holds(weights)
     for name, module in bypassed.items():
         for key, parameter in module.named_parameters(recurse=False):
-            held = (
-                next(stored(parameter)) if isinstance(parameter, PackedTensor) or is_sharded(parameter) else parameter
-            )
+            has_parts = isinstance(parameter, PackedTensor) or is_sharded(parameter)
+            held = next(stored(parameter)) if has_parts else parameter
             if held.numel() and not is_read(held):
                 raise UnknownParameter(f"{name}.{key} is a parameter that fastdecode doesn't know")

@@ -1,6 +1,7 @@
-"""Follows the code that a call reaches, through `self` and through globals, and tells whether it is all stock.
+"""Builds the call graph of a class's methods from their bytecode, and finds the functions in it that aren't stock.
 
-A function counts as stock if one of the libraries below defines it, under the name by which the call finds it.
+It follows the names that begin with `self` or with a global. A function counts as stock if one of the libraries below
+defines it, under the name by which the call finds it.
 """
 
 import dis
@@ -13,8 +14,10 @@ from typing import Any
 
 from torch import nn
 
-from fastdecode.guard.fingerprint import Lookup, Snapshot, class_parts
-from fastdecode.guard.origin import is_ours, layers, source_of, within
+from fastdecode.guard.fingerprint import Fingerprint, Lookup, class_parts
+from fastdecode.guard.origin import is_ours, source_of, unwrapped, within
+
+Functions = tuple[tuple[str, Any], ...]  # each under the name by which it was reached
 
 CALL = ("__call__", "_wrapped_call_impl", "_call_impl")
 ATTRIBUTES = ("__getattr__", "__getattribute__")
@@ -28,6 +31,7 @@ _ARITHMETIC = tuple(
     f"transformers.{name}"
     for name in ("models", "masking_utils", "modeling_rope_utils", "integrations.sdpa_attention", "integrations.moe")
 )
+# The names under which stock code defines some functions, by the names under which it calls them.
 _ALIASES = {"__call__": "_wrapped_call_impl", "_apply_gate": "_default_apply_gate", "logsigmoid": "log_sigmoid"}
 _ALIASES |= {"forward": "_forward_unimplemented"}
 # Methods that don't affect a token, or that are followed only when the caller passes them as roots.
@@ -35,13 +39,13 @@ _NOT_FOLLOWED = {"loss_function", "_gradient_checkpointing_func", "get_compiled_
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The functions and attributes that a call can reach. It is valid for as long as `snapshot` is unchanged."""
+class CallGraph:
+    """The functions and attributes that a call can reach. It is valid for as long as `fingerprint` is unchanged."""
 
-    functions: tuple[tuple[str, Any], ...]  # each under the name by which it was reached
-    strangers: tuple[str, ...]  # the names of those that aren't stock
+    functions: Functions
+    non_stock: tuple[str, ...]  # the names of those that aren't stock
     attributes: frozenset[str]  # of `self`
-    snapshot: Snapshot
+    fingerprint: Fingerprint
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,38 +71,41 @@ def _is_code(value: Any) -> bool:
     return isinstance(value, (property, classmethod, staticmethod)) or (callable(value) and not isinstance(value, type))
 
 
-class _Tracer:
-    """Builds a `Reading`. `home` names one more module that counts as stock, such as a remote-code model's file."""
+class _GraphBuilder:
+    """Builds a `CallGraph`. `home` names one more module that counts as stock, such as a remote-code model's file."""
 
     def __init__(self, cls: type, home: str) -> None:
-        self._cls, self._trusted = cls, (*_LIBRARIES, home) if home else _LIBRARIES
+        self._cls = cls
+        self._trusted = (*_LIBRARIES, home) if home else _LIBRARIES
         self._functions: dict[tuple[str, int], Any] = {}
-        self._strangers: list[str] = []
+        self._non_stock: list[str] = []
         self._attributes: set[str] = set()
         self._lookups: list[Lookup] = []
         self._followed: set[FunctionType] = set()
 
-    def reading(self) -> Reading:
+    def graph(self) -> CallGraph:
         functions = tuple((name, function) for (name, _), function in self._functions.items())
         written = (function for _, function in functions if type(function) is FunctionType)  # for code and defaults
-        snapshot = Snapshot([*class_parts(self._cls), *written], self._lookups)
-        return Reading(functions, tuple(self._strangers), frozenset(self._attributes), snapshot)
+        fingerprint = Fingerprint([*class_parts(self._cls), *written], self._lookups)
+        return CallGraph(functions, tuple(self._non_stock), frozenset(self._attributes), fingerprint)
 
-    def _note(self, name: str, stack: list[Any], in_place: bool) -> None:
+    def _note(self, name: str, stack: list[Any], is_stock: bool) -> None:
+        """Record a function and its decorators, which `stack` lists from the outermost."""
         self._functions.update({(name, id(function)): function for function in stack})
-        if not in_place or not all(within(source_of(wrapper), "contextlib", *self._trusted) for wrapper in stack[:-1]):
-            self._strangers.append(name)
+        if not is_stock or not all(within(source_of(wrapper), "contextlib", *self._trusted) for wrapper in stack[:-1]):
+            self._non_stock.append(name)
 
     def _definitions(self, name: str) -> Iterator[tuple[type, Any]]:
         found = ((owner, vars(owner)[name]) for owner in self._cls.__mro__[:-1] if name in vars(owner))
         return ((owner, value) for owner, value in found if not is_ours(value))
 
     def method(self, name: str) -> None:
+        """Record and follow a method of the class, and the inherited ones that it may call through `super`."""
         if name in self._attributes:
             return
         self._attributes.add(name)
         for owner, value in self._definitions(name):
-            if not _is_code(value) or not (stack := list(layers(value))):
+            if not _is_code(value) or not (stack := list(unwrapped(value))):
                 return
             self._note(f"{owner.__name__}.{name}", stack, self._is_method_of(owner, name, stack))
             if owner is not nn.Module:
@@ -107,6 +114,7 @@ class _Tracer:
                 return
 
     def _is_method_of(self, owner: type, name: str, stack: list[Any]) -> bool:
+        """Whether a trusted library wrote the function for this class and this name."""
         function, source = stack[-1], source_of(stack[-1])
         if not within(source, *self._trusted):
             return False
@@ -118,7 +126,7 @@ class _Tracer:
 
     def function(self, label: str, value: Any, user: str, name: str | None) -> None:
         """Record and follow `value`, which the module `user` imports as `name`. With None, its name isn't checked."""
-        stack = list(layers(value))
+        stack = list(unwrapped(value))
         function, source = stack[-1], source_of(stack[-1])
         if isinstance(function, BuiltinFunctionType):
             written, known = function.__name__.removeprefix(user.rpartition(".")[2] + "_"), True  # as in linalg_solve
@@ -155,24 +163,24 @@ class _Tracer:
 
 
 @functools.lru_cache(maxsize=256)
-def _slot(*key: object) -> list[Reading | None]:
-    """A cache cell for the latest reading of `key`, since a model has hundreds of modules of a few classes."""
+def _slot(*key: object) -> list[CallGraph | None]:
+    """A cache cell for the latest graph of `key`, since a model has hundreds of modules of a few classes."""
     return [None]
 
 
-def read_class(cls: type, roots: tuple[str, ...] = FORWARD, home: str = "") -> Reading:
-    """All that the methods `roots` of `cls` reach."""
+def class_graph(cls: type, roots: tuple[str, ...] = FORWARD, home: str = "") -> CallGraph:
+    """The call graph of the methods `roots` of `cls`."""
     slot = _slot(cls, roots, home)
-    if (reading := slot[0]) is None or reading.snapshot.changed():
-        tracer = _Tracer(cls, home)
+    if (graph := slot[0]) is None or graph.fingerprint.changed():
+        builder = _GraphBuilder(cls, home)
         for name in roots:
-            tracer.method(name)
-        slot[0] = reading = tracer.reading()
-    return reading
+            builder.method(name)
+        slot[0] = graph = builder.graph()
+    return graph
 
 
-def read_function(label: str, function: Any) -> Reading:
-    """All that an entry of one of transformers' registries reaches."""
-    tracer = _Tracer(object, "")
-    tracer.function(label, function, "transformers", None)
-    return tracer.reading()
+def function_graph(label: str, function: Any) -> CallGraph:
+    """The call graph of an entry of one of transformers' registries."""
+    builder = _GraphBuilder(object, "")
+    builder.function(label, function, "transformers", None)
+    return builder.graph()

@@ -14,7 +14,7 @@ Lookup = tuple[dict[str, Any], str]
 
 # A number that changes with each write to a dict. It rests on CPython's internals, so later Pythons do without it.
 dict_version: Any = getattr(torch._C._dynamo.guards, "dict_version", None) if sys.version_info < (3, 14) else None
-_END = (object(),)  # follows each container, so that an item that moves on to the next one shows
+_END = (object(),)  # separates the containers' items, so that moving one into the next container is a change
 
 
 def class_parts(cls: type) -> list[object]:
@@ -22,7 +22,7 @@ def class_parts(cls: type) -> list[object]:
     return [part for each in cls.__mro__[:-1] for part in (each, *gc.get_referents(vars(each)))]
 
 
-class Snapshot:
+class Fingerprint:
     """Records the objects that `containers` refer to directly, and `lookups`: single keys of large dicts.
 
     Most containers are empty or plain dicts. Their contents are compared only once they have been written to.
@@ -46,7 +46,8 @@ class Snapshot:
         self._others = tuple(others)
         self._versions = self._read_versions()
         # The garbage collector's traversal is the one way to list many containers without a Python loop.
-        self._held, self._held_by_others = gc.get_referents(*self.containers), gc.get_referents(*self._others)
+        self._held = gc.get_referents(*self.containers)
+        self._held_by_others = gc.get_referents(*self._others)
         self._looked_up = self._look_up()
 
     def _read_versions(self) -> "array[int]":
@@ -62,7 +63,7 @@ class Snapshot:
         held = gc.get_referents(*self.containers)
         if held != self._held:
             return True
-        # An equal copy isn't a change, but it could be edited later, and no version that is read here would show that.
+        # An equal copy isn't a change, but its version isn't watched, so the full comparison must go on after one.
         if all(map(operator.is_, held, self._held)):
             self._versions = versions
         return False

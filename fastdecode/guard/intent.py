@@ -1,4 +1,4 @@
-"""Reads a hook's own code for signs that it needs more than a tap can give, so that the call falls back in time.
+"""Scans a hook's bytecode for what the fast path can't serve, so that a call falls back before the hook first runs.
 
 A hook that does such things through other functions is caught only while it runs, by the tap.
 """

@@ -32,7 +32,7 @@ def is_ours(function: Any) -> bool:
     return within(source_of(getattr(function, "__func__", function)), "fastdecode")
 
 
-def layers(value: Any) -> Iterator[Any]:
+def unwrapped(value: Any) -> Iterator[Any]:
     """The functions that run when `value` is called, from its outermost decorator to the function itself."""
     seen: list[Any] = []
     while value is not None and not any(value is each for each in seen):
@@ -51,7 +51,7 @@ def layers(value: Any) -> Iterator[Any]:
 
 
 def _behind_hub_module(value: Any) -> Any:
-    """The package `kernels` turns a function into a module, so that a kernel from the hub can take its place."""
+    """The function that the package `kernels` has wrapped in the module `value`, or None for anything else."""
     forward: Any = getattr(value.forward, "__func__", None) if isinstance(value, nn.Module) else None
     if not within(source_of(forward), "kernels"):
         return None

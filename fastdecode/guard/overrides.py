@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastdecode.guard import shards
-from fastdecode.guard.code import Reading, read_class
+from fastdecode.guard.code import CallGraph, class_graph
 from fastdecode.guard.origin import defining_class, source_of, within
 from fastdecode.guard.trl import passes_to
 
@@ -16,6 +16,7 @@ _AUTOCAST = ("accelerate.utils.operations", "torch.amp.autocast_mode")
 
 
 def _require_grad(module: Any, inputs: Any, output: Any) -> None:
+    # Gradient checkpointing's hook is recognised by having this function's bytecode. A docstring would change that.
     output.requires_grad_(True)
 
 
@@ -24,22 +25,20 @@ def _instructions(function: Any) -> tuple[object, ...]:
     return code.co_code, code.co_names, code.co_consts
 
 
-def _harmless(hook: Any) -> bool:
+def is_harmless(hook: Any) -> bool:
     """Whether the hook only records outputs or sums gradients, or is gradient checkpointing's `_require_grad`."""
     sums_gradients = source_of(hook) == shards.HOME and hook.__name__ == "tp_forward_pre_hook"
     records_outputs = source_of(hook) == "transformers.utils.output_capturing"
-    return (
-        sums_gradients
-        or records_outputs
-        or (type(hook) is FunctionType and _instructions(hook) == _instructions(_require_grad))
-    )
+    requires_grad = type(hook) is FunctionType and _instructions(hook) == _instructions(_require_grad)
+    return sums_gradients or records_outputs or requires_grad
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return not all(map(_harmless, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())))
+    return not all(map(is_harmless, (*module._forward_hooks.values(), *module._forward_pre_hooks.values())))
 
 
 def only_moves_inputs(module: Any, forward: Any) -> bool:
+    """Whether `forward` is accelerate's wrapper for a `device_map`, with no offloading."""
     hook: Any = getattr(module, "_hf_hook", None)
     if type(forward) is not partial or source_of(forward.func) != "accelerate.hooks" or forward.args != (module,):
         return False
@@ -49,7 +48,7 @@ def only_moves_inputs(module: Any, forward: Any) -> bool:
 def has_own_forward(module: Any, *, may_autocast: bool = False) -> bool:
     """Whether the instance replaces its class's forward. Wrappers that only compile it or move inputs don't count.
 
-    Nor does TRL's, if it hands our calls on, nor with `may_autocast` does accelerate's mixed precision.
+    Nor does TRL's, if it forwards our calls unchanged, nor with `may_autocast` does accelerate's mixed precision.
     """
     if "forward" not in vars(module):
         return False
@@ -77,19 +76,19 @@ def _is_stock_attribute(module: nn.Module, name: str, value: Any) -> bool:
         return value is F.silu and source_of(value) == "torch.nn.functional"
     if isinstance(value, MethodType) and value.__self__ is module:
         own = getattr(type(module), getattr(value, "__name__", "") if name == "act" else name, None)
-        return value.__func__ is own and (name != "act" or not read_class(type(module), (value.__name__,)).strangers)
+        return value.__func__ is own and (name != "act" or not class_graph(type(module), (value.__name__,)).non_stock)
     function = value.func if type(value) is partial else value
     return name == "act" and function is F.gelu and not isinstance(function, FunctionType)
 
 
-def own_functions(module: nn.Module, reading: Reading) -> list[tuple[str, Any]]:
-    """The functions, forward aside, that `reading` would find on the instance and not on its class."""
+def own_functions(module: nn.Module, graph: CallGraph) -> list[tuple[str, Any]]:
+    """The functions, forward aside, that the instance has in place of a method in its class's `graph`."""
     own = vars(module)
-    found = ((name, own[name]) for name in sorted(reading.attributes & own.keys() - {"forward"}))
+    found = ((name, own[name]) for name in sorted(graph.attributes & own.keys() - {"forward"}))
     return [(name, value) for name, value in found if callable(value) and not _is_stock_attribute(module, name, value)]
 
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling `module` runs any code that its library didn't write for it."""
-    reading = read_class(type(module))
-    return has_hooks(module) or has_own_forward(module) or bool(reading.strangers or own_functions(module, reading))
+    graph = class_graph(type(module))
+    return has_hooks(module) or has_own_forward(module) or bool(graph.non_stock or own_functions(module, graph))

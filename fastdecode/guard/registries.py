@@ -10,9 +10,9 @@ from typing import Any
 from transformers import cache_utils, masking_utils, modeling_rope_utils, modeling_utils
 from transformers.integrations import moe
 
-from fastdecode.guard.code import Reading, read_class, read_function
-from fastdecode.guard.fingerprint import Snapshot, class_parts
-from fastdecode.guard.origin import defining_class, layers
+from fastdecode.guard.code import CallGraph, class_graph, function_graph
+from fastdecode.guard.fingerprint import Fingerprint, class_parts
+from fastdecode.guard.origin import defining_class, unwrapped
 
 _CACHES = (cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
@@ -21,23 +21,23 @@ def _words(name: str) -> set[str]:
     return set(re.findall("[a-z]+", name)) - {"attention", "mm"}
 
 
-def _entry(kind: str, space: dict[str, Any], table: str, key: str, required: bool = False) -> Reading:
-    """Read one entry of a registry. To be stock, its name must match its key, as `sdpa_mask` matches "sdpa"."""
+def _entry(kind: str, space: dict[str, Any], table: str, key: str, required: bool = False) -> CallGraph:
+    """The call graph of a registry's entry. A stock entry's name matches its key, as `sdpa_mask` matches "sdpa"."""
     registry: Mapping[str, Any] = space[table]
     label, function = f"the {kind} function {key!r}", registry.get(key)
     parts = [registry] if isinstance(registry, dict) else [*class_parts(type(registry)), registry, vars(registry)]
     parts += [getattr(registry, name) for name in ("_global_mapping", "_local_mapping") if hasattr(registry, name)]
     if function is None:
-        return Reading((), (label,) if required else (), frozenset(), Snapshot(parts, [(space, table)]))
+        return CallGraph((), (label,) if required else (), frozenset(), Fingerprint(parts, [(space, table)]))
     if type(function) is partial and function.keywords.keys() <= {"implementation"} and not function.args:
         function = function.func  # flash attention with a kernel from the hub
-    reading = read_function(label, function)
-    named = _words(key) & _words(getattr([*layers(function)][-1], "__name__", ""))
-    snapshot = Snapshot([*parts, *reading.snapshot.containers], [(space, table), *reading.snapshot.lookups])
-    return replace(reading, strangers=reading.strangers if named else (label,), snapshot=snapshot)
+    graph = function_graph(label, function)
+    named = _words(key) & _words(getattr([*unwrapped(function)][-1], "__name__", ""))
+    fingerprint = Fingerprint([*parts, *graph.fingerprint.containers], [(space, table), *graph.fingerprint.lookups])
+    return replace(graph, non_stock=graph.non_stock if named else (label,), fingerprint=fingerprint)
 
 
-def read_registries(model: Any) -> Iterator[Reading]:
+def registry_graphs(model: Any) -> Iterator[CallGraph]:
     modules = list(model.modules())
     file = getattr(sys.modules.get(defining_class(model).__module__), "__dict__", {})
     configs = [config for module in modules if (config := vars(module).get("config")) is not None]
@@ -53,4 +53,4 @@ def read_registries(model: Any) -> Iterator[Reading]:
         if any(vars(module).get("rope_type") == key for module in modules):
             yield _entry("RoPE", vars(modeling_rope_utils), "ROPE_INIT_FUNCTIONS", key)
     for cache in _CACHES:
-        yield read_class(cache, ("update",))
+        yield class_graph(cache, ("update",))

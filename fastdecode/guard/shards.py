@@ -40,7 +40,7 @@ def _local(tensor: Any) -> Any:
 
 
 def shard_of(module: Any) -> Shard | None:
-    """None unless `module` is a linear layer or an embedding of which each rank holds an equal part."""
+    """This rank's part of a linear layer or an embedding, or None unless each rank holds an equal part of it."""
     forward, weight = vars(module).get("forward"), module._parameters.get("weight")
     if source_of(forward) != HOME or not is_sharded(weight) or weight.device_mesh.ndim != 1:
         return None

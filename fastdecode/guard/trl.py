@@ -1,8 +1,8 @@
-"""Establishes that a wrapper which TRL puts around a model's forward hands a generating call on unchanged.
+"""Checks that TRL's wrapper around a model's forward passes a generating call through unchanged.
 
 TRL's trainers add a branch for their loss, which a keyword of their own selects. Their versions differ, so a name
 proves nothing. A copy of the wrapper is run instead, with no globals, no builtins and none of its closure's values, on
-arguments that raise when they are looked at. If it still hands them on and returns the result, it depends on nothing.
+arguments that raise when they are looked at. If it still forwards them and returns the result, it always does.
 """
 
 from functools import partial
@@ -19,7 +19,7 @@ KEYWORDS = (
 
 
 class _Sealed:
-    """A value that can only be handed on."""
+    """A value that raises on any use other than being passed as an argument."""
 
     def _refuse(self, *_: object) -> NoReturn:
         raise LookupError("the wrapper looks at a value")
@@ -49,7 +49,7 @@ def _identities(args: tuple[object, ...], kwargs: dict[Any, object]) -> tuple[ob
     return [*map(id, args)], {id(name): id(value) for name, value in kwargs.items()}
 
 
-def _rehearse(wrapper: FunctionType, args: tuple[object, ...]) -> CellType | None:
+def _dry_run(wrapper: FunctionType, args: tuple[object, ...]) -> CellType | None:
     """The cell of the one function that `wrapper` calls, if that gets these arguments and its result is returned."""
     kwargs: dict[str, object] = {_Keyword(name): _Sealed() for name in KEYWORDS}
     calls: list[tuple[CellType, tuple[object, ...]]] = []
@@ -74,18 +74,18 @@ def _rehearse(wrapper: FunctionType, args: tuple[object, ...]) -> CellType | Non
 
 
 def passes_to(wrapper: Any) -> CellType | None:
-    """If `wrapper` is TRL's and only hands our calls on, the cell that holds the forward which gets them."""
+    """If `wrapper` is TRL's and forwards our calls unchanged, the cell that holds the forward which gets them."""
     if not within(source_of(wrapper), "trl"):
         return None
     defaults = (*(wrapper.__defaults__ or ()), *(wrapper.__kwdefaults__ or {}).values())
     if not all(value is None or type(value) in (bool, int, float, str) for value in defaults):
         return None
-    by_name, by_position = _rehearse(wrapper, ()), _rehearse(wrapper, (_Sealed(),))
+    by_name, by_position = _dry_run(wrapper, ()), _dry_run(wrapper, (_Sealed(),))
     return by_name if by_name is by_position else None
 
 
 def rebind(model: Any, forward: Any, old: Any, new: Any) -> None:
-    """Where TRL's wrappers in `forward` end in `model`'s method `old`, make them end in `new`."""
+    """Make TRL's wrappers in `forward` call `model`'s method `new`, where they call its method `old`."""
     seen: set[int] = set()
     while forward is not None and id(forward) not in seen:
         seen.add(id(forward))

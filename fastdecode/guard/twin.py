@@ -1,4 +1,4 @@
-"""A copy of a model with random fp32 weights, on which every part of its forward shows in the logits."""
+"""Copies a model with random fp32 weights, so that no zero weight or rounding hides a part of its forward."""
 
 from collections import OrderedDict
 from functools import partial
@@ -26,7 +26,7 @@ def _is_opaque_linear(module: nn.Module) -> bool:
 
 
 class _Copier:
-    """Copies modules and what leads to them. Any other object is shared with the original."""
+    """Copies modules, tensors, and the containers and methods that may refer to them. Other objects are shared."""
 
     def __init__(self, parameters: int) -> None:
         self._spare = _SHIFT * (parameters + 1)
@@ -36,7 +36,7 @@ class _Copier:
         self.copies: dict[int, Any] = {}  # by the id of the original
 
     def _random(self, shape: tuple[int, ...], device: torch.device) -> nn.Parameter:
-        """Vectors lie between 0 and 1, as a decay must. Matrices of one shape are shifted views of the same noise."""
+        """A random parameter. A vector lies in (0, 1), as a decay must. Matrices of one shape share their memory."""
         if len(shape) < 2:
             values = 0.5 + 0.45 * torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu")
             return nn.Parameter(values.to(device), requires_grad=False)

@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from transformers import PreTrainedConfig
 
 from fastdecode.digest import stored
-from fastdecode.guard.audit import readings
+from fastdecode.guard.audit import call_graphs
 from fastdecode.guard.entry import check_entry
-from fastdecode.guard.fingerprint import Lookup, Snapshot, class_parts, dict_version
+from fastdecode.guard.fingerprint import Fingerprint, Lookup, class_parts, dict_version
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
-_TORCHS = frozenset(vars(nn.Module()))
+_BUILT_IN = frozenset(vars(nn.Module()))  # the attributes that every module has
 # These attributes of the top module don't affect its decoder, and PEFT sets some of them for each call.
 _ENTRY = ("forward", "prepare_inputs_for_generation", "generation_config")
 _SCRATCH = "rope_deltas"  # Qwen3.5's wrapper writes this attribute in every call
@@ -47,7 +47,7 @@ def _contents(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
 
 
 def _attributes(module: nn.Module, ignored: Sequence[str] = ()) -> list[Any]:
-    return [value for name, value in vars(module).items() if name not in _TORCHS and name not in ignored]
+    return [value for name, value in vars(module).items() if name not in _BUILT_IN and name not in ignored]
 
 
 class _Identities:
@@ -74,7 +74,8 @@ class Watch:
     """
 
     def __init__(self, model: Any, weights: Sequence[Tensor], own: str) -> None:
-        self._model, self._ignored = weakref.ref(model), (*_ENTRY, own)
+        self._model = weakref.ref(model)
+        self._ignored = (*_ENTRY, own)
         containers: list[object] = [
             nn.modules.module._global_forward_hooks,
             nn.modules.module._global_forward_pre_hooks,
@@ -91,9 +92,11 @@ class Watch:
                 containers += (module, vars(module))
         contents = list(_contents(values, set()))
         containers += (each for each in contents if not isinstance(each, Tensor))
-        code = [reading.snapshot for reading in readings(model)]
-        containers += (part for snapshot in code for part in snapshot.containers)
-        self._snapshot = Snapshot(containers, [*lookups, *(lookup for snapshot in code for lookup in snapshot.lookups)])
+        code = [graph.fingerprint for graph in call_graphs(model)]
+        containers += (part for fingerprint in code for part in fingerprint.containers)
+        self._fingerprint = Fingerprint(
+            containers, [*lookups, *(lookup for fingerprint in code for lookup in fingerprint.lookups)]
+        )
 
         self.tensors = [each for each in contents if isinstance(each, Tensor)]  # the model's own, and not aliases
         self._stored = [part for tensor in self.tensors for part in stored(tensor)]
@@ -104,13 +107,14 @@ class Watch:
         attributes = (each for module in model.modules() for each in _attributes(module, [_SCRATCH]))
         buffers = [*model.buffers(), *(each for each in attributes if type(each) is Tensor)]
         self._buffers = [buffer for buffer in buffers if not buffer.is_inference()]
-        # An edit through `.data` shows only in the value. Reading one waits for the GPU, so only `describes` does.
+        # An edit through `.data` changes only the value. Reading one waits for the GPU, so only `describes` does.
         self._scalars = [buffer for buffer in buffers if buffer.numel() == 1 and not buffer.is_meta]
         self._seen_scalars = self._scalar_values()
-        self._seen_memory, self._seen_layouts = self._memory(), self._layouts()
+        self._seen_memory = self._memory()
+        self._seen_layouts = self._layouts()
         self._top = _Identities(self._top_values(model))
         self._top_version: object = None
-        self._checked_entry: dict[bool, list[Snapshot]] = {}  # by `calls_forward`: the code that `check_entry` accepted
+        self._checked_entry: dict[bool, list[Fingerprint]] = {}  # the code that has passed, by `calls_forward`
         self.note_entry(model)
 
     def _memory(self) -> "tuple[array[int], ...]":
@@ -152,11 +156,11 @@ class Watch:
             return
         code = self._checked_entry.get(calls_forward)
         if code is None or any(each.changed() for each in code):
-            self._checked_entry[calls_forward] = [reading.snapshot for reading in check_entry(model, calls_forward)]
+            self._checked_entry[calls_forward] = [graph.fingerprint for graph in check_entry(model, calls_forward)]
 
     def _differs(self, model: Any) -> bool:
         with suppress(RuntimeError):  # a tensor may have become one that has no storage
-            return self._top_differs(model) or self._snapshot.changed() or self._memory() != self._seen_memory
+            return self._top_differs(model) or self._fingerprint.changed() or self._memory() != self._seen_memory
         return True
 
     def describes(self, model: Any) -> bool:
@@ -178,9 +182,9 @@ class Watch:
 
 
 class TensorWatch(TorchFunctionMode):
-    """Notices whether a block uses any tensor but token ids, which are int64 on the CPU.
+    """Sets `touched` if the code in its `with` uses any tensor but token ids, which are int64 on the CPU.
 
-    A block that doesn't has edited no weight, not even through `.data` or an alias, which torch doesn't count.
+    Otherwise that code has edited no weight, not even through `.data` or an alias, which torch's versions miss.
     """
 
     touched = False
@@ -206,15 +210,15 @@ class TensorWatch(TorchFunctionMode):
 
     @staticmethod
     def end_early() -> None:
-        """End this thread's watch, if there is one, and count its block as having used a tensor."""
-        for mode in _get_current_function_mode_stack()[-1:]:
-            if isinstance(mode, TensorWatch):
-                mode.__exit__(None, None, None)
-                mode.touch()
+        """End this thread's watch, if there is one, as though its code had used a tensor."""
+        modes = _get_current_function_mode_stack()
+        if modes and isinstance(modes[-1], TensorWatch):
+            modes[-1].__exit__(None, None, None)
+            modes[-1].touch()
 
 
 class WeightWatch(TensorWatch):
-    """Calls `before_use` when a block is about to use one of `weights`, or a view of one. It can be entered again."""
+    """Calls `before_use` when the code in its `with` is about to use one of `weights`, or a view. It is reusable."""
 
     def __init__(self, weights: Sequence[Tensor], before_use: Callable[[], None]) -> None:
         super().__init__()

@@ -18,13 +18,13 @@ def _names(model: Any) -> list[str]:
 
 
 def set_aside(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Pickles of quantised models name this function: keep its name and its module."""
+    """A `state_dict` hook that adds the prefix. Pickles name this function: keep its name and its module."""
     for name in _names(model):
         state[prefix + _ASIDE + name] = state.pop(prefix + name)
 
 
 def put_back(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Pickles of quantised models name this function: keep its name and its module."""
+    """A `load_state_dict` hook that removes the prefix. Pickles name this function: keep its name and its module."""
     for key in [key for key in state if key.startswith(prefix + _ASIDE)]:
         state[prefix + key.removeprefix(prefix + _ASIDE)] = state.pop(key)
 

@@ -1,4 +1,4 @@
-"""`load`."""
+"""`load`, which returns a checkpoint's model patched, with any adapter."""
 
 import inspect
 import os
@@ -6,8 +6,8 @@ from typing import Any
 
 from fastdecode.checkpoints import adapters
 from fastdecode.checkpoints.loading import load_model
+from fastdecode.checkpoints.location import HUB_ARGUMENTS, Location
 from fastdecode.checkpoints.packed import asked_dtype
-from fastdecode.checkpoints.source import HUB_ARGUMENTS, Source
 from fastdecode.hf.api import patch
 from fastdecode.hf.saving import mark_quantised
 from fastdecode.parallel.launch import ranks_asked_for
@@ -16,8 +16,8 @@ from fastdecode.quantization.tensor import PackedTensor
 _FOR_PATCH = list(inspect.signature(patch).parameters)[1:]
 
 
-def _load_model(source: Source, ranks: int, arguments: dict[str, Any]) -> Any:
-    model = load_model(source, ranks, arguments)
+def _load_model(location: Location, ranks: int, arguments: dict[str, Any]) -> Any:
+    model = load_model(location, ranks, arguments)
     # `from_pretrained` has marked a model that was saved in our format.
     if not hasattr(model, "hf_quantizer") and any(isinstance(each, PackedTensor) for each in model.parameters()):
         mark_quantised(model)
@@ -35,7 +35,7 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
     """
     options = {name: kwargs.pop(name) for name in _FOR_PATCH if name in kwargs}
     hub = {name: kwargs.pop(name, None) or default for name, default in HUB_ARGUMENTS.items() if name != "token"}
-    source = Source(os.fspath(name_or_folder), hub | {"token": kwargs.pop("token", None)})
+    location = Location(os.fspath(name_or_folder), hub | {"token": kwargs.pop("token", None)})
     if kwargs.pop("output_loading_info", False):
         raise ValueError("fastdecode: load has no output_loading_info, since it raises for whatever that would list")
     kwargs["trust_remote_code"] = kwargs.get("trust_remote_code") or False
@@ -44,15 +44,15 @@ def load(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
         asked_dtype(kwargs)
     adapter_name = kwargs.pop("adapter_name", None)
     adapter_hub = kwargs.pop("adapter_kwargs", None) or {}
-    adapter_source = Source(source.name, source.hub | adapter_hub)
-    if not (adapter := adapters.find_adapter(adapter_source)):
-        return patch(_load_model(source, ranks, kwargs), **options)
+    adapter_location = Location(location.name, location.hub | adapter_hub)
+    if not (adapter := adapters.find_adapter(adapter_location)):
+        return patch(_load_model(location, ranks, kwargs), **options)
     if ranks > 1:
         raise ValueError("fastdecode: an adapter can't be split among ranks. Merge it, and save the model first.")
-    if base := adapters.base_of(source, adapter):
-        source = Source(base, source.hub | {name: HUB_ARGUMENTS[name] for name in ("revision", "subfolder")})
-        if adapters.find_adapter(source):
+    if base := adapters.base_of(location, adapter):
+        location = Location(base, location.hub | {name: HUB_ARGUMENTS[name] for name in ("revision", "subfolder")})
+        if adapters.find_adapter(location):
             raise ValueError(f"fastdecode: {adapter} names the base {base}, which has an adapter too. Merge that one.")
-    model = patch(_load_model(source, ranks, kwargs), **options)
-    adapters.load_adapter(model, adapter_source, adapter_name)
+    model = patch(_load_model(location, ranks, kwargs), **options)
+    adapters.load_adapter(model, adapter_location, adapter_name)
     return model

@@ -1,4 +1,4 @@
-"""`quantize`."""
+"""`quantize`, which chooses a format for each of a model's matrices and packs them in place."""
 
 import re
 from collections import defaultdict
@@ -34,7 +34,7 @@ _LARGEST = torch.finfo(torch.float16).max / 2
 
 
 def __getattr__(name: str) -> Any:
-    """Old pickles of quantised models name `refuse_to_save` in this module. Asking for it shows that one is loading."""
+    """Give old pickles the `refuse_to_save` that they name here, and adopt the model that is being unpickled."""
     if name != "refuse_to_save":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     saving.adopt_unpickled()
@@ -54,7 +54,7 @@ def _among(parts: Iterable[object]) -> Callable[[Tensor], bool]:
 
 
 def _to_be_packed(decoder: Decoder) -> Callable[[Tensor], bool]:
-    """A test of parameters. Routers and Mamba's Δ, B and C are small and sensitive, and stay as they are."""
+    """A test of whether to pack a parameter. Routers and Mamba's Δ, B and C are small and sensitive, so they stay."""
     parts, spared = list(decoder.parts()), []
     for part in parts:
         if isinstance(part, Mamba):
@@ -96,9 +96,9 @@ def _check_unfinished(decoder: Decoder, dtype: str, remaining: int) -> None:
 
 
 def _plan_int4(decoder: Decoder) -> Callable[[Tensor], _Choice]:
-    """A matrix whose inputs are known is rounded to suit them, and then groups of 64 are fine enough.
+    """Calibrate the model, and return a function that chooses a weight's format.
 
-    Any other gets groups of 32, or 8 bits if it is sensitive.
+    A calibrated matrix is accurate enough in groups of 64. Any other gets groups of 32, or 8 bits if it is sensitive.
     """
     with plain_modes(decoder.device):
         known = [(holds([matrix]), moments) for matrix, moments in input_moments(decoder)]
@@ -142,7 +142,7 @@ def _pack(places: _Places, choice: _Choice) -> nn.Parameter:
 
 
 def _pack_layer(layer: list[tuple[_Places, _Choice]]) -> None:
-    """Replace all of a layer's weights or none, so that an interrupt parts no tied weights and no set of experts."""
+    """Replace all of a layer's weights or none, so that an interrupt can't half pack tied weights or experts."""
     packed = [(places, _pack(places, choice)) for places, choice in layer]
 
     def replace() -> None:

@@ -35,7 +35,7 @@ def _packed_weights(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Pack
 
 
 class FastdecodeQuantizer(HfQuantizer):
-    """Pickles of quantised models name this class: keep its name and its module.
+    """Hooks our format into `save_pretrained` and `from_pretrained`. Pickles name it: keep its name and its module.
 
     It doesn't set `is_quantized` or `config._is_quantized`. Packed weights pass for floats, and these flags would make
     transformers refuse `.half()` and change Mamba's arithmetic.
@@ -152,13 +152,13 @@ def overrides(stock: Any) -> dict[str, Any]:
 
 
 def new_quantised(stock: type) -> Any:
-    """Pickles of quantised models that aren't patched name this function: keep its name and its module."""
+    """Create a quantised model that isn't patched, for unpickling. Pickles name this: keep its name and its module."""
     return object.__new__(_quantised_class(stock))
 
 
 @functools.cache
 def _quantised_class(stock: Any) -> type:
-    """A subclass with the same name. A method stored on the model itself would keep its weights alive after `del`."""
+    """A subclass of the same name with our `overrides`. A method stored on the model would make a reference cycle."""
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return new_quantised, (stock,), self.__getstate__()

@@ -1,4 +1,4 @@
-"""`steer`."""
+"""`steer`, which adds a vector to a layer's output."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from fastdecode.hf.runtime import inner_model
 
 
 class Steering:
-    """Edit `vector` in place to steer otherwise with no new capture. `remove`, or leaving a `with` block, ends it."""
+    """A handle on one steering vector. Editing `vector` needs no new capture. `remove`, or leaving `with`, ends it."""
 
     def __init__(self, hook: AddVector, handle: RemovableHandle) -> None:
         self._hook = hook

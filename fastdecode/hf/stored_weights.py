@@ -10,7 +10,7 @@ from fastdecode.quantization.tensor import PackedTensor
 
 
 class FastdecodeConfig(QuantizationConfigMixin):
-    """Pickles of quantised models name this class: keep its name and its module."""
+    """Lists the packed weights by format. Pickles name this class: keep its name and its module."""
 
     def __init__(self, version: Any = None, formats: Any = None, reordered: Any = (), **others: Any) -> None:
         check_settings(version, formats, reordered)

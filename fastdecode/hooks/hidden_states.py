@@ -14,18 +14,19 @@ Entry = tuple[int, torch.dtype] | None  # a point of `Records`, or None for an e
 
 
 def entries(model: Any, decoder: Decoder, selection: Any) -> tuple[Entry, ...]:
-    """`selection` is the value of `output_hidden_states`, and `decoder` has no taps."""
+    """What to record for each hidden state that `output_hidden_states=selection` returns. `decoder` has no taps."""
     layers, outline = layer_modules(model, decoder), Outline(model, decoder)
     if not layers or decoder.norm.source is None:
         raise Obstacle("output_hidden_states was passed, and the model has no list of decoder layers")
     given: list[Tensor] = []
 
-    def tell_apart(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def copy_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Copy a layer's input, so that it is another tensor than the output of the layer before."""
         given.append(args[0])
         return (args[0].clone(), *args[1:])
 
     for layer in layers:
-        outline.copy_of(layer).register_forward_pre_hook(tell_apart)
+        outline.copy_of(layer).register_forward_pre_hook(copy_input)
     seen, output = outline.probe([*layers, decoder.norm.source.module], output_hidden_states=selection)
     points = given[:1]
     for args, _, result in (seen[layer][0] for layer in layers):

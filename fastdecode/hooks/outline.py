@@ -30,7 +30,7 @@ from fastdecode.ops.modes import plain_modes
 TOKENS = 7  # in a probe
 
 
-class Seen(NamedTuple):
+class ModuleCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
@@ -49,7 +49,7 @@ class NoCache:
 
 
 def _copy(module: nn.Module, copies: dict[nn.Module, nn.Module], top: bool = False) -> nn.Module:
-    """It shares the weights, and has only the hooks with which transformers records outputs."""
+    """Copy a module, sharing its weights and keeping only the hooks with which transformers records outputs."""
     if module not in copies:
         copies[module] = object.__new__(defining_class(module) if top else type(module))
         own: dict[str, Any] = {
@@ -70,9 +70,9 @@ def _copy(module: nn.Module, copies: dict[nn.Module, nn.Module], top: bool = Fal
     return copies[module]
 
 
-def _on_its_device(twin: Any, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = twin._hf_hook.pre_forward(twin, *args, **kwargs)
-    return type(twin).forward(twin, *args, **kwargs)
+def _on_its_device(copied: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = copied._hf_hook.pre_forward(copied, *args, **kwargs)
+    return type(copied).forward(copied, *args, **kwargs)
 
 
 def _zeros(outputs: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -84,14 +84,14 @@ def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _unknown(output: Any, *args: Any, **kwargs: Any) -> Any:
-    """An output like this one, for these inputs. It is all NaN, so that whatever depends on it shows."""
+    """A stand-in for `output` that fits these inputs. It is all NaN, which marks whatever is computed from it."""
     like, rest = (output[0], [None] * len(output[1:])) if isinstance(output, tuple) else (output, None)
     unknown = like.new_full((*first_tensor(args, kwargs).shape[:-1], like.shape[-1]), math.nan)
     return unknown if rest is None else (unknown, *rest)
 
 
 class Outline:
-    """The copy. Its linear layers return zeros, and it doesn't keep the model alive."""
+    """A copy of a model whose linear layers return zeros. It doesn't keep the model alive."""
 
     def __init__(self, model: nn.Module, decoder: Decoder) -> None:
         copies: dict[nn.Module, nn.Module] = {}
@@ -101,22 +101,22 @@ class Outline:
         self._parameters = inspect.signature(type(self._top).forward).parameters
         self._shares_keys = any(getattr(part, "borrows", "") for part in decoder.parts())
         called = set(decoder.foreign_modules())
-        for module, twin in copies.items():
+        for module, copied in copies.items():
             outputs: Any = getattr(module, "out_features", None)
             if outputs and ((read := readable(module)) or module in called):
-                vars(twin)["forward"] = partial(_zeros, read.outputs if read else outputs)
+                vars(copied)["forward"] = partial(_zeros, read.outputs if read else outputs)
             elif shard := shard_of(module):  # an embedding
-                vars(twin)["padding_idx"] = None
-                twin._parameters["weight"] = nn.Parameter(shard.weight, requires_grad=False)
-            if isinstance(twin, Mixin):  # the copy must not communicate, since other ranks may not be running theirs
-                twin.fastdecode_group = replace(twin.fastdecode_group, name="")
+                vars(copied)["padding_idx"] = None
+                copied._parameters["weight"] = nn.Parameter(shard.weight, requires_grad=False)
+            if isinstance(copied, Mixin):  # the copy must not communicate, since other ranks may not be running theirs
+                copied.fastdecode_group = replace(copied.fastdecode_group, name="")
 
-    def _run(self, modules: Collection[nn.Module], **inputs: Any) -> tuple[dict[nn.Module, list[Seen]], Any]:
+    def _run(self, modules: Collection[nn.Module], **inputs: Any) -> tuple[dict[nn.Module, list[ModuleCall]], Any]:
         """The calls of these modules, and the model's output."""
-        seen: dict[nn.Module, list[Seen]] = defaultdict(list)
+        seen: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
 
         def note(module: nn.Module, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            seen[module].append(Seen(args, kwargs, output))
+            seen[module].append(ModuleCall(args, kwargs, output))
 
         open_ended = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
         passed = ("output_hidden_states",) if open_ended else ()
@@ -128,7 +128,7 @@ class Outline:
             for handle in handles:
                 handle.remove()
 
-    def probe(self, modules: Collection[nn.Module], **options: Any) -> tuple[dict[nn.Module, list[Seen]], Any]:
+    def probe(self, modules: Collection[nn.Module], **options: Any) -> tuple[dict[nn.Module, list[ModuleCall]], Any]:
         """Run a few tokens. Raises `Obstacle` if stock code fails on the copy."""
         ids = torch.zeros(1, TOKENS, dtype=torch.int64, device=self._decoder.device)
         try:
@@ -159,8 +159,8 @@ class Outline:
         else:
             inputs["input_ids"] = torch.zeros_like(mask[:, -columns:])
         cache = None
-        for name in [name for name in ("cache", "past_key_values", "cache_params") if name in self._parameters][:1]:
-            cache = inputs[name] = self._cache(len(mask), mask.shape[1] - columns)
+        if keyword := next(filter(self._parameters.__contains__, ("cache", "past_key_values", "cache_params")), None):
+            cache = inputs[keyword] = self._cache(len(mask), mask.shape[1] - columns)
         seen, _ = self._run(names, **inputs)
 
         def swap(value: Any) -> Any:
@@ -169,10 +169,12 @@ class Outline:
         return {name: tree_map(swap, seen[module][0][:2]) for module, name in names.items()}
 
     def _cache(self, batch: int, columns: int) -> DynamicCache:
-        """Stock code takes the sizes of its masks from a cache, which needs nothing but the right length."""
+        """A dummy cache of `columns` tokens, from whose length stock code takes the sizes of its masks."""
         cache = DynamicCache(config=self._top.config)
+        if not columns:
+            return cache
         empty = torch.zeros(batch, 1, columns, 1, dtype=self._decoder.dtype, device=self._decoder.device)
-        for index, layer in enumerate(self._decoder.layers if columns else ()):
+        for index, layer in enumerate(self._decoder.layers):
             states = layer.states()
             if "keys" in states:
                 cache.update(empty, empty, index)

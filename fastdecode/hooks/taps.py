@@ -1,4 +1,4 @@
-"""Puts a tap into a decoder wherever a decoder layer, mixer, MLP or norm has forward hooks."""
+"""Gives a decoder a `Tap`, which calls a module's forward hooks, at each hooked layer, mixer, MLP and norm."""
 
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
@@ -23,16 +23,16 @@ from fastdecode.blocks.tap import Call, Form, Signature, Tap
 from fastdecode.errors import Obstacle
 from fastdecode.families import steering
 from fastdecode.families.parts.weights import tensor
-from fastdecode.guard.audit import readings
+from fastdecode.guard.audit import call_graphs
 from fastdecode.guard.boundaries import layer_modules, servable, sources
 from fastdecode.guard.intent import check_hook
-from fastdecode.guard.overrides import _harmless, has_hooks
-from fastdecode.hooks.outline import TOKENS, NoCache, Outline, Seen, first_tensor
+from fastdecode.guard.overrides import has_hooks, is_harmless
+from fastdecode.hooks.outline import TOKENS, ModuleCall, NoCache, Outline, first_tensor
 
 
 def _only_steers(layer: nn.Module) -> bool:
     hooks = (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
-    return sum(not _harmless(hook) for hook in hooks) == len(steering.vectors(layer))
+    return sum(not is_harmless(hook) for hook in hooks) == len(steering.vectors(layer))
 
 
 def attach(model: nn.Module, decoder: Decoder) -> Decoder:
@@ -71,7 +71,7 @@ def attach(model: nn.Module, decoder: Decoder) -> Decoder:
 def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[nn.Module, Tap]:
     names = {module: name for name, module in model.named_modules() if module in modules}
     inner = {source.module for source in sources(decoder, Block)}
-    attributes = {name for reading in readings(model) for name in reading.attributes}
+    attributes = {name for graph in call_graphs(model) for name in graph.attributes}
     for module, name in names.items():
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             check_hook(name, hook, (), attributes)
@@ -83,7 +83,7 @@ def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[n
     if varying:
         outline.skip({module: seen[module][0].output for module in inner if seen[module]})
         _check_other_arguments(varying, signatures, rehearse, decoder)
-    # Where blocks share an input, we may hold it twice, so an edit in place wouldn't reach them all.
+    # Blocks that share an input may each have a copy, and a hook's edit in place would reach only one of them.
     shares = any(each.parallel > 1 for each in decoder.layers) or any(
         type(each) in (Moe, Detour) for each in walk(decoder)
     )
@@ -112,12 +112,12 @@ def _form(x: Tensor) -> Form:
     return Form(x.dtype, x.dim(), x.shape[-1], heads_first)
 
 
-def _signature(module: nn.Module, name: str, calls: list[Seen]) -> Signature:
+def _signature(module: nn.Module, name: str, calls: list[ModuleCall]) -> Signature:
     if len(calls) != 1:
         raise Obstacle(f"{name} has a forward hook, and stock code calls it {len(calls)} times in a pass")
     args, kwargs, output = calls[0]
     x, (y, *rest) = first_tensor(args, kwargs), output if isinstance(output, tuple) else (output,)
-    sees_more = any(each is not None for each in rest) and not all(map(_harmless, module._forward_hooks.values()))
+    sees_more = any(each is not None for each in rest) and not all(map(is_harmless, module._forward_hooks.values()))
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or sees_more:
         raise Obstacle(
             f"{name} has a forward hook, which would be given more than we compute, such as attention weights"
@@ -138,7 +138,7 @@ def _signature(module: nn.Module, name: str, calls: list[Seen]) -> Signature:
 def _check_other_arguments(
     names: dict[nn.Module, str], signatures: dict[nn.Module, Signature], rehearse: Any, decoder: Decoder
 ) -> None:
-    """The arguments beside the hidden states must be ones that we can give, and that no pre-hook means to change."""
+    """Raise `Obstacle` if we can't give a hook the arguments beside the hidden states, or a pre-hook uses one."""
     frame = Frame()
     frame.begin(fed=[1], counts=[1], columns=None)
     try:
@@ -185,7 +185,7 @@ def _hooked_norm(norm: Norm, tap: Tap) -> Norm:
 
 
 def _hooked_heads(block: Attention) -> Attention:
-    """A hooked norm of queries or keys runs before the op, and not in it."""
+    """Move a hooked norm of queries or keys out of the attention op, which would otherwise fuse it."""
 
     def by_head(norm: Norm, heads: int) -> Norm:
         if isinstance(norm, HookedNorm):

@@ -1,1 +1,1 @@
-"""Tensor parallelism: the ranks that share a model, and how the model is split among them. Private."""
+"""Tensor parallelism: the process groups of the ranks that share a model. Private."""

@@ -13,7 +13,7 @@ _UNUSED = (None, False, 1, "auto")  # the values with which a config's other fie
 
 
 def ranks_asked_for(config: Any) -> int:
-    """`config` is a `DistributedConfig`, a dict of its fields, or None."""
+    """The `tp_size` of `config`, which is a `DistributedConfig`, a dict of its fields, or None."""
     if config is None:
         return 1
     if not (isinstance(config, dict) or dataclasses.is_dataclass(config)):

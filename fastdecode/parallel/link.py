@@ -1,4 +1,4 @@
-"""The process groups of the ranks that share a model, and what keeps those ranks doing the same thing.
+"""The process groups of the ranks that share a model, and the checks that keep those ranks in step.
 
 Ranks *agree* before each call and each planned pass: they exchange a short message over gloo, and all raise unless all
 are about to do the same. A rank that has failed sends its error instead. So a collective in a pass never waits long for
@@ -27,7 +27,7 @@ from torch import Tensor
 
 PASS_SECONDS = 45.0  # the longest wait for another rank within a pass
 _ABORT_SECONDS = 3.0  # for NCCL to stop its kernels
-_PATIENCE = timedelta(hours=2)  # between passes, where a rank may be loading, compiling or running the user's code
+_IDLE_TIMEOUT = timedelta(hours=2)  # between passes, where a rank may be loading, compiling or running the user's code
 _GONE = "fastdecode: this model is one part of a split model, whose process group no longer exists"
 _NUMBERS = 4
 _MESSAGE = struct.Struct(f"q{_NUMBERS}q472s")  # a checksum, the numbers, and what the rank is doing
@@ -42,7 +42,7 @@ class RanksError(RuntimeError):
 
 @dataclass(frozen=True)
 class Group:
-    """Names a `Link`, so that it can lie in a module or a block. With no name, no other rank is involved."""
+    """A picklable reference to a `Link`, for modules and blocks to hold. With an empty name, nothing is sent."""
 
     name: str
     rank: int
@@ -75,7 +75,7 @@ def _close_links() -> None:
 
 
 def _alive(reference: "weakref.ref[Any]") -> Any:
-    """The process group. Given None in its place, torch would use the default group."""
+    """The process group, or `RanksError` if it is freed. torch would take None for the default group."""
     if (group := reference()) is None:
         raise RanksError(_GONE)
     return group
@@ -86,6 +86,8 @@ def checksum(tensor: Tensor) -> int:
 
 
 class Link:
+    """Two process groups over the same ranks: one for a pass's tensors, and one over gloo for agreement."""
+
     def __init__(self, members: Sequence[int], device: torch.device) -> None:
         def new_group(backend: str, timeout: timedelta) -> "weakref.ref[Any]":
             is_subgroup = len(members) < dist.get_world_size()
@@ -94,7 +96,7 @@ class Link:
         self.device = device
         self._world = weakref.ref(dist.group.WORLD)
         self.rank, self.size = list(members).index(dist.get_rank()), len(members)
-        self._control = new_group("gloo", _PATIENCE)
+        self._control = new_group("gloo", _IDLE_TIMEOUT)
         self._lock = threading.RLock()
         self._depth = 0  # of the calls that this rank is in
         self._broken: str | None = None
@@ -187,7 +189,7 @@ class Link:
         """
         if self._broken:
             raise RanksError(self._broken)
-        messages = self._exchange(doing, details, numbers, _PATIENCE)
+        messages = self._exchange(doing, details, numbers, _IDLE_TIMEOUT)
         if len({message[0] for message in messages}) == 1:
             return [*zip(*messages, strict=True)][1 : 1 + len(numbers)]
         texts = [message[-1].rstrip(b"\0").decode(errors="replace") for message in messages]
@@ -222,8 +224,8 @@ class Link:
             except BaseException as error:
                 if self._depth == 1 and not self._broken:
                     with suppress(RanksError):
-                        patience = timedelta(seconds=PASS_SECONDS)
-                        self._exchange(f"raised {type(error).__name__}: {error}", None, (), patience)
+                        timeout = timedelta(seconds=PASS_SECONDS)
+                        self._exchange(f"raised {type(error).__name__}: {error}", None, (), timeout)
                 raise
             finally:
                 self._depth -= 1

@@ -1,11 +1,11 @@
-"""A snapshot's shortcut through the versions of dicts notices what a full comparison does."""
+"""A fingerprint's shortcut through the versions of dicts notices what a full comparison does."""
 
 from collections import OrderedDict
 
 import pytest
 
 from fastdecode.guard import fingerprint
-from fastdecode.guard.fingerprint import Snapshot
+from fastdecode.guard.fingerprint import Fingerprint
 
 
 @pytest.fixture(autouse=True, params=["versions", "no versions"])
@@ -28,7 +28,7 @@ EDITS = {
 def test_every_edit_of_a_dict_shows_for_as_long_as_it_lasts(kind):
     for name, edit in EDITS.items():
         table = kind(a=1, b=2)
-        seen = Snapshot([table])
+        seen = Fingerprint([table])
         assert not seen.changed()
         edit(table)
         assert seen.changed() and seen.changed(), name
@@ -39,7 +39,7 @@ def test_every_edit_of_a_dict_shows_for_as_long_as_it_lasts(kind):
 
 @pytest.mark.parametrize("kind", [dict, OrderedDict, list, set])
 def test_an_empty_container_that_is_filled_shows(kind):
-    seen = Snapshot([container := kind()])
+    seen = Fingerprint([container := kind()])
     (container.extend if kind is list else container.update)({"a": 1})
     assert seen.changed()
     container.clear()
@@ -53,7 +53,7 @@ def test_an_attribute_shows_once_the_interpreter_has_specialised_the_write():
 
     holder = Holder()
     holder.hold(0)
-    seen = Snapshot([holder, vars(holder)])
+    seen = Fingerprint([holder, vars(holder)])
     for value in [0, 0, 1] * 200:
         holder.hold(value)
         assert seen.changed() == bool(value)
@@ -65,7 +65,7 @@ def test_an_attribute_shows_once_the_interpreter_has_specialised_the_write():
 
 def test_an_equal_copy_is_no_change_until_it_is_edited():
     table = {"inner": {"a": 1}}
-    seen = Snapshot([table, table["inner"]])
+    seen = Fingerprint([table, table["inner"]])
     table["inner"] = {"a": 1}
     assert not seen.changed()
     table["inner"]["a"] = 2
@@ -74,6 +74,6 @@ def test_an_equal_copy_is_no_change_until_it_is_edited():
 
 def test_an_item_that_moves_to_another_list_shows():
     first, second = [1, 2], [3]
-    seen = Snapshot([first, {"a": 0}, second])
+    seen = Fingerprint([first, {"a": 0}, second])
     second.insert(0, first.pop())
     assert seen.changed()

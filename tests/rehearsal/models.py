@@ -11,7 +11,7 @@ from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Moe, Router
 from fastdecode.blocks.projection import Plain
 from fastdecode.checkpoints.narrowing import narrow
-from fastdecode.checkpoints.split_plan import Plan
+from fastdecode.checkpoints.split_plan import SplitPlan
 from fastdecode.measure.shapes import SHAPES, skeleton
 from fastdecode.parallel.link import Group
 from fastdecode.quantization import affine
@@ -89,7 +89,7 @@ def _packed(decoder: Decoder, name: str) -> Decoder:
 
 
 def _keep_one_part(model: Any, group: Group) -> None:
-    plan = Plan(model, families.READERS[model.config.model_type](model), group.rank, group.size, lambda _: 1)
+    plan = SplitPlan(model, families.READERS[model.config.model_type](model), group.rank, group.size, lambda _: 1)
     plan.check()
     for name, cut in plan.cuts.items():
         path, _, last = name.rpartition(".")

@@ -6,7 +6,6 @@ unpatched-1.pt  has a `FastdecodeQuantizer`, and names its stock class.
 unpatched-2.pt  names `new_quantised`.
 """
 
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -40,10 +39,3 @@ def test_each_saves_as_it_is(name, tmp_path):
     model.save_pretrained(tmp_path, state_dict=state, max_shard_size="5KB")
     loaded = fastdecode.load(tmp_path, strict=True).state_dict()
     assert all(torch.equal(loaded[key] + 0, state[key] + 0) for key in state)
-
-
-def test_the_sample_holds_every_name_that_such_a_pickle_has():
-    with zipfile.ZipFile(Path(__file__).with_name("whole-1.pt")) as archive:
-        (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
-    for name in ("AddVector", "set_aside", "put_back", "FastdecodeQuantizer", "FastdecodeConfig", "new_patched"):
-        assert f"\n{name}\n".encode() in pickled

@@ -44,7 +44,7 @@ def convert(parts: Mapping[str, Tensor], shape: Shape, scheme: Scheme) -> Weight
     """The matrix of `shape` that `parts` hold, keyed by last names such as `weight_packed` and `weight_scale`.
 
     The tensors aren't changed, and the result shares their memory where the layouts agree. Raises `BadPart` for one
-    that is missing, malformed or left over. Activations' scales may be among them, and are passed over.
+    that is missing, malformed or left over. Activations' scales may be among them, and are ignored.
     """
     if not (known := _CONVERTERS.get(scheme.method)):
         raise BadPart(next(iter(parts)), "seems to be quantised, but the checkpoint has no quantisation settings")

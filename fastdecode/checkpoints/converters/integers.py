@@ -11,7 +11,7 @@ from fastdecode.quantization.weight import Weight
 
 
 def _take_zeros(parts: Parts, rules: list[Rule], bits: int, stored: torch.Size) -> Tensor | int:
-    """Unsigned, like the codes. Files have them packed down the rows, or signed and in the scales' `stored` shape."""
+    """The zero points, unsigned. Files pack them down the rows, or hold them signed in the scales' `stored` shape."""
     name, middle, (down, across) = "weight_zero_point", 2 ** (bits - 1), parts.tiles(rules[0])
     if name not in parts and not all(rule.asymmetric for rule in rules):
         return middle

@@ -32,7 +32,7 @@ def padded_codes(codes: Tensor, inputs: int, bits: int) -> Tensor:
 
 
 def by_output(tiles: Tensor, rule: Rule, outputs: int) -> Tensor:
-    """(tiles down, tiles across) as (outputs, tiles across)."""
+    """Repeat the rows of (tiles down, tiles across), to give (outputs, tiles across)."""
     return tiles if rule.rows == 1 else tiles[torch.arange(outputs, device=tiles.device) // (rule.rows or outputs)]
 
 
@@ -63,7 +63,7 @@ def _reordered(codes: Tensor, order: Tensor, bits: int) -> Tensor:
 def integer_weight(
     parts: Parts, rule: Rule, codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | int, order: Tensor | None = None
 ) -> Weight:
-    """`codes` are uint8 rows, in the inputs' own order. `scales` and `zeros` have an entry for each tile of `rule`."""
+    """Build a weight from uint8 `codes` in the inputs' own order, with a scale and a zero for each tile of `rule`."""
     format_ = grouped(f"zero{bits}", rule.columns)
     codes = codes if order is None else _reordered(codes, order, bits)
     return format_.weight(

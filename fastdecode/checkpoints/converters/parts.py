@@ -56,7 +56,7 @@ class Parts:
     def take_fitting(
         self, name: str, dtypes: Collection[torch.dtype], shapes: Sequence[tuple[Rule, Sequence[int]]]
     ) -> tuple[Tensor, list[Rule]]:
-        """A tensor that has the shape of some of these rules, and those rules."""
+        """Take a tensor that must have one of `shapes`. Returns it, and the rules whose shape it has."""
         tensor = self.take(name, dtypes, *(shape for _, shape in shapes))
         return tensor, [rule for rule, shape in shapes if list(shape) == list(tensor.shape)]
 

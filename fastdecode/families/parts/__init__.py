@@ -14,25 +14,3 @@ from fastdecode.families.parts.common import (
 from fastdecode.families.parts.experts import mlp_or_experts, moe
 from fastdecode.families.parts.mixers import conv, delta_net, mamba, mamba2
 from fastdecode.families.parts.weights import embedding, projection, scaled, tensor
-
-__all__ = [
-    "activation",
-    "attention",
-    "conv",
-    "decoder",
-    "delta_net",
-    "embedding",
-    "gated_mlp",
-    "mamba",
-    "mamba2",
-    "mlp",
-    "mlp_or_experts",
-    "moe",
-    "norm",
-    "projection",
-    "rotaries",
-    "rotary",
-    "scaled",
-    "tensor",
-    "window",
-]

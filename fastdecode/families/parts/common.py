@@ -72,7 +72,7 @@ def activation(module: Any) -> str:
 
 
 def mlp(before: Any, ups: Sequence[Any], down: Any, act: Any, *, gated: bool, module: Any = None) -> Mlp:
-    """`module` is the MLP that holds these, if there is one."""
+    """Read an MLP from its norm and its layers. `module` is the one that holds those layers, if there is one."""
     return Mlp(
         norm=norm(before),
         up=tuple(map(projection, ups)),
@@ -140,7 +140,7 @@ def rotary(module: Any, layer_type: str | None = None) -> Rotary:
 
 
 def rotaries(module: Any, layer_types: Iterable[str]) -> tuple[list[str], dict[str, Any]]:
-    """For a RoPE for each type of layer: the types in the order of `Attention.rotation`, and `decoder`'s arguments."""
+    """Read a RoPE for each layer type. Returns the types by `Attention.rotation`, and arguments for `decoder`."""
     kinds = sorted(set(layer_types))
     each = [rotary(module, kind) for kind in kinds]
     return kinds, {"positions": next(iter(each), None), "other_positions": tuple(each[1:])}
@@ -161,7 +161,7 @@ def decoder(
     logit_scale: float = 1.0,
     **options: Any,
 ) -> Decoder:
-    """`options` are the other fields of `Decoder`."""
+    """Put a decoder together from modules and from layers that are already read. `options` are its other fields."""
     table = embed.weight
     if table.dtype not in FLOATS:
         raise Obstacle(f"the embedding is {table.dtype}, and the kernels take float32, bfloat16 and float16")

@@ -1,8 +1,10 @@
 """Reads a mixture of experts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from fastdecode.blocks.base import Block, Source
@@ -11,27 +13,47 @@ from fastdecode.blocks.projection import Plain
 from fastdecode.blocks.rank_modules import SplitExperts
 from fastdecode.blocks.split import Split
 from fastdecode.errors import Obstacle
-from fastdecode.families.parts import stacks
 from fastdecode.families.parts.common import activation, gated_mlp, norm
-from fastdecode.families.parts.weights import matrix, projection
-from fastdecode.quantization.stacks import holder
+from fastdecode.families.parts.weights import matrix, projection, readable, tensor
+from fastdecode.quantization.stacks import holder, inputs_major, separate
+from fastdecode.quantization.tensor import PackedTensor
+
+
+def _transposed(parameter: Any) -> Plain:
+    """Read a stack of (experts, inputs, outputs). Its memory may be in that order, or in a linear layer's."""
+    if isinstance(parameter, PackedTensor):
+        return matrix(parameter)
+    if parameter.is_contiguous():
+        return Plain(inputs_major(tensor(parameter)))
+    with torch.inference_mode(parameter.is_inference()):
+        return matrix(parameter.detach().mT)
+
+
+def _separate(linears: Sequence[Any]) -> Plain:
+    """Read one linear layer of each expert as a stack, without a copy."""
+    read = [readable(each) if type(each) is nn.Linear else None for each in linears]
+    weights = [each.weight for each in read if each and each.bias is None and each.weight.order is None]
+    kinds = {(each.format, each.shape, each.matrix.dtype, each.matrix.device) for each in weights}
+    if len(weights) < len(linears) or len(kinds) != 1:
+        raise Obstacle("the experts are not all plain linear layers of one size and format")
+    return Plain(separate(weights))
 
 
 def _stacks(experts: Any) -> tuple[Plain, Plain, str]:
     """All experts' first and second matrices, and their activation."""
     if isinstance(experts, nn.ModuleList):
-        up, down = (stacks.separate([getattr(each, name) for each in experts]) for name in ("up_proj", "down_proj"))
+        up, down = (_separate([getattr(each, name) for each in experts]) for name in ("up_proj", "down_proj"))
         if len(kinds := {activation(each.act_fn) for each in experts}) > 1:
             raise Obstacle("the experts differ in their activation")
         return up, down, kinds.pop()
     if getattr(experts, "is_transposed", False):  # gpt-oss, which has a gate of its own
-        return stacks.transposed(experts.gate_up_proj), stacks.transposed(experts.down_proj), "none"
+        return _transposed(experts.gate_up_proj), _transposed(experts.down_proj), "none"
     up = experts.gate_up_proj if hasattr(experts, "gate_up_proj") else experts.up_proj
     return matrix(up), matrix(experts.down_proj), activation(experts.act_fn)
 
 
 def moe(before: Any, module: Any, router: Any, **routing: Any) -> Moe:
-    """`module` holds the `experts`. `routing` are the fields of `Router`."""
+    """Read a mixture whose `experts` are in `module`. `routing` are the fields of `Router`."""
     experts = module.experts
     if hasattr(experts, "base_layer"):
         raise Obstacle("an adapter wraps the experts' stacked weights")
@@ -41,11 +63,10 @@ def moe(before: Any, module: Any, router: Any, **routing: Any) -> Moe:
     if isinstance(experts, SplitExperts):
         down = replace(down, split=Split(experts.fastdecode_group, sums=True))
     is_linear = hasattr(router, "out_features")
+    logits = projection(router) if is_linear else matrix(router.weight, getattr(router, "bias", None))
     return Moe(
         norm=norm(before),
-        router=Router(
-            projection(router) if is_linear else matrix(router.weight, getattr(router, "bias", None)), **routing
-        ),
+        router=Router(logits, **routing),
         up=up,
         down=down,
         activation=kind,
@@ -64,8 +85,6 @@ def mlp_or_experts(before: Any, module: Any) -> Block:
     )
     if hasattr(module, "shared_expert"):
         block = replace(block, shared=gated_mlp(before, module.shared_expert))
-    return (
-        replace(block, shared_gate=projection(module.shared_expert_gate))
-        if hasattr(module, "shared_expert_gate")
-        else block
-    )
+    if hasattr(module, "shared_expert_gate"):
+        block = replace(block, shared_gate=projection(module.shared_expert_gate))
+    return block

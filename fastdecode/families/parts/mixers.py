@@ -50,7 +50,7 @@ def mamba2(before: Any, mixer: Any, *, normed: bool = True) -> Mamba2:
 
 
 def mamba(before: Any, mixer: Any) -> Mamba:
-    """Stock code calls dt_proj only in a quantised model. Otherwise it reads the weight, bypassing any adapter."""
+    """Read a Mamba mixer. Like stock, it uses dt_proj's weight without any adapter, unless the model is quantised."""
     dt, called = mixer.dt_proj, hasattr(mixer.config, "_is_quantized")
     normed = hasattr(mixer, "dt_layernorm")
     return Mamba(

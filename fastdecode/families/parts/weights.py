@@ -22,7 +22,7 @@ Kind = TypeVar("Kind", bound=Projection)
 
 
 def _is_plain(tensor: Any) -> bool:
-    """A quantised or sharded weight can report a float dtype, so its type matters too."""
+    """Whether it is an ordinary contiguous tensor. A quantised or sharded one also reports a float dtype."""
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.is_contiguous()
 
 
@@ -43,7 +43,7 @@ def scaled(projection: Kind, factor: float) -> Kind:
 
 
 def matrix(weight: Any, bias: Any = None) -> Plain:
-    """A weight, or a stack of them as one tall matrix."""
+    """Read a weight, or a stack of them as one tall matrix."""
     if isinstance(weight, PackedTensor):
         packed = weight.as_weight().map(tensor)
         order = 0 if packed.order is None or packed.order.is_meta else hash(packed.order.cpu().numpy().tobytes())
@@ -76,19 +76,16 @@ def _four_bits(module: Any) -> Plain | None:
 
 
 def _is_plain_dropout(module: Any) -> bool:
-    """One that works in place also changes the input of the layers that run after it."""
+    """Whether it is an `nn.Dropout` that leaves its input, which other layers read too, unchanged."""
     return type(module) is nn.Dropout and not (module.inplace and module.training)
 
 
 def _lora(module: Any) -> Plain | None:
     """A PEFT LoRA layer with its active adapters, or None for variants such as DoRA, which have to be called."""
     base = readable(module.base_layer)
-    if (
-        base is None
-        or is_sharded(module.base_layer.weight)
-        or module.fan_in_fan_out
-        or (module.disable_adapters and module.merged)
-    ):
+    if base is None or is_sharded(module.base_layer.weight) or module.fan_in_fan_out:
+        return None
+    if module.disable_adapters and module.merged:  # its next call unmerges them
         return None
     idle = module.disable_adapters or module.merged
     names = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
@@ -126,7 +123,7 @@ def readable(module: Any) -> Plain | None:
 
 
 def projection(module: Any) -> Projection:
-    """A linear layer, or whatever stands in for one."""
+    """Read a linear layer for the kernels if they can compute it, and otherwise as a module to call."""
     if read := readable(module):
         return read
     sized = [part.out_features for part in module.modules() if hasattr(part, "out_features")]
@@ -137,13 +134,10 @@ def projection(module: Any) -> Projection:
 
 def embedding(module: Any) -> Projection:
     scales = type(module).__name__.endswith("ScaledWordEmbedding") and _is_from(module, "transformers.")
-    shard, split = (
-        shard_of(module),
-        Split(module.fastdecode_group, False) if isinstance(module, SplitEmbedding) else None,
-    )
-    known = (
-        scales or type(module) in (nn.Embedding, mixed_in(SplitEmbedding, nn.Embedding))
-    ) and module.max_norm is None
+    shard = shard_of(module)
+    split = Split(module.fastdecode_group, False) if isinstance(module, SplitEmbedding) else None
+    is_stock = scales or type(module) in (nn.Embedding, mixed_in(SplitEmbedding, nn.Embedding))
+    known = is_stock and module.max_norm is None
     if not known or is_intercepted(module) or not (shard or _is_readable(module)):
         return Foreign(module, module.num_embeddings if split else module.weight.shape[0])
     factor = module.embed_scale.to(module.weight.dtype) if scales and not module.embed_scale.is_meta else 1

@@ -1,4 +1,4 @@
-"""`Source`, which finds a checkpoint's files in a folder or on the Hub."""
+"""`Location`, which finds a checkpoint's files in a folder or on the Hub."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Source:
+class Location:
     name: str
     hub: dict[str, Any]  # has the keys of HUB_ARGUMENTS
 
@@ -54,5 +54,5 @@ class Source:
 
 
 def auto_class(config: Any) -> Any:
-    """The one that builds a model with this very config, and not with its text model's."""
+    """The Auto class that builds the whole model of `config`. For a multimodal one, that includes its encoders."""
     return AutoModelForImageTextToText if config.model_type in multimodal.TYPES else AutoModelForCausalLM
