@@ -4,27 +4,23 @@ pip install ".[llama-cpp]"    # for the part "peer"; it compiles llama.cpp for t
 python bench/batching.py
 """
 
-import argparse
 import json
 import random
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import torch
+import common
+from common import CPU
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-import fastdecode
-from fastdecode.measure import present
 from fastdecode.measure.memory import peak_bytes, reset_peak
 from fastdecode.measure.present import Row
-from fastdecode.measure.shapes import SHAPES, random_model
+from fastdecode.measure.shapes import SHAPES
+from fastdecode.measure.timing import alternate
 
-CPU = torch.device("cpu")
 SLOTS = 8
 
 Requests = list[tuple[list[int], int]]
@@ -39,9 +35,10 @@ def workload(count: int) -> Requests:
     return requests
 
 
-def rate(model: Any, requests: Requests, slots: int) -> float:
+def rate(model: Any, requests: Requests) -> float:
     """New tokens a second, from making the manager to its last result."""
-    began, sizes = time.perf_counter(), ContinuousBatchingConfig(max_requests_per_batch=slots)
+    sizes = ContinuousBatchingConfig(max_requests_per_batch=SLOTS)
+    began = time.perf_counter()
     with model.continuous_batching_context_manager(
         GenerationConfig(eos_token_id=-1), continuous_batching_config=sizes
     ) as manager:
@@ -54,21 +51,13 @@ def rate(model: Any, requests: Requests, slots: int) -> float:
 
 
 def peer(shape: str, model: Any, rounds: int) -> Iterator[Row]:
-    """The systems take turns on 48 requests and 8 slots."""
-    requests, script = workload(48), Path(__file__).with_name("llama_cpp_peer.py")
-    command = [sys.executable, str(script), json.dumps(SHAPES[shape]), str(torch.get_num_threads()), "BF16"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdin and process.stdout
-        if not process.stdout.readline():
-            raise SystemExit(f'llama.cpp could not run {shape}. It comes with: pip install ".[llama-cpp]"')
-        pairs = []
-        for _ in range(rounds):
-            print(json.dumps({"slots": SLOTS, "requests": requests}), file=process.stdin, flush=True)
-            pairs.append((json.loads(process.stdout.readline())[0], rate(model, requests, SLOTS)))
-    ratios = [ours / theirs for theirs, ours in pairs]
-    theirs, ours = map(statistics.median, zip(*pairs, strict=True))
-    spread = {"ratio": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)}
-    yield {"shape": shape, "tokens/s": ours, "llama.cpp": theirs, **spread}
+    """Our rate and llama.cpp's, on 48 requests and 8 slots."""
+    requests = workload(48)
+    line = json.dumps({"slots": SLOTS, "requests": requests})
+    with common.llama_cpp(SHAPES[shape], "BF16") as ask:
+        rates = alternate({"llama.cpp": lambda: ask(line)[0], "tokens/s": partial(rate, model, requests)}, rounds)
+    medians = {name: statistics.median(each) for name, each in rates.items()}
+    yield {"shape": shape, **medians, **common.ratios(rates["tokens/s"], rates["llama.cpp"])}
 
 
 def scale(shape: str, model: Any, rounds: int) -> Iterator[Row]:
@@ -78,27 +67,23 @@ def scale(shape: str, model: Any, rounds: int) -> Iterator[Row]:
         chance = random.Random(1)
         requests = [(chance.choices(range(3, 30000), k=size), new) for size, new in lengths * (count // 100)]
         reset_peak(CPU)
-        found = rate(model, requests, SLOTS)
+        found = rate(model, requests)
         yield {"shape": shape, "requests": count, "tokens/s": found, "peak MB": peak_bytes(CPU) / 1e6}
 
 
 PARTS = {"peer": peer, "scale": scale}
 
 
+def measure(part: str, shapes: list[str], rounds: int) -> Iterator[Row]:
+    for shape in shapes:
+        model = common.patched(shape)
+        rate(model, workload(2))
+        yield from PARTS[part](shape, model, rounds)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["smollm2-135m", "hybrid-250m"])
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    print(present.machine(CPU))
-    for part in options.parts:
-        rows = []
-        for shape in options.shapes:
-            model = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
-            rate(model, workload(2), SLOTS)
-            rows += PARTS[part](shape, model, options.rounds)
-        print(f"\n{present.table(rows)}", flush=True)
+    options = common.parser(__doc__, rounds=3, shapes=common.SMALL, parts=PARTS).parse_args()
+    common.print_tables(measure(part, options.shapes, options.rounds) for part in options.parts)
 
 
 if __name__ == "__main__":

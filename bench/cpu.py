@@ -7,33 +7,32 @@ pip install ".[llama-cpp]"    # optional; it compiles llama.cpp for this CPU
 python bench/cpu.py --out results
 """
 
-import argparse
 import copy
 import importlib.util
 import itertools
 import json
 import statistics
-import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import common
 import torch
+from common import CPU
 from tqdm import tqdm
 
 import fastdecode
 from fastdecode.measure import present
 from fastdecode.measure.bandwidth import read_bandwidth, step_bytes
 from fastdecode.measure.compare import Case
-from fastdecode.measure.shapes import SHAPES, random_model
-from fastdecode.measure.timing import Timing, random_prompt, time_generate
+from fastdecode.measure.shapes import SHAPES
+from fastdecode.measure.timing import Timing, alternate, random_prompt, time_generate
 from fastdecode.native import library
 
-CPU = torch.device("cpu")
 SHORT = Case(1, 128, 48)
 CASES = {"short": SHORT, "batch": Case(8, 32, 48), "long": Case(1, 4096, 48)}
 STOCK_TOKENS = 12  # it is slow, and its rate is as steady over few
@@ -60,22 +59,10 @@ def llama_cpp(shape: str, weights: str) -> Iterator[dict[str, System]]:
         print('llama.cpp is left out: pip install ".[llama-cpp]"', file=sys.stderr)
         yield {}
         return
-    script = Path(__file__).with_name("llama_cpp_peer.py")
-    command = [
-        sys.executable,
-        str(script),
-        json.dumps(settings_of(shape)),
-        str(torch.get_num_threads()),
-        WEIGHTS[weights],
-    ]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-        assert peer.stdin and peer.stdout
-        if not peer.stdout.readline():
-            raise SystemExit(f"llama.cpp could not run {shape}")
+    with common.llama_cpp(settings_of(shape), WEIGHTS[weights]) as peer:
 
         def ask(case: Case) -> Timing:
-            print(case.batch, case.prompt, case.new, file=peer.stdin, flush=True)
-            prefill, decode = json.loads(peer.stdout.readline())
+            prefill, decode = peer(f"{case.batch} {case.prompt} {case.new}")
             return Timing(case.batch * case.prompt / prefill, prefill, decode)
 
         yield {PEER: ask}
@@ -97,26 +84,16 @@ def bits_per_weight(model: Any) -> float:
     return 8 * sum(weight.nbytes for weight in matrices) / sum(weight.numel() for weight in matrices)
 
 
-def lead(column: str, ours: Sequence[float], theirs: Sequence[float]) -> present.Row:
-    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
-    return {f"our {column} lead": statistics.median(ratios), f"{column} spread": f"{min(ratios):.2f}-{max(ratios):.2f}"}
-
-
 def run_case(
     models: dict[str, tuple[Any, dict[str, Any]]], peers: dict[str, System], case: Case, rounds: int
 ) -> Iterator[present.Row]:
-    """The bandwidth is measured again in each round, since a shared machine's drifts."""
+    """A row for each system. The bandwidth is measured in each round too, since it drifts on a shared machine."""
     systems = {name: partial(through_generate, each, **settings) for name, (each, settings) in models.items()} | peers
-    for model, settings in models.values():
-        through_generate(
-            model, replace(case, prompt=min(case.prompt, SHORT.prompt)), **settings
-        )  # a first call is slow
-    timings: dict[str, list[Timing]] = {name: [] for name in systems}
-    bandwidths = []
-    for turn in tqdm(range(rounds), desc=f"batch {case.batch}, {case.prompt} tokens", leave=False):
-        bandwidths.append(read_bandwidth(CPU))
-        for name in list(systems)[:: -1 if turn % 2 else 1]:
-            timings[name].append(systems[name](case))
+    for name in models:  # a first call is slow
+        systems[name](replace(case, prompt=min(case.prompt, SHORT.prompt)))
+    sides = {name: partial(system, case) for name, system in systems.items()}
+    timings = alternate({"bandwidth": partial(read_bandwidth, CPU), **sides}, rounds)
+    bandwidths = timings.pop("bandwidth")
     decode = {name: [each.decode_rate for each in found] for name, found in timings.items()}
     prefill = {name: [each.prefill_rate for each in found] for name, found in timings.items()}
     for name in systems:
@@ -133,14 +110,14 @@ def run_case(
             "GB/s of memory": statistics.median(bandwidths) / 1e9,
             "% of bandwidth": statistics.median(shares) if known else None,
             "prefill tokens/s": statistics.median(prefill[name]),
-            **({} if name == OURS else lead("decode", decode[OURS], decode[name])),
-            **({} if name == OURS else lead("prefill", prefill[OURS], prefill[name])),
+            **({} if name == OURS else common.ratios(decode[OURS], decode[name], "our decode lead")),
+            **({} if name == OURS else common.ratios(prefill[OURS], prefill[name], "our prefill lead")),
         }
 
 
 def run_shape(shape: str, weights: str, cases: list[Case], rounds: int, brief: bool) -> Iterator[present.Row]:
     dtype = torch.float16 if weights == "fp16" else torch.bfloat16
-    model = fastdecode.patch(random_model(settings_of(shape), dtype, CPU), strict=True)
+    model = common.patched(settings_of(shape), dtype)
     if weights.startswith("int"):
         fastdecode.quantize(model, weights)
     if weights != "bf16":
@@ -166,22 +143,18 @@ def write(rows: list[present.Row], folder: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__, rounds=5, weights=WEIGHTS)
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, *NICKNAMES], default=["hybrid-250m", "llama-1b"])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["short"])
-    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
-    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--brief", action="store_true", help="only greedy fastdecode, and llama.cpp")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error(f"--rounds must be at least 1, got {options.rounds}")
     if options.out.is_file():
         parser.error(f"--out must be a folder, and {options.out} is a file")
     options.out.mkdir(parents=True, exist_ok=True)
     rows: list[present.Row] = []
     cases = [CASES[name] for name in options.cases]
-    for weights, shape in itertools.product(options.weights, options.shapes):
+    for weights, shape in tqdm(list(itertools.product(options.weights, options.shapes)), leave=False):
         rows += run_shape(shape, weights, cases, options.rounds, options.brief)
         report = write(rows, options.out)
     print(report)

@@ -3,7 +3,6 @@
 The two sides of a comparison take turns, and each one's best counts. "drafts" and "prefixes" download SmolLM2.
 """
 
-import argparse
 import copy
 import gc
 import time
@@ -11,20 +10,17 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import common
 import torch
+from common import CPU
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastdecode
-from fastdecode.engine.row import Row as TextRow
-from fastdecode.engine.scheduler import Scheduler
-from fastdecode.hf.runtime import runtime_of
-from fastdecode.measure import present
 from fastdecode.measure.bandwidth import read_bandwidth, step_bytes
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, random_model
-from fastdecode.measure.timing import Stopwatch, random_prompt, time_generate
+from fastdecode.measure.timing import Stopwatch, alternate, random_prompt, time_generate, wall_seconds
 
-CPU = torch.device("cpu")
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = ("Granite-4.0-H-350M", "Falcon-H1-0.5B", "Qwen3.5-0.8B", "Gemma-3-270m", "hybrid-moe-500m", "mamba2-130m")
 # These are too large for a small machine, so only this many layers are built, and the vocabulary shrinks in proportion.
@@ -47,9 +43,8 @@ REQUESTS = {
 
 
 def fastest(rounds: int, sides: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """Each side returns seconds."""
-    times = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
-    return {name: min(each[name] for each in times) for name in sides}
+    """The fewest seconds that each side returns."""
+    return {name: min(times) for name, times in alternate(sides, rounds).items()}
 
 
 def step_seconds(model: Any, prompt: torch.Tensor, new: int, **settings: Any) -> float:
@@ -95,8 +90,8 @@ def _decoding(shapes: Mapping[str, dict[str, Any]], rounds: int) -> Iterator[Row
 def lora(rounds: int) -> Iterator[Row]:
     import peft
 
-    for shape in ("smollm2-135m", "hybrid-250m"):
-        plain = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
+    for shape in common.SMALL:
+        plain = common.patched(shape)
         targets = "all-linear" if shape == "smollm2-135m" else r".*\.(in|q|k|v|o|up|down)_proj"  # PEFT refuses out_proj
         adapted = peft.get_peft_model(copy.deepcopy(plain), peft.LoraConfig(r=16, target_modules=targets))
         prompt = random_prompt(plain, 1, 16)
@@ -122,20 +117,16 @@ def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> torch.Tensor:
 
 
 def _verifying(rounds: int) -> Row:
-    model = fastdecode.patch(random_model("hybrid-250m", torch.bfloat16, CPU), strict=True)
-    runner, prompt = runtime_of(model).runner(model), random_prompt(model, 1, 32)
-    store, row = runner.pool.take(1, 1024), TextRow(0, prompt[0].tolist())
-    Scheduler(runner, store, [row]).feed()
-
-    def verify() -> float:
-        began = time.perf_counter()
-        for _ in range(8):
-            row.tokens[row.fed :], row.budget = [5, 6, 7, 8], 1
-            Scheduler(runner, store, [row], longest_step=4).step()
-        return (time.perf_counter() - began) / 8
-
-    best = fastest(rounds, {"plain": partial(step_seconds, model, prompt, 16), "verify": verify})
-    return {"case": "hybrid-250m: verifying 4 tokens, in plain steps", "ratio": best["verify"] / best["plain"]}
+    """With a head of zeros the model repeats the token 0, so each step accepts a draft of three and adds a fourth."""
+    model = common.patched("hybrid-250m")
+    model.lm_head.weight.detach().zero_()
+    plain = partial(step_seconds, model, torch.zeros(1, 32, dtype=torch.long), 33)
+    best = fastest(max(2, rounds), {"plain": plain, "drafted": partial(plain, prompt_lookup_num_tokens=3)})
+    return {
+        "case": "hybrid-250m: verifying 4 tokens, in plain steps",
+        "ratio": 4 * best["drafted"] / best["plain"],
+        "acceptance": fastdecode.explain(model).acceptance,
+    }
 
 
 def drafts(rounds: int) -> Iterator[Row]:
@@ -173,8 +164,8 @@ def _ten_turns(model: Any, tokenizer: Any) -> list[float]:
 
 
 def prefixes(rounds: int) -> Iterator[Row]:
-    for shape in ("smollm2-135m", "hybrid-250m"):
-        model = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
+    for shape in common.SMALL:
+        model = common.patched(shape)
         first_token = partial(time_generate, model, random_prompt(model, 1, 128), 1, do_sample=True)
         best = fastest(
             rounds,
@@ -191,14 +182,12 @@ def prefixes(rounds: int) -> Iterator[Row]:
 
 
 def _whole_seconds(model: Any, batches: list[torch.Tensor], **settings: Any) -> float:
-    began = time.perf_counter()
-    for ids in batches:
-        model.generate(ids, attention_mask=(ids != 0).long(), pad_token_id=0, eos_token_id=2, **settings)
-    return time.perf_counter() - began
+    call = partial(model.generate, pad_token_id=0, eos_token_id=2, **settings)
+    return sum(wall_seconds(partial(call, ids, attention_mask=(ids != 0).long()), CPU) for ids in batches)
 
 
 def _straggler_seconds(model: Any, batch: int) -> float:
-    """A decode step's, once all rows but the first have ended."""
+    """The time of a decode step, once all rows but the first have ended."""
     moments = []
 
     def all_but_the_first(ids: torch.Tensor, scores: Any) -> torch.Tensor:
@@ -211,8 +200,8 @@ def _straggler_seconds(model: Any, batch: int) -> float:
 
 
 def rows(rounds: int) -> Iterator[Row]:
-    for shape in ("smollm2-135m", "hybrid-250m"):
-        model = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
+    for shape in common.SMALL:
+        model = common.patched(shape)
         prompts = [random_prompt(model, 1, 500).clamp(min=1), *random_prompt(model, 15, 10).clamp(min=1)[:, None]]
         batch = torch.cat([torch.nn.functional.pad(each, (500 - each.shape[1], 0)) for each in prompts])
         prefill = partial(_whole_seconds, model, max_new_tokens=1)
@@ -235,13 +224,8 @@ PARTS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    print(present.machine(CPU))
-    for part in options.parts:
-        print(f"\n{present.table(list(PARTS[part](options.rounds)))}", flush=True)
+    options = common.parser(__doc__, rounds=3, parts=PARTS).parse_args()
+    common.print_tables(PARTS[part](options.rounds) for part in options.parts)
 
 
 if __name__ == "__main__":

@@ -1,30 +1,29 @@
 """The layouts of downloaded checkpoints on this CPU, as multiples of bf16's speed at batch 1.
 
-Every projection is packed, and the embedding and the head stay in bf16. In each round a layout runs right after bf16,
+Every projection is packed, and the embedding and the head stay in bf16. A layout takes turns with bf16,
 and the median of the rounds' ratios counts.
 
 python bench/formats.py
 """
 
-import argparse
-import copy
 import statistics
+from functools import partial
 from typing import Any
 
+import common
 import torch
 from torch import nn
 from tqdm import tqdm
 
 import fastdecode
 from fastdecode.measure import present
-from fastdecode.measure.shapes import SHAPES, random_model
-from fastdecode.measure.timing import random_prompt, time_generate
+from fastdecode.measure.shapes import SHAPES
+from fastdecode.measure.timing import alternate, random_prompt, time_generate
 from fastdecode.quantization import affine, grouped
 from fastdecode.quantization.formats import FORMATS
 from fastdecode.quantization.tensor import PackedTensor
 from fastdecode.quantization.weight import Weight
 
-CPU = torch.device("cpu")
 PROMPT, NEW = 128, 32
 ORDERED = "+order"
 TARGETS: dict[str, float | None] = {  # for decode. `quantize`'s own two formats are there for comparison.
@@ -59,7 +58,7 @@ def random_weight(layout: str, matrix: torch.Tensor) -> Weight:
 
 
 def in_layout(model: Any, layout: str) -> Any:
-    model = copy.deepcopy(model, memo={id(weight): weight for weight in model.parameters()})
+    model = common.sharing_weights(model)
     for module in model.modules():
         if isinstance(module, nn.Linear) and module is not model.get_output_embeddings():
             matrix = module.weight.detach()
@@ -69,30 +68,26 @@ def in_layout(model: Any, layout: str) -> Any:
 
 
 def measure(plain: Any, layout: str, rounds: int) -> present.Row:
-    packed, prompt = fastdecode.patch(in_layout(plain, layout), strict=True), random_prompt(plain, 1, PROMPT)
-    for model in (plain, packed):
+    models = {"ours": fastdecode.patch(in_layout(plain, layout), strict=True), "bf16": plain}
+    prompt = random_prompt(plain, 1, PROMPT)
+    for model in models.values():
         time_generate(model, prompt, 2)
-    pairs = [(time_generate(plain, prompt, NEW), time_generate(packed, prompt, NEW)) for _ in range(rounds)]
-    decode, target = statistics.median(ours.decode_rate / base.decode_rate for base, ours in pairs), TARGETS[layout]
-    return {
-        "layout": layout,
-        "decode tokens/s": statistics.median(ours.decode_rate for _, ours in pairs),
-        "decode / bf16": decode,
-        "target": target,
-        "met": target and ("yes" if decode >= target else "no"),
-        "prefill / bf16": statistics.median(ours.prefill_rate / base.prefill_rate for base, ours in pairs),
-    }
+    timings = alternate({name: partial(time_generate, model, prompt, NEW) for name, model in models.items()}, rounds)
+    decode = [[timing.decode_rate for timing in each] for each in timings.values()]
+    prefill = [[timing.prefill_rate for timing in each] for each in timings.values()]
+    row = {"layout": layout, "decode tokens/s": statistics.median(decode[0])} | common.ratios(*decode, "decode / bf16")
+    if target := TARGETS[layout]:
+        row |= {"target": target, "met": "yes" if row["decode / bf16"] >= target else "no"}
+    return row | common.ratios(*prefill, "prefill / bf16")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__, rounds=5, layouts=TARGETS)
     parser.add_argument("--shape", choices=SHAPES, default="hybrid-250m")
-    parser.add_argument("--layouts", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    plain = fastdecode.patch(random_model(options.shape, torch.bfloat16, CPU), strict=True)
-    rows = [measure(plain, layout, options.rounds) for layout in tqdm(options.layouts, leave=False)]
-    print(f"{present.machine(CPU)}; {options.shape}\n\n{present.table(rows)}")
+    plain = common.patched(options.shape)
+    print(options.shape)
+    common.print_tables([[measure(plain, layout, options.rounds) for layout in tqdm(options.layouts, leave=False)]])
 
 
 if __name__ == "__main__":

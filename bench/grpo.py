@@ -11,25 +11,19 @@ import tempfile
 import time
 from typing import Any
 
+import common
 import torch
+from common import CPU
 from datasets import Dataset
 from peft import LoraConfig
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 import fastdecode
 from fastdecode.measure import present
 from fastdecode.measure.shapes import SHAPES, random_model
 
-CPU = torch.device("cpu")
 SYSTEMS = ("stock", "fastdecode")
-
-
-def word_tokenizer(size: int) -> PreTrainedTokenizerFast:
-    words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(size)}, unk_token="<1>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words, padding_side="left", pad_token="<0>", eos_token="<2>")
 
 
 class Turns(TrainerCallback):
@@ -68,7 +62,7 @@ class Trainer(GRPOTrainer):
 def train(options: argparse.Namespace, folder: str) -> Turns:
     model, chance = random_model(options.shape, getattr(torch, options.dtype), CPU), random.Random(0)
     size, steps = model.config.vocab_size, 2 * options.rounds
-    prompts = [" ".join(f"<{chance.randrange(3, size)}>" for _ in range(options.prompt)) for _ in range(steps)]
+    prompts = [" ".join(f"<{chance.randrange(3, size - 1)}>" for _ in range(options.prompt)) for _ in range(steps)]
     settings = GRPOConfig(
         folder,
         per_device_train_batch_size=options.generations,
@@ -87,7 +81,7 @@ def train(options: argparse.Namespace, folder: str) -> Turns:
         lambda completions, **_: [float(len(text)) for text in completions],
         args=settings,
         train_dataset=Dataset.from_dict({"prompt": prompts}),
-        processing_class=word_tokenizer(size),
+        processing_class=common.number_tokenizer(size),
         peft_config=LoraConfig(r=16, target_modules="all-linear") if options.lora else None,
     )
     trainer.turns = Turns(model)
@@ -98,26 +92,23 @@ def train(options: argparse.Namespace, folder: str) -> Turns:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__, rounds=3)
     parser.add_argument("--shape", default="smollm2-135m", choices=SHAPES)
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--lora", action="store_true", help="train adapters of rank 16 on all linear layers")
     parser.add_argument("--generations", type=int, default=4, help="completions of each step's one prompt")
     parser.add_argument("--prompt", type=int, default=32, help="tokens")
     parser.add_argument("--new", type=int, default=64, help="tokens of each completion")
-    parser.add_argument("--rounds", type=int, default=3, help="steps of each system")
     options = parser.parse_args()
-    if min(options.prompt, options.new, options.rounds, options.generations - 1) < 1:
+    if min(options.prompt, options.new, options.generations - 1) < 1:
         parser.error("--generations must be at least 2, and the other counts at least 1")
     with tempfile.TemporaryDirectory() as folder:
         turns = train(options, folder)
     rows = []
     for part, seconds in (("rollout", turns.rollouts), ("whole step", turns.steps)):
         times = {system: seconds[index::2] for index, system in enumerate(SYSTEMS)}
-        ratios = [stock / ours for stock, ours in zip(*times.values(), strict=True)]
         medians = {f"{system} s": statistics.median(each) for system, each in times.items()}
-        spread = {"ratio": statistics.median(ratios), "lowest": min(ratios), "highest": max(ratios)}
-        rows.append({"part": part} | medians | spread)
+        rows.append({"part": part} | medians | common.ratios(*times.values()))
     print(f"{options.shape}, {options.dtype}: {present.machine(CPU)}\n\n{present.table(rows)}")
 
 

@@ -4,20 +4,19 @@ Each checkpoint has random codes, and is loaded by a fresh process. Its memory i
 after it has loaded a tiny checkpoint of the same kind, so that imports are left out.
 """
 
-import argparse
 import functools
 import json
-import multiprocessing
 import re
 import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import common
 import torch
 import transformers
+from common import CPU
 from safetensors.torch import load_file
 
 import fastdecode
@@ -63,9 +62,9 @@ def resident(kind: str) -> int:
 
 def measure(folder: Path, tiny: Path) -> present.Row:
     transformers.logging.disable_progress_bar()
-    cpu, done = torch.device("cpu"), threading.Event()
+    done = threading.Event()
     fastdecode.load(tiny)
-    memory.reset_peak(cpu)
+    memory.reset_peak(CPU)
     baseline, anonymous = resident("VmRSS"), [resident("RssAnon")]
 
     def sample() -> None:  # Linux keeps no peak of anonymous memory
@@ -86,12 +85,12 @@ def measure(folder: Path, tiny: Path) -> present.Row:
         "seconds": seconds,
         "weights / files": held / files,
         "peak anonymous / files": (max(*anonymous, resident("RssAnon")) - anonymous[0]) / files,
-        "peak resident / files": (memory.peak_bytes(cpu) - baseline) / files,
+        "peak resident / files": (memory.peak_bytes(CPU) - baseline) / files,
     }
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.parser(__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="hybrid-250m")
     parser.add_argument("--formats", nargs="+", choices=writers.FORMATS, default=KINDS)
     options = parser.parse_args()
@@ -104,8 +103,7 @@ def main() -> int:
                 folder, tiny = Path(scratch, "model"), Path(scratch, "tiny")
                 write(folder, Path(plain), kind)
                 writers.write(tiny, "nemotron_h", kind)
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                    rows.append({"format": kind} | fresh.submit(measure, folder, tiny).result())
+                rows.append({"format": kind} | common.in_a_new_process(measure, folder, tiny))
     print(present.table(rows))
     return int(any(row["peak resident / files"] > TARGET for row in rows))
 

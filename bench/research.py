@@ -3,47 +3,37 @@
 Each case takes turns with its baseline, and the median ratio counts.
 """
 
-import argparse
-import copy
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import common
 import torch
+from common import CPU
 
 import fastdecode
-from fastdecode.measure import present
 from fastdecode.measure.present import Row
-from fastdecode.measure.shapes import random_model
-from fastdecode.measure.timing import random_prompt
+from fastdecode.measure.timing import alternate, random_prompt, wall_seconds
 
-CPU = torch.device("cpu")
 TOKENS = 32
 SAMPLED = {"do_sample": True, "top_p": 0.9, "top_k": 0}
 
 
 def seconds(model: Any, prompt: torch.Tensor, **settings: Any) -> float:
-    began = time.perf_counter()
-    model.generate(prompt, max_new_tokens=TOKENS, min_new_tokens=TOKENS, return_dict_in_generate=True, **settings)
-    return time.perf_counter() - began
+    limits = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS}
+    return wall_seconds(partial(model.generate, prompt, return_dict_in_generate=True, **limits, **settings), CPU)
 
 
 def compare(case: str, rounds: int, ours: Callable[[], float], plain: Callable[[], float]) -> Row:
-    ours(), plain()
-    ratios = sorted(plain() / ours() for _ in range(rounds))
-    return {"case": case, "share of plain speed": statistics.median(ratios), "lowest": ratios[0], "highest": ratios[-1]}
-
-
-def sharing_weights(model: Any) -> Any:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    """A further round comes first, and only warms both sides up."""
+    times = alternate({"plain": plain, "ours": ours}, 1 + rounds)
+    return {"case": case} | common.ratios(times["plain"][1:], times["ours"][1:], "share of plain speed")
 
 
 def cases(shape: str, rounds: int) -> Iterator[Row]:
-    model = fastdecode.patch(random_model(shape, torch.bfloat16, CPU), strict=True)
+    model = common.patched(shape)
     one, eight, vector = random_prompt(model, 1, 2), random_prompt(model, 8, 2), torch.randn(model.config.hidden_size)
-    hooked, steered, plain = sharing_weights(model), sharing_weights(model), partial(seconds, model, one)
+    hooked, steered, plain = common.sharing_weights(model), common.sharing_weights(model), partial(seconds, model, one)
     hooked.model.layers[5].register_forward_hook(lambda _, args, output: output + vector.to(output.dtype))
     fastdecode.steer(steered, 5, vector)
     yield compare("a hook that steers one layer", rounds, partial(seconds, hooked, one), plain)
@@ -57,13 +47,8 @@ def cases(shape: str, rounds: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=["smollm2-135m", "hybrid-250m"])
-    parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
-    print(present.machine(CPU))
-    for shape in options.shapes:
-        print(f"\n{shape}\n{present.table(list(cases(shape, options.rounds)))}", flush=True)
+    options = common.parser(__doc__, rounds=9, shapes=common.SMALL).parse_args()
+    common.print_tables(({"shape": shape} | row for row in cases(shape, options.rounds)) for shape in options.shapes)
 
 
 if __name__ == "__main__":

@@ -6,24 +6,24 @@ python bench/scoring.py
 Each system first tries both dtypes on one question, and is then timed in its faster one.
 """
 
-import argparse
 import logging
 import random
 import statistics
 import sys
 import time
+from functools import partial
 from typing import Any
 
+import common
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import fastdecode
 from fastdecode.lm_eval import FastdecodeLM
 from fastdecode.measure import present
 from fastdecode.measure.shapes import SHAPES, random_model
+from fastdecode.measure.timing import alternate
 
 TARGET = 1.5
 CHOICES = 4
@@ -36,18 +36,11 @@ WORKLOADS = {
 }
 
 
-def tokenizer_of(vocabulary: int) -> Any:
-    """Each number is the token with that id."""
-    words = Tokenizer(models.WordLevel({str(token): token for token in range(vocabulary)}, unk_token="0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token=str(vocabulary - 1))
-
-
 def requests_of(workload: str, questions: int, vocabulary: int) -> list[Instance]:
     chance, (shared, question, choice) = random.Random(0), WORKLOADS[workload]
 
     def words(fewest: int, most: int) -> str:
-        return "".join(f" {chance.randrange(1, vocabulary - 1)}" for _ in range(chance.randint(fewest, most)))
+        return "".join(f" <{chance.randrange(2, vocabulary - 1)}>" for _ in range(chance.randint(fewest, most)))
 
     examples = words(shared, shared)
     contexts = [examples + words(*question) for _ in range(questions)]
@@ -70,15 +63,14 @@ def try_dtypes(systems: dict[str, list[Any]], requests: list[Instance]) -> tuple
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = common.parser(__doc__, rounds=3)
     parser.add_argument("--shape", default="hybrid-250m", choices=SHAPES)
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--questions", default=4, type=int)
-    parser.add_argument("--rounds", default=3, type=int)
     arguments = parser.parse_args()
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     vocabulary = SHAPES[arguments.shape]["vocab_size"]
-    tokenizer = tokenizer_of(vocabulary)
+    tokenizer = common.number_tokenizer(vocabulary)
 
     stock, ours = {}, {}
     for name in ("float32", "bfloat16"):
@@ -92,8 +84,8 @@ def main() -> int:
     for workload in WORKLOADS:
         requests = requests_of(workload, arguments.questions, vocabulary)
         systems = [*ours[our_dtype], *stock[stock_dtype]]
-        rounds = [[timed(system, requests)[0] for system in systems] for _ in range(arguments.rounds)]
-        fast, *slow = (len(requests) / statistics.median(seconds) for seconds in zip(*rounds, strict=True))
+        rounds = alternate({system: partial(timed, system, requests) for system in systems}, arguments.rounds)
+        fast, *slow = (len(requests) / statistics.median(seconds for seconds, _ in each) for each in rounds.values())
         ratios.append(fast / max(slow))
         rates = {f"stock, batch {size}": rate for size, rate in zip(BATCHES, slow, strict=True)}
         rows.append({"workload": workload, **rates, "fastdecode": fast, "× stock's best": ratios[-1]})
