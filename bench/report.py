@@ -54,7 +54,7 @@ def _cell(value: Any) -> str:
 
 
 def _table(rows: Sequence[Row]) -> str:
-    """fastdecode.measure.present would import torch, which this process does without."""
+    """A Markdown table. The one in fastdecode.measure would import torch, which this process avoids."""
     shown = (key for row in rows for key, value in row.items() if key != "table" and not isinstance(value, list))
     headers = list(dict.fromkeys(shown))
     lines = [headers, ["---"] * len(headers), *([_cell(row.get(key)) for key in headers] for row in rows)]
@@ -114,7 +114,7 @@ def _last_lines(results: dict[str, Result]) -> list[str]:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """A kill at any moment leaves the old file or the new one, and never half of one."""
+    """Write a file atomically, so that a kill leaves the old content or the new."""
     draft = path.with_name(f"{path.name}.partial")
     draft.write_bytes(content)
     draft.replace(path)
@@ -185,7 +185,7 @@ class Report:
         _replace(self._folder / ARCHIVE, self._archive())
 
     def _archive(self) -> bytes:
-        """Only the report's own files: the folder may hold anything else."""
+        """Pack the report's own files, and nothing else that the folder holds."""
         names = ["report.md", "report.json", *(f"{label}.{kind}" for label in self._results for kind in KINDS)]
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=3) as archive:

@@ -29,7 +29,7 @@ def _answers(setting: Setting) -> Row:
 
 
 def _speed(setting: Setting) -> Row:
-    """Prompts and answers of 16 to 512 tokens. The first run compiles the prompts' kernels, and the second is timed."""
+    """Time prompts and answers of 16 to 512 tokens, after a first run that compiles the kernels."""
     model = fastdecode.patch(setting.model(SHAPE, fresh=True), strict=True)
     slots, (shortest, longest) = setting.size(64, 3), setting.size((16, 512), (2, 20))
     chance, config = random.Random(0), store_config(slots, 256, pages=4 * slots, allow_block_sharing=False)

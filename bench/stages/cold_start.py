@@ -16,7 +16,7 @@ TARGET_SECONDS = 5
 
 
 def first_call(setting: Setting, shape: str) -> Row:
-    """It must be the process's first use of fastdecode. The step is captured between the two tokens."""
+    """Time `patch` and the first two tokens, in a process that hasn't used fastdecode yet."""
     model = setting.model(shape)
     prompt = random_prompt(model, 1, setting.size(128, 4))
     synchronize(setting.device)
@@ -41,6 +41,6 @@ def _in_a_new_process(setting: Setting) -> Row:
 
 
 def run(setting: Setting) -> Iterator[Row]:
-    """The stage's own process starts with empty caches, and fills them for the second."""
+    """Measure in this process, whose disk caches start empty, and then in a new one that finds them filled."""
     calls = {"empty": partial(first_call, setting, SHAPE), "warm": partial(_in_a_new_process, setting)}
     return setting.attempt_all([({"shape": SHAPE, "disk caches": caches}, call) for caches, call in calls.items()])

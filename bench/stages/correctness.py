@@ -27,7 +27,7 @@ def _kernel(point: Point, setting: Setting) -> Row:
 
 
 def _step(shape: str, setting: Setting) -> Row:
-    """In bf16, no further from stock in fp32 than stock in bf16 is."""
+    """Check that our logits in bf16 are no further from stock's in fp32 than stock's in bf16 are."""
     model = setting.model(shape, cut_down=True)
     stock = copy.deepcopy(model)
     fastdecode.patch(model, backend="triton", strict=True)

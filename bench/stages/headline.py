@@ -21,14 +21,15 @@ from fastdecode.measure.compare import (
     STOCK,
     STOCK_COMPILED,
     Case,
-    device_seconds_a_step,
     measure,
+    step_after_prompt,
     time_per_op,
 )
 from fastdecode.measure.timing import random_prompt, synchronize, time_generate
 from tests.rehearsal.verdicts import step_faults
 
 NEMOTRON, LLAMA = "Nemotron-H-8B", "Llama-3.2-1B"
+LEAD = 4  # untimed replays, which let the host get ahead of the device
 TARGET_SHARES = {NEMOTRON: 85, LLAMA: 78}  # per cent
 TARGET_RATIOS = {STOCK: 2.0, STOCK_COMPILED: 1.3}
 # NVIDIA's figures, by the name that torch gives the card.
@@ -54,7 +55,7 @@ def _case(setting: Setting) -> Case:
 
 
 def shares(setting: Setting, shape: str, moved: float, measured: float, card: str) -> Row:
-    """`moved` and `measured` are in GB/s. The target is of the nominal bandwidth, where that is known."""
+    """Judge the GB/s `moved` against the card's nominal bandwidth, or the `measured` one for an unknown card."""
     nominal = NOMINAL_GB_S.get(card)
     target = TARGET_SHARES[shape]
     ceiling = f"the nominal {nominal / 1000} TB/s" if nominal else "the measured bandwidth (the nominal is unknown)"
@@ -82,6 +83,19 @@ def _decode(setting: Setting, shape: str) -> Row:
     row |= shares(setting, shape, row["GB/s"], ceiling / 1e9, "" if setting.toy else torch.cuda.get_device_name())
     faults = step_faults(fastdecode.explain(model), METHODS["opaque"], not setting.toy)
     return row | {"faults": "; ".join(setting.size(faults, []))}  # a toy's step is neither Triton's nor compiled
+
+
+def device_seconds_a_step(model: Any, case: Case, steps: int = 64) -> float:
+    """A decode step's time on a GPU, from two events around a run of replays."""
+    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with step_after_prompt(model, case, "auto", LEAD + steps) as (_, step):
+        for index in range(LEAD + steps):
+            if index == LEAD:
+                began.record()
+            step.captures[0]()
+        ended.record()
+        ended.synchronize()
+    return began.elapsed_time(ended) / 1e3 / steps
 
 
 def host_seconds_a_token(model: Any, case: Case) -> float:
@@ -134,7 +148,7 @@ llama = partial(_headline, LLAMA)
 
 
 def _stock(setting: Setting, system: str) -> Row:
-    """transformers decides by itself whether to compile. Without a graph it is not the peer that the target names."""
+    """Time stock against our earlier rate. There is no ratio if transformers should have compiled, and chose not to."""
     from torch._dynamo.utils import counters
 
     row = measure(setting.model(LLAMA), system, _case(setting), setting.bandwidth(), setting.size(3, 1))

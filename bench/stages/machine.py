@@ -19,7 +19,7 @@ def _version(package: str) -> str:
 
 
 def _card() -> str:
-    """If the question hangs or fails, so will the stages, and their logs keep the cause."""
+    """Ask a child process for the card's name. If that fails, so will the stages, whose logs keep the cause."""
     with suppress(subprocess.SubprocessError):
         command = [sys.executable, "-c", _ASK]
         answer = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=_PATIENCE_SECONDS, check=True)

@@ -35,7 +35,7 @@ def _add(manager: Any, prompt: list[int], new: int) -> None:
 
 
 def _copy_first_row(scheduler: ContinuousScheduler) -> None:
-    """One layer at a time, since a further copy of a whole row might not fit."""
+    """Copy the first row's state to the others, a layer at a time, since a copy of a whole row might not fit."""
     store, (first, *others) = scheduler.store, scheduler.rows
     for row in others:
         source, target = store.page_table([first.slot, row.slot]).long().to(store.layout.device)

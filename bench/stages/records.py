@@ -43,7 +43,7 @@ class Records:
 
     @property
     def label(self) -> str:
-        """Toys have files of their own, so a rehearsal neither replaces nor feeds a real run in the same folder."""
+        """The stem of the files' names. A rehearsal has its own, so that it never mixes with a real run."""
         return f"toy-{self.stage}" if self.toy else self.stage
 
     def path(self, kind: str) -> Path:
@@ -57,7 +57,7 @@ class Records:
         return self.path(kind).read_text("utf-8", errors="replace") if self.path(kind).exists() else ""
 
     def read(self, kind: str = "jsonl") -> list[Row]:
-        """A line that was cut off halfway is left out."""
+        """The rows so far, without a last line that was cut off."""
         return [json.loads(line) for line in self.text(kind).split("\n")[:-1]]
 
     def add(self, row: Row, kind: str = "jsonl") -> None:

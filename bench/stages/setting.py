@@ -17,7 +17,7 @@ Attempt = tuple[Row, Callable[[], Row]]  # the columns that name a case, and wha
 
 
 def _excused(row: Row, error: Exception) -> bool:
-    """A lack of memory, or a peer's failure, is no fault of ours. It is no pass either."""
+    """Whether the error is a lack of memory or a peer's failure, which counts as neither a fault nor a pass."""
     return type(error).__name__.endswith("MemoryError") or row.get("system", "").startswith("stock")
 
 
@@ -105,7 +105,7 @@ class Setting:
             return row | {"note" if _excused(row, error) else "faults": f"{type(error).__name__}: {first_line}"}
 
     def _fallbacks(self, row: Row) -> list[str]:
-        """A figure from slower code would pass for the fast path's, so any fallback is a fault."""
+        """The model's fallbacks, as faults, because a figure from slower code would pass for the fast path's."""
         causes: list[str] = []
         for model in self._models.values():
             import fastdecode

@@ -96,7 +96,7 @@ def quantized(setting: Setting) -> Iterator[Row]:
 
 
 def _drafted(setting: Setting, shape: str) -> Row:
-    """Drafts hold as far as the random weights go round a loop, so read the rate beside the acceptance."""
+    """Time drafts, several samples and snapshots. Random weights make acceptance arbitrary, so it is shown too."""
     model = fastdecode.patch(setting.model(shape), strict=True)
     prompt, new = random_prompt(model, 1, setting.size(128, 12)), setting.size(256, 12)
     row = {"plain tokens/s": time_generate(model, prompt, new, 2).decode_rate}

@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _run_ops(options: argparse.Namespace) -> int:
-    """Fails if one of our own kernels is wrong or can't run. A peer's failure is only reported."""
+    """Sweep the ops. The status is 1 if one of our kernels is wrong or can't run. A peer's failure is only reported."""
     if options.no_stock:
         _refuse(options, ("against",), "contradicts --no-stock, which leaves out every peer")
     device = loading.set_up_device(options)

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _next_message() -> str | None:
-    """None at the end of the input."""
+    """Read the next line that isn't blank, or return None at the end of the input."""
     while True:
         try:
             if message := input("> ").strip():

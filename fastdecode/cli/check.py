@@ -70,7 +70,7 @@ def _generate(model: Any, prompt: Tensor, steps: int) -> tuple[Tensor, Tensor]:
 
 
 def _print_errors(baseline: str, expected: Tensor, ours: Tensor, others: dict[str, tuple[float, str]]) -> None:
-    """`others` has further rows of the table: for each label, an error and a remark."""
+    """Print our logits' error, followed by `others`, which has an error and a remark for each label."""
     rows = {"fastdecode": (_error(ours, expected), "")} | others
     print(f"Largest logit error over {len(ours)} steps, relative to {baseline} in float32 without a cache:")
     for label, (error, remark) in rows.items():

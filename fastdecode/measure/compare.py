@@ -22,7 +22,6 @@ from fastdecode.ops.modes import plain_modes
 from fastdecode.ops.registry import triton_kernels
 
 FASTDECODE, STOCK, STOCK_COMPILED = "fastdecode", "stock", "stock compiled"
-_LEAD = 4  # untimed replays, which let the host get ahead of the device
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Case:
 
 
 def measure(model: Any, system: str, case: Case, bandwidth: float, runs: int, backend: str = "auto") -> dict[str, Any]:
-    """A row of results. The model is left patched for fastdecode, so that later cases reuse its compiled code."""
+    """Time one case on one system. After fastdecode the model stays patched, so later cases reuse its compiled code."""
     kwargs = {"cache_implementation": "static"} if system == STOCK_COMPILED else {}  # on a GPU, generate then compiles
     if system == FASTDECODE:
         patch(model, backend=backend, strict=True)
@@ -58,8 +57,8 @@ def measure(model: Any, system: str, case: Case, bandwidth: float, runs: int, ba
 
 
 @contextmanager
-def _step_after_prompt(model: Any, case: Case, backend: str, steps: int) -> Iterator[tuple[Runner, Step]]:
-    """The greedy step, with room for `steps` calls. Each call feeds the picks of the one before."""
+def step_after_prompt(model: Any, case: Case, backend: str, steps: int) -> Iterator[tuple[Runner, Step]]:
+    """Read a random prompt, and yield the captured greedy step, which can be called `steps` times to decode on."""
     runner = runtime_of(patch(model, backend=backend, strict=True)).runner(model)
     store = runner.pool.take(case.batch, case.prompt + steps + 2)
     prompts = random_prompt(model, case.batch, case.prompt).tolist()
@@ -71,27 +70,14 @@ def _step_after_prompt(model: Any, case: Case, backend: str, steps: int) -> Iter
     runner.pool.give_back(store)
 
 
-def device_seconds_a_step(model: Any, case: Case, steps: int = 64) -> float:
-    """A decode step's time on a GPU, from two events around a run of replays."""
-    began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    with _step_after_prompt(model, case, "auto", steps + _LEAD) as (_, step):
-        for index in range(_LEAD + steps):
-            if index == _LEAD:
-                began.record()
-            step.captures[0]()
-        ended.record()
-        ended.synchronize()
-    return began.elapsed_time(ended) / 1e3 / steps
-
-
 def time_per_op(model: Any, case: Case, backend: str = "auto", steps: int = 16) -> list[dict[str, Any]]:
     """Where a decode step's time goes: by native op on a CPU, and by kernel on a GPU.
 
-    The kernels are launched plainly, one at a time, since a dependent kernel's time includes its wait for the last one.
+    Dependent launch is turned off, because with it a kernel's time includes its wait for the one before.
     """
     calls: dict[str, int] = defaultdict(int)
     seconds: dict[str, float] = defaultdict(float)
-    with _step_after_prompt(model, case, backend, steps) as (runner, step), ExitStack() as stack:
+    with step_after_prompt(model, case, backend, steps) as (runner, step), ExitStack() as stack:
         replay, eager = step.captures[0], step.functions[0]
         if runner.capturer.context.backend == "triton":
             stack.enter_context(triton_kernels("launch").plain())

@@ -45,7 +45,7 @@ def _in_order(arguments: Arguments) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def sdpa(arguments: Arguments) -> Call:
-    """A group of heads becomes further queries. With `enable_gqa` instead, SDPA may choose a much slower kernel."""
+    """torch's SDPA, with each group's heads folded into the query axis. `enable_gqa` may get a much slower kernel."""
     q, keys, values = _in_order(arguments)
     batch, tokens, kv_heads, group, _ = arguments["q"].shape
     q, mask = q.unflatten(1, (kv_heads, group)).flatten(2, 3), None
@@ -110,7 +110,7 @@ def mamba_scan(arguments: Arguments) -> Call:
 
 
 def fla_delta(arguments: Arguments) -> Call:
-    """flash-linear-attention gets its decays and rates ready-made, and a copy of q and k for each head."""
+    """flash-linear-attention's gated delta rule. It gets precomputed gates, and a copy of q and k for each head."""
     form = "fused_recurrent" if arguments["v"].shape[1] == 1 else "chunk"
     rule = _imported("fla.ops.gated_delta_rule", f"{form}_gated_delta_rule")
     named = {name: arguments[name].repeat_interleave(arguments["a"].shape[3], dim=2) for name in ("q", "k")}

@@ -76,7 +76,7 @@ def write_json(rows: Sequence[Row], sweep: Sweep, path: Path) -> None:
 
 
 def _draw_op(op: str, rows: Sequence[Row], times: Any, shares: Any) -> None:
-    """A colour for each system. One swept size lies along the axis, and each value of the others has a line style."""
+    """Draw an op's two panels, with one swept size on the x axis, systems as colours and other sizes as line styles."""
     from matplotlib.lines import Line2D
 
     values = {name: sorted({row[name] for row in rows}) for name in OPS[op].sizes}

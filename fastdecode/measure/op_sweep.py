@@ -39,7 +39,7 @@ class Sweep:
     timer: Callable[[Callable[[], object], torch.device], float] = cold_seconds
 
     def rows(self, point: Point) -> list[Row]:
-        """A row for our kernel, and if that is right one for each peer."""
+        """A row of results for our kernel and, if its result is correct, one for each peer."""
         try:
             with torch.no_grad():
                 systems = self._measure(point)
@@ -69,7 +69,7 @@ class Sweep:
         return {FASTDECODE: own, **peers}
 
     def _without_python(self, case: Case) -> Callable[[], object]:
-        """A decode step replays native calls from a tape. On a GPU, the timer's graph does the same for every call."""
+        """The call to time. Native calls are replayed from a tape, as in decoding. On a GPU the timer uses a graph."""
         if self.backend != "native":
             return functools.partial(case.call, self.backend)
         tape = Tape()

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 Row = dict[str, Any]
+_DRAWN = "decode tokens/s"
 
 
 def machine(device: torch.device) -> str:
@@ -50,18 +51,15 @@ def table(rows: Sequence[Row]) -> str:
 
     def line(texts: Sequence[str]) -> str:
         columns = zip(texts, widths, numeric, strict=True)
-        return (
-            "| "
-            + " | ".join(text.rjust(width) if right else text.ljust(width) for text, width, right in columns)
-            + " |"
-        )
+        padded = (text.rjust(width) if right else text.ljust(width) for text, width, right in columns)
+        return f"| {' | '.join(padded)} |"
 
     rule = ["-" * (width - 1) + (":" if right else "-") for width, right in zip(widths, numeric, strict=True)]
     return "\n".join(map(line, [headers, rule, *cells[1:]]))
 
 
-def plot(rows: Sequence[Row], labels: Sequence[str], path: Path, title: str, value: str = "decode tokens/s") -> None:
-    """A group of bars for each label, with one bar for each row's "system". `labels` has an entry for each row."""
+def plot(rows: Sequence[Row], labels: Sequence[str], path: Path, title: str) -> None:
+    """Draw the decode rates: a group of bars for each label, and a bar for each system. Each row has a label."""
     from matplotlib.figure import Figure
 
     groups, systems = list(dict.fromkeys(labels)), list(dict.fromkeys(row["system"] for row in rows))
@@ -71,11 +69,13 @@ def plot(rows: Sequence[Row], labels: Sequence[str], path: Path, title: str, val
     for index, system in enumerate(systems):
         own = [(label, row) for label, row in zip(labels, rows, strict=True) if row["system"] == system]
         places = [groups.index(label) * (len(systems) + 1) + index for label, _ in own]
-        bars = axes.barh(places, [row[value] for _, row in own], 0.9, label=system, color=colours[index % len(colours)])
-        axes.bar_label(bars, [_cell(float(row[value])) for _, row in own], padding=3)
+        bars = axes.barh(
+            places, [row[_DRAWN] for _, row in own], 0.9, label=system, color=colours[index % len(colours)]
+        )
+        axes.bar_label(bars, [_cell(float(row[_DRAWN])) for _, row in own], padding=3)
     axes.set_yticks([group * (len(systems) + 1) + (len(systems) - 1) / 2 for group in range(len(groups))], groups)
     axes.invert_yaxis()
-    axes.set_xlabel(value)
+    axes.set_xlabel(_DRAWN)
     axes.set_title(title, fontsize=10)
     axes.margins(x=0.08)
     axes.spines[["top", "right"]].set_visible(False)

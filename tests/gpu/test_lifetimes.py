@@ -22,7 +22,7 @@ def text(model, rows, **settings):
 
 
 def private_pools():
-    """Those of CUDA's allocator, so none on a CPU."""
+    """The private pools of CUDA's allocator. A CPU has none."""
     gc.collect()
     if not torch.cuda.is_initialized():
         return set()

@@ -23,7 +23,7 @@ def fill(out, value, SIZE: tl.constexpr):
 
 
 class Recorder(Driver):
-    """As in CUDA, each thread has a current device, which starts as 0. A kernel is known by its SIZE."""
+    """A stand-in driver. As in CUDA, each thread's current device starts as 0. A kernel is known by its SIZE."""
 
     def __init__(self):
         super().__init__("sm_90")

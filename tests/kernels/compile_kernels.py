@@ -177,7 +177,7 @@ def experts_in(layout, tokens, packing="plain", dtype=torch.bfloat16):
 
 
 def wide_loads(found):
-    """Of any memory: the compiler's own count doesn't follow a pointer that was loaded from a table."""
+    """Count wide loads from any address. The compiler's own count misses pointers that come from a table."""
     pattern = r"ld\.global\S*\.v4|cp\.async\.cg"
     return [len(re.findall(pattern, launch.ptx)) for launch in found]
 

@@ -96,7 +96,7 @@ def distance(stock: Any, output: Any, sampling: Sampling) -> float:
 
 
 def serve(manager: Any, requests: Sequence[dict[str, Any]]) -> list[Any]:
-    """The requests arrive during a pause, so that the schedule is the same in each run."""
+    """Run the requests to their end. They arrive during a pause, so that each run has the same schedule."""
     manager.start()
     with manager.pause():
         names = [manager.add_request(**request) for request in requests]

@@ -86,7 +86,7 @@ def _lowered(row: Row, lowered: lowering.Lowered) -> Row:
 
 
 def inductor(scope: Scope) -> Iterator[Row]:
-    """The opaque step is the same program for every model. A traced one holds the model's layers."""
+    """Lower the opaque step once, since all models share it, and then each shape's traced steps."""
     if not lowering.available():
         yield {"note": lowering.SKIPPED}
         return
@@ -111,7 +111,7 @@ def several_devices(scope: Scope) -> Iterator[Row]:
 
 
 def tracing(scope: Scope) -> Iterator[Row]:
-    """A step with a foreign module, at full depth."""
+    """Lower a step that calls a foreign module, at full depth."""
     if not lowering.available():
         yield {"note": lowering.SKIPPED}
         return
@@ -120,7 +120,7 @@ def tracing(scope: Scope) -> Iterator[Row]:
 
 
 def budgets(scope: Scope) -> Iterator[Row]:
-    """Each check also runs on a spoilt variant, where it must find a fault."""
+    """Run each check of compiled code, and run it again on a spoilt variant, where it must find a fault."""
     for name, module in budgeted.modules().items():
         for row in module.rows():
             counts = ", ".join(f"{key}: {value}" for key, value in row.items() if key != "faults")
@@ -168,7 +168,7 @@ def compile_job(job: Job) -> Row:
 
 
 def compilation(scope: Scope) -> Iterator[Row]:
-    """Unless it is exhaustive, shapes take turns at the targets, differently in each version of Triton."""
+    """Compile each shape's kernels. Without `exhaustive` the targets are shared out, by Triton's version."""
     jobs, targets, turn = [], list(compiler.TARGETS), int(triton.__version__.split(".")[1])
     usual = ["batch 1", "batch 8, paged", "prompt", *["batch 64"] * scope.exhaustive]
     for shape in scope.shapes:

@@ -31,7 +31,7 @@ def _seconds(function: Callable[[], object]) -> float:
 
 
 def _kernels() -> Iterator[Row]:
-    """One after another, so that the figure doesn't depend on the cores. With enough of them, the slowest decides."""
+    """Time the kernels' compilation, one at a time, so that the figure doesn't depend on the number of cores."""
     decoder = unwritten_decoder(SHAPES[SHAPE], torch.bfloat16, "cpu")
     seen: set[str] = set()
     for name, tokens in (("compile the prompt's kernels", PROMPT), ("compile the step's further kernels", 1)):

@@ -191,7 +191,7 @@ def compiling(target: str) -> Iterator[list[Launch]]:
 
 
 def _spills_slow_it(launch: Launch) -> bool:
-    """A few registers that are put aside once, outside every inner loop, cost no time."""
+    """Whether spilled registers cost time. A few that are spilled outside every inner loop do not."""
     if not 0 < launch.spills <= _MOST_IDLE_SPILL:
         return launch.spills > 0
     return any(re.search(r"\b(LDL|STL)\b", loop.text) for loop in loops(launch))

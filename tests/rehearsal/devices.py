@@ -51,7 +51,7 @@ class Traffic(TorchDispatchMode):
 
 
 def _on_two_cards(decoder: Decoder, tied: bool) -> Decoder:
-    """As accelerate would place it. A tied head lies beside the embedding."""
+    """The decoder split over two cards, as by accelerate. A tied head is on the embedding's card."""
     first, second, half = unwritten_copy(decoder, "cuda:0"), unwritten_copy(decoder, "cuda:1"), len(decoder.layers) // 2
     layers = first.layers[:half] + second.layers[half:]
     spread = replace(first, layers=layers, norm=second.norm, head=(first if tied else second).head)
@@ -59,7 +59,7 @@ def _on_two_cards(decoder: Decoder, tied: bool) -> Decoder:
 
 
 def in_stages(settings: dict[str, Any], packing: str, spoil: Callable[[Decoder], Decoder] = replace) -> dict[str, Any]:
-    """A plain step, a verifying step with its commit, and a prompt."""
+    """Check a plain step, a verifying step with its commit, and a prompt, across two cards."""
     on_cpu, row = unwritten_decoder(settings, torch.bfloat16, "cpu", packing), {}
     with inductor.imaginary_card(), mock.patch.object(torch.cuda, "device", nullcontext), FakeTensorMode():
         decoder, traffic = spoil(_on_two_cards(on_cpu, bool(settings.get("tie_word_embeddings")))), Traffic()
@@ -79,7 +79,7 @@ def in_stages(settings: dict[str, Any], packing: str, spoil: Callable[[Decoder],
 
 @contextmanager
 def second_of_two_ranks() -> Iterator[link.Group]:
-    """Torch's fake process group stands in for NCCL: it takes the same calls, and sends nothing."""
+    """Act as rank 1 of 2 in torch's fake process group, which takes NCCL's calls and sends nothing."""
     dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
     try:
         with mock.patch.object(dist, "new_group", lambda *_, **__: dist.group.WORLD):

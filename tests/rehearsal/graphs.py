@@ -74,7 +74,7 @@ def _record(function: Callable[[], Any]) -> tuple[list[Callable[[], object]], An
 
 
 def _backend(traced: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
-    """Like torch's graph manager, it warms up, then records for each set of addresses, and then only replays."""
+    """A compile backend that acts like torch's graph manager: warm up, record for each set of addresses, replay."""
     graphs: dict[tuple[int, ...], Any] = {}
 
     def call(*inputs: torch.Tensor) -> Any:

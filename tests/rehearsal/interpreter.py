@@ -16,14 +16,14 @@ from fastdecode.kernels import common
 
 
 def _widened(handle: Any) -> Any:
-    """The interpreter holds bf16 as raw 16-bit integers, which are the upper half of an fp32."""
+    """Convert bf16 to fp32. The interpreter holds bf16 as 16-bit integers, which are the upper half of an fp32."""
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
 def _as_tf32(handle: Any) -> Any:
-    """The tensor cores ignore the last 13 bits of an fp32 operand."""
+    """Round as the tensor cores do, which ignore the last 13 bits of an fp32 operand."""
     if handle.dtype.scalar != tl.float32:
         return handle
     return interpreter.TensorHandle((handle.data.view(np.int32) & -0x2000).view(np.float32), tl.float32)
@@ -52,7 +52,7 @@ def _repair_precisions() -> None:
 
 
 def _repair_loop_bounds() -> None:
-    """Recent numpy refuses int() of a one-element array, which triton 3.6 needs for a loop to a loaded bound."""
+    """Let a loop run to a loaded bound. Triton 3.6 calls int() on a one-element array, which recent numpy refuses."""
     patch_tensor = interpreter._patch_lang_tensor
 
     def with_index(tensor: Any, scope: Any) -> None:

@@ -67,14 +67,14 @@ def loose_ops(decoder: Decoder, batch: int, tokens: int = 1, page_size: int = 0)
 
 
 def _reorderings(block: Block) -> int:
-    """An order takes a launch before its product, which also does the norm unless that has groups, as in Mamba2."""
+    """Count the launches that reorder columns. Each also does the norm, unless that has groups, as in Mamba2."""
     if not any(isinstance(part, Weight) and part.order is not None for part in walk(block)):
         return 0
     return 2 + (type(block).__name__ == "Mamba2") + 2 * (isinstance(block, Moe) and block.shared is not None)
 
 
 def _more_of_experts(block: Moe, batch: int) -> int:
-    """For a large batch, a product without a norm before it needs a cast, and one with a bias an epilogue."""
+    """Count the experts' extra launches at a large batch: a cast without a norm, and an epilogue with a bias."""
     large, logits = batch > FUSED_ROWS, block.router.logits
     router = large * (1 + (isinstance(logits, Plain) and logits.bias is not None))
     shared = (_limit(block.shared, batch) if block.shared else 0) + (2 + large if block.shared_gate else 0)

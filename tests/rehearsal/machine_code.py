@@ -37,7 +37,7 @@ def disassemble(cubin: bytes) -> list[tuple[int, str]]:
 
 
 def loops(launch: "Launch") -> list[Loop]:
-    """The innermost ones, in their order. One of under 8 instructions only waits, and is part of its parent."""
+    """The innermost loops, in order. One of under 8 instructions only waits, and counts as part of its parent."""
     code, spans = disassemble(launch.cubin), {}
     last_exit = max(address for address, text in code if "EXIT" in text)  # what lies after it only waits and returns
     for address, text in code:

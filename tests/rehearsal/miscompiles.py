@@ -58,7 +58,7 @@ def _unwritten_registers(cubin: bytes) -> int:
 
 
 def miscompiles(compiled: Any) -> tuple[str, ...]:
-    """Each continues a sentence that begins with the kernel's name."""
+    """The known miscompiles in a kernel. Each continues a sentence that begins with the kernel's name."""
     ptx = compiled.asm["ptx"]
     counts = {
         "sums over scattered lanes, which Triton gets wrong": _scattered_sums(compiled.asm["ttgir"]),

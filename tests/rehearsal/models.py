@@ -73,7 +73,7 @@ def _with_orders(decoder: Decoder) -> Decoder:
 
 
 def _packed(decoder: Decoder, name: str) -> Decoder:
-    """Routers stay plain, and so do weights whose shape the format can't hold."""
+    """The decoder with weights in the format `name`, except for routers and shapes that it can't hold."""
     if name.endswith(ORDERED):
         return _with_orders(_packed(decoder, name.removesuffix(ORDERED)))
     chosen = FORMATS[name]
@@ -114,7 +114,7 @@ def unwritten_decoder(
 
 
 def unwritten_copy(decoder: Decoder, device: str) -> Decoder:
-    """Under a fake mode its weights are fake."""
+    """A copy on `device` with uninitialised weights, which are fake tensors under a fake mode."""
 
     def allocate(like: Tensor) -> Tensor:
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)

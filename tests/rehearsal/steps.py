@@ -14,7 +14,7 @@ PAGE_SIZE = 256  # transformers' default
 
 
 class Rig:
-    """With a `page_size` it is a step of continuous batching: a paged store, and a pick with log-probabilities."""
+    """A step's state and inputs. With a `page_size`, they are those of continuous batching with log-probabilities."""
 
     def __init__(
         self,
@@ -37,5 +37,5 @@ class Rig:
         self.context = self.batch.placed(decoder.on(backend), decoder.key_bias(capacity))
 
     def bound(self, function: Callable[..., None], sampled: bool = False) -> "partial[None]":
-        """`function` is `decode`, `prefill`, `verify` or `commit`."""
+        """Bind `decode`, `prefill`, `verify` or `commit` to the rig's state and inputs."""
         return partial(function, self.decoder, self.store.layers, self.batch, self.context, sampled)

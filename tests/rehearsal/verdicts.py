@@ -25,7 +25,7 @@ def step_faults(explanation: Any, method: str, on_gpu: bool) -> list[str]:
 
 @torch.no_grad()
 def shortfall(stock: Any, text: Tensor, new: int) -> float:
-    """Random weights give near ties, so stock judges each token by its logit, on the same text."""
+    """How far the worst new token's logit is below stock's best. Near ties rule out comparing the tokens."""
     logits = stock(text[:, :-1], use_cache=False).logits[0, -new:].float()
     chosen = logits.gather(1, text[0, -new:, None])[:, 0]
     return float(((logits.amax(1) - chosen) / logits.std(1)).max())

@@ -89,7 +89,7 @@ def _stops(stop: Any) -> list[str]:
 
 
 def read(body: dict[str, Any], types: dict[str, type]) -> Fields:
-    """`types` is `CHAT` or `COMPLETION`. Raises `ValueError`."""
+    """Check a body against `types`, which is `CHAT` or `COMPLETION`. A bad one raises `ValueError`."""
     given = {name: value for name, value in body.items() if value is not None}
     usable = (*types, *_SETTINGS, *_BUDGETS, "stop")
     for name, value in given.items():

@@ -9,7 +9,8 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
 
 class StopFinder:
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.found = False
 
     def feed(self, piece: str) -> str:
@@ -18,7 +19,8 @@ class StopFinder:
             return ""
         text = self._held + piece
         if len(kept := before_stop(text, self._stops)) < len(text):
-            self.found, self._held = True, ""
+            self.found = True
+            self._held = ""
             return kept
         openings = (place for place in range(len(text)) if any(stop.startswith(text[place:]) for stop in self._stops))
         sure = next(openings, len(text))

@@ -60,7 +60,7 @@ def rows() -> Iterator[Row]:
 
 
 def planted() -> list[str]:
-    """Plain weights are not joined, and columns are not split."""
+    """The faults found when plain weights are not joined, and columns are not split."""
 
     def unsplit(*arguments: Any) -> linear_tiles.Tiles | None:
         return linear_tiles.tiles_for(*arguments)._replace(splits=1) if arguments[1][0].packed else None

@@ -18,7 +18,7 @@ _TOKENS_A_STEP = {"delta_update": 1, "delta_scan": delta.TENSOR_CORE_CHUNK}
 
 
 def rows() -> Iterator[Row]:
-    """Qwen3-Next's heads, in bf16."""
+    """Measure the compiled kernels for Qwen3-Next's heads, in bf16."""
     with torch.device("meta"):
         v, k, a = (torch.empty(2, _TOKENS, *shape, dtype=torch.bfloat16) for shape in [(32, 128), (16, 128), (16, 2)])
         state, weights, indices = torch.empty(5, 32, 128, 128), v.new_empty(32), torch.empty(2, dtype=torch.int32)
@@ -44,6 +44,6 @@ def rows() -> Iterator[Row]:
 
 
 def planted() -> list[str]:
-    """The prompt goes token by token."""
+    """The faults found when the prompt is read token by token."""
     with mock.patch.object(delta, "SHORTEST_SCAN", _TOKENS + 1):
         return [str(row["faults"]) for row in rows() if row["faults"]]

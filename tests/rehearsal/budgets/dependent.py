@@ -44,7 +44,7 @@ def _faults(each: Launch) -> list[str]:
 
 
 def _rows(launches: Iterable[Launch]) -> Iterator[Row]:
-    """One for each kernel, over all its variants."""
+    """A row for each kernel, which covers all its variants."""
     variants: dict[str, list[Launch]] = {}
     for each in launches:
         variants.setdefault(each.kernel, []).append(each)
@@ -61,7 +61,7 @@ def _rows(launches: Iterable[Launch]) -> Iterator[Row]:
 
 
 def step_rows(decoder: Decoder, batch: int, page_size: int = 0, target: str = "sm_90") -> Iterator[Row]:
-    """For every kernel of a decode step, greedy and sampled."""
+    """The rows for the kernels of a decode step, greedy and sampled."""
     with compiling(target) as launches:
         launch_all(decoder, batch, tokens=1, page_size=page_size)
     return _rows(launches)

@@ -79,7 +79,7 @@ def rows() -> Iterator[Row]:
 
 
 def planted() -> list[str]:
-    """The router is tiled like any projection, and one program takes all of an expert's tokens."""
+    """The faults found with the router tiled like any projection, and one program for all of an expert's tokens."""
     with (
         mock.patch.object(linear, "MOST_OUTPUTS", 0),
         mock.patch.object(matmul, "tile_shape", lambda x, tokens, **_: (tokens, 256)),

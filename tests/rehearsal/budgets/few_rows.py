@@ -53,6 +53,6 @@ def rows() -> Iterator[Row]:
 
 
 def planted() -> list[str]:
-    """The norm stays in the loop although it should come first."""
+    """The faults found when the norm stays in the loop, although it should come first."""
     row = _measure(norm_first=True, planted={"norm_first": False, "inputs": 128})
     return [fault for fault in str(row["faults"]).split("; ") if fault]

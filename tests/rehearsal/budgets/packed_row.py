@@ -20,7 +20,7 @@ LIMITS |= {"zero4/128": (32, 5.0, 20), "zero8/row": (16, 5.5, 24), "fp8/128": (1
 
 
 def _measure(name: str) -> Row:
-    """Mistral-7B's normalised Q projection. Counts are those of one thread."""
+    """Count one thread's instructions in Mistral-7B's normalised Q projection."""
     in_load, most_instructions, most_barriers = LIMITS[name]
     x = torch.empty(1, 1, WIDTH, dtype=torch.bfloat16, device="meta")
     with compiler.compiling("sm_90") as launches:
@@ -50,6 +50,6 @@ def rows() -> Iterator[Row]:
 
 
 def planted() -> list[str]:
-    """The product forms each weight's value, as it does for widths that don't suit whole words."""
+    """The faults found when the product unpacks each weight, as it does for widths that don't suit whole words."""
     with mock.patch.object(linear, "word_tilings", return_value=()):
         return [fault for fault in str(_measure("int4")["faults"]).split("; ") if fault]

@@ -17,7 +17,7 @@ _TABLES = {"one page a row": (4096, 1), "pages of 256 keys": (256, 16)}  # the s
 
 
 def _row(table: str, head_dim: int = 128) -> Row:
-    """Mistral's heads in bf16, or with 256 channels Gemma's."""
+    """Measure the compiled kernel for Mistral's heads in bf16, or with 256 channels for Gemma's."""
     page_size, columns = _TABLES[table]
     with torch.device("meta"):
         q = torch.empty(2, 300, 8, 4, head_dim, dtype=torch.bfloat16)
@@ -50,7 +50,7 @@ def rows() -> Iterator[Row]:
 
 
 def planted() -> list[str]:
-    """Every tile is masked."""
+    """The faults found when every tile is masked."""
     kernel = attention_prefill.attention_prefill
     spoilt = triton.jit(kernel.fn, do_not_specialize=kernel.do_not_specialize)
     spoilt._unsafe_update_src(kernel.src.replace("seen_by_all=seen_by_all", "seen_by_all=None"))

@@ -49,6 +49,6 @@ def rows() -> Iterator[Row]:
 
 
 def planted() -> list[str]:
-    """The scan takes the registers that it likes, so only one program fits a multiprocessor."""
+    """The faults found with no cap on the scan's registers, so that only one program fits a multiprocessor."""
     with mock.patch.object(ssm, "register_budget", lambda registers: {}):
         return [fault for fault in [str(_scan()["faults"])] if fault]
