@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+CANT_SAMPLE = "fastdecode: can't sample, because the logits hold nan or inf, or rule out every token"
+
 
 class Unsupported(ValueError):
     """The model is of a kind that fastdecode doesn't know. `patch` refuses it."""

@@ -15,8 +15,8 @@ from fastdecode.engine.runner import Runner
 from fastdecode.engine.scoring import UNWANTED, Scores
 from fastdecode.errors import Obstacle
 from fastdecode.hf.api import patch
-from fastdecode.hf.runtime import STOCK, inner_model, runtime_of
-from fastdecode.hf.score import fill, runner_for
+from fastdecode.hf.runtime import STOCK, Use, inner_model, runtime_of
+from fastdecode.hf.score import fill
 
 REQUESTS_AT_ONCE = 512  # they share their prefixes, and move the progress bar together
 
@@ -35,10 +35,11 @@ class FastdecodeLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: list[Request], disable_tqdm: bool = False, override_bs: int | None = None
     ) -> list[tuple[float, bool]]:
+        runtime = runtime_of(inner_model(self.model))
         try:
-            runner = runner_for(self.model)
+            runner = runtime.runner_for(self.model, Use.SCORE, on_all_ranks=False)
         except Obstacle as obstacle:
-            runtime_of(inner_model(self.model)).report.fall_back(str(obstacle))
+            runtime.report.fall_back(str(obstacle))
             return super()._loglikelihood_tokens(requests, disable_tqdm, override_bs)
         texts = self._texts(requests)
         order = sorted(range(len(texts)), key=texts.__getitem__)

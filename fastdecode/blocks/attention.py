@@ -1,10 +1,11 @@
 """Grouped-query attention, full or windowed."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
-from fastdecode.blocks.base import Mixer, Pass, State
+from fastdecode.blocks.base import Mixer, Pass, State, by_segment
 from fastdecode.blocks.projection import Norm, Projection, add_back, project
 from fastdecode.cache.layout import KV, Spec
 from fastdecode.ops.attention import append, attention
@@ -49,7 +50,7 @@ class Attention(Mixer):
         return {"keys": spec, "values": spec}
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
-        mix = self.mix if self.borrows else self.mix_and_keep_inputs
+        mix = partial(by_segment, self.mix) if self.borrows else self.mix_and_keep_inputs
         mixed = mix(project(x, self.qkv, context, norm=self.norm), state, context)
         return add_back(mixed, self.out, self.last_norm, residual, context)
 

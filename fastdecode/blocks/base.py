@@ -1,5 +1,6 @@
 """The base classes of blocks, and `Pass`, the context in which they run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fastdecode.blocks.frame import Frame
 from fastdecode.cache.layout import Spec
+from fastdecode.native.tape import in_python
 from fastdecode.ops.pointwise import join
 
 State = dict[str, Tensor]
@@ -52,7 +54,11 @@ class Source:
 
 @dataclass(frozen=True)
 class Pass:
-    """One pass of T tokens a row through the model."""
+    """One pass through the model: of (batch, T) tokens, or with `segments` of (1, total) packed ones.
+
+    In a packed pass, each segment's own `Pass` describes its rows. This one has no more than the `lengths` and
+    `dropout_seeds` of each token, for dropout.
+    """
 
     backend: str
     dtype: torch.dtype  # of the activations inside a block. The residual stream between blocks is always fp32.
@@ -76,6 +82,7 @@ class Pass:
     notes: State | None = None  # in a layer of `records.states`, its mixer writes "dt" and "ssm" here
     frame: Frame | None = None  # without one, no tap calls its hooks
     normed: State | None = None  # the results of this layer's hooked norms
+    segments: tuple["Segment", ...] = ()
 
     @property
     def coarse(self) -> bool:
@@ -88,12 +95,57 @@ class Pass:
 
     def to(self, device: torch.device) -> "Pass":
         held = {name: getattr(self, name) for name in (*PLACEMENT, "key_bias")}
-        return replace(self, **{name: each.to(device) for name, each in held.items() if each is not None})
+        moved = {name: each.to(device) for name, each in held.items() if each is not None}
+        return replace(self, segments=tuple(segment.to(device) for segment in self.segments), **moved)
 
     def note_dt(self, dt: Tensor) -> None:
         """`dt` is (batch, T, any), as `Mixer.step_sizes` takes it."""
         if self.notes is not None:
             self.notes["dt"] = join([dt[:, :, None]], backend=self.backend)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Neighbouring rows of a packed pass, with similar counts of tokens. A mixer gets them as one rectangle."""
+
+    context: Pass
+    tokens: slice  # among the packed ones
+    shape: tuple[int, int]  # rows and T
+    # If the rectangle has padding: which of the segment's tokens goes to each of its places, and the real places.
+    sources: Tensor | None = None
+    real: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Segment":
+        sources, real = (None if each is None else each.to(device) for each in (self.sources, self.real))
+        return replace(self, context=self.context.to(device), sources=sources, real=real)
+
+    def spread(self, packed: Tensor) -> Tensor:
+        """The segment's part of (1, total, width), as (rows, T, width). The tokens keep their stride, for alignment."""
+        own, sources = packed[0, self.tokens], self.sources
+        if sources is None:
+            return own.unflatten(0, self.shape)
+        shape = (len(sources), own.shape[1])
+
+        def take(own: Tensor) -> Tensor:
+            return torch.index_select(own, 0, sources, out=own.new_empty_strided(shape, own.stride()))
+
+        return in_python(take, [own], shape).unflatten(0, self.shape)
+
+    def pack(self, rectangle: Tensor) -> Tensor:
+        """The real tokens of (rows, T, width), as (tokens, width)."""
+        return rectangle.flatten(0, 1) if self.real is None else rectangle.flatten(0, 1).index_select(0, self.real)
+
+
+def by_segment(mix: Callable[[Tensor, State, Pass], Tensor], projected: Tensor, state: State, context: Pass) -> Tensor:
+    """mix(projected, state, context), once for each segment if the pass is packed."""
+    if not (segments := context.segments):
+        return mix(projected, state, context)
+
+    def pack(*parts: Tensor) -> Tensor:
+        return torch.cat([segment.pack(part) for segment, part in zip(segments, parts, strict=True)])[None]
+
+    mixed = [mix(segment.spread(projected), state, segment.context) for segment in segments]
+    return in_python(pack, mixed, (*projected.shape[:2], mixed[0].shape[2]))
 
 
 @dataclass(frozen=True)
@@ -129,7 +181,7 @@ class Mixer(Block):
             context.pending.append(projected)
         if context.notes is not None and projected.shape[1] > 1 and "ssm" in self.states():
             return self._mix_token_by_token(projected, state, context)
-        return self.mix(projected, state, context)
+        return by_segment(self.mix, projected, state, context)
 
     def _mix_token_by_token(self, projected: Tensor, state: State, context: Pass) -> Tensor:
         """A scan keeps only its last state. This can't be captured, so it serves prompts alone."""

@@ -48,7 +48,7 @@ class Layer:
                 norm(given, context)
             for index, block in enumerate(self.blocks):
                 hidden = block(given if index < self.parallel else hidden, hidden, state, inner)
-            return scale(hidden, self.scale, 0.0, context.backend)
+            return hidden if self.scale == 1 else scale(hidden, self.scale, 0.0, context.backend)
 
         hidden = self.tap.around([hidden, *own], compute, context) if self.tap else compute(hidden, *own)
         for vector in self.added:
@@ -158,7 +158,7 @@ class Decoder:
             rows = summed(rows, table.split.group) if table.split else rows
         else:
             rows = in_python(call, [ids], (*ids.shape, width))
-        return scale(rows, table.scale, 0.0, context.backend)
+        return rows if table.scale == 1 else scale(rows, table.scale, 0.0, context.backend)
 
     def _rotations(self, context: Pass, tokens: int) -> tuple[Tensor, ...]:
         lengths = context.lengths
@@ -170,13 +170,18 @@ class Decoder:
             for frequencies, factor in tables
         )
 
-    def _query_gains(self, context: Pass, tokens: int) -> Tensor | None:
+    def _with_positions(self, context: Pass, tokens: int) -> Pass:
+        """The pass, with what attention needs to know of the positions of this many tokens a row."""
+        if context.segments:
+            own = (
+                replace(each, context=self._with_positions(each.context, each.shape[1])) for each in context.segments
+            )
+            return replace(context, segments=tuple(own))
         assert context.lengths is not None
-        return (
-            None
-            if self.query_growth is None
-            else query_gains(context.lengths, tokens, *self.query_growth, context.backend)
-        )
+        gains = None
+        if self.query_growth:
+            gains = query_gains(context.lengths, tokens, *self.query_growth, context.backend)
+        return replace(context, rotations=self._rotations(context, tokens), query_gains=gains, lent={})
 
     def run(
         self,
@@ -186,7 +191,7 @@ class Decoder:
         pending: list[Tensor] | None = None,
         found: dict[tuple[str, int], Tensor] | None = None,
     ) -> Tensor:
-        """Feed the first context.counts[row] tokens of `hidden` (batch, T, width) to the state, through every layer.
+        """Feed the real tokens of `hidden` (batch, T, width) to the state, through every layer.
 
         With `pending` the state stays as it is, and the list gains what `commit` needs. `found` gains what
         `context.records` asks for: each ("point", number), ("dt", layer) and, if T is above 1, ("ssm", layer).
@@ -195,10 +200,11 @@ class Decoder:
             for stage in self.stages:
                 hidden = stage.run(hidden.to(stage.device), stage.own(states), context.to(stage.device), pending, found)
             return hidden
-        hidden = scale(hidden, self.input_scale, 0.0, context.backend)
-        context = replace(context, rotations=self._rotations(context, hidden.shape[1]), pending=pending, lent={})
+        if self.input_scale != 1:
+            hidden = scale(hidden, self.input_scale, 0.0, context.backend)
+        context = self._with_positions(context, hidden.shape[1])
         hidden, layer_inputs = self.layer_inputs(hidden, context) if self.layer_inputs else (hidden, None)
-        context = replace(context, embedded=hidden, query_gains=self._query_gains(context, hidden.shape[1]))
+        context = replace(context, embedded=hidden, pending=pending)
         found, records = {} if found is None else found, context.records
 
         def keep(point: int, value: Tensor) -> None:
@@ -218,8 +224,6 @@ class Decoder:
         hidden = self.last(hidden, context) if self.last else hidden
         if self.ends and (point := 2 * (self.first + len(self.layers)) + 1) in records.points:
             keep(point, self.norm(hidden, context))
-        if pending is None:
-            self._advance(context)
         return hidden
 
     def step_sizes(self, layer: int, dt: Tensor) -> Tensor:
@@ -233,17 +237,17 @@ class Decoder:
         mixers = [(mixer, state) for layer, state in layers for block in layer.blocks for mixer in block.mixers()]
         for (mixer, state), projected in zip(mixers, pending, strict=True):
             mixer.commit(projected, state, context)
-        self._advance(context)
+        self.advance(context)
 
-    def _advance(self, context: Pass) -> None:
-        """Earlier stages get the lengths anew for each pass."""
+    def advance(self, context: Pass) -> None:
+        """Add the fed tokens to the lengths, for the next replay. Earlier stages get them anew for each pass."""
         assert context.lengths is not None and context.counts is not None
         if self.ends:
             advance(lengths=context.lengths, counts=context.counts, backend=context.backend)
 
     def logits(self, hidden: Tensor, context: Pass) -> Tensor:
         logits = project(hidden, [self.head], context, norm=self.norm, dtype=torch.float32)
-        return scale(logits, 1.0, self.logit_cap, context.backend)
+        return scale(logits, 1.0, self.logit_cap, context.backend) if self.logit_cap else logits
 
     def parts(self) -> Iterator[object]:
         """Every block, projection and norm, and every value that they hold."""

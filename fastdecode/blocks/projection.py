@@ -96,7 +96,9 @@ class Dropout:
 
     def __call__(self, x: Tensor, context: Pass) -> Tensor:
         assert context.dropout_seeds is not None and context.lengths is not None
-        return dropout(x, context.dropout_seeds, context.lengths, self.site, self.rate, context.backend)
+        rows = x[0, :, None] if context.segments else x  # each packed token has its own seed and position
+        dropped = dropout(rows, context.dropout_seeds, context.lengths, self.site, self.rate, context.backend)
+        return dropped.view(x.shape)
 
 
 @dataclass(frozen=True)

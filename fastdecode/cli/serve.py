@@ -13,7 +13,7 @@ from fastdecode.errors import Obstacle
 from fastdecode.hf import served
 from fastdecode.hf.api import patch
 from fastdecode.hf.batching import settings
-from fastdecode.hf.batching.batcher import runner_for
+from fastdecode.hf.runtime import Use, runtime_of
 
 _EXTRA = ("fastapi", "openai", "pydantic", "uvicorn")
 
@@ -73,7 +73,7 @@ def _new_manager(options: argparse.Namespace) -> Any:
     try:  # these would make `init_continuous_batching` fall back to stock code
         served.check_batching_config(config)
         settings.merge(config, {})
-        runner_for(model.eval())
+        runtime_of(model).runner_for(model.eval(), Use.BATCH)
     except Obstacle as obstacle:
         raise ValueError(f"can't serve {options.model}, because {obstacle}") from None
     batching = ContinuousBatchingConfig(

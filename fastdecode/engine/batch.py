@@ -17,7 +17,7 @@ from fastdecode.ops.pick import SEEN, SETTINGS, STOP, pick
 
 _STEPS_DRAWN = 64  # a plain step's random numbers are uploaded this many steps at a time
 
-Picks = tuple[list[list[int]], list[list[float]]]  # (rows, width) tokens, and their log-probabilities if wanted
+Picks = tuple[list[list[int]], list[list[float]]]  # (rows, width) tokens, and their log-probabilities or empty lists
 
 
 def on_host(values: Sequence[object], dtype: torch.dtype = torch.int32) -> Tensor:
@@ -33,6 +33,7 @@ def locate(decoder: Decoder, rows: Sequence[Row], counts: Sequence[int], size: i
     idle, whole = size - len(rows), [len(row.tokens) for row in rows]
     if not decoder.positions_switch:  # dynamic RoPE goes by the prompt's length, and then by each token's own
         whole = [min(len(row.tokens), max(row.start, row.fed + n)) for row, n in zip(rows, counts, strict=True)]
+    whole = [row.prompt.length or length for row, length in zip(rows, whole, strict=True)]
     return {
         "lengths": on_host([row.fed for row in rows] + [0] * idle),
         "counts": on_host([*counts, *[0] * idle]),
@@ -47,6 +48,15 @@ def copy_page_table(pages: Tensor, store: Store, slots: Sequence[int]) -> Tensor
     table = store.page_table([*slots, *[-1] * (len(pages) - len(slots))])
     pages[:, : table.shape[1]].copy_(table, non_blocking=True)
     return pages
+
+
+def placed(context: Pass, decoder: Decoder, store: Store, rows: Sequence[Row], counts: list[int], size: int) -> Pass:
+    """The pass that `locate` describes, in new tensors on the device."""
+    moved: dict[str, Any] = {
+        name: each.to(decoder.device) for name, each in locate(decoder, rows, counts, size).items()
+    }
+    pages = moved["slots"].new_zeros(size, store.table_width)
+    return replace(context, pages=copy_page_table(pages, store, [row.slot for row in rows]), **moved)
 
 
 def random_numbers(seeds: np.ndarray, positions: np.ndarray) -> Tensor:
@@ -263,6 +273,6 @@ class Batch:
             self._downloads.append(download)
             stopped = any(row[0] in each.stops for row, each in zip(tokens, samplings, strict=True))
             self._latest = None if stopped else tokens  # a stop has made its row idle on the device
-            return tokens, logprobs[0] if logprobs else []
+            return list(tokens), logprobs[0] if logprobs else [[]] * rows
 
         return read

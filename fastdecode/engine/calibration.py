@@ -68,12 +68,9 @@ def _runner(decoder: Decoder) -> Runner:
 def own_texts(decoder: Decoder) -> list[list[int]]:
     """Sampled texts, the same at every call. Their first tokens lean to low ids, which are mostly common words."""
     runner, vocabulary = _runner(decoder), decoder.head.outputs
-    rows = [Row(slot, [int(vocabulary ** (slot / TEXTS)) % vocabulary]) for slot in range(TEXTS)]
-    for row in rows:
-        row.generate(Sampling(temperature=1.0, seed=row.slot), TOKENS - 1)
-    scheduler = Scheduler(runner, runner.pool.take(TEXTS, TOKENS), rows)
-    while scheduler.rows:
-        scheduler.step()
+    firsts = [int(vocabulary ** (slot / TEXTS)) % vocabulary for slot in range(TEXTS)]
+    rows = [Row(slot, [firsts[slot]], budget=TOKENS - 1, sampling=Sampling(1.0, seed=slot)) for slot in range(TEXTS)]
+    Scheduler(runner, runner.pool.take(TEXTS, TOKENS), rows).finish()
     return [row.tokens for row in rows if len(row.tokens) == TOKENS]  # NaN ends a row
 
 
@@ -89,5 +86,5 @@ def input_moments(decoder: Decoder) -> list[tuple[Tensor, Tensor]]:
     moments, rows = _Moments(), [Row(slot, tokens) for slot, tokens in enumerate(texts)]
     if rows:
         runner = _runner(_listening(decoder, moments))
-        Scheduler(runner, runner.pool.take(len(rows), TOKENS), rows).feed()
+        Scheduler(runner, runner.pool.take(len(rows), TOKENS), rows).finish()
     return list(moments.found.values())

@@ -1,18 +1,20 @@
 """A set of texts in sorted order, in which those that begin like a given text lie beside it."""
 
 import bisect
+from collections.abc import Iterator
+from itertools import compress, count
+from operator import ne
 
 Text = tuple[int, ...]
 
 
 def shared_length(a: Text, b: Text) -> int:
-    if a == b:
-        return len(a)
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """How many tokens the two begin with in common."""
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
 
 
 class Neighbours:
-    """A text may be in it several times."""
+    """A text may be in it several times. None may be empty."""
 
     def __init__(self) -> None:
         self._texts: list[Text] = []
@@ -28,6 +30,16 @@ class Neighbours:
         at = bisect.bisect_left(self._texts, text)
         beside = ((shared_length(text, other), other) for other in self._texts[max(0, at - 1) : at + 1])
         return max(beside, key=lambda found: (found[0], found[1] == text), default=(0, ()))
+
+    def beginnings(self, text: Text) -> Iterator[Text]:
+        """Those that `text` begins with, longest first. Each text that parts from it may cost a search."""
+        while at := bisect.bisect_right(self._texts, text):
+            before = self._texts[at - 1]
+            length = shared_length(text, before)
+            if length == len(before):
+                yield before
+                length -= 1
+            text = text[: max(0, length)]
 
     def forks(self, text: Text, after: int, gap: int) -> list[int]:
         """The lengths at which others part from `text`. Each is at least `gap` past the one before, or past `after`."""

@@ -2,29 +2,26 @@
 
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
 from fastdecode.cache.layout import Layout
 from fastdecode.cache.store import Store
 from fastdecode.digest import checksum, stored
+from fastdecode.engine.neighbours import Neighbours, Text
 
 MIN_TOKENS = 8  # a further pass over the weights costs about as much as reading this many
+_TOKEN_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    tokens: np.ndarray
     tensors: list[Tensor]  # from `Store.read`
     hidden: Tensor | None  # the last layer's output for the last token
-
-    @property
-    def nbytes(self) -> int:
-        held = self.tensors if self.hidden is None else [*self.tensors, self.hidden]
-        return self.tokens.nbytes + sum(tensor.nbytes for tensor in held)
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -35,18 +32,11 @@ class Match:
     hidden: Tensor | None = None  # the snapshot's, if it stands for the whole prompt
 
 
-def _common(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differing = np.flatnonzero(a[:length] != b[:length])
-    return int(differing[0]) if len(differing) else length
-
-
 class Prefixes:
     def __init__(self, layout: Layout, budget: int, most: int = sys.maxsize) -> None:
         """It keeps `budget` bytes, in `most` snapshots at most."""
         self.budget, self._most = budget, most
         self._layout = layout
-        self._snapshots: list[Snapshot] = []  # least recently used first
         self._lock = threading.Lock()
         self.epoch = 0  # a call that began before the last `clear` may hold stale state, and saves nothing
         self.follow(())
@@ -61,16 +51,15 @@ class Prefixes:
         self._checksum = checksum([])
         self.clear()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(snapshot.nbytes for snapshot in self._snapshots)
-
     def __len__(self) -> int:
         return len(self._snapshots)
 
     def clear(self) -> None:
         with self._lock:
-            self._snapshots.clear()
+            self._snapshots: OrderedDict[Text, Snapshot] = OrderedDict()  # least recently used first
+            self._texts = Neighbours()
+            self._croppable = Neighbours()  # those whose snapshots also stand for all of their beginnings
+            self.nbytes = 0
             self.epoch += 1
 
     def drop_if_stale(self) -> int:
@@ -90,38 +79,45 @@ class Prefixes:
             self.clear()
         self._checksum = current
 
-    def match(self, tokens: np.ndarray, longest: int) -> Match:
-        """The snapshot that stands for most of the first `longest` tokens."""
-        best, usable, shared = None, 0, 0
+    def match(self, text: Text) -> Match:
+        """Find the snapshot that stands for most of the text."""
+        but_last = len(text) - 1  # the last token has to be read, unless a snapshot has its hidden state
         with self._lock:
-            for snapshot in self._snapshots:
-                common, held = _common(tokens, snapshot.tokens), len(snapshot.tokens)
-                shared = max(shared, min(common, len(tokens) - 1))
-                if common == held <= longest and (held < len(tokens) or snapshot.hidden is not None):
-                    length = held
-                else:
-                    length = min(common, len(tokens) - 1) if self._layout.can_forget(held) else 0
-                if length > usable:
-                    best, usable = snapshot, length
-            if best:
-                self._snapshots.append(self._snapshots.pop(self._snapshots.index(best)))
-        return Match(best, usable, shared, best.hidden if best and usable == len(tokens) else None)
+            shared = min(self._texts.closest(text)[0], but_last)
+            usable, best = self._croppable.closest(text)
+            usable = min(usable, but_last)
+            for held in self._texts.beginnings(text):
+                if len(held) <= but_last or self._snapshots[held].hidden is not None:
+                    usable, best = max((usable, best), (len(held), held))
+                    break
+            if not usable:
+                return Match(shared=shared)
+            self._snapshots.move_to_end(best)
+            snapshot = self._snapshots[best]
+        return Match(snapshot, usable, shared, snapshot.hidden if usable == len(text) else None)
 
-    def save(self, epoch: int, tokens: np.ndarray, store: Store, slot: int, hidden: Tensor | None) -> None:
-        nbytes = tokens.nbytes + self._layout.state_bytes(len(tokens)) + (0 if hidden is None else hidden.nbytes)
-        if len(tokens) < MIN_TOKENS or nbytes > self.budget:
+    def save(self, epoch: int, text: Text, store: Store, slot: int, hidden: Tensor | None) -> None:
+        """Keep the slot's state, which is that of `text`, in place of the snapshots that it makes needless."""
+        nbytes = _TOKEN_BYTES * len(text) + self._layout.state_bytes(len(text))
+        nbytes += 0 if hidden is None else hidden.nbytes
+        if len(text) < MIN_TOKENS or nbytes > self.budget:
             return
-        covers_prefixes = self._layout.can_forget(len(tokens))
-
-        def is_covered(old: Snapshot) -> bool:
-            within = _common(old.tokens, tokens) == len(old.tokens)
-            return within and (covers_prefixes or len(old.tokens) == len(tokens))
-
+        croppable = self._layout.can_forget(len(text))
         with self._lock:
-            if epoch != self.epoch:
+            if epoch != self.epoch or (text in self._snapshots and hidden is None):
                 return
-            self._snapshots = [old for old in self._snapshots if not is_covered(old)]
-            room = self.budget - nbytes - self.nbytes
-            while room < 0 or len(self._snapshots) >= self._most:
-                room += self._snapshots.pop(0).nbytes
-            self._snapshots.append(Snapshot(tokens, store.read(slot, len(tokens)), hidden))
+            for held in list(self._texts.beginnings(text)) if croppable else self._snapshots.keys() & {text}:
+                self._drop(held)
+            while self.nbytes + nbytes > self.budget or len(self._snapshots) >= self._most:
+                self._drop(next(iter(self._snapshots)))
+            self._snapshots[text] = Snapshot(store.read(slot, len(text)), hidden, nbytes)
+            self.nbytes += nbytes
+            self._texts.add(text)
+            if croppable:
+                self._croppable.add(text)
+
+    def _drop(self, text: Text) -> None:
+        self.nbytes -= self._snapshots.pop(text).nbytes
+        self._texts.remove(text)
+        if self._layout.can_forget(len(text)):
+            self._croppable.remove(text)

@@ -29,10 +29,6 @@ class Report:
         finally:
             self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - began
 
-    def note_drafts(self, drafted: int, accepted: int) -> None:
-        self.drafted_tokens += drafted
-        self.accepted_tokens += accepted
-
     def warn(self, message: str) -> None:
         if message not in self._warned:
             warnings.warn(f"fastdecode: {message}", stacklevel=2)

@@ -1,4 +1,4 @@
-"""A row is one text, with its own state, sampling settings and end."""
+"""A row is one request: a text with its state, its sampling settings, its processor and its stop rule."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fastdecode.engine.graphs.capture import RECORDING
-from fastdecode.ops.pick import NO_TOKEN
 
 UNKNOWN = -1  # in place of the id of a token that came as an embedding, or in a stock cache
+NO_SLOT = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,49 +28,55 @@ class Sampling:
     logprobs: bool = False  # note each picked token's log-probability
 
 
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """What a row's unfed tokens came with. The row drops it once they are fed."""
+
+    embeddings: Tensor | None = None  # (any, width), given in place of the last tokens
+    columns: tuple[Tensor, Tensor] | None = None  # the padded ids and the mask, for hooks to see
+    # Gets the position of each chunk, and the last layer's output (tokens, width), which the next pass may overwrite.
+    on_read: Callable[[int, Tensor], None] | None = None
+    length: int = 0  # of the whole text, if the row is a part of one: a RoPE that stretches goes by that
+
+
+GREEDY = Sampling()
+PLAIN = Prompt()
+
+
 def new_seeds(count: int, device: torch.device) -> list[int]:
-    """From torch's generator, so that `torch.manual_seed` repeats them."""
+    """Draw seeds from torch's generator, so that `torch.manual_seed` repeats them."""
     with RECORDING:
         return torch.randint(1 << 62, (count,), device=device).tolist()
 
 
 @dataclass(eq=False)
 class Row:
+    """Once a row is made, only the scheduler changes its `slot`, `tokens`, `fed` and `budget`."""
+
     slot: int
     tokens: list[int] = field(default_factory=list)
     fed: int = 0  # how many of the tokens are in the state. This is the host's only record of a length.
-    shift: int = 0  # how far RoPE's positions are ahead of that, as after an image
-    embeddings: Tensor | None = None  # (any, width), given in place of the last tokens until those are fed
-    wanted: Tensor | None = None  # the positions whose logits the prefill should give, if not just the last
-    hidden: Tensor | None = None  # (wanted, width): the last layer's output there, until the head has run
-    columns: tuple[Tensor, Tensor] | None = None  # the padded ids and the mask that its unfed tokens came in
-    reread: bool = False  # the text was read again from its start, for LongRoPE
-    sampling: Sampling = field(default_factory=Sampling)
-    dropout_seed: int = 0  # of 31 bits. With a token's position it fixes the masks of `ops.dropout`.
-    start: int = 0  # where the prompt ends, and the generated tokens begin
     budget: int = 0  # how many more tokens it may generate
+    start: int = -1  # where the prompt ends and the generated tokens begin: by default, after all of `tokens`
+    shift: int = 0  # how far RoPE's positions are ahead of `fed`, as after an image
+    prompt: Prompt = PLAIN
+    hidden: Tensor | None = None  # (1, width): the last layer's output for the last token, until the head has run
+    sampling: Sampling = GREEDY
+    dropout_seed: int = 0  # of 31 bits. With a token's position it fixes the masks of `ops.dropout`.
+    # Turns the logits (vocabulary,) that follow the tokens into scores, to which `sampling` is then applied.
+    processor: Callable[[list[int], Tensor], Tensor] | None = None
+    ends: Callable[[list[int]], bool] | None = None  # whether the row ends with these tokens, besides its stops
     logprobs: list[float] = field(default_factory=list)
-    ends: Callable[[list[int]], bool] | None = None  # a further reason to end, given the generated tokens
+
+    def __post_init__(self) -> None:
+        if self.start < 0:
+            self.start = len(self.tokens)
 
     @property
     def unfed(self) -> int:
         return len(self.tokens) - self.fed
 
     @property
-    def has_prompt(self) -> bool:
-        """Whether it needs a prefill, or is in the middle of one."""
-        plain = self.embeddings is None and self.wanted is None and self.hidden is None
-        return not plain or self.unfed > (1 if self.fed else 0)
-
-    def generate(self, sampling: Sampling, budget: int, ends: Callable[[list[int]], bool] | None = None) -> None:
-        self.sampling, self.budget, self.ends, self.start = sampling, budget, ends, len(self.tokens)
-
-    def append(self, token: int) -> None:
-        """Add a token that the model picked."""
-        self.tokens.append(token)
-        stops = token in self.sampling.stops or token == NO_TOKEN
-        self.budget = 0 if stops or (self.ends and self.ends(self.tokens[self.start :])) else self.budget - 1
-
-    def drop_unfed(self) -> None:
-        del self.tokens[self.fed :]
-        self.embeddings = self.wanted = self.hidden = self.columns = self.ends = None
+    def needs_hidden_states(self) -> bool:
+        """Whether it gives or takes hidden states, so that only a prefill of its own can feed it."""
+        return self.prompt.embeddings is not None or self.prompt.on_read is not None

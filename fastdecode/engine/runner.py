@@ -1,11 +1,11 @@
-"""Runs the decoder on rows. The step, from embedding to next token, is a fixed list of ops on fixed buffers."""
+"""Runs the passes that the scheduler plans, and picks tokens. It changes no row."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,8 +16,9 @@ from fastdecode.blocks.frame import Frame
 from fastdecode.cache.layout import graph_bucket, step_bucket
 from fastdecode.cache.paged import PagedStore
 from fastdecode.cache.pool import Pool
-from fastdecode.cache.store import Layers, Store
-from fastdecode.engine.batch import Batch, Picks, copy_page_table, locate, on_host, padded
+from fastdecode.cache.store import Store
+from fastdecode.engine import packing, steps
+from fastdecode.engine.batch import Batch, Picks, on_host, padded, placed
 from fastdecode.engine.drafters import width_for
 from fastdecode.engine.graphs.capturer import Capturer, Kind, Step
 from fastdecode.engine.graphs.compiled import Programs
@@ -27,72 +28,23 @@ from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row
 from fastdecode.native.tape import Tape
-from fastdecode.ops.pointwise import copy
 
 # A chunk of more tokens keeps a GPU busy for longer than the host needs to launch its kernels.
 PREFILL_TOKENS = {"cuda": (64, 128, 256, 512, 1024, 2048)}
 QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the one before it runs
+_NO_LOGITS = torch.empty(0, device="cpu")
 
-Found = dict[tuple[str, int], Tensor]
-
-
-def _run(
-    decoder: Decoder, layers: Layers, batch: Batch, context: Pass, pending: list[Tensor] | None, found: Found | None
-) -> Tensor:
-    hidden = decoder.embed(batch.tokens, context) if decoder.begins else batch.incoming
-    assert hidden is not None
-    return decoder.run(hidden, layers, context, pending, found)
-
-
-def _finish(decoder: Decoder, batch: Batch, hidden: Tensor, context: Pass, sampled: bool) -> None:
-    """Fill `batch.logits` and pick. A prefill, and a stage before the last, fill `batch.hidden` instead."""
-    if batch.hidden is not None:
-        return copy(batch.hidden, hidden, context.backend)
-    batch.pick(decoder.logits(hidden, context), context.backend, sampled)
-
-
-def decode(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
-    """Feed each row's token, fill `batch.logits` and `batch.recorded`, and pick the next tokens."""
-    found: Found = {}
-    hidden = _run(decoder, layers, batch, context, pending=None, found=found)
-    for key, value in found.items():
-        if key not in batch.recorded:
-            batch.recorded[key] = value.new_empty(value.shape)
-        copy(batch.recorded[key], value, context.backend)
-    _finish(decoder, batch, hidden, context, sampled)
-
-
-def prefill(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
-    """Feed a chunk of each row's prompt, and fill `batch.hidden`."""
-    _finish(decoder, batch, _run(decoder, layers, batch, context, pending=None, found=None), context, sampled)
-
-
-def verify(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
-    """Pick a successor for every token of the drafts, and change no state. The first call must be eager.
-
-    Recurrent state can't be cropped, and a copy of it for each token would cost more than a draft saves. So this keeps
-    each mixer's inputs, and `commit` runs the mixers again on the accepted ones, without the large weights.
-    """
-    pending: list[Tensor] = []
-    _finish(decoder, batch, _run(decoder, layers, batch, context, pending, found=None), context, sampled)
-    if not batch.pending:
-        batch.pending.extend(inputs.new_empty_strided(inputs.shape, inputs.stride()) for inputs in pending)
-    for kept, found in zip(batch.pending, pending, strict=True):
-        copy(kept, found, context.backend)
-
-
-def commit(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
-    """Feed the first `batch.counts` tokens of the drafts that `verify` has run."""
-    decoder.commit(batch.pending, layers, context)
+# What `Records` asks for, as (T, ...) for each row. The keys are ("points", 0), ("dt", layer) and ("ssm", layer).
+Found = dict[tuple[str, int], Tensor | Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One pass. A "prefill" feeds chunks of prompts, the "head" gives their logits, and a "step" does both."""
+    """One pass. A "prefill" feeds any number of tokens to each row. A "step" is captured, and also runs the head."""
 
     kind: str
     rows: list[Row]
-    tokens: list[list[int]] = field(default_factory=list)  # to feed to each row: its unfed tokens, then any draft
+    tokens: list[list[int]]  # to feed to each row: its unfed tokens or a chunk of them, then any draft
     picks: bool = False  # the next tokens are picked on the device
     records: Records = NO_RECORDS
 
@@ -107,12 +59,14 @@ class Plan:
 
 @dataclass(frozen=True)
 class Result:
-    values: Tensor  # (rows, columns, any): a prefill's hidden states, or logits. The next pass may overwrite them.
-    picks: Callable[[], Picks] | None = None  # waits for the device
+    """What a pass gives. The next one may overwrite `hidden` and `logits`."""
+
+    hidden: Sequence[Tensor] = ()  # of a prefill: the last layer's output (tokens, width) for each row
+    logits: Tensor = _NO_LOGITS  # (rows, columns, vocabulary)
+    read: Callable[[], Picks] = lambda: ([], [])  # waits for the device's picks
     step: Step | None = None
-    # Copies of what `Plan.records` asks for, each (rows, T, ...). The keys are ("logits", 0), ("scores", 0),
-    # ("points", 0), ("dt", layer) and ("ssm", layer).
     recorded: Found = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # copies of the pick's "logits" and "scores", if wanted
 
 
 class Runner:
@@ -128,6 +82,7 @@ class Runner:
         compiles = wanted and not (self.hooked or decoder.calls_dropout)
         self.capturer = Capturer(decoder, options.backend, compiles, report, programs)
         self.team = self.capturer.team
+        self._is_split = bool(self.team)
         self.pool = Pool(self.layout, options.max_length, pads_batches=self.capturer.compiles)
         self.prefixes = Prefixes(self.layout, options.prefix_cache_bytes)
         # The ops' Python is several times faster in one go than between kernels, which empty the CPU's caches. But
@@ -147,14 +102,9 @@ class Runner:
     def run(self, store: Store, plan: Plan) -> Result:
         if self.hooked:  # a hook may look at the cache, when it is too late to do this
             store.wipe_unfilled([row.fed for row in plan.rows])
-        if self.team:
-            self._agree(store, plan)
         if plan.kind == "prefill":
             return self._prefill(store, plan)
-        if plan.kind == "head":
-            hidden = torch.stack([row.hidden for row in plan.rows if row.hidden is not None])
-            logits = self.decoder.logits(hidden, self.capturer.checked(Shape(len(hidden), logits=hidden.shape[1])))
-            return self.pick(store, plan.rows, logits[:, -1], plan.records) if plan.picks else Result(logits)
+        self._agree(store, plan)
         step = self.step(store, len(plan.rows), plan.width, plan.sampled, plan.rows[0].sampling.logprobs, plan.records)
         step.batch.load(self.decoder, store, plan.rows, plan.tokens)
         if step.batch.frame:
@@ -162,15 +112,9 @@ class Runner:
         return self.run_loaded(store, plan, step)
 
     def _agree(self, store: Store, plan: Plan) -> None:
-        """Kernels compile first, so that no rank keeps another waiting in a collective."""
-        if plan.kind == "prefill":
-            self.capturer.checked(_prefill_shape(store, plan))
-        if plan.kind == "head":
-            self.capturer.checked(
-                Shape(len(plan.rows), logits=max(len(row.hidden) for row in plan.rows if row.hidden is not None))
-            )
-        rows = [(row.slot, row.fed) for row in plan.rows]
-        self.capturer.agree(store, f"runs a {plan.kind}", details=(rows, plan.tokens, plan.records.states))
+        if self._is_split:
+            rows = [(row.slot, row.fed) for row in plan.rows]
+            self.capturer.agree(store, f"runs a {plan.kind}", details=(rows, plan.tokens, plan.records.states))
 
     def run_loaded(self, store: Store, plan: Plan, step: Step) -> Result:
         """Run the step on what its batch holds, which after a plain step is the tokens that it picked."""
@@ -182,34 +126,46 @@ class Runner:
         step.captures[0]()
         store.updating = False
         batch.note_step()
-        finished = self.team.finished()
+        rows = len(plan.rows)
+        finished = self.team.finished() if self._is_split else None
         recorded: Found = {}
-        if plan.records != NO_RECORDS:
+        if plan.records.of_prompts:
             found = {key: value for each in (*batch.earlier, batch) for key, value in each.recorded.items()}
             recorded = self._recorded(store, plan, found)
-        if plan.picks:
-            read = partial(_after, finished, batch.read_later()) if self.team else batch.read_later()
-            return Result(batch.logits, read, step, recorded | _outputs(batch, len(plan.rows), plan.records))
-        finished()
-        return Result(batch.logits[: len(plan.rows)], None, step, recorded)
+        if not plan.picks:
+            if finished:
+                finished()
+            return Result(logits=batch.logits[:rows], step=step, recorded=recorded)
+        read = partial(_after, finished, batch.read_later()) if finished else batch.read_later()
+        return Result((), batch.logits, read, step, recorded, _outputs(batch, rows, plan.records))
 
-    def _recorded(self, store: Store, plan: Plan, found: Found) -> Found:
-        rows, recorded = len(plan.rows), {}
+    def _recorded(self, store: Store, plan: Plan, found: dict[tuple[str, int], Tensor], packed: bool = False) -> Found:
+        rows = len(plan.rows)
+        recorded: Found = {}
         if points := plan.records.points:
-            gathered = [found["point", point].to(self.layout.device) for point in points]
-            recorded["points", 0] = torch.stack(gathered).movedim(0, 2)[:rows]
+            gathered = torch.stack([found["point", point].to(self.layout.device) for point in points]).movedim(0, 2)
+            recorded["points", 0] = gathered[0].split(list(map(len, plan.tokens))) if packed else gathered[:rows]
         for layer in plan.records.states:
             recorded["dt", layer] = self.decoder.step_sizes(layer, found["dt", layer][:rows])
             latest = (store.layers[layer]["ssm"][row.slot, None] for row in plan.rows)
             recorded["ssm", layer] = found["ssm", layer] if plan.width > 1 else torch.stack(list(latest))
         return recorded
 
-    def commit(self, store: Store, step: Step, counts: list[int], weights_may_have_moved: bool) -> None:
+    def commit(self, store: Store, verified: Result, counts: list[int], weights_may_have_moved: bool) -> None:
         """Feed the first counts[i] tokens of row i, out of those that a verifying step has run."""
+        step = verified.step
+        assert step is not None
         step.batch.counts[: len(counts)] = on_host(counts)
         store.updating = True
         self.team.awaited((step.functions if weights_may_have_moved else step.captures)[1])()
         store.updating = False
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Run the head on the last layer's output (rows, columns, width)."""
+        context = self.capturer.checked(Shape(len(hidden), logits=hidden.shape[1]))
+        if self._is_split:
+            self.team.most("runs the head", [], details=hidden.shape)
+        return self.decoder.logits(hidden, context)
 
     def pick(self, store: Store, rows: Sequence[Row], logits: Tensor, records: Records = NO_RECORDS) -> Result:
         """Pick each row's next token from `logits` (rows, vocabulary)."""
@@ -221,13 +177,18 @@ class Runner:
             batch.draw(fed=0)
         shape = Shape(batch.size, logprobs=kind.logprobs, scores=records.scores)
         batch.pick(batch.logits, self.capturer.checked(shape).backend, sampled)
-        return Result(batch.logits, batch.read_later(), recorded=_outputs(batch, len(rows), records))
+        return Result(logits=batch.logits, read=batch.read_later(), outputs=_outputs(batch, len(rows), records))
+
+    def pick_processed(self, store: Store, rows: Sequence[Row], logits: Tensor) -> Picks:
+        """Pick from the scores that the rows' processors make of `logits` (rows, vocabulary)."""
+        scores = [row.processor(row.tokens, own) for row, own in zip(rows, logits, strict=True) if row.processor]
+        return self.pick(store, rows, torch.stack(scores)).read()
 
     def step(
         self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False, records: Records = NO_RECORDS
     ) -> Step:
         """The captured step for at least this many rows and tokens."""
-        functions, width = ((decode,), 1) if width <= 1 else ((verify, commit), width_for(width))
+        functions, width = ((steps.decode,), 1) if width <= 1 else ((steps.verify, steps.commit), width_for(width))
         kind = Kind(self._size(store, rows), width, sampled, logprobs, records=records.captured)
         return self.capturer.step(store, kind, functions)
 
@@ -237,11 +198,11 @@ class Runner:
             longest = store.capacity if store.layout.capacity_for(store.capacity + 1) > store.capacity else math.inf
             for width in (tokens // rows for tokens in PREFILL_TOKENS.get(self.layout.device.type, ())):
                 if 1 < width < 2 * longest:
-                    self.capturer.step(store, Kind(rows, width, prefills=True), (prefill,))
+                    self.capturer.step(store, Kind(rows, width, prefills=True), (steps.prefill,))
 
     def tune(self, store: Store, rows: int, logprobs: bool = False) -> None:
         """Tune the plain step for this many rows. The store's captured steps are dropped if any choice changes."""
-        self.capturer.tune(store, Kind(self._size(store, rows), logprobs=logprobs), decode)
+        self.capturer.tune(store, Kind(self._size(store, rows), logprobs=logprobs), steps.decode)
 
     def _size(self, store: Store, rows: int) -> int:
         """A tape is quick to record, so it follows the batch closely. In a graph, an idle row costs little."""
@@ -249,49 +210,79 @@ class Runner:
             return store.slots if self.hooked else min(store.slots, step_bucket(rows))
         return min(store.slots, graph_bucket(rows)) if isinstance(store, PagedStore) else store.slots
 
+    def captured_prefill(self, store: Store, plan: Plan) -> Step | None:
+        """The smallest of the captured prefills that can run this plan."""
+        if not self.capturer.compiles:
+            return None
+        step = None
+        if all(row.prompt.embeddings is None for row in plan.rows) and not plan.records.of_prompts:
+            step = self.capturer.smallest_prefill(store, len(plan.rows), plan.width)
+        return step if self.team.all("looks for a captured prefill", step is not None) else None
+
     def _prefill(self, store: Store, plan: Plan) -> Result:
-        rows, width, device = plan.rows, plan.width, self.layout.device
-        from_ids = all(row.embeddings is None for row in rows)
-        step = (
-            self.capturer.smallest_prefill(store, len(rows), width)
-            if from_ids and not plan.records.of_prompts
-            else None
-        )
-        if self.team.all("looks for a captured prefill", step is not None) and step:
+        counts = list(map(len, plan.tokens))
+        if self.captured_prefill(store, plan):
+            self._agree(store, plan)  # which may drop the captures
+        if step := self.captured_prefill(store, plan):
             assert step.batch.hidden is not None
-            step.batch.load(self.decoder, store, rows, plan.tokens)
+            step.batch.load(self.decoder, store, plan.rows, plan.tokens)
             store.updating = True
             self.team.awaited(step.captures[0])()
             store.updating = False
-            return Result(step.batch.hidden[: len(rows)])
-        places = locate(self.decoder, rows, list(map(len, plan.tokens)), len(rows))
-        moved: dict[str, Any] = {name: values.to(device) for name, values in places.items()}
-        pages = moved["slots"].new_zeros(len(rows), store.table_width)
-        moved["pages"] = copy_page_table(pages, store, [row.slot for row in rows])
-        context = self.capturer.checked(_prefill_shape(store, plan))
-        frame = _begin(Frame(), plan) if self.hooked else None
-        context = replace(context, key_bias=self.capturer.key_bias(store), records=plan.records, frame=frame, **moved)
-        # Where in this chunk each row's given embeddings begin.
-        starts = [row.unfed - (0 if row.embeddings is None else len(row.embeddings)) for row in rows]
-        if any(start > 0 for start in starts):
-            hidden = self.decoder.embed(padded(plan.tokens, width).clamp(min=0).to(device), context)
-        else:
-            hidden = torch.zeros(len(rows), width, self.decoder.width, dtype=torch.float32, device=device)
-        for index, (row, tokens, start) in enumerate(zip(rows, plan.tokens, starts, strict=True)):
-            if row.embeddings is not None and start < len(tokens):
-                hidden[index, max(0, start) : len(tokens)] = row.embeddings[max(0, -start) : len(tokens) - start]
-        tape, store.updating = Tape(), True
-        found: Found = {}
+            return Result(_by_row(step.batch.hidden, counts, packed=False))
+        packed = not self.hooked and len(set(counts)) > 1
+        context = self._packed_context(store, plan) if packed else self._padded_context(store, plan)
+        hidden = self._embed(plan, context, packed)
+        tape = Tape()
+        found: dict[tuple[str, int], Tensor] = {}
         tapes = self._tapes_prefills and context.backend == "native" and not plan.records.states
+        store.updating = True
         with tape.recording() if tapes else nullcontext():
-            result = self.decoder.run(hidden, store.layers, context, found=found)
+            hidden = self.decoder.run(hidden, store.layers, context, found=found)
         tape.replay()
         store.updating = False
-        return Result(result, recorded=self._recorded(store, plan, found))
+        return Result(_by_row(hidden, counts, packed), recorded=self._recorded(store, plan, found, packed))
+
+    def _checked(self, store: Store, plan: Plan, shapes: Iterable[tuple[int, int]]) -> Pass:
+        """Check the kernels for these rectangles of tokens. Ranks agree afterwards, so none waits in a collective."""
+        for rows, tokens in shapes:
+            self.capturer.checked(Shape(rows, tokens, capacity=store.capacity, page_size=store.page_size))
+        self._agree(store, plan)
+        return replace(self.capturer.context, key_bias=self.capturer.key_bias(store), records=plan.records)
+
+    def _padded_context(self, store: Store, plan: Plan) -> Pass:
+        context = self._checked(store, plan, [(len(plan.rows), plan.width)])
+        context = replace(context, frame=_begin(Frame(), plan) if self.hooked else None)
+        return placed(context, self.decoder, store, plan.rows, list(map(len, plan.tokens)), len(plan.rows))
+
+    def _packed_context(self, store: Store, plan: Plan) -> Pass:
+        counts = list(map(len, plan.tokens))
+        # Triton's kernels for single tokens are compiled and tuned for the steps' sizes, so idle rows fill those up.
+        sizes = partial(self._size, store) if self.capturer.context.backend == "triton" else int
+        groups = packing.groups(counts, sizes)
+        context = self._checked(store, plan, [(1, sum(counts)), *(group.shape for group in groups)])
+        return packing.packed(context, self.decoder, store, plan.rows, counts, groups)
+
+    def _embed(self, plan: Plan, context: Pass, packed: bool) -> Tensor:
+        """The first layer's input, from the rows' ids or from the embeddings that they were given."""
+        device = self.layout.device
+        ids = on_host([list(chain(*plan.tokens))], torch.int64) if packed else padded(plan.tokens, plan.width)
+        given = [row.prompt.embeddings for row in plan.rows]
+        # Where in its chunk each row's given embeddings begin.
+        starts = [row.unfed - (0 if own is None else len(own)) for row, own in zip(plan.rows, given, strict=True)]
+        if any(start > 0 for start in starts):
+            hidden = self.decoder.embed(ids.clamp(min=0).to(device), context)
+        else:
+            hidden = torch.zeros(*ids.shape, self.decoder.width, dtype=torch.float32, device=device)
+        for own, start, chunk in zip(given, starts, _by_row(hidden, list(map(len, plan.tokens)), packed), strict=True):
+            if own is not None and start < len(chunk):
+                chunk[max(0, start) :] = own[max(0, -start) : len(chunk) - start]
+        return hidden
 
 
-def _prefill_shape(store: Store, plan: Plan) -> Shape:
-    return Shape(len(plan.rows), plan.width, capacity=store.capacity, page_size=store.page_size)
+def _by_row(hidden: Tensor, counts: list[int], packed: bool) -> Sequence[Tensor]:
+    """Views of each row's real tokens."""
+    return hidden[0].split(counts) if packed else [own[:count] for own, count in zip(hidden, counts, strict=False)]
 
 
 def _after(finished: Callable[[], None], read: Callable[[], Picks]) -> Picks:
@@ -299,14 +290,14 @@ def _after(finished: Callable[[], None], read: Callable[[], Picks]) -> Picks:
     return read()
 
 
-def _outputs(batch: Batch, rows: int, records: Records) -> Found:
+def _outputs(batch: Batch, rows: int, records: Records) -> dict[str, Tensor]:
     """Copies of the logits and the scores of the latest pick, where they are wanted."""
     wanted = {"logits": batch.logits if records.logits else None, "scores": batch.scores}
-    return {(name, 0): each.view(batch.size, 1, -1)[:rows].clone() for name, each in wanted.items() if each is not None}
+    return {name: each.view(batch.size, -1)[:rows].clone() for name, each in wanted.items() if each is not None}
 
 
 def _begin(frame: Frame, plan: Plan) -> Frame:
-    given, columns = [row.columns for row in plan.rows], None
+    given, columns = [row.prompt.columns for row in plan.rows], None
     if all(given):
         ids, masks = zip(*filter(None, given), strict=True)
         columns = torch.stack(ids), torch.stack(masks)

@@ -1,40 +1,56 @@
-"""The one token loop: plan a pass over the running rows, run it, and settle its results.
+"""The one token loop: plan a pass over the running rows, run it, and apply its results to them.
 
 A prompt is many unfed tokens, decoding is one, and speculation is one and a draft. A draft token is accepted only
 where it equals the token that the model picks, so a draft changes how soon the text comes and never the text.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fastdecode.blocks.base import NO_RECORDS, Records
+from fastdecode.cache.paged import PagedStore
 from fastdecode.cache.store import Store
+from fastdecode.engine.chunks import fair_shares
 from fastdecode.engine.drafters import Drafter
-from fastdecode.engine.graphs.capturer import Step
-from fastdecode.engine.row import UNKNOWN, Row
+from fastdecode.engine.prefixes import Prefixes
+from fastdecode.engine.row import NO_SLOT, PLAIN, UNKNOWN, Row
 from fastdecode.engine.runner import Found, Plan, Result, Runner
-from fastdecode.engine.sharing import Sharing
+from fastdecode.engine.sharing import Copy, Sharing
+from fastdecode.engine.waiting import Waiting
 from fastdecode.ops.modes import plain_modes
+from fastdecode.ops.pick import NO_TOKEN
 
-# Tokens in a prefill's chunk, over all rows: enough to reach the device's arithmetic peak. They bound the activations.
+# Tokens in a prefill, over all rows: enough to reach the device's arithmetic peak. They bound the activations.
 CHUNK_TOKENS = {"cpu": 256, "cuda": 8192}
-MIN_CHUNK_COLUMNS = 16  # each chunk reads and writes its rows' whole recurrent state
 
-# Picks on the host. It gets the rows and their logits (rows, columns, vocabulary), and appends a token to each row that
-# goes on. It returns False if the rest of a draft must not be used.
-Choose = Callable[[list[Row], Tensor], bool]
+
+@dataclass
+class Verified:
+    """Drafts that a step has run. Row i has accepted counts[i] tokens so far, which aren't in its state yet."""
+
+    plan: Plan
+    result: Result
+    counts: list[int]
+
+    def goes_on(self, index: int) -> bool:
+        """Whether the row's latest token is the next one of its draft."""
+        row, count = self.plan.rows[index], self.counts[index]
+        return row.budget > 0 and self.plan.tokens[index][count : count + 1] == row.tokens[-1:]
 
 
 class Scheduler:
-    """Owns the running rows, and alone advances them. A row leaves when it has nothing more to feed or generate.
+    """Admits, feeds, rewinds, evicts and ends rows. A row leaves when it has nothing more to feed or generate.
 
-    runs_ahead: queue the next step before reading this one's tokens. A row must then end by its own settings alone.
-    shares: read equal prompts once, and use the runner's prefix cache.
+    In a `Store`, rows come with their slots, and none decodes until all prompts are read. In a `PagedStore` they wait
+    for a slot and pages, decode beside the others' prompts, and are evicted if the pages run out.
+
+    prefixes: with these snapshots, a beginning that is known or that several prompts share is read once.
+    runs_ahead: queue the next step before reading this one's tokens, where the device allows it.
     longest_step: up to this many unfed tokens go through a captured step, and more through a prefill.
-    records: what each pass adds to `recorded`. It excludes drafts.
+    records: what each pass adds to `recorded` and `latest`. It excludes drafts.
     """
 
     def __init__(
@@ -43,58 +59,159 @@ class Scheduler:
         store: Store,
         rows: Sequence[Row] = (),
         *,
+        prefixes: Prefixes | None = None,
         drafter: Drafter | None = None,
         runs_ahead: bool = False,
-        shares: bool = False,
         longest_step: int = 1,
         records: Records = NO_RECORDS,
     ) -> None:
-        self.runner, self.store = runner, store
+        self.runner = runner
+        self.store = store
         self.rows: list[Row] = []
-        self.records, self.recorded = records, list[tuple[Plan, Found]]()  # whoever reads that list empties it
-        shares = shares and not runner.hooked and not records.of_prompts
-        self.sharing = Sharing(runner, store, runner.prefixes if shares else None)
         self.chunk_tokens = CHUNK_TOKENS.get(runner.layout.device.type, CHUNK_TOKENS["cpu"])
-        self._drafter, self._longest_step = drafter, longest_step
-        self._runs_ahead = runner.can_run_ahead and runner.team.all("begins to decode", runs_ahead)
+        self.recorded: list[tuple[Plan, Found]] = []  # whoever reads this list empties it
+        self.latest: dict[str, Tensor] = {}  # the "logits" and "scores" of the latest pick, if they are recorded
         self.queued: tuple[Plan, Result] | None = None  # a step that was started ahead
         self.before_queueing: Callable[[], None] | None = None  # its work runs on the device just before such a step
-        # While the tokens of a draft are being accepted: the step that verified it, and each row's count so far.
-        self.accepted: tuple[Step, dict[Row, int]] | None = None
+        self.verified: Verified | None = None
+        self._waiting = Waiting(store) if isinstance(store, PagedStore) else None
+        self._drafter = drafter
+        self._longest_step = longest_step
+        self._records = records
+        self._runs_ahead = runner.can_run_ahead and runner.team.all("begins to decode", runs_ahead)
+        self._turns: dict[Row, None] = {}  # the running rows, beginning with the one whose last chunk is longest ago
+        self._stretched: set[Row] = set()  # those that are known to be past LongRoPE's original length
+        self._owes_step = False
+        self.sharing: Sharing | None = None
+        if prefixes is not None and (prefixes.budget or len(rows) != 1) and not records.of_prompts:
+            self.sharing = Sharing.of(runner, store, prefixes)
         for row in rows:
             self.add(row)
 
+    # Rows come and go.
+
     def add(self, row: Row) -> None:
+        """In a paged store, the row must fit when it is alone."""
+        if self._waiting:
+            self._waiting.add(row)
+            return
         self.store.reserve(len(row.tokens), row.budget)
         self.runner.seed_dropout(row)
-        self._reread_if_stretched(row)
-        self.sharing.admit(row)
-        self.rows.append(row)
+        self._admit(row)
 
-    def step(self, choose: Choose | None = None) -> list[Row]:
-        """Run one pass, and return its rows. Without `choose`, tokens are picked on the device."""
-        with plain_modes(self.runner.layout.device):
-            if self.queued:
-                (plan, result), self.queued = self.queued, None
-            else:
-                plan = self.plan(picks=choose is None)
-                plan = plan if self.records is NO_RECORDS else replace(plan, records=self.records)
-                result = self.runner.run(self.store, plan)
-            if result.step and self._may_run_ahead(plan):
-                if self.before_queueing:
-                    self.before_queueing()
-                self.queued = (plan, self.runner.run_loaded(self.store, plan, result.step))
-        if result.recorded:
-            self.recorded.append((plan, result.recorded))
-        running = set(self.rows)  # a step that was queued ahead also holds the rows that have ended since
-        if plan.kind == "prefill":
-            self._settle_prefill(plan, result.values)
+    def remove(self, row: Row) -> None:
+        """Take out a row, whether it is waiting or running."""
+        if self._waiting and row.slot == NO_SLOT:
+            self._waiting.remove(row)
         else:
-            self._settle(plan, result, choose, running)
-        return [row for row in plan.rows if row in running]
+            self.rows.remove(row)
+            self._release(row)
+
+    def evict(self, row: Row) -> None:
+        """Free the row's slot and pages. It is first in line, and reads its text again when its turn comes."""
+        assert self._waiting
+        self.remove(row)
+        self._waiting.add(row, first=True)
+
+    def abandon(self) -> None:
+        """The store is being dropped, so the running rows lose their state. Another scheduler can take them."""
+        for row in self.rows:
+            row.slot, row.fed, row.hidden = NO_SLOT, 0, None
+
+    def follow(self, runner: Runner, prefixes: Prefixes | None) -> None:
+        """The weights may have changed. Rows keep the state that they have, and no other row may copy from them."""
+        self.stop_running_ahead()  # the queued step may be a capture of the old weights
+        for row in [row for row in reversed(self.rows) if not row.fed]:
+            self.evict(row)
+        self.runner = runner
+        self.sharing = None if prefixes is None else Sharing.of(runner, self.store, prefixes)
+
+    def make_room(self) -> None:
+        """In a paged store, give the running rows pages for their tokens, and admit the waiting rows that fit."""
+        if not (waiting := self._waiting):
+            return
+        for row in list(self.rows):
+            self._reread_if_stretched(row)
+            while row.slot != NO_SLOT and not waiting.store.extend(row.slot, len(row.tokens)):
+                self.evict(self.rows[-1])
+        while first := waiting.next_to_fit(len(self.rows)):
+            waiting.remove(first)
+            first.slot = waiting.free_slots.pop()
+            waiting.store.clear(first.slot)
+            waiting.store.extend(first.slot, len(first.tokens))
+            self._admit(first)
+            waiting.remember(first)
+
+    def _admit(self, row: Row) -> None:
+        self.rows.append(row)
+        self._turns[row] = None
+        self._reread_if_stretched(row)
+        self._share(row)
+
+    def _share(self, row: Row) -> None:
+        if self.sharing:
+            self._note_copies(self.sharing.admit(row, self._waiting.upcoming if self._waiting else None))
+
+    def _note_copies(self, copies: Iterable[Copy]) -> None:
+        for row, length, hidden in copies:
+            row.fed = length
+            row.hidden = hidden
+
+    def _release(self, row: Row) -> None:
+        self._turns.pop(row, None)
+        self._stretched.discard(row)
+        if self.sharing:
+            for follower in self.sharing.leave(row):
+                self._share(follower)
+        if self._waiting:
+            self._waiting.store.release(row.slot)
+            self._waiting.free_slots.append(row.slot)
+            row.slot, row.fed, row.hidden = NO_SLOT, 0, None
+
+    def _retire(self, ended: Sequence[Row]) -> None:
+        for row in ended:
+            if self.queued and row in self.queued[0].rows and not _has_stopped(row):
+                row.fed += 1  # the device can't know of the row's stop rule, and is feeding it once more
+            if self.sharing:
+                self.sharing.note_end(row)
+            self.remove(row)
+
+    def _reread_if_stretched(self, row: Row) -> None:
+        """LongRoPE gives a text other frequencies once it passes a length, and stock code then reads it again."""
+        decoder = self.runner.decoder
+        if not decoder.positions_switch or row in self._stretched or not decoder.stretches(len(row.tokens)):
+            return
+        self._stretched.add(row)
+        if not row.fed or row.prompt.length or decoder.stretches(row.fed):
+            return
+        if UNKNOWN in row.tokens[: row.fed]:
+            raise ValueError(
+                "fastdecode: the text has passed LongRoPE's original length, and can't be read again, since the "
+                "cache doesn't know its ids. Pass the whole text as input_ids."
+            )
+        self.store.clear(row.slot)
+        row.fed = 0
+
+    # Tokens are picked on the device.
+
+    def step(self) -> list[Row]:
+        """Run one pass, give each row that has been read to its end its next tokens, and return the rows that moved."""
+        with plain_modes(self.runner.layout.device):
+            if not self.queued:
+                self.make_room()
+            moved = [] if self._ready() else self._pass(picks=True)[0]
+            if ready := self._ready():
+                logits = self._head(ready)
+                self._append_picks(ready, self.runner.pick(self.store, ready, logits[:, 0], self._records))
+            self._retire([row for row in self.rows if not (row.budget or (row.unfed and row.fed < row.start))])
+        return list(dict.fromkeys([*moved, *ready]))
+
+    def finish(self) -> None:
+        while self.rows:
+            self.step()
 
     def stop_running_ahead(self) -> None:
-        """A queued step is still settled, and the one after it is planned and loaded afresh."""
+        """A queued step is still applied, and the one after it is planned and loaded afresh."""
         if self.queued:
             plan, result = self.queued
             self.queued = (plan, replace(result, step=None))
@@ -104,29 +221,110 @@ class Scheduler:
         self.queued = None
         self._runs_ahead = False
 
+    # Tokens are picked by the caller, for all rows at once.
+
     def feed(self) -> Tensor:
-        """Feed the rows' tokens and pick nothing. Returns their wanted logits, which a later step may overwrite."""
-        found: list[Tensor] = []
+        """Feed the rows' tokens, and return the logits (rows, 1, vocabulary) after them. A step may overwrite those."""
+        if verified := self.verified:
+            verified.counts = [count + 1 for count in verified.counts]
+            return verified.result.logits[:, verified.counts[0] - 1, None]
+        with plain_modes(self.runner.layout.device):
+            while any(row.unfed for row in self.rows):
+                if (logits := self._pass(picks=False)[1]) is not None:
+                    return logits[:, :1]
+            return self._head(self.rows)
 
-        def keep_logits(rows: list[Row], logits: Tensor) -> bool:
-            found.append(logits)
+    def go_on(self, tokens: Mapping[Row, int], budget: int, replaces: bool = False) -> None:
+        """These rows go on with these tokens, even if they had left, and the others end.
+
+        With `replaces`, each token takes the place of the one that `step` has just picked.
+        """
+        ended = [row for row in self.rows if row not in tokens]
+        for row in ended:
+            row.budget = 0
+        for row, token in tokens.items():
+            row.tokens[len(row.tokens) - replaces :] = [token]
+            row.budget = budget
+        if self.verified and not all(map(self.verified.goes_on, range(len(self.verified.counts)))):
+            self.end_draft(weights_may_have_moved=False)
+        self._retire(ended)
+        self.rows = list(tokens)
+        self._turns = dict.fromkeys(tokens)
+
+    def end_draft(self, weights_may_have_moved: bool = True) -> None:
+        """Commit the tokens that have been accepted so far, if any are waiting, and drop the rest of the draft."""
+        verified, self.verified = self.verified, None
+        if verified is None:
+            return
+        plan, counts = verified.plan, verified.counts
+        with plain_modes(self.runner.layout.device):
+            self.runner.commit(self.store, verified.result, counts, weights_may_have_moved)
+        for row, count in zip(plan.rows, counts, strict=True):
+            row.fed += count
+        if self._drafter:
+            self.runner.report.drafted_tokens += sum(map(len, plan.tokens)) - len(counts)
+            self.runner.report.accepted_tokens += sum(counts) - len(counts)
+
+    # Passes.
+
+    def _pass(self, picks: bool) -> tuple[list[Row], Tensor | None]:
+        """Run a pass, and return its rows that are still running. A step also gives its logits."""
+        if self.queued:
+            (plan, result), self.queued = self.queued, None
+        else:
+            plan = self._plan(picks)
+            result = self.runner.run(self.store, plan)
+        if result.step and self._may_run_ahead(plan):
+            if self.before_queueing:
+                self.before_queueing()
+            self.queued = (plan, self.runner.run_loaded(self.store, plan, result.step))
+        if result.recorded:
+            self.recorded.append((plan, result.recorded))
+        if plan.kind == "prefill":
+            self._apply_prefill(plan, result)
+            return plan.rows, None
+        self._apply_step(plan, result)
+        return [row for row in plan.rows if row in self._turns], result.logits
+
+    def _plan(self, picks: bool) -> Plan:
+        for row in self.rows if self.runner.decoder.positions_switch else ():
+            self._reread_if_stretched(row)
+        decoding = [row for row in self.rows if not self._needs_prefill(row)]
+        if len(decoding) == len(self.rows):
+            return self._plan_step(decoding, picks)
+        if self.runner.hooked:
+            return self._plan_prefill({row: row.unfed for row in self.rows})
+        beside = dict.fromkeys(decoding if self._waiting else (), 1)
+        unread = {row: count for row in self._turns if row not in beside and (count := self._to_read(row))}
+        room = self.chunk_tokens - len(beside)
+        shares = unread if len(unread) == 1 and sum(unread.values()) <= room else fair_shares(unread, room)
+        if self._records.states:  # these are recorded for a rectangle of tokens
+            shares = dict.fromkeys(shares, min(shares.values()))
+        if beside and self.runner.captured_prefill(self.store, self._plan_prefill(shares)):
+            # Replaying two graphs is quicker than launching one pass's kernels, so prompts and decoding take turns.
+            self._owes_step = not self._owes_step
+            return self._plan_prefill(shares) if self._owes_step else self._plan_step(decoding, picks)
+        return self._plan_prefill(shares | beside)
+
+    def _needs_prefill(self, row: Row) -> bool:
+        if row.needs_hidden_states or row.hidden is not None or (self.sharing and row.fed < row.start):
             return True
+        return row.unfed > (self._longest_step if row.fed else 0)
 
-        while not found:
-            self.step(keep_logits)
-        return found[0]
+    def _to_read(self, row: Row) -> int:
+        """How many of the row's tokens the next prefill may feed."""
+        decoder = self.runner.decoder
+        count = self.sharing.to_read(row) if self.sharing else row.unfed
+        if decoder.positions_switch or not decoder.stretches(len(row.tokens)):
+            return count
+        # Dynamic RoPE gave each generated token past its limit other frequencies, so those are read again singly.
+        return min(count, max(1, row.start - row.fed))
 
-    def plan(self, picks: bool) -> Plan:
-        rows = list(self.rows)
-        if any(row.has_prompt and not (row.fed and 1 < row.unfed <= self._longest_step) for row in rows):
-            for row in (row for row in rows if row.hidden is None and (row.wanted is not None or not row.unfed)):
-                shape = (1 if row.wanted is None else len(row.wanted), self.runner.decoder.width)
-                row.hidden = torch.zeros(shape, dtype=torch.float32, device=self.runner.layout.device)
-            if not any(row.unfed for row in rows):
-                return Plan("head", rows, picks=picks)
-            if self.runner.hooked:
-                return Plan("prefill", rows, [row.tokens[row.fed :] for row in rows])
-            return self.plan_prefill({row: count for row in rows if (count := self.sharing.to_read(row))})
+    def _plan_prefill(self, counts: Mapping[Row, int]) -> Plan:
+        tokens = [row.tokens[row.fed : row.fed + count] for row, count in counts.items()]
+        return Plan("prefill", list(counts), tokens, records=self._records)
+
+    def _plan_step(self, rows: list[Row], picks: bool) -> Plan:
         drafts = self._drafter.propose(rows) if self._drafter else [[]] * len(rows)
         if not picks:  # the rows advance together, so the shortest draft ends the run
             shortest = min(map(len, drafts))
@@ -135,110 +333,90 @@ class Scheduler:
         needed = max(row.fed + len(each) for row, each in zip(rows, tokens, strict=True))
         if not self.store.holds(needed):
             self.store.reserve(needed, max(row.budget for row in rows))
-        return Plan("step", rows, tokens, picks)
-
-    def plan_prefill(self, unread: dict[Row, int]) -> Plan:
-        """A chunk with little padding, from as many as possible of the rows that have most to read."""
-        rows = sorted(unread, key=unread.__getitem__, reverse=True)
-        chunk, longest = self.chunk_tokens, unread[rows[0]]
-        for size in range(min(len(rows), max(1, chunk // min(longest, MIN_CHUNK_COLUMNS))), 0, -1):
-            width = min(longest, chunk // size)
-            counts = [min(width, unread[row]) for row in rows[:size]]
-            if size * width - sum(counts) <= (chunk + 2 * sum(counts)) // 16:  # a further pass costs about chunk / 16
-                break
-        tokens = [row.tokens[row.fed : row.fed + count] for row, count in zip(rows, counts, strict=False)]
-        return Plan("prefill", rows[:size], tokens)
+        return Plan("step", rows, tokens, picks, self._records)
 
     def _may_run_ahead(self, plan: Plan) -> bool:
-        """Whether the step after this one, whose tokens are not read yet, is sure to be the same plan."""
-        if not (self._runs_ahead and plan.picks and plan.rows == self.rows and not self._drafter):
+        """Whether the step after this one, whose tokens are not read yet, can be the same plan."""
+        if not (self._runs_ahead and plan.picks and plan.width == 1 and plan.rows == self.rows and not self._drafter):
             return False
-        goes_on = plan.width == 1 and all(row.budget > 1 and not row.ends for row in plan.rows)
-        stretches = self.runner.decoder.stretches(max(row.fed for row in plan.rows) + 2)
-        return goes_on and not stretches and self.has_room_ahead(plan.rows)
+        longest = max(row.fed for row in plan.rows) + 2
+        if any(row.budget <= 1 or row.processor for row in plan.rows) or self.runner.decoder.stretches(longest):
+            return False
+        if not (waiting := self._waiting):
+            return self.store.holds(longest)
+        if waiting.next_to_fit(len(self.rows)):
+            return False
+        return all(waiting.store.extend(row.slot, row.fed + 2) for row in plan.rows)
 
-    def has_room_ahead(self, rows: list[Row]) -> bool:
-        return self.store.holds(max(row.fed for row in rows) + 2)
+    def _apply_prefill(self, plan: Plan, result: Result) -> None:
+        for row, hidden in zip(plan.rows, result.hidden, strict=True):
+            if row.prompt.on_read:
+                row.prompt.on_read(row.fed, hidden)
+            row.fed += len(hidden)
+            if not row.unfed:
+                row.prompt = PLAIN
+                row.hidden = hidden[-1:].clone() if len(hidden) else row.hidden
+            self._turns[row] = self._turns.pop(row)
+            if self.sharing:
+                self._note_copies(self.sharing.note_read(row))
 
-    def retire(self, row: Row) -> None:
-        """The row has ended, and has left `rows`. Here it keeps its slot, which belongs to the caller."""
+    def _apply_step(self, plan: Plan, result: Result) -> None:
+        # A step that was queued ahead also holds the rows that have left since.
+        counts = [row.unfed if row in self._turns else 0 for row in plan.rows]
+        for row, count in zip(plan.rows, counts, strict=True):
+            row.prompt = PLAIN
+            row.fed += count if plan.width <= 1 else 0
+        if plan.width > 1:
+            self.verified = Verified(plan, result, counts)
+        if plan.picks:
+            self._append_picks(plan.rows, result)
+            self.end_draft(weights_may_have_moved=False)
 
-    def _settle_prefill(self, plan: Plan, hidden: Tensor) -> None:
-        for row, tokens, found in zip(plan.rows, plan.tokens, hidden, strict=True):
-            if row.wanted is not None and row.hidden is not None:
-                columns = row.wanted - row.fed
-                within = ((columns >= 0) & (columns < len(tokens))).nonzero()[:, 0]
-                row.hidden[within] = found[columns[within]]
-            elif tokens and len(tokens) == row.unfed:
-                row.hidden = found[len(tokens) - 1 : len(tokens)].clone()
-            row.fed += len(tokens)
-            self.sharing.note_read(row)
+    # Picks.
 
-    def _settle(self, plan: Plan, result: Result, choose: Choose | None, running: set[Row]) -> None:
-        """Accept tokens, commit those of a draft, and retire the rows that have ended."""
-        rows, verifies, whole = plan.rows, plan.width > 1, True
-        counts = [row.unfed if row in running else 0 for row in rows]
-        for row, count in zip(rows, counts, strict=True):
-            row.embeddings = row.wanted = row.hidden = row.columns = None
-            row.fed += 0 if verifies else count
-        if result.picks:
-            picked, logprobs = result.picks()
-            for index, (row, picks) in enumerate(zip(rows, picked, strict=True)):
-                if row in running:
-                    row.append(picks[first := max(0, counts[index] - 1)])
-                    while verifies and self._follows_draft(row, plan.tokens[index], counts[index]):
-                        row.append(picks[counts[index]])
-                        counts[index] += 1
-                    row.logprobs += logprobs[index][first : max(1, counts[index])] if logprobs else ()
-            if verifies and result.step:
-                self.accepted = (result.step, dict(zip(rows, counts, strict=True)))
-        elif choose and verifies and result.step:
-            for column in range(1, plan.width + 1):
-                counts = [column] * len(rows)
-                self.accepted = (result.step, dict.fromkeys(rows, column))
-                whole = choose(rows, result.values[:, column - 1 : column])
-                follows = (self._follows_draft(*each, column) for each in zip(rows, plan.tokens, strict=True))
-                if not (whole and self.accepted and all(follows)):
-                    break
-        elif choose:
-            choose(rows, result.values)
-        if verifies:
-            self.end_draft(weights_may_have_moved=not whole)
-            if self._drafter:
-                self.runner.report.note_drafts(sum(map(len, plan.tokens)) - len(rows), sum(counts) - len(rows))
-        if ended := [row for row in rows if row in running and not (row.budget and row.unfed)]:
-            self.rows = [row for row in self.rows if row.budget and row.unfed]
-        for row in ended:
-            self.retire(row)
-        for row in rows if self.runner.decoder.positions_switch else ():
-            if row in running and row.budget:
-                self._reread_if_stretched(row)
+    def _ready(self) -> list[Row]:
+        """The rows that a prefill has read to their end, and that now get their next token."""
+        ready = [row for row in self.rows if row.hidden is not None and row.budget]
+        return ready if ready and (self._waiting or not any(row.unfed for row in self.rows)) else []
 
-    def end_draft(self, weights_may_have_moved: bool = True) -> None:
-        """Commit the tokens that have been accepted so far, if any are waiting, and drop the rest of the draft."""
-        if self.accepted is None:
-            return
-        step, counts = self.accepted
-        self.accepted = None
-        with plain_modes(self.runner.layout.device):
-            self.runner.commit(self.store, step, list(counts.values()), weights_may_have_moved)
-        for row, count in counts.items():
-            row.fed += count
+    def _head(self, rows: Sequence[Row]) -> Tensor:
+        """The logits (rows, 1, vocabulary) of the rows' `hidden`. A row that fed nothing gets those of zeros."""
+        runner = self.runner
+        blank = torch.zeros(1, runner.decoder.width, dtype=torch.float32, device=runner.layout.device)
+        hidden = torch.stack([blank if row.hidden is None else row.hidden for row in rows])
+        for row in rows:
+            row.hidden = None
+        return runner.logits(hidden)
+
+    def _append_picks(self, rows: list[Row], result: Result) -> None:
+        """Append each row's pick, and then more of them for as long as they equal its draft."""
+        picked, logprobs = result.read()
+        self.latest = result.outputs
+        processed = [at for at, row in enumerate(rows) if row.processor and row in self._turns]
+        if processed:  # the picks of the pass are of the unprocessed logits
+            again = self.runner.pick_processed(self.store, [rows[at] for at in processed], result.logits[processed, 0])
+            for at, own_picks, own_logprobs in zip(processed, *again, strict=True):
+                picked[at], logprobs[at] = own_picks, own_logprobs
+        verified = self.verified
+        for at, row in enumerate(rows):
+            if row not in self._turns or not row.budget:
+                continue
+            column = verified.counts[at] - 1 if verified else 0
+            self._append(row, picked[at][column], logprobs[at][column : column + 1])
+            while verified and verified.goes_on(at):
+                column += 1
+                verified.counts[at] += 1
+                self._append(row, picked[at][column], logprobs[at][column : column + 1])
 
     @staticmethod
-    def _follows_draft(row: Row, tokens: list[int], accepted: int) -> bool:
-        return row.budget > 0 and tokens[accepted : accepted + 1] == row.tokens[-1:]
+    def _append(row: Row, token: int, logprob: list[float]) -> None:
+        row.tokens.append(token)
+        row.logprobs += logprob
+        row.budget -= 1
+        if _has_stopped(row) or (row.ends and row.ends(row.tokens)):
+            row.budget = 0
 
-    def _reread_if_stretched(self, row: Row) -> None:
-        """LongRoPE gives a text other frequencies once it passes a length, and stock code then reads it again."""
-        decoder = self.runner.decoder
-        passes = row.fed and decoder.stretches(len(row.tokens)) and not decoder.stretches(row.fed)
-        if not (passes and decoder.positions_switch):
-            return
-        if UNKNOWN in row.tokens[: row.fed]:
-            raise ValueError(
-                "fastdecode: the text has passed LongRoPE's original length, and can't be read again, since the "
-                "cache doesn't know its ids. Pass the whole text as input_ids."
-            )
-        self.store.clear(row.slot)
-        row.fed, row.reread = 0, True
+
+def _has_stopped(row: Row) -> bool:
+    """Whether its latest token makes the row idle on the device."""
+    return row.tokens[-1] in row.sampling.stops or row.tokens[-1] == NO_TOKEN

@@ -1,15 +1,16 @@
 """The log-probabilities of given tokens, from prefills. Neither logits nor state grow with the number of texts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastdecode.cache.layout import bucket
-from fastdecode.cache.store import Store, free_bytes
-from fastdecode.engine.graphs.kernelcheck import Shape
-from fastdecode.engine.row import Row
+from fastdecode.cache.store import free_bytes
+from fastdecode.engine.row import Prompt, Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import CHUNK_TOKENS, Scheduler
 from fastdecode.engine.tree import Span, Tree
@@ -54,7 +55,7 @@ class Head:
         self._places: list[np.ndarray] = []  # the arguments of `Scores.note`
         self._held = 0
 
-    def add(self, hidden: Tensor, texts: np.ndarray, start: int) -> None:
+    def add(self, texts: np.ndarray, start: int, hidden: Tensor) -> None:
         """`hidden` (tokens, width) belongs to all of these texts, from position `start`."""
         wanted = self._scores.targets[texts, start : start + len(hidden)] != UNWANTED
         columns = np.flatnonzero(wanted.any(0))
@@ -69,57 +70,62 @@ class Head:
 
     def flush(self) -> None:
         if self._held:
-            context = self._runner.capturer.checked(Shape(1, logits=self._held))
-            self._runner.team.most("runs the head", [], details=self._held)
-            logits = self._runner.decoder.logits(torch.cat(self._hidden)[None], context)
+            logits = self._runner.logits(torch.cat(self._hidden)[None])
             self._scores.note(logits[0], *np.concatenate(self._places, axis=1))
             self._hidden, self._places, self._held = [], [], 0
 
 
-class _Reader(Scheduler):
-    """Reads a tree depth first, with a row for each span. Where texts part, it keeps the state until each has begun."""
+def hidden_states(scheduler: Scheduler, positions: Tensor) -> Tensor:
+    """Feed the scheduler's rows, and return the last layer's output (rows, columns, width) at each row's `positions`.
 
-    def __init__(self, runner: Runner, store: Store, slots: int, texts: Sequence[list[int]], tree: Tree) -> None:
-        super().__init__(runner, store)
-        self._texts, self._tree = texts, tree
-        self._free_slots = list(range(slots))
-        self._spans: dict[Row, Span] = {}
-        # Each with the state before it. The largest branch goes last, so few states are kept however deep the tree is.
-        self._waiting: list[tuple[Span, list[Tensor]]] = [(span, []) for span in tree.after(tree.root)]
+    It is zero at a position that isn't among those fed.
+    """
+    runner = scheduler.runner
+    kept = torch.zeros(*positions.shape, runner.decoder.width, dtype=torch.float32, device=runner.layout.device)
 
-    def read(self, head: Head) -> None:
-        while self._waiting or self._spans:
-            while self._waiting and self._free_slots:
-                self._admit(self._free_slots.pop(), *self._waiting.pop())
-            plan = self.plan_prefill({row: span.end - row.fed for row, span in self._spans.items()})
-            hidden = self.runner.run(self.store, plan).values
-            for row, tokens, found in zip(plan.rows, plan.tokens, hidden, strict=True):
-                head.add(found[: len(tokens)], self._tree.texts(self._spans[row]), row.fed)
-                row.fed += len(tokens)
-                if row.fed == self._spans[row].end:
-                    self.retire(row)
-        head.flush()
+    def keep(index: int, start: int, hidden: Tensor) -> None:
+        columns = positions[index] - start
+        within = ((columns >= 0) & (columns < len(hidden))).nonzero()[:, 0]
+        kept[index, within] = hidden[columns[within]]
 
-    def _admit(self, slot: int, span: Span, state: list[Tensor]) -> None:
-        if state:
-            self.store.write(slot, span.start, state)
-        else:
-            self.store.clear(slot)
-        self._begin(slot, span)
+    for index, row in enumerate(scheduler.rows):
+        row.prompt = replace(row.prompt, on_read=partial(keep, index))
+    scheduler.finish()
+    return kept
 
-    def _begin(self, slot: int, span: Span) -> None:
-        tokens = self._texts[self._tree.texts(span)[-1]]
-        row = Row(slot, tokens, fed=span.start, start=len(tokens))
-        self.runner.seed_dropout(row)
-        self._spans[row] = span
 
-    def retire(self, row: Row) -> None:
-        if branches := self._tree.after(self._spans.pop(row)):
-            state = self.store.read(row.slot, row.fed)
-            self._begin(row.slot, branches.pop())
-            self._waiting += [(span, state) for span in branches]
-        else:
-            self._free_slots.append(row.slot)
+def _read(scheduler: Scheduler, slots: int, texts: Sequence[list[int]], tree: Tree, head: Head) -> None:
+    """Read a tree depth first, with a row for each span. Where texts part, the state is kept until each has begun."""
+    store = scheduler.store
+    free_slots = list(range(slots))
+    spans: dict[Row, Span] = {}
+    # Each with the state before it. The largest branch goes last, so few states are kept however deep the tree is.
+    waiting: list[tuple[Span, list[Tensor]]] = [(span, []) for span in tree.after(tree.root)]
+
+    def begin(slot: int, span: Span) -> None:
+        served = tree.texts(span)
+        text = texts[served[-1]]
+        prompt = Prompt(on_read=partial(head.add, served), length=len(text))
+        row = Row(slot, text[: span.end], fed=span.start, prompt=prompt)
+        spans[row] = span
+        scheduler.add(row)
+
+    while waiting or spans:
+        while waiting and free_slots:
+            span, state = waiting.pop()
+            if state:
+                store.write(free_slots[-1], span.start, state)
+            else:
+                store.clear(free_slots[-1])
+            begin(free_slots.pop(), span)
+        for row in [row for row in scheduler.step() if not row.unfed]:
+            if branches := tree.after(spans.pop(row)):
+                state = store.read(row.slot, row.fed)
+                begin(row.slot, branches.pop())
+                waiting += [(span, state) for span in branches]
+            else:
+                free_slots.append(row.slot)
+    head.flush()
 
 
 def _slots(runner: Runner, tokens: int) -> int:
@@ -145,6 +151,6 @@ def score_texts(runner: Runner, texts: Sequence[list[int]], scores: Scores, max_
     slots = min(len(tree.root.leaves), _slots(runner, max_length or bucket(longest)))
     store = runner.pool.take(slots, longest)
     try:
-        _Reader(runner, store, slots, texts, tree).read(Head(runner, scores))
+        _read(Scheduler(runner, store), slots, texts, tree, Head(runner, scores))
     finally:
         runner.pool.give_back(store)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
+from torch import Tensor
 
 from fastdecode.cache.store import Store
 from fastdecode.engine.neighbours import Neighbours, Text
@@ -12,6 +13,18 @@ from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 
 MIN_SHARED = 16  # tokens, for prompts that differ: stopping a prefill where they part costs a pass
+# A chat template may change this many of a prompt's last tokens in the next turn. Recurrent state can't be cropped, so
+# a prompt with at least `_LONG` new tokens leaves its snapshot before those.
+TEMPLATE_TAIL = 16
+_LONG = 64
+
+
+class Copy(NamedTuple):
+    """A row's slot has been given the state of its first `length` tokens."""
+
+    row: Row
+    length: int
+    hidden: Tensor | None  # if those are all of its tokens
 
 
 @dataclass(eq=False)
@@ -32,57 +45,70 @@ class _Reading:
 
 
 class Sharing:
-    """It serves the rows that start empty, from ids. Without `prefixes`, or with dropout, it shares nothing.
+    """It serves the rows that start empty, from ids. It copies state, and tells the scheduler what it has copied."""
 
-    held_back: how many of a prompt's last tokens are left to the step, and not prefilled.
-    """
-
-    def __init__(self, runner: Runner, store: Store, prefixes: Prefixes | None, held_back: int = 0) -> None:
-        self._runner, self._store, self._prefixes, self._held_back = runner, store, prefixes, held_back
-        if self.keeps_texts and not runner.decoder.drops:  # other snapshots don't last until a weight may be edited
-            runner.prefixes.drop_if_bytes_differ()
-        self._epoch = -1 if prefixes is None else prefixes.drop_if_stale()
+    def __init__(self, runner: Runner, store: Store, prefixes: Prefixes) -> None:
+        self._runner = runner
+        self._store = store
+        self._prefixes = prefixes
+        # The user's own prefix cache keeps every prompt and answer, and not only the places where texts part.
+        self._keeps_texts = prefixes is runner.prefixes
+        if self._keeps_texts:  # other snapshots don't last until a weight may be edited
+            prefixes.drop_if_bytes_differ()
+        self._epoch = prefixes.drop_if_stale()
         self._readings: dict[Row, _Reading] = {}
         self._sources: dict[Text, _Reading] = {}  # those that a new row can copy from
         self._texts = Neighbours()  # of the sources
 
+    @staticmethod
+    def of(runner: Runner, store: Store, prefixes: Prefixes) -> "Sharing | None":
+        """None if hooks have to see every token, or if dropout gives equal texts different states."""
+        return None if runner.hooked or runner.decoder.drops else Sharing(runner, store, prefixes)
+
     def is_current(self, prefixes: Prefixes | None) -> bool:
         """Whether these are its snapshots, and no weight has been edited since it began."""
-        return prefixes is self._prefixes and (prefixes is None or prefixes.drop_if_stale() == self._epoch)
+        return prefixes is self._prefixes and self._prefixes.drop_if_stale() == self._epoch
 
-    def _snapshots(self, tokens: int) -> Prefixes | None:
-        """Past the limit of a RoPE that stretches, a token's state depends on the length of the whole text."""
-        usual = self._prefixes is not None and self._prefixes.budget > 0 and self._store.layout == self._runner.layout
-        return self._prefixes if usual and not self._runner.decoder.stretches(tokens) else None
+    def _has_snapshots(self, row: Row) -> bool:
+        """Not past the limit of a RoPE that stretches, where a token's state depends on the whole text's length."""
+        usual = self._prefixes.budget > 0 and self._store.layout == self._runner.layout
+        return usual and not self._runner.decoder.stretches(len(row.tokens))
 
-    def admit(self, row: Row, upcoming: Neighbours | None = None) -> None:
-        """`upcoming` are prompts that may come later. The row leaves a snapshot where they part from it."""
-        if self._prefixes is None or row.fed or not row.tokens or row.embeddings is not None or row.wanted is not None:
-            return
-        if self._runner.decoder.drops:
-            return
+    def admit(self, row: Row, upcoming: Neighbours | None) -> list[Copy]:
+        """Find a source for the row's beginning. The row will leave snapshots where `upcoming` prompts part from it."""
+        if row.fed or not row.tokens or row.needs_hidden_states:
+            return []
         reading = self._readings[row] = _Reading(row, tuple(row.tokens))
-        end, snapshots = len(row.tokens) - self._held_back, self._snapshots(len(row.tokens))
-        match = Match() if snapshots is None else snapshots.match(np.array(row.tokens), longest=end)
+        text = reading.text
+        match = self._prefixes.match(text) if self._has_snapshots(row) else Match()
         source, length = self._source_for(reading)
-        if source and length > match.usable and (length == end or length >= match.usable + MIN_SHARED):
-            reading.source, reading.copied = source, length
+        copies = []
+        if source and length > match.usable and (length == len(text) or length >= match.usable + MIN_SHARED):
+            reading.source = source
+            reading.copied = length
             source.followers.append(reading)
-            if source.row.fed >= length:
-                self._serve_followers(source)
+            copies = self._serve_followers(source)
         elif match.snapshot:
             self._store.write(row.slot, match.usable, match.snapshot.tensors)
-            row.fed, row.hidden = match.usable, match.hidden
             self._runner.report.reused_tokens += match.usable
-        known = max(row.fed, reading.copied)
-        if snapshots is not None:
-            reading.forks = upcoming.forks(reading.text[:end], known, MIN_SHARED) if upcoming else []
-            if match.shared >= known + MIN_TOKENS:  # where it parts from an earlier text, the next may too
-                reading.forks.append(min(match.shared, end))
-        if reading.text not in self._sources:
-            self._texts.add(reading.text)
-        if reading.text not in self._sources or not source:
-            self._sources[reading.text] = reading
+            copies = [Copy(row, match.usable, match.hidden)]
+        if self._has_snapshots(row):
+            reading.forks = self._forks(text, max(match.usable, reading.copied), match.shared, upcoming)
+        if text not in self._sources:
+            self._texts.add(text)
+        if text not in self._sources or not source:
+            self._sources[text] = reading
+        return copies
+
+    def _forks(self, text: Text, known: int, shared: int, upcoming: Neighbours | None) -> list[int]:
+        """The lengths past `known` at which to take snapshots. An earlier text shared `shared` of its tokens."""
+        forks = upcoming.forks(text, known, MIN_SHARED) if upcoming else []
+        if shared >= known + MIN_TOKENS:  # where it parts from an earlier text, the next may too
+            forks.append(shared)
+        if self._keeps_texts:
+            early = len(text) >= known + _LONG and not self._store.layout.can_forget(len(text))
+            forks.append(len(text) - TEMPLATE_TAIL if early else len(text))
+        return forks
 
     def _source_for(self, reading: _Reading) -> tuple[_Reading | None, int]:
         length, text = self._texts.closest(reading.text)
@@ -92,7 +118,7 @@ class Sharing:
         equal = source.row.tokens == reading.row.tokens and source.row.start == reading.row.start
         if not equal and (stretches(len(source.row.tokens)) or stretches(len(reading.text))):
             return None, 0
-        length = min(length, len(reading.text) - (not equal), len(source.text) - self._held_back)
+        length = min(length, len(reading.text) - (not equal), len(source.text))
         while source.source and source.copied >= length:
             source = source.source
         passed = source.row.fed > length and not self._store.layout.can_forget(source.row.fed + 1)
@@ -100,27 +126,37 @@ class Sharing:
 
     def to_read(self, row: Row) -> int:
         """How many tokens the row's prefill may feed before it has to stop."""
-        reading, end = self._readings.get(row), len(row.tokens) - self._held_back
+        reading = self._readings.get(row)
         if reading and reading.source:
             return 0
-        return ((reading and reading.next_stop) or end) - row.fed
+        return ((reading and reading.next_stop) or len(row.tokens)) - row.fed
 
-    def note_read(self, row: Row) -> None:
+    def note_read(self, row: Row) -> list[Copy]:
         """A chunk of this row's prompt was fed."""
-        if reading := self._readings.get(row):
-            if row.fed in reading.forks or (row.fed == len(reading.text) - self._held_back and self.keeps_texts):
-                self.snapshot(row)
-            self._serve_followers(reading)
+        if (reading := self._readings.get(row)) is None:
+            return []
+        if row.fed in reading.forks:
+            self._snapshot(row)
+        return self._serve_followers(reading)
 
-    def _serve_followers(self, reading: _Reading) -> None:
-        fed = reading.row.fed
-        for length in {follower.copied for follower in reading.followers if follower.copied <= fed}:
+    def note_end(self, row: Row) -> None:
+        """The row has generated its last token."""
+        if self._keeps_texts and row in self._readings and self._has_snapshots(row):
+            self._snapshot(row)
+
+    def _snapshot(self, row: Row) -> None:
+        self._prefixes.save(self._epoch, tuple(row.tokens[: row.fed]), self._store, row.slot, row.hidden)
+
+    def _serve_followers(self, reading: _Reading) -> list[Copy]:
+        copies = []
+        for length in {follower.copied for follower in reading.followers if follower.copied <= reading.row.fed}:
             served = [follower for follower in reading.followers if follower.copied == length]
             reading.followers = [follower for follower in reading.followers if follower.copied != length]
             self._store.fork(reading.row.slot, [follower.row.slot for follower in served], length)
             for follower in served:
-                follower.source, follower.row.fed = None, length
-                follower.row.hidden = reading.row.hidden if length == len(follower.text) else None
+                follower.source = None
+                copies.append(Copy(follower.row, length, reading.row.hidden if length == len(follower.text) else None))
+        return copies
 
     def leave(self, row: Row) -> Sequence[Row]:
         """The row's slot is about to be given up. Returns the rows that were waiting for it, and have now left too."""
@@ -132,12 +168,3 @@ class Sharing:
         if reading.source:
             reading.source.followers.remove(reading)
         return [each for follower in list(reading.followers) for each in (follower.row, *self.leave(follower.row))]
-
-    @property
-    def keeps_texts(self) -> bool:
-        """The user's own prefix cache keeps every prompt and answer, and not only where texts part."""
-        return self._prefixes is self._runner.prefixes
-
-    def snapshot(self, row: Row) -> None:
-        if row in self._readings and (snapshots := self._snapshots(len(row.tokens))) is not None:
-            snapshots.save(self._epoch, np.array(row.tokens[: row.fed]), self._store, row.slot, row.hidden)

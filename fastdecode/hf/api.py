@@ -21,8 +21,7 @@ from fastdecode.guard import shards, trl
 from fastdecode.hf import inputs
 from fastdecode.hf.description import check_description
 from fastdecode.hf.explain import Explanation, describe
-from fastdecode.hf.ranks import falling_back_together, on_all_ranks
-from fastdecode.hf.runtime import ATTRIBUTE, STOCK, Runtime, inner_model, runtime_of
+from fastdecode.hf.runtime import ATTRIBUTE, STOCK, Runtime, Use, inner_model, on_all_ranks, runtime_of
 from fastdecode.hf.saving import choose_class, mark_quantised, unmarked_class
 from fastdecode.hf.subclass import patched_class
 from fastdecode.ops.modes import plain_modes
@@ -146,17 +145,14 @@ def warmup(model: Model, batch_sizes: Sequence[int] = (1,), max_length: int | No
     for batch in sizes:
         _check_count("each batch size", batch)
     try:
-        with falling_back_together(inner):
-            runner = runtime.runner(inner)
+        runner = runtime.runner_for(inner, Use.FORWARD)
     except Obstacle as obstacle:
         runtime.report.fall_back(str(obstacle))
         return model
     for batch in tqdm(sizes, "fastdecode: warming up", disable=None if runner.capturer.compiles else True, leave=False):
         store = runner.pool.take(batch, length)
         rows = [Row(slot, [0] * min(WARM_PROMPT, length), budget=1) for slot in range(batch)]
-        scheduler = Scheduler(runner, store, rows)
-        while scheduler.rows:
-            scheduler.step()
+        Scheduler(runner, store, rows).finish()
         with plain_modes(runner.layout.device):
             runner.tune(store, batch)
             for sampled in (False, True):

@@ -19,12 +19,13 @@ from fastdecode.blocks.decoder import Decoder
 from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
+from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
+from fastdecode.engine.scheduler import Scheduler
+from fastdecode.engine.scoring import hidden_states
 from fastdecode.errors import Obstacle
 from fastdecode.families.dropout import applied_modules
 from fastdecode.guard.twin import random_twin
-from fastdecode.hf.state.ledger import Ledger, Turn
-from fastdecode.hf.state.texts import Texts
 from fastdecode.ops.modes import plain_modes
 
 TOKENS = 24  # whose logits are compared
@@ -82,7 +83,8 @@ def _error(twin: Any) -> float:
         expected = _own_logits(twin, ids.to(decoder.device))
     decoder = stages.staged(decoder, stages.places(decoder))
     runner = Runner(decoder, Options("reference", compile=False), Report(strict=False), Programs())
-    logits = Texts(runner.layout, 1).feed(runner, Turn(Ledger.of(ids, ids >= 0), resumed=ids[:, :0] > 0), TOKENS)
+    scheduler = Scheduler(runner, runner.pool.take(1, ids.shape[1]), [Row(0, ids[0].tolist())])
+    logits = runner.logits(hidden_states(scheduler, torch.arange(ids.shape[1], device="cpu")[None, -TOKENS:]))
     return float(((logits.to(expected.device) - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 

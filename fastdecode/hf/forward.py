@@ -13,8 +13,7 @@ from fastdecode.guard.origin import defining_class
 from fastdecode.hf import inputs, media, served
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.interrupts import all_or_nothing, uninterrupted
-from fastdecode.hf.ranks import falling_back_together
-from fastdecode.hf.runtime import runtime_of, stock_class
+from fastdecode.hf.runtime import Use, runtime_of, stock_class
 from fastdecode.hf.state import bridge, gradients
 from fastdecode.hf.state.ledger import Ledger
 from fastdecode.hf.state.recording import STATES, Recording, check_stock_can_record
@@ -54,11 +53,14 @@ def forward(model: Any, kwargs: dict[str, Any]) -> Any:
 def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any], states: Any) -> tuple[Any, bool]:
     """The output, and whether the user's hooks had a part in it."""
     runtime = runtime_of(model)
-    with falling_back_together(model):
+
+    def check() -> None:
         served.check_forward_arguments(kwargs)
         if kwargs.get("output_attentions") is None and getattr(model.config, "output_attentions", False):
             raise Obstacle("config.output_attentions is set")
-        runner, selection = runtime.runner(model), kwargs.get("output_hidden_states")
+
+    runner = runtime.runner_for(model, Use.FORWARD, check)
+    selection = kwargs.get("output_hidden_states")
     selection = getattr(model.config, "output_hidden_states", False) if selection is None else selection
     recording = Recording.of(runner, runtime.entries(model, selection) if selection else (), states)
     texts = cache.bind(model, runner, len(given))

@@ -1,9 +1,8 @@
 """Keeps the ranks of a split model together through a call: the same random numbers, fallbacks and end."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +12,16 @@ from fastdecode.blocks.rank_modules import GROUP
 from fastdecode.checkpoints.narrowing import refuse_adapters
 from fastdecode.errors import Obstacle
 from fastdecode.guard.overrides import has_hooks
-from fastdecode.hf.runtime import inner_model
 from fastdecode.parallel.link import Link, checksum
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def link_of(model: Any) -> Link | None:
-    group = getattr(inner_model(model), "__dict__", {}).get(GROUP)
+    group = getattr(model, "__dict__", {}).get(GROUP)
     return group.link if group else None
 
 
 @contextmanager
-def _first_ranks_random_numbers(link: Link) -> Iterator[None]:
+def first_ranks_random_numbers(link: Link) -> Iterator[None]:
     """The other ranks borrow the state of rank 0's generators, and get their own back."""
     generators = [torch.default_generator]
     if link.device.type == "cuda":
@@ -41,43 +37,23 @@ def _first_ranks_random_numbers(link: Link) -> Iterator[None]:
             generator.set_state(state)
 
 
-def _call(
-    model: Any, link: Link, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> AbstractContextManager[None]:
-    refuse_adapters(inner_model(model))
+def agreeing(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[None]:
+    """Raise unless all ranks make the call of this name, with the same tensors."""
+    refuse_adapters(model)
     given = [*enumerate(args), *sorted(kwargs.items())]
-    return link.call(name, [(key, value.shape, checksum(value)) for key, value in given if isinstance(value, Tensor)])
-
-
-def on_all_ranks(function: Function) -> Function:
-    """For a function whose first argument is the model, and which all ranks must call alike."""
-
-    @functools.wraps(function)
-    def together(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if (link := link_of(model)) is None:
-            return function(model, *args, **kwargs)
-        with _call(model, link, function.__name__, args, kwargs), _first_ranks_random_numbers(link):
-            return function(model, *args, **kwargs)
-
-    return cast(Function, together)
-
-
-def forward_together(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AbstractContextManager[None]:
-    return _call(model, vars(model)[GROUP].link, "forward", args, kwargs)
+    tensors = [(key, value.shape, checksum(value)) for key, value in given if isinstance(value, Tensor)]
+    return vars(model)[GROUP].link.call(name, tensors)
 
 
 @contextmanager
-def falling_back_together(model: Any) -> Iterator[None]:
+def falling_back_together(model: Any, link: Link) -> Iterator[None]:
     """If the block raises `Obstacle` on any rank, it does on all. So it does if their hooks would plan passes apart."""
-    if (link := link_of(model)) is None:
-        yield
-        return
     cause = None
     try:
         yield
     except Obstacle as obstacle:
         cause = str(obstacle)
-    hooked = [name for name, module in inner_model(model).named_modules() if has_hooks(module)]
+    hooked = [name for name, module in model.named_modules() if has_hooks(module)]
     causes, hooks = zip(*link.gather("checks the call", (cause, hooked)), strict=True)
     if cause:
         raise Obstacle(cause)
@@ -97,7 +73,6 @@ class _TimeOnAnyRank(StoppingCriteria):
         return ended.fill_(max(self._link.agree("checks max_time", numbers=[int(ended.any())])[0]))
 
 
-def share_the_clock(model: Any, criteria: list[Any]) -> None:
-    """`max_time` would end the ranks' texts at different tokens."""
-    if link := link_of(model):
-        criteria[:] = [_TimeOnAnyRank(each, link) if isinstance(each, MaxTimeCriteria) else each for each in criteria]
+def share_the_clock(link: Link, criteria: list[Any]) -> None:
+    """Make `max_time` end the ranks' texts at the same token."""
+    criteria[:] = [_TimeOnAnyRank(each, link) if isinstance(each, MaxTimeCriteria) else each for each in criteria]

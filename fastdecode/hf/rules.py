@@ -38,7 +38,9 @@ def are_stop_strings(criteria: Any) -> bool:
     return all(type(each) is stock.StopStringCriteria for each in criteria)
 
 
-def as_samplings(processors: Any, stops: tuple[int, ...], prompt: Tensor, seeds: list[int] | None) -> list[Sampling]:
+def as_samplings(
+    processors: Any, stops: tuple[int, ...], prompt: Tensor, seeds: list[int] | None, logprobs: bool = False
+) -> list[Sampling]:
     """Each row's settings with the effect of `processors`, or [] if those must run on the host. No seeds is greedy."""
     settings: dict[str, Any] = {}
     allowed, min_new_tokens = list(_WARPERS) if seeds else [], 0
@@ -65,4 +67,5 @@ def as_samplings(processors: Any, stops: tuple[int, ...], prompt: Tensor, seeds:
         else:
             return []
     settings = {"temperature": 1.0 if seeds else 0.0, "stops": stops, "min_new_tokens": min_new_tokens, **settings}
+    settings["logprobs"] = logprobs
     return [Sampling(**settings, penalised=ids, seed=seeds[row] if seeds else 0) for row, ids in enumerate(penalised)]

@@ -1,14 +1,19 @@
 """What `patch` attaches to one model: its options, and a runner that follows the model as it changes."""
 
+import enum
+import functools
 import threading
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from fastdecode import families
 from fastdecode.blocks import stages
+from fastdecode.blocks.rank_modules import GROUP
 from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.options import Options
 from fastdecode.engine.report import Report
@@ -16,12 +21,25 @@ from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle, Unsupported
 from fastdecode.families import dropout
 from fastdecode.guard.watch import TensorWatch, Watch
+from fastdecode.hf import ranks, served
 from fastdecode.hf.description import check_description
 from fastdecode.hooks import hidden_states, taps
 
 ATTRIBUTE = "_fastdecode"
 STOCK = "_patched"  # the attribute of a patched class that holds the class it came from
 PICKLE_FORMAT = 1
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Use(enum.Enum):
+    """What a call wants the fast path for. That decides which of the model's code it would leave out."""
+
+    GENERATE = enum.auto()  # our token loop replaces stock's, and its calls of the model
+    BEAMS = enum.auto()  # stock's loop calls the model
+    SCORE = enum.auto()  # it replaces one call of the model, through any wrappers
+    BATCH = enum.auto()
+    FORWARD = enum.auto()  # it replaces the inside of `forward` alone, or only makes drafts
 
 
 def _function_mode() -> str | None:
@@ -76,8 +94,31 @@ class Runtime:
         watch, replaced = self._watch, runner is not None and runner is not self._runner
         return replaced or watch is None or watch.changed() or _function_mode() is not None
 
+    def runner_for(
+        self, model: Any, use: Use, check: Callable[[], None] = lambda: None, on_all_ranks: bool = True
+    ) -> Runner:
+        """The one gate to the fast path: the runner, if that gives what stock code would. Otherwise raises `Obstacle`.
+
+        `model` may be wrapped. `check` raises for the call's own arguments. If any rank raises, all of them do.
+        """
+        inner = inner_model(model)
+        group = vars(inner).get(GROUP) if on_all_ranks else None
+        with ranks.falling_back_together(inner, group.link) if group else nullcontext(), self._lock:
+            check()
+            if use in (Use.GENERATE, Use.BEAMS):
+                served.check_preparation(inner)
+            if use is Use.SCORE:
+                served.check_wrappers(model, inner)
+            runner = self.runner(inner)
+            if use is not Use.FORWARD:
+                assert self._watch is not None
+                self._watch.check_entry(inner, calls_forward=use is Use.BEAMS)
+            if use is Use.BATCH and runner.hooked:
+                raise Obstacle("a module has a forward hook, which would see rows come and go")
+        return runner
+
     def runner(self, model: Any) -> Runner:
-        """The runner for `model` as it is now. Raises `Obstacle` if there can be none."""
+        """The runner for the modules of `model` as they are now. Raises `Obstacle` if there can be none."""
         TensorWatch.end_early()  # a streamer is calling a patched model
         if mode := _function_mode():
             raise Obstacle(f"the TorchFunctionMode {mode} is active")
@@ -121,3 +162,17 @@ def stock_class(model: Any) -> Any:
 def runtime_of(model: Any) -> Runtime:
     """A model built from a patched model's class has no runtime yet, and gets the default options."""
     return vars(model).get(ATTRIBUTE) or vars(model).setdefault(ATTRIBUTE, Runtime(Options()))
+
+
+def on_all_ranks(function: Function) -> Function:
+    """Decorates a function whose first argument is the model, and which all ranks must call alike."""
+
+    @functools.wraps(function)
+    def together(model: Any, *args: Any, **kwargs: Any) -> Any:
+        inner = inner_model(model)
+        if (group := getattr(inner, "__dict__", {}).get(GROUP)) is None:
+            return function(model, *args, **kwargs)
+        with ranks.agreeing(inner, function.__name__, args, kwargs), ranks.first_ranks_random_numbers(group.link):
+            return function(model, *args, **kwargs)
+
+    return cast(Function, together)

@@ -9,17 +9,14 @@ import torch
 from torch import Tensor
 
 from fastdecode.blocks.decoder import walk
-from fastdecode.engine.graphs.kernelcheck import Shape
-from fastdecode.engine.runner import Plan, Runner
-from fastdecode.engine.scoring import UNWANTED, Head, Scores, score_texts
+from fastdecode.engine.runner import Runner
+from fastdecode.engine.scheduler import Scheduler
+from fastdecode.engine.scoring import UNWANTED, Head, Scores, hidden_states, score_texts
 from fastdecode.errors import Obstacle
-from fastdecode.guard.entry import check_entry
-from fastdecode.guard.overrides import has_hooks, has_own_forward
+from fastdecode.guard.overrides import has_hooks
 from fastdecode.hf import inputs
-from fastdecode.hf.ranks import falling_back_together, on_all_ranks
-from fastdecode.hf.runtime import STOCK, inner_model, runtime_of
+from fastdecode.hf.runtime import STOCK, Use, inner_model, on_all_ranks, runtime_of
 from fastdecode.hf.state.ledger import Ledger
-from fastdecode.hf.state.texts import Texts
 from fastdecode.ops.modes import plain_modes
 
 
@@ -76,8 +73,7 @@ def score(
     targets = np.full((len(ids), max(map(len, texts))), UNWANTED)
     targets[rows.numpy(), positions.numpy()] = ids[rows, columns].numpy()
     try:
-        with falling_back_together(model):
-            runner = runner_for(model)
+        runner = runtime_of(inner).runner_for(model, Use.SCORE)
         scores = Scores(targets, runner.layout.device, return_greedy)
         fill(inner, runner, texts, scores, real)
     except Obstacle as obstacle:
@@ -112,23 +108,6 @@ def _read_mask(name: str, mask: Any, ids: Tensor) -> Tensor:
     return inputs.read_mask(mask, *ids.shape)
 
 
-def runner_for(model: Any) -> Runner:
-    """Raises `Obstacle` if calling the model, through its wrappers, would run code that the runner leaves out."""
-    inner, uncompiled = inner_model(model), model._modules.get("_orig_mod", model)
-    if model is not inner and has_hooks(model):
-        raise Obstacle("the model's wrapper has a forward hook")
-    if uncompiled is not inner:
-        for wrapper in (each for each in (uncompiled, uncompiled.base_model) if each is not inner):
-            is_stock = type(wrapper).forward.__module__.startswith("peft.")
-            if not is_stock or has_hooks(wrapper) or has_own_forward(wrapper, may_autocast=True):
-                raise Obstacle("the PEFT wrapper has a forward hook, or its forward was replaced")
-        peft = uncompiled.active_peft_config
-        if peft.is_prompt_learning or peft.peft_type == "XLORA" or getattr(peft, "alora_invocation_tokens", None):
-            raise Obstacle(f"the PEFT adapter ({peft.peft_type.value.lower()}) works in its wrapper's forward")
-    check_entry(inner, calls_forward=False)
-    return runtime_of(inner).runner(inner)
-
-
 def fill(inner: Any, runner: Runner, texts: Sequence[list[int]], scores: Scores, real: Tensor | None = None) -> None:
     """Score on the fast path. `real` is the batch's mask, for hooks to see. Without it the texts have one length."""
     runtime, longest = runtime_of(inner), max(map(len, texts))
@@ -141,36 +120,32 @@ def fill(inner: Any, runner: Runner, texts: Sequence[list[int]], scores: Scores,
         inputs.check_ids(torch.from_numpy(np.append(ids, 0)), getattr(runner.decoder, table).outputs)
     with plain_modes(runner.layout.device):
         if runner.hooked and longest:
-            _in_one_prefill(inner, runner, texts, scores, real)
+            _in_one_prefill(runner, texts, scores, real)
         else:
             score_texts(runner, texts, scores, runtime.options.max_length)
     runtime.report.fast_calls += 1
 
 
-def _in_one_prefill(
-    inner: Any, runner: Runner, texts: Sequence[list[int]], scores: Scores, real: Tensor | None
-) -> None:
+def _in_one_prefill(runner: Runner, texts: Sequence[list[int]], scores: Scores, real: Tensor | None) -> None:
     """Hooks see the whole batch once. So does the head, if it calls a module that may have one."""
     real = inputs.read_mask(real, len(texts), len(texts[0]) if real is None else real.shape[1])
     ids = torch.zeros_like(real, dtype=torch.int64)
     ids[real] = ids.new_tensor([token for text in texts for token in text])
-    held, decoder = Texts(runner.layout, len(texts)), runner.decoder
-    calls_head = any(isinstance(part, torch.nn.Module) for part in walk(decoder.head))
+    calls_head = any(isinstance(part, torch.nn.Module) for part in walk(runner.decoder.head))
     if calls_head and not real.all():
         raise Obstacle("the head has a forward hook, which would see a padded batch in another layout")
-    held.attach(inner, runner)
-    held.begin(inputs.read_turn(runner, held.ledger, ids, {"attention_mask": real}))
-    for row in held.rows:
-        runner.seed_dropout(row)
-    hidden = runner.run(held.store, Plan("prefill", held.rows, [row.tokens for row in held.rows])).values
+    rows = inputs.read_turn(runner, Ledger.empty(len(texts)), ids, {"attention_mask": real}).rows()
+    positions = torch.arange(max(map(len, texts)), device="cpu").expand(len(rows), -1)
+    store = runner.pool.take(len(rows), ids.shape[1])
+    hidden = hidden_states(Scheduler(runner, store, rows), positions)
+    runner.pool.give_back(store)
     if calls_head:
-        context = runner.capturer.checked(Shape(len(hidden), logits=hidden.shape[1]))
-        for text, logits in enumerate(decoder.logits(hidden, context)):
+        for text, logits in enumerate(runner.logits(hidden)):
             scores.note_whole(text, logits)
         return
     head = Head(runner, scores)
     for text, found in enumerate(hidden):
-        head.add(found, np.array([text]), start=0)
+        head.add(np.array([text]), 0, found)
     head.flush()
 
 

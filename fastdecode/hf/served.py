@@ -9,26 +9,29 @@ from torch import Tensor
 from transformers import GenerationConfig, generation
 
 from fastdecode.errors import Obstacle
+from fastdecode.guard.overrides import has_hooks, has_own_forward
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 # Fields of `GenerationConfig`, by why they are served.
 _READ_BY_US = """do_sample num_beams num_return_sequences return_dict_in_generate output_scores output_logits
     output_hidden_states pad_token_id prompt_lookup_num_tokens num_assistant_tokens"""
-_APPLIED_BY_STOCK = """max_length max_new_tokens min_length min_new_tokens max_time stop_strings eos_token_id
-    bos_token_id temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff repetition_penalty
-    encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids renormalize_logits
-    forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty suppress_tokens
-    begin_suppress_tokens sequence_bias token_healing guidance_scale watermarking_config early_stopping length_penalty
-    """  # in its own processors, criteria and beam search, or before our loop begins
+PROCESSOR_FIELDS = tuple(  # of the processors that the step can't apply
+    """top_h typical_p epsilon_cutoff eta_cutoff encoder_repetition_penalty no_repeat_ngram_size bad_words_ids
+    encoder_no_repeat_ngram_size renormalize_logits forced_bos_token_id forced_eos_token_id remove_invalid_values
+    exponential_decay_length_penalty suppress_tokens begin_suppress_tokens sequence_bias guidance_scale
+    watermarking_config""".split()  # noqa: SIM905
+)
+_OF_EACH_ROW = f"""max_length max_new_tokens min_length min_new_tokens max_time stop_strings eos_token_id temperature
+    top_k top_p min_p repetition_penalty {" ".join(PROCESSOR_FIELDS)}"""
+_APPLIED_BY_STOCK = f"{_OF_EACH_ROW} bos_token_id token_healing early_stopping length_penalty"
 _JUDGED_BY_THE_MODE = "penalty_alpha dola_layers diversity_penalty num_beam_groups constraints force_words_ids"
 _NO_EFFECT_ON_TOKENS = """use_cache cache_config max_cache_len compile_config disable_compile prefill_chunk_size
     continuous_batching_config decoder_start_token_id num_assistant_tokens_schedule assistant_confidence_threshold
     max_matching_ngram_size assistant_lookbehind target_lookbehind transformers_version _from_model_config
     _commit_hash"""
 FIELDS = frozenset(f"{_READ_BY_US} {_APPLIED_BY_STOCK} {_JUDGED_BY_THE_MODE} {_NO_EFFECT_ON_TOKENS}".split())
-_READ_WHEN_BATCHING = """do_sample num_return_sequences max_length max_new_tokens min_new_tokens eos_token_id
-    min_length temperature top_k top_p min_p repetition_penalty"""
+_READ_WHEN_BATCHING = f"{_OF_EACH_ROW} do_sample num_return_sequences"
 _UNUSED_WHEN_BATCHING = """bos_token_id pad_token_id return_dict_in_generate prompt_lookup_num_tokens
     num_assistant_tokens length_penalty early_stopping"""
 BATCHING_FIELDS = frozenset(f"{_READ_WHEN_BATCHING} {_UNUSED_WHEN_BATCHING} {_NO_EFFECT_ON_TOKENS}".split())
@@ -59,16 +62,18 @@ def _unset_values() -> dict[str, Any]:
     return vars(GenerationConfig()) | GenerationConfig._get_default_generation_params()
 
 
+def is_set(name: str, value: Any) -> bool:
+    """Whether a field of `GenerationConfig` has an effect with this value."""
+    return value is not None and value not in (_unset_values().get(name), [], *VALUES.get(name, ()))
+
+
 def _check_fields(config: Any, fields: frozenset[str]) -> None:
-    for name, unset in _unset_values().items():
-        value = getattr(config, name, None)
-        if name not in fields and value is not None and value not in (unset, [], *VALUES.get(name, ())):
+    for name in _unset_values():
+        if name not in fields and is_set(name, value := getattr(config, name, None)):
             raise Obstacle(f"{name} was passed" if value is True else f"{name} is {value!r}")
 
 
-def check_config(config: Any, mode: Any) -> None:
-    if mode.value not in MODES:
-        raise Obstacle(f"this kind of {mode.value} is not served")
+def check_config(config: Any) -> None:
     _check_fields(config, FIELDS)
 
 
@@ -94,16 +99,37 @@ def check_forward_arguments(kwargs: Mapping[str, Any]) -> None:
         raise Obstacle("the attention_mask is 4-D or already prepared")
 
 
+def _check_adapter(peft: Any) -> None:
+    """These kinds of adapter do their work in PEFT's wrapper."""
+    if peft.is_prompt_learning:
+        raise Obstacle(f"the PEFT adapter uses prompt learning ({peft.peft_type.value.lower()})")
+    if getattr(peft, "alora_invocation_tokens", None):
+        raise Obstacle("the PEFT adapter is an activated LoRA")
+
+
+def check_wrappers(model: Any, inner: Any) -> None:
+    """Raise if calling `model` would run code in torch.compile's or PEFT's wrapper that changes the result."""
+    uncompiled = model._modules.get("_orig_mod", model)
+    if model is not inner and has_hooks(model):
+        raise Obstacle("the model's wrapper has a forward hook")
+    if uncompiled is inner:
+        return
+    for wrapper in {uncompiled, uncompiled.base_model} - {inner}:
+        is_stock = type(wrapper).forward.__module__.startswith("peft.")
+        if not is_stock or has_hooks(wrapper) or has_own_forward(wrapper, may_autocast=True):
+            raise Obstacle("the PEFT wrapper has a forward hook, or its forward was replaced")
+    _check_adapter(uncompiled.active_peft_config)
+    if uncompiled.active_peft_config.peft_type == "XLORA":
+        raise Obstacle("the PEFT adapter (xlora) works in its wrapper's forward")
+
+
 def check_preparation(model: Any) -> None:
     owner = getattr(model.prepare_inputs_for_generation, "__self__", None)
     if owner is not model:  # PEFT puts its own in place for the length of a call
         peft = getattr(owner, "active_peft_config", None)
         if peft is None:
             raise Obstacle("prepare_inputs_for_generation was replaced")
-        if peft.is_prompt_learning:
-            raise Obstacle(f"the PEFT adapter uses prompt learning ({peft.peft_type.value.lower()})")
-        if getattr(peft, "alora_invocation_tokens", None):
-            raise Obstacle("the PEFT adapter is an activated LoRA")
+        _check_adapter(peft)
 
 
 def is_users_code(callbacks: Iterable[Any]) -> bool:

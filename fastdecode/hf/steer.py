@@ -10,8 +10,7 @@ from fastdecode import families
 from fastdecode.errors import Obstacle
 from fastdecode.families.steering import AddVector
 from fastdecode.guard.boundaries import layer_modules
-from fastdecode.hf.ranks import on_all_ranks
-from fastdecode.hf.runtime import inner_model
+from fastdecode.hf.runtime import inner_model, on_all_ranks
 
 
 class Steering:

@@ -16,8 +16,8 @@ from fastdecode.hf import inputs, loops, saving, served
 from fastdecode.hf.batching.entry import Batches
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.forward import forward as forward_with_our_cache
-from fastdecode.hf.generation.generate import Generates
-from fastdecode.hf.ranks import forward_together
+from fastdecode.hf.generation.overrides import Generates
+from fastdecode.hf.ranks import agreeing
 from fastdecode.hf.runtime import STOCK, runtime_of, stock_class
 
 
@@ -49,7 +49,7 @@ class Patched:
             return type(self).forward(self, *args, **kwargs)
         if GROUP not in vars(self) or self.training or torch.compiler.is_compiling():
             return _forward(self, args, kwargs)
-        with forward_together(self, args, kwargs):
+        with agreeing(self, "forward", args, kwargs):
             return _forward(self, args, kwargs)
 
     def prepare_inputs_for_generation(

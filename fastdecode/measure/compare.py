@@ -62,9 +62,7 @@ def step_after_prompt(model: Any, case: Case, backend: str, steps: int) -> Itera
     runner = runtime_of(patch(model, backend=backend, strict=True)).runner(model)
     store = runner.pool.take(case.batch, case.prompt + steps + 2)
     prompts = random_prompt(model, case.batch, case.prompt).tolist()
-    scheduler = Scheduler(runner, store, [Row(slot, tokens, budget=2) for slot, tokens in enumerate(prompts)])
-    while scheduler.rows:
-        scheduler.step()
+    Scheduler(runner, store, [Row(slot, tokens, budget=2) for slot, tokens in enumerate(prompts)]).finish()
     with plain_modes(model.device):
         yield runner, runner.step(store, case.batch, 1, sampled=False)
     runner.pool.give_back(store)

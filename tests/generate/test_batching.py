@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 import fastdecode
 from fastdecode.cache.paged import PagedStore
-from fastdecode.engine.continuous import ContinuousScheduler
 from fastdecode.engine.runner import Runner
+from fastdecode.engine.scheduler import Scheduler
 from tests.models import DYNAMIC_ROPE, EVERY_FAMILY, STATE_KINDS, VOCABULARY, oracle, pair
 from tests.support import TRITON
 
@@ -47,18 +48,25 @@ def run(model, stock, prompts, config=None, new=9, **settings):
 @pytest.fixture
 def plans(monkeypatch):
     seen, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *arguments: (seen.append(arguments[2]), run(*arguments))[1])
+
+    def noting(runner, store, plan):
+        of_prompts = [len(tokens) for row, tokens in zip(plan.rows, plan.tokens, strict=True) if row.fed < row.start]
+        seen.append(SimpleNamespace(**vars(plan), of_prompts=of_prompts))
+        return run(runner, store, plan)
+
+    monkeypatch.setattr(Runner, "run", noting)
     return seen
 
 
 def prefilled(plans):
-    return sum(len(tokens) for plan in plans if plan.kind == "prefill" for tokens in plan.tokens)
+    """The prompts' tokens that were read."""
+    return sum(count for plan in plans if plan.kind == "prefill" for count in plan.of_prompts)
 
 
 @pytest.fixture
 def evicted(monkeypatch):
-    rows, evict = [], ContinuousScheduler.evict
-    monkeypatch.setattr(ContinuousScheduler, "evict", lambda self, row: (rows.append(row), evict(self, row))[1])
+    rows, evict = [], Scheduler.evict
+    monkeypatch.setattr(Scheduler, "evict", lambda self, row: (rows.append(row), evict(self, row))[1])
     return rows
 
 
@@ -121,11 +129,26 @@ def test_dynamic_rope_gives_what_generate_gives():
         assert output.generated_tokens == alone[0, -9:].tolist()
 
 
-def test_a_long_prompt_is_read_in_chunks_between_steps(plans):
+def test_a_long_prompt_shares_its_passes_with_decoding(plans):
     run(*pair("nemotron_h"), texts(2, 200), sizes(max_batch_tokens=32), new=12)
-    assert max(sum(map(len, plan.tokens)) for plan in plans) <= 32
-    kinds = "".join(plan.kind[0] for plan in plans)
-    assert "pspspspsps" in kinds and "ppp" not in kinds
+    assert [list(map(len, plan.tokens)) for plan in plans[:7]] == [[30, 2], *[[31, 1]] * 5, [15, 1]]
+
+
+@pytest.mark.parametrize("long_ones", [1, 5])
+def test_a_short_prompt_is_answered_while_long_ones_are_read(long_ones):
+    model, stock = pair("nemotron_h")
+    manager = model.init_continuous_batching(continuous_batching_config=sizes(8, max_batch_tokens=32, num_blocks=999))
+
+    def add(prompt):
+        manager.batcher.add(*manager.new_requests(prompt, None, manager.generation_config, {"max_new_tokens": 1}))
+
+    for prompt in texts(*[900] * long_ones):
+        add(prompt)
+    assert manager.batcher.step() == []
+    add(*texts(16, seed=1))
+    (answer,) = [output for _ in range(long_ones // 2 + 1) for output in manager.batcher.step()]
+    assert len(answer.prompt_ids) == 16
+    assert_right(answer, stock)
 
 
 @pytest.mark.parametrize("name", STATE_KINDS)
@@ -134,10 +157,10 @@ def test_equal_prompts_and_shared_prefixes_are_read_once(name, slots, plans):
     system, first, second = texts(45, 20, 24)
     prompts = [system + first] * 3 + [system + second] * 3 + [system + tail for tail in texts(4, 5, 6, seed=1)]
     run(*pair(name), prompts, sizes(slots), new=3)
-    assert prefilled(plans) == 45 + 19 + 23 + 3 + 4 + 5
+    assert prefilled(plans) == 45 + 20 + 24 + 4 + 5 + 6
     plans.clear()
     run(*pair(name), prompts[:2], sizes(slots, allow_block_sharing=False), new=1)
-    assert prefilled(plans) == 2 * 64
+    assert prefilled(plans) == 2 * 65
 
 
 def test_generate_reads_a_shared_prefix_once_too(plans):
@@ -156,7 +179,7 @@ def test_the_users_prefix_cache_serves_both_interfaces(plans):
     text = model.generate(ids, max_new_tokens=3)
     assert text.equal(stock.generate(ids, max_new_tokens=3))
     run(model, stock, [[*text[0].tolist(), 9]])
-    assert prefilled(plans) == 3 + 1
+    assert prefilled(plans) == 3 + 2
 
 
 def test_samples_come_in_stocks_order_and_repeat_under_a_seed():
@@ -226,13 +249,13 @@ def test_nan_fails_only_the_request_that_meets_it():
 
 def test_what_is_not_served_falls_back_or_is_refused():
     hybrid, _ = pair("nemotron_h", strict=False)
-    with pytest.raises(ValueError, match=r"typical_p is 0\.5, and stock transformers can't"):
-        hybrid.generate_batch(texts(3), max_new_tokens=2, do_sample=True, typical_p=0.5)
+    with pytest.raises(ValueError, match="num_beams is 2, and stock transformers can't"):
+        hybrid.generate_batch(texts(3), max_new_tokens=2, num_beams=2)
     with pytest.raises(ValueError, match="can't use temprature"):
         hybrid.generate_batch(texts(3), max_new_tokens=2, temprature=0.5)
     model, stock = pair("llama", strict=False)
-    with pytest.raises(ValueError, match=r"takes no seed, because typical_p is 0\.5"):
-        model.generate_batch(texts(3), max_new_tokens=2, do_sample=True, typical_p=0.5, seed=1)
+    with pytest.raises(ValueError, match="takes no seed, logits_processor, because num_beams is 2"):
+        model.generate_batch(texts(3), max_new_tokens=2, num_beams=2, seed=1, logits_processor=[print])
     with model.model.norm.register_forward_hook(lambda *_: None), pytest.warns(UserWarning, match="falling back"):
         run(model, stock, texts(4, 6), sizes(num_blocks=8, max_batch_tokens=32), new=3)
 
@@ -284,7 +307,7 @@ def test_under_compile_rows_come_and_go_in_a_few_buckets():
 
 def test_a_warm_manager_reads_short_prompts_by_captured_prefills(traced, monkeypatch):
     monkeypatch.setattr("fastdecode.engine.runner.PREFILL_TOKENS", {"cpu": (40,)})
-    monkeypatch.setattr("fastdecode.engine.runner.locate", None)  # an uncaptured prefill would call it
+    monkeypatch.setattr("fastdecode.engine.runner.placed", None)  # an uncaptured prefill would call it
     model, stock = pair("nemotron_h", compile=True)
     with model.continuous_batching_context_manager(continuous_batching_config=sizes(4)) as manager:
         for prompts in (texts(38), texts(9, 4, 11), texts(2)):

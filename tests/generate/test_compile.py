@@ -16,6 +16,8 @@ from torch._dynamo.utils import counters
 
 import fastdecode
 from fastdecode.engine import runner
+from fastdecode.engine import steps as step_functions
+from fastdecode.engine.batch import Batch
 from fastdecode.engine.graphs import compiled
 from fastdecode.ops import pointwise
 from tests.models import assert_matches_oracle, cache_of, generate, next_turn, pair, prompts, with_foreign_head
@@ -178,11 +180,11 @@ def test_the_opaque_op_is_compiled_without_worker_processes(monkeypatch):
 def test_cached_memory_is_released_just_before_a_graph_warms_up(traced, monkeypatch):
     events = []
 
-    def decode(*arguments, real=runner.decode):
+    def decode(*arguments, real=step_functions.decode):
         events.append("compiled" if compiled._running else "eager")
         real(*arguments)
 
-    monkeypatch.setattr(runner, "decode", decode)
+    monkeypatch.setattr(step_functions, "decode", decode)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("released"))
     generate(pair("llama", compile=True)[0], prompts(4), 2)
     assert events[events.index("compiled") - 1] == "released"
@@ -257,7 +259,7 @@ def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, m
         if compiled._running:
             into[:, 1:].neg_()
 
-    monkeypatch.setattr("fastdecode.engine.runner.copy", spoilt)
+    monkeypatch.setattr("fastdecode.engine.steps.copy", spoilt)
     model, stock = pair("nemotron_h", compile=True, strict=False)
     with pytest.warns(UserWarning, match="verifying step's capture .* logits differ"):
         output = generate(model, prompts(7), assistant_model=model, output_logits=True)
@@ -268,12 +270,12 @@ def test_a_verifying_step_that_is_wrong_past_its_first_token_is_caught(traced, m
 
 @needs_native
 def test_an_opaque_step_must_be_exact(traced, monkeypatch):
-    def last_bit(batch, *arguments, pick=runner.Batch.pick):
+    def last_bit(batch, *arguments, pick=Batch.pick):
         pick(batch, *arguments)
         if compiled._running:
             batch.logits.view(torch.int32).bitwise_xor_(1)
 
-    monkeypatch.setattr(runner.Batch, "pick", last_bit)
+    monkeypatch.setattr(Batch, "pick", last_bit)
     with pytest.raises(RuntimeError, match="logits differ"):
         generate(pair("llama", compile=True)[0], prompts(4), 2)
 
@@ -305,8 +307,8 @@ def test_after_warmup_a_short_prompt_is_read_by_a_captured_prefill(name, traced,
     model, stock = pair(name, compile=True)
     report = fastdecode.explain(fastdecode.warmup(model, [3], max_length=100))
     assert [(each.batch, each.width) for each in report.prefills] == [(3, 8), (3, 20)] and "up to 20 tokens" in report
-    eager = mock.Mock(wraps=runner.locate)  # only an uncaptured prefill calls it from there
-    monkeypatch.setattr(runner, "locate", eager)
+    eager = mock.Mock(wraps=runner.placed)  # only an uncaptured prefill calls it from there
+    monkeypatch.setattr(runner, "placed", eager)
     for lengths, calls in (((8, 1, 5), 0), ((9, 20, 17), 0), ((21, 21, 21), 1)):
         batch = prompts(*lengths)
         assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])

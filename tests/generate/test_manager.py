@@ -100,7 +100,7 @@ def test_settings_differ_by_request(served):
         ({"temperature": 1.0, "top_p": float("nan")}, "top_p must be from 0 to 1"),
         ({"max_new_tokens": 2.5}, "max_new_tokens must be an integer"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be"),
-        ({"typical_p": 0.5}, "can't set typical_p"),
+        ({"num_beams": 2}, "can't set num_beams"),
     ],
 )
 def test_bad_settings_fail_that_request_alone(served, settings, cause):

@@ -1,13 +1,19 @@
 """Rows join, leave and end on their own, and the work follows their real tokens."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fastdecode
+from fastdecode.blocks import projection
+from fastdecode.engine import packing
 from fastdecode.engine.batch import Batch
-from fastdecode.engine.row import Row, Sampling
+from fastdecode.engine.chunks import fair_shares
+from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.runtime import runtime_of
@@ -36,8 +42,8 @@ def test_rows_join_and_leave_in_any_slots(name):
     while len(rows) < 14 or scheduler.rows:
         free = sorted(set(range(5)) - {row.slot for row in scheduler.rows})
         if free and len(rows) < 14 and chance.random() < 0.4:
-            rows.append(Row(chance.choice(free), chance.choices(range(3, 90), k=chance.randint(1, 20))))
-            rows[-1].generate(Sampling(), chance.randint(1, 15))
+            prompt = chance.choices(range(3, 90), k=chance.randint(1, 20))
+            rows.append(Row(chance.choice(free), prompt, budget=chance.randint(1, 15)))
             scheduler.store.clear(rows[-1].slot)
             scheduler.add(rows[-1])
         elif scheduler.rows:
@@ -47,11 +53,31 @@ def test_rows_join_and_leave_in_any_slots(name):
         assert row.tokens[row.start :] == expected[0].argmax(-1).tolist()
 
 
-def test_a_ragged_prefill_computes_little_padding(passes):
-    model, stock = pair("nemotron_h")
-    batch = prompts(500, *[10] * 15, 37, 41)
+@pytest.mark.parametrize("name", ["nemotron_h_experts", "gemma3_text", "qwen3_next", "lfm2"])
+def test_a_ragged_prefill_projects_no_padding(name, monkeypatch):
+    model, stock = pair(name)
+    batch = prompts(500, *[10] * 15, 37, 41, 3, 1)
+    tokens, linear = Counter(), projection.linear
+
+    def counting(*, x, weights, **others):
+        tokens[weights[0].matrix.data_ptr()] += x.shape[0] * x.shape[1]
+        return linear(x=x, weights=weights, **others)
+
+    monkeypatch.setattr(projection, "linear", counting)
     assert_matches_oracle(generate(model, batch, 1, output_logits=True), stock, batch["attention_mask"])
-    assert sum(tokens for kind, tokens in passes if kind == "prefill") <= 1.2 * batch["attention_mask"].sum()
+    assert set(tokens.values()) == {int(batch["attention_mask"].sum()), 20}  # the layers, and the head
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=40), st.integers(1, 256))
+def test_a_chunk_is_shared_equally_and_cut_into_few_segments(unread, room):
+    shares = fair_shares(dict(enumerate(unread)), room)
+    counts = list(shares.values())
+    assert sorted(shares) == list(range(len(shares))) and min(counts) >= 1 and sum(counts) <= room
+    assert all(share == min(unread[row], counts[0]) for row, share in shares.items())
+    assert len(shares) == len(unread) or sum(counts) > room - 32
+    cut = packing.groups(counts, int)
+    assert [count for group in cut for count in counts[group.rows]] == counts and len(cut) <= 6
+    assert all(rows * width <= 2 * sum(counts[own]) and width == counts[own][0] for own, (rows, width) in cut)
 
 
 def test_finished_rows_cost_nothing(passes):

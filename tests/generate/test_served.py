@@ -23,10 +23,10 @@ def model():
 @pytest.mark.parametrize("name", sorted(vars(GenerationConfig()).keys() - served.FIELDS))
 def test_each_installed_field_that_is_not_served_falls_back_when_set(name):
     config = GenerationConfig()
-    served.check_config(config, config.get_generation_mode())
+    served.check_config(config)
     setattr(config, name, 3)
     with pytest.raises(fastdecode.errors.Obstacle, match=name):
-        served.check_config(config, GenerationConfig().get_generation_mode())
+        served.check_config(config)
 
 
 def test_a_field_of_a_later_version_falls_back_and_a_users_own_entry_does_not(model, monkeypatch):
@@ -42,14 +42,14 @@ def test_each_installed_argument_and_entry_point_is_accounted_for(model):
     for name in set(arguments) - served.GENERATE_ARGUMENTS:
         with pytest.raises(RuntimeError, match=f"{name} was passed"):
             generate(model, prompts(4), **{name: print})
-    config = GenerationConfig(max_new_tokens=2, no_repeat_ngram_size=2)
+    config = GenerationConfig(max_new_tokens=2, token_healing=True)
     calls = [
         lambda: model.generate_batch([[5, 6]], generation_config=config),
         lambda: model.continuous_batching_context_manager(config).__enter__(),
         lambda: model.init_continuous_batching(config),
     ]
     for call in calls:
-        with pytest.raises(RuntimeError, match="no_repeat_ngram_size is 2"):
+        with pytest.raises(RuntimeError, match="token_healing was passed"):
             call()
     with pytest.raises(RuntimeError, match="cache_implementation is 'paged'"):
         model.generate(**prompts(4), cache_implementation="paged")

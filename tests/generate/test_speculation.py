@@ -10,7 +10,7 @@ import fastdecode
 from fastdecode.engine.drafters.lookup import Lookup
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
-from fastdecode.hf.generation.route import Route
+from fastdecode.hf.generation import route
 from tests.generate.test_features import Collector, PreferEven, StopAfterMultipleOfFive
 from tests.models import (
     DYNAMIC_ROPE,
@@ -44,7 +44,7 @@ def foresee(monkeypatch):
             return [[token ^ (self.random.random() < self.spoilt) for token in draft] for draft in true]
 
     def foresee(texts, spoilt=0.2):
-        monkeypatch.setattr(Route, "drafter", lambda *_: Drafter(texts.clamp(max=99).tolist(), spoilt))
+        monkeypatch.setattr(route, "Lookup", lambda *_: Drafter(texts.clamp(max=99).tolist(), spoilt))
 
     return foresee
 

@@ -8,8 +8,8 @@ import fastdecode
 from fastdecode import families
 from fastdecode.engine.graphs.capture import Taped
 from fastdecode.engine.row import Row
-from fastdecode.engine.runner import decode
 from fastdecode.engine.scheduler import Scheduler
+from fastdecode.engine.steps import decode
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.native import library
 from tests.models import CONFIGS, assert_matches_oracle, generate, pair, prompts

@@ -15,9 +15,9 @@ import fastdecode
 from fastdecode.cache.layout import graph_bucket
 from fastdecode.cache.paged import PagedStore
 from fastdecode.engine.batch import random_numbers
-from fastdecode.engine.continuous import ContinuousScheduler
 from fastdecode.engine.row import Sampling
 from fastdecode.engine.runner import Runner
+from fastdecode.engine.scheduler import Scheduler
 from fastdecode.measure.present import Row
 from tests.rehearsal.verdicts import step_faults
 
@@ -60,8 +60,8 @@ def _watched() -> Iterator[tuple[Counter[str], list[Sampling]]]:
     events: Counter[str] = Counter({"evictions": 0, "shared prefixes": 0, "steps queued ahead": 0})
     samplings: list[Sampling] = []
     notes = [
-        (ContinuousScheduler, "add", lambda _, row: samplings.append(row.sampling)),
-        (ContinuousScheduler, "evict", lambda *_: events.update(["evictions"])),
+        (Scheduler, "add", lambda _, row: samplings.append(row.sampling)),
+        (Scheduler, "evict", lambda *_: events.update(["evictions"])),
         (PagedStore, "fork", lambda *_: events.update(["shared prefixes"])),
         # Every step is run loaded. One that isn't queued ahead gets there through `run`.
         (Runner, "run_loaded", lambda *_: events.update(["steps queued ahead"])),

@@ -12,7 +12,7 @@ import torch
 from fastdecode import families
 from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.graphs.pools import GraphPool
-from fastdecode.engine.runner import decode
+from fastdecode.engine.steps import decode
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, skeleton
 from tests.rehearsal import compiler

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from fastdecode.blocks import stages
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.engine.graphs import relay
-from fastdecode.engine.runner import commit, decode, verify
+from fastdecode.engine.steps import commit, decode, verify
 from fastdecode.parallel import link
 from tests.rehearsal import inductor, launches
 from tests.rehearsal.models import unwritten_copy, unwritten_decoder

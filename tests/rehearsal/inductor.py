@@ -24,7 +24,7 @@ from fastdecode.blocks.decoder import Decoder
 from fastdecode.blocks.projection import Foreign
 from fastdecode.engine.graphs import compiled
 from fastdecode.engine.graphs.pools import GraphPool
-from fastdecode.engine.runner import commit, decode, verify
+from fastdecode.engine.steps import commit, decode, verify
 from fastdecode.ops.modes import plain_modes
 from fastdecode.parallel.link import Group
 from tests.rehearsal.compiler import Driver, counting

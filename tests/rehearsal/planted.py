@@ -4,7 +4,7 @@ import json
 from unittest import mock
 
 from fastdecode.engine.graphs import compiled
-from fastdecode.engine.runner import decode
+from fastdecode.engine.steps import decode
 from tests.rehearsal import inductor
 from tests.rehearsal.models import toy
 

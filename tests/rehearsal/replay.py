@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.engine.row import Row, Sampling
-from fastdecode.engine.runner import commit, decode, prefill, verify
+from fastdecode.engine.steps import commit, decode, prefill, verify
 from fastdecode.ops.modes import plain_modes
 from tests.rehearsal.steps import Rig
 

@@ -2,9 +2,10 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fastdecode.engine.drafters import WIDTHS, Rate, best_length
-from fastdecode.engine.row import UNKNOWN, Row, Sampling
+from fastdecode.engine.row import UNKNOWN, Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
 
@@ -38,7 +39,9 @@ class Assistant:
             if guess := self._guesses.get(row):
                 self._rate.note(guess[0] == token)
                 self._guesses[row] = guess[1:] if guess[0] == token else []
-        self._own[row].tokens += [token for token in gained if token != UNKNOWN]
+        own = self._own[row]
+        tokens = own.tokens[: own.start] + [token for token in gained if token != UNKNOWN]
+        self._own[row] = Row(own.slot, tokens, fed=min(own.fed, own.start))
         return self._own[row]
 
     def propose(self, rows: Sequence[Row]) -> list[list[int]]:
@@ -50,25 +53,21 @@ class Assistant:
             length, self._idle, self._patience = 1, 0, 2 * self._patience
         if not length or not all(row.unfed for row in own):
             return [[] for _ in rows]
-        for row, tokens in zip(rows, self._draft(own, length), strict=True):
-            self._guesses[row] = [min(token, self._vocabulary - 1) for token in tokens[: row.budget - 1]]
+        own = [replace(row, budget=length) for row in own]
+        self._own.update(zip(rows, own, strict=True))
+        self._draft(own, length)
+        for row, drafted in zip(rows, own, strict=True):
+            tokens = drafted.tokens[drafted.start :][: row.budget - 1]
+            self._guesses[row] = [min(token, self._vocabulary - 1) for token in tokens]
         return [self._guesses[row] for row in rows]
 
-    def _draft(self, rows: list[Row], length: int) -> list[list[int]]:
-        for row in rows:
-            row.generate(Sampling(), length)
+    def _draft(self, rows: list[Row], length: int) -> None:
+        """Generate `length` tokens for each row, and leave only the tokens before those in the state."""
         stretches = self._runner.decoder.stretches(max(len(row.tokens) for row in rows) + length)
         scheduler = Scheduler(self._runner, self._store, rows, longest_step=1 if stretches else WIDTHS[-1])
         while rows[0].budget == length:
             scheduler.step()
         if scheduler.rows and not stretches:
             restore = self._store.checkpoint({row.slot: row.fed for row in rows}, more=length - 1)
-            scheduler = Scheduler(self._runner, self._store, rows, runs_ahead=True)
-            while scheduler.rows:
-                scheduler.step()
+            Scheduler(self._runner, self._store, rows, runs_ahead=True).finish()
             restore()
-        drafts = [row.tokens[row.start :] for row in rows]
-        for row in rows:
-            row.fed = min(row.fed, row.start)
-            del row.tokens[row.start :]
-        return drafts

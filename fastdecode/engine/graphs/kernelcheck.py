@@ -152,7 +152,7 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
         for name, tensor in layer.items():  # each output sums a whole row of SSM state, so that is kept small
             tensor.normal_(std=0.1 if name == "ssm" else 1.0, generator=generator)
     lengths = [(capacity + 37) * (batch - row) // batch for row in range(batch)]
-    rows = [Row(batch - 1 - row, [0] * length, length, start=length) for row, length in enumerate(lengths)]
+    rows = [Row(batch - 1 - row, [0] * length, length) for row, length in enumerate(lengths)]
     for row in rows:
         seen, stops = range(0, layout.vocabulary, 3), tuple(range(0, min(700, layout.vocabulary), 7))
         row.sampling = Sampling(0.8, 40, 0.9, 0.01, 1.3, seen[:1000], stops, row.slot % 2, seed=row.slot)
@@ -172,6 +172,7 @@ def _scratch_pass(decoder: Decoder, context: Pass, shape: Shape) -> Callable[[],
         if tokens:
             hidden = decoder.embed(ids, context) if decoder.begins else incoming
             decoder.run(hidden, store.layers, context, pending if shape.verifies else None)
+            decoder.advance(context)
         for result in (decoder.logits(ends, context) if decoder.ends else ends, *pending):
             copy(torch.zeros_like(result), result, context.backend)
         for added in (ends, ends[0, 0], ends.to(decoder.dtype), ends[0, 0].to(decoder.dtype)):

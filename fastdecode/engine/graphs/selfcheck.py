@@ -5,6 +5,7 @@ It borrows the first slot of the live store for a few tokens, so it needs a copy
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,8 @@ Outcome = dict[str, Tensor]
 def outcome(decoder: Decoder, store: Store, batch: Batch, step: Sequence[Callable[[], object]]) -> Outcome:
     """What a few calls of a step give. Each depends on the state that the call before it left."""
     width = batch.width if batch.hidden is None else min(batch.width, _PROMPT_TOKENS)
-    row, found = Row(0, sampling=Sampling(1.0, top_k=1)), defaultdict(list)
+    row = Row(0, sampling=Sampling(1.0, top_k=1))
+    found = defaultdict(list)
     with store.borrowed(CALLS * width):
         for call in range(CALLS):
             tokens = [(13 + 7919 * (call + column)) % store.layout.vocabulary for column in range(width)]
@@ -40,7 +42,7 @@ def outcome(decoder: Decoder, store: Store, batch: Batch, step: Sequence[Callabl
             for commit in step[1:]:
                 batch.counts[0] = accepted
                 commit()
-            row.fed += accepted
+            row = replace(row, fed=row.fed + accepted)
             if batch.hidden is None:  # a token is compared by its logit, so that a near tie can't matter
                 found["logits"].append(batch.logits[0].clone())
                 found["tokens"].append(batch.logits[0].gather(1, batch.picks[:width].clamp(min=0)))

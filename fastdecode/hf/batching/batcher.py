@@ -1,27 +1,29 @@
 """Requests become rows, and the rows' tokens become transformers' outputs. One thread at a time may use it."""
 
 import itertools
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from fastdecode.cache.layout import graph_bucket
 from fastdecode.cache.paged import PagedStore
-from fastdecode.engine.continuous import ContinuousScheduler
 from fastdecode.engine.graphs.capture import RECORDING
+from fastdecode.engine.graphs.kernelcheck import Shape
 from fastdecode.engine.graphs.pools import import_trees
 from fastdecode.engine.prefixes import Prefixes
-from fastdecode.engine.row import Row
+from fastdecode.engine.row import NO_SLOT, Row
 from fastdecode.engine.runner import Runner
-from fastdecode.errors import Obstacle
-from fastdecode.guard.entry import check_entry
+from fastdecode.engine.scheduler import Scheduler
+from fastdecode.errors import CANT_SAMPLE
 from fastdecode.hf.batching import settings, sizes
-from fastdecode.hf.runtime import runtime_of
+from fastdecode.hf.batching.processors import HostRules
+from fastdecode.hf.runtime import Use, runtime_of
 from fastdecode.ops.modes import plain_modes
 from fastdecode.ops.pick import NO_TOKEN
 
@@ -38,6 +40,8 @@ class Request:
     sample: int = 0  # which of the prompt's `num_return_sequences` this is
     streaming: bool = False
     timestamps: list[float] | None = None
+    shared: bool = False  # other requests were given the same processors and criteria
+    rules: HostRules | None = None
     created: float = field(default_factory=time.perf_counter)
     began: float = -1
     cut_short: bool = False  # its budget was lowered to what the store can hold
@@ -60,28 +64,22 @@ class Request:
         return self.output(row, RequestStatus.FAILED, str(cause))
 
 
-def runner_for(model: Any) -> Runner:
-    """Raises `Obstacle` if the model, as it is now, can't be batched continuously."""
-    check_entry(model, calls_forward=False)
-    runner = runtime_of(model).runner(model)
-    if runner.hooked:
-        raise Obstacle("a projection has a forward hook, which would see rows come and go")
-    return runner
-
-
 class Batcher:
     """`longest` and `requests` describe the workload, where that is known. The store is allocated on first use."""
 
     def __init__(self, model: Any, config: Any, longest: int | None, requests: int | None) -> None:
         self._model, self._config, self._workload = model, config, (longest, requests)
-        self._runner = runner_for(model)
+        self._runner = self._current_runner()
         if self._runner.capturer.compiles:
             import_trees()  # on the user's thread, before the manager's can
         self.sizes = self._choose_sizes()
         self._own_prefixes: Prefixes | None = None
-        self._scheduler: ContinuousScheduler | None = None
+        self._scheduler: Scheduler | None = None
         self._requests: dict[Row, Request] = {}
         self._rows: dict[str, Row] = {}
+
+    def _current_runner(self) -> Runner:
+        return runtime_of(self._model).runner_for(self._model, Use.BATCH, on_all_ranks=False)
 
     def _choose_sizes(self) -> Any:
         (longest, requests), limit = self._workload, runtime_of(self._model).options.max_length
@@ -104,10 +102,13 @@ class Batcher:
         return self._own_prefixes
 
     @property
-    def scheduler(self) -> ContinuousScheduler:
+    def scheduler(self) -> Scheduler:
         if self._scheduler is None:
-            store, chunk = PagedStore(self._runner.layout, self.sizes), sizes.chunk_tokens(self._config)
-            self._scheduler = ContinuousScheduler(self._runner, store, self._prefixes(), chunk)
+            scheduler = Scheduler(
+                self._runner, PagedStore(self._runner.layout, self.sizes), prefixes=self._prefixes(), runs_ahead=True
+            )
+            scheduler.chunk_tokens = min(scheduler.chunk_tokens, sizes.chunk_tokens(self._config) or sys.maxsize)
+            self._scheduler = scheduler
             for row in self._requests:
                 self._scheduler.add(row)
         return self._scheduler
@@ -126,7 +127,11 @@ class Batcher:
         if (scheduler := self._scheduler) is None:
             return 1.0
         pages = self.sizes.pages
-        return scheduler.store.free_pages / pages if pages else 1 - len(scheduler.rows) / self.sizes.slots
+        return (
+            cast(PagedStore, scheduler.store).free_pages / pages
+            if pages
+            else 1 - len(scheduler.rows) / self.sizes.slots
+        )
 
     def warm_up(self) -> None:
         """Allocate the store, and tune and capture the steps of each bucket, so that no request waits for one."""
@@ -141,21 +146,25 @@ class Batcher:
                 runner.step(store, min(rows, store.slots), 1, sampled, logprobs)
             for rows in {1, min(4, store.slots)}:
                 runner.capture_prefills(store, rows)
+            for rows in range(1, store.slots + 1):  # the head, for the prompts that end in one pass
+                runner.capturer.checked(Shape(rows))
 
     def follow_model(self, may_be_edited: bool) -> None:
         """Notice new weights or code. Raises `Obstacle` if the model can't be served any more.
 
         A small edit of a weight can't be detected. So where one is allowed, no new request copies any earlier state.
         """
-        old, runner = self._runner, runner_for(self._model)
+        old, runner = self._runner, self._current_runner()
         self._runner = runner
         if may_be_edited or not self._requests or runner is not old:
             self._own_prefixes, may_be_edited = None, True
         if runner.layout != old.layout:
             self.release_memory()
             self.sizes = self._choose_sizes()
-        elif self._scheduler and (may_be_edited or not self._scheduler.sharing.is_current(self._prefixes())):
-            self._scheduler.follow(runner, self._prefixes())
+        elif scheduler := self._scheduler:
+            prefixes = self._prefixes()
+            if may_be_edited or (scheduler.sharing and not scheduler.sharing.is_current(prefixes)):
+                scheduler.follow(runner, prefixes)
 
     def wait_for_device(self) -> None:
         if self._runner.layout.device.type == "cuda":
@@ -166,9 +175,10 @@ class Batcher:
     def release_memory(self) -> int:
         """Free the store, and return its size. The requests read their texts again."""
         scheduler, self._scheduler, self._own_prefixes = self._scheduler, None, None
-        for row in self._requests:
-            row.slot, row.fed = -1, 0
-        return scheduler.store.nbytes if scheduler else 0
+        if scheduler is None:
+            return 0
+        scheduler.abandon()
+        return scheduler.store.nbytes
 
     def add(self, request: Request) -> GenerationOutput | None:
         """Returns the request's last output if it is already over."""
@@ -193,10 +203,11 @@ class Batcher:
         budget = chosen.get("max_new_tokens", by_length)
         request.cut_short = budget is None or budget > room
         chosen["min_new_tokens"] = chosen.get("min_new_tokens", (request.config.min_length or 0) - len(prompt))
-        seed, row = f"{chosen.get('seed', request.seed)}/{request.sample}", Row(-1, list(prompt))
+        seed = f"{chosen.get('seed', request.seed)}/{request.sample}"
         sampling = settings.sampling(chosen, prompt, seed, bool(self._config.return_logprobs))
-        row.generate(sampling, room if budget is None else min(budget, room))
-        row.dropout_seed = sampling.seed % (1 << 31)
+        budget = room if budget is None else min(budget, room)
+        row = Row(NO_SLOT, list(prompt), budget=budget, sampling=sampling, dropout_seed=sampling.seed % (1 << 31))
+        request.rules = HostRules(self._model, chosen, row, request.shared)
         return row
 
     def _limit(self) -> str:
@@ -238,8 +249,12 @@ class Batcher:
         return outputs
 
     def _last_output(self, request: Request, row: Row) -> GenerationOutput:
+        assert request.rules is not None
+        if error := request.rules.error:  # the last token may not have passed the processors
+            cause = f"fastdecode: a logits processor or stopping criterion failed: {type(error).__name__}: {error}"
+            return request.failure(cause, replace(row, tokens=[*row.tokens[:-1], NO_TOKEN]))
         if row.tokens[-1] == NO_TOKEN:
-            return request.failure("fastdecode: can't sample, because the logits hold nan or inf", row)
-        if request.cut_short and row.tokens[-1] not in row.sampling.stops:
+            return request.failure(CANT_SAMPLE, row)
+        if request.cut_short and row.tokens[-1] not in row.sampling.stops and not request.rules.has_ended:
             return request.failure(f"fastdecode: the text has run out of room: {self._limit()}", row)
         return request.output(row, RequestStatus.FINISHED)

@@ -8,11 +8,11 @@ from transformers import ContinuousBatchingConfig
 
 from fastdecode.errors import Obstacle
 from fastdecode.hf import served
-from fastdecode.hf.batching import settings
-from fastdecode.hf.batching.batcher import Batcher, runner_for
+from fastdecode.hf.batching import processors, settings
+from fastdecode.hf.batching.batcher import Batcher
 from fastdecode.hf.batching.manager import Manager, logger
-from fastdecode.hf.ranks import falling_back_together, link_of, on_all_ranks
-from fastdecode.hf.runtime import runtime_of, stock_class
+from fastdecode.hf.ranks import link_of
+from fastdecode.hf.runtime import Use, on_all_ranks, runtime_of, stock_class
 
 _SECONDS_WITHOUT_BAR = 2
 # Stock's continuous batching raises for the other families, or gives wrong tokens.
@@ -51,6 +51,16 @@ def _manager_for_call(model: Any, config: Any, batching: Any, workload: tuple[in
     manager = _new_manager(model, config, batching, *workload)
     manager.in_use.acquire()
     return manager
+
+
+def _for_prompt(arguments: dict[str, Any], index: int) -> dict[str, Any]:
+    """As in `generate`, `prefix_allowed_tokens_fn` gets the prompt's index, and each has its own negative prompt."""
+    own = dict(arguments)
+    if allowed := own.get("prefix_allowed_tokens_fn"):
+        own["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(index, ids)
+    for name in own.keys() & {"negative_prompt_ids", "negative_prompt_attention_mask"}:
+        own[name] = own[name][index % len(own[name]), None]
+    return own
 
 
 def _fall_back(model: Any, obstacle: Obstacle) -> None:
@@ -113,24 +123,24 @@ class Batches:
     ) -> dict[str, Any]:
         if not len(inputs):
             return {}
-        runtime, seed = runtime_of(self), kwargs.pop("seed", None)
+        runtime = runtime_of(self)
+        own = {name: value for name in ("seed", *processors.ARGUMENTS) if (value := kwargs.pop(name, None)) is not None}
         given = copy.deepcopy(self.generation_config if generation_config is None else generation_config)
         try:
             config = _generation_config(self, given, kwargs)
-            budget = settings.merge(config, {"seed": seed}).get("max_new_tokens")
+            budget = settings.merge(config, own).get("max_new_tokens")
             longest = max(len(ids) if hasattr(ids, "__len__") else 0 for ids in inputs) + max(1, budget or 0)
             sized = budget is not None and not persistent_manager
             workload = (longest, len(inputs) * (config.num_return_sequences or 1)) if sized else (None, None)
-            with falling_back_together(self):
-                runner_for(self.eval())
+            runtime.runner_for(self.eval(), Use.BATCH)
             # A manager that is kept must not keep this call's keywords.
             lasting = _generation_config(self, given, {}) if persistent_manager else config
             manager = _manager_for_call(self, lasting, continuous_batching_config, workload)
         except Obstacle as obstacle:
-            if seed is not None:
+            if own:
                 raise ValueError(
-                    f"fastdecode: this call needs stock code, which takes no seed, because {obstacle}. Use "
-                    "torch.manual_seed instead."
+                    f"fastdecode: this call needs stock code, which takes no {', '.join(own)}, because {obstacle}. Use "
+                    "generate, or torch.manual_seed in place of a seed."
                 ) from None
             _fall_back(self, obstacle)
             vars(given).update({name: value for name, value in kwargs.items() if hasattr(given, name)})
@@ -143,9 +153,11 @@ class Batches:
             runtime.manager = manager if persistent_manager else runtime.manager
             manager.batcher.follow_model(may_be_edited=True)
             requests = []
+            seed = own.pop("seed", None)
             for index, ids in enumerate(inputs):
+                arguments = (config, _for_prompt(own, index), False, record_timestamps)
                 own_seed = None if seed is None else f"{seed}:{index}"
-                requests += manager.new_requests(ids, None, config, {}, False, record_timestamps, own_seed)
+                requests += manager.new_requests(ids, None, *arguments, own_seed, shared=len(inputs) > 1)
             return _run_to_the_end(manager.batcher, requests, progress_bar)
         finally:
             manager.in_use.release()

@@ -1,8 +1,9 @@
 """Carries outputs from the generating thread to whoever waits for them."""
 
 import asyncio
+import itertools
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 class Mailbox:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._outputs: deque[Any] = deque()
+        self._outputs: OrderedDict[int, Any] = OrderedDict()  # by their numbers, oldest first
+        self._numbers: dict[str, deque[int]] = {}  # of each request's outputs
+        self._counter = itertools.count()
         self._handlers: dict[str, tuple[Callable[[Any], object], asyncio.AbstractEventLoop]] = {}
         self._unfinished: set[str] = set()
         self._open = False  # more outputs may come
@@ -39,7 +42,8 @@ class Mailbox:
                     with suppress(RuntimeError):  # its event loop has closed
                         handler[1].call_soon_threadsafe(handler[0], output)
                 else:
-                    self._outputs.append(output)
+                    self._outputs[number := next(self._counter)] = output
+                    self._numbers.setdefault(output.request_id, deque()).append(number)
                 if output.is_finished():
                     self._unfinished.discard(output.request_id)
                     self._handlers.pop(output.request_id, None)
@@ -49,24 +53,23 @@ class Mailbox:
         """The callback also gets the outputs that came before it was registered."""
         with self._changed:
             self._handlers[request_id] = (callback, asyncio.get_running_loop())
-            if earlier := [output for output in self._outputs if output.request_id == request_id]:
-                self._outputs = deque(output for output in self._outputs if output.request_id != request_id)
-                self.deliver(earlier)
+            self.deliver([self._outputs.pop(number) for number in self._numbers.pop(request_id, ())])
 
     def take(self, request_id: str | None, timeout: float | None, while_unfinished: bool = False) -> Any:
         """The oldest output, of this request or of any. None if the time runs out, or if none can come."""
 
-        def place() -> int | None:
-            found = (at for at, output in enumerate(self._outputs) if request_id in (None, output.request_id))
-            return next(found, None)
+        def has_come() -> bool:
+            return bool(self._outputs) if request_id is None else request_id in self._numbers
 
         def is_over() -> bool:
             return not self._open or (while_unfinished and request_id not in self._unfinished)
 
         with self._changed:
-            self._changed.wait_for(lambda: place() is not None or is_over(), timeout)
-            if (at := place()) is None:
+            self._changed.wait_for(lambda: has_come() or is_over(), timeout)
+            if not has_come():
                 return None
-            output = self._outputs[at]
-            del self._outputs[at]
+            name = next(iter(self._outputs.values())).request_id if request_id is None else request_id
+            output = self._outputs.pop(self._numbers[name].popleft())
+            if not self._numbers[name]:
+                del self._numbers[name]
             return output

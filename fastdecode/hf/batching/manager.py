@@ -159,15 +159,17 @@ class Manager(ContinuousBatchingManager):
         streaming: bool = False,
         record_timestamps: bool = False,
         seed: str | None = None,
+        shared: bool = False,
     ) -> list[Request]:
         """One for each of `num_return_sequences`. As in transformers, the one that bears the id itself comes last."""
         name = f"req_{next(self._numbers)}" if request_id is None else request_id
         names = [*(f"{name}__child#{index}" for index in range((config.num_return_sequences or 1) - 1)), name]
-        shared = self.continuous_batching_config.seed
-        seed = seed or (str(settings.draw_seed()) if shared is None else f"{shared}:{next(self._seeds)}")
+        common = self.continuous_batching_config.seed
+        seed = seed or (str(settings.draw_seed()) if common is None else f"{common}:{next(self._seeds)}")
+        shared = shared or len(names) > 1
         prompt = ids.tolist() if hasattr(ids, "tolist") else list(ids) if isinstance(ids, list | tuple) else ids
         return [
-            Request(each, prompt, config, own, seed, sample, streaming, [] if record_timestamps else None)
+            Request(each, prompt, config, own, seed, sample, streaming, [] if record_timestamps else None, shared)
             for sample, each in zip(reversed(range(len(names))), names, strict=True)
         ]
 
@@ -183,10 +185,13 @@ class Manager(ContinuousBatchingManager):
     ) -> str | None:
         """Returns the request's id, or None if the manager has been stopped.
 
-        The keywords may be do_sample, temperature, top_k, top_p, min_p, repetition_penalty, min_new_tokens and seed.
+        The keywords may be `seed`, and whatever `generate` takes for its sampling, processors and stopping criteria.
         """
         own = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id, **logit_processor_kwargs}
-        requests = self.new_requests(input_ids, request_id, self.generation_config, own, streaming, record_timestamps)
+        config = self.generation_config
+        return self._submit(self.new_requests(input_ids, request_id, config, own, streaming, record_timestamps))
+
+    def _submit(self, requests: list[Request]) -> str | None:
         with self._changed:
             most = self.continuous_batching_config.max_queue_size or math.inf
             if not self._changed.wait_for(lambda: self._stopping or len(self._inbox) < most, _FULL_QUEUE_SECONDS):
@@ -208,9 +213,10 @@ class Manager(ContinuousBatchingManager):
         record_timestamps: bool = False,
         **logit_processor_kwargs: Any,
     ) -> list[str | None]:
-        shared = {"streaming": streaming, "record_timestamps": record_timestamps, **logit_processor_kwargs}
+        own = {"max_new_tokens": max_new_tokens, **logit_processor_kwargs}
+        arguments = (None, self.generation_config, own, streaming, record_timestamps)
         with self._changed:  # so that they arrive together, and can share their beginnings
-            return [self.add_request(ids, max_new_tokens=max_new_tokens, **shared) for ids in inputs]
+            return [self._submit(self.new_requests(ids, *arguments, shared=len(inputs) > 1)) for ids in inputs]
 
     def cancel_request(self, request_id: str) -> None:
         """The request, and its further samples, send no more outputs."""

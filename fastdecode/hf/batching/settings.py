@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from fastdecode.engine.row import Sampling
+from fastdecode.hf import served
+from fastdecode.hf.batching.processors import ARGUMENTS
 
 # What a request may set: its type, and its lowest and highest value.
 RANGES: dict[str, tuple[type, float, float]] = {
@@ -22,7 +24,8 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "max_new_tokens": (int, 0, math.inf),
     "seed": (int, -math.inf, math.inf),
 }
-NAMES = (*RANGES, "do_sample", "eos_token_id")
+_ON_THE_HOST = ("max_time", "stop_strings", *served.PROCESSOR_FIELDS)
+NAMES = (*RANGES, "do_sample", "eos_token_id", *_ON_THE_HOST, *ARGUMENTS)
 _WARPERS = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -61,6 +64,7 @@ def merge(config: Any, own: Mapping[str, Any]) -> dict[str, Any]:
     merged = shared | ({"do_sample": True} if "temperature" in given else {}) | given
     if not merged.get("do_sample"):
         merged = {name: value for name, value in merged.items() if name not in _WARPERS}
+    merged = {name: value for name, value in merged.items() if name not in _ON_THE_HOST or served.is_set(name, value)}
     return {name: _checked(name, value) if name in RANGES else value for name, value in merged.items()}
 
 

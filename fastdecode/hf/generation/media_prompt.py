@@ -12,7 +12,7 @@ from fastdecode.families import multimodal
 from fastdecode.hf import inputs, media
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.forward import through_stock
-from fastdecode.hf.generation.request import Request, open_request
+from fastdecode.hf.generation.call import Call, open_call
 from fastdecode.hf.interrupts import all_or_nothing
 from fastdecode.hf.runtime import stock_class
 from fastdecode.hf.state import bridge
@@ -54,8 +54,8 @@ def _read(model: Any, cache: Any, ids: Tensor, cached: int, kwargs: dict[str, An
 
 def open_with_media(
     model: Any, runner: Runner, ids: Tensor, given: Any, config: Any, max_length: float, kwargs: dict[str, Any]
-) -> Request:
-    """Like `open_request`. It takes the images out of `kwargs`."""
+) -> Call:
+    """Like `open_call`. It takes the images out of `kwargs`."""
     cache = Cache() if given is None else given
     if isinstance(cache, Cache):
         cache.check_fits(model, len(ids))
@@ -64,11 +64,11 @@ def open_with_media(
     _check(model, runner, ids, cached := int(cache.get_seq_length()), config, kwargs)
     undo = cache.checkpoint(None) if isinstance(cache, Cache) else bridge.checkpoint(cache)
 
-    def read_and_open() -> Request:
+    def read_and_open() -> Call:
         _read(model, cache, ids, cached, kwargs)
-        return open_request(model, ids, cache, config, max_length, kwargs)
+        return open_call(model, runner, ids, cache, config, max_length, kwargs)
 
-    request = all_or_nothing(read_and_open, undo)
+    call = all_or_nothing(read_and_open, undo)
     for name in kwargs.keys() - media.others(model, kwargs).keys():
         del kwargs[name]
-    return replace(request, held=given is not None, undo=undo)
+    return replace(call, held=given is not None, undo=undo)

@@ -3,27 +3,25 @@
 import copy
 import inspect
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from fastdecode.engine.drafters import Drafter
 from fastdecode.engine.drafters.assistant import Assistant
 from fastdecode.engine.drafters.lookup import Lookup
 from fastdecode.engine.options import Options
-from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
-from fastdecode.guard.entry import check_entry
+from fastdecode.families import multimodal
 from fastdecode.guard.origin import defining_class
 from fastdecode.hf import inputs, media, rules, served
 from fastdecode.hf.cache import Cache
+from fastdecode.hf.generation.call import Call, open_call
+from fastdecode.hf.generation.columns import Columns
 from fastdecode.hf.generation.media_prompt import open_with_media
-from fastdecode.hf.generation.request import Request, open_request
-from fastdecode.hf.ranks import falling_back_together
-from fastdecode.hf.runtime import ATTRIBUTE, Runtime, inner_model, runtime_of, stock_class
+from fastdecode.hf.runtime import ATTRIBUTE, Runtime, Use, inner_model, runtime_of, stock_class
 from fastdecode.hf.state.mirror import Mirror
 from fastdecode.hf.state.recording import STATES, Recording, check_stock_can_record, logprobs_from_scores
 
@@ -35,11 +33,11 @@ _unpatched: "weakref.WeakKeyDictionary[Any, Runtime]" = weakref.WeakKeyDictionar
 def _runner_of(assistant: Any, options: Options) -> Runner:
     assistant = inner_model(assistant)
     if ATTRIBUTE in vars(assistant):
-        return runtime_of(assistant).runner(assistant)
+        return runtime_of(assistant).runner_for(assistant, Use.FORWARD, on_all_ranks=False)
     wanted = Options(options.backend, options.compile, strict=options.strict)
     if assistant not in _unpatched or _unpatched[assistant].options != wanted:
         _unpatched[assistant] = Runtime(wanted)
-    return _unpatched[assistant].runner(assistant)
+    return _unpatched[assistant].runner_for(assistant, Use.FORWARD, on_all_ranks=False)
 
 
 @dataclass
@@ -49,11 +47,10 @@ class Route:
     obstacle: Obstacle | None = None
     draft_tokens: int = 0  # the longest draft
     assistant: Runner | None = None  # without one, drafts come from lookup
+    has_own_loop: bool = False  # the call is for a `custom_generate`
     cache_arguments: tuple[Any, ...] | None = None  # for stock's cache, which is made only if the call falls back
     logprobs: bool = False
     states: Any = None  # the layers whose SSM states are wanted
-    recording: Recording | None = None
-    returns_cache: bool = False
     config: Any = None  # set if stock code is to run: a copy of its generation config from before we changed it
 
     def take_outputs(self, kwargs: dict[str, Any]) -> None:
@@ -101,77 +98,98 @@ class Route:
             raise ValueError(f"fastdecode: prompt_lookup_num_tokens must be a positive integer, got {lookup!r}")
         config.prompt_lookup_num_tokens, self.draft_tokens, self.assistant = None, lookup, None
 
-    def judge_config(self, model: Any, config: Any, kwargs: dict[str, Any], cache_arguments: tuple[Any, ...]) -> bool:
-        """Whether the fast path may still serve the call. If not, the fallback is ready."""
+    def reaches_our_loop(
+        self, model: Any, config: Any, kwargs: dict[str, Any], cache_arguments: tuple[Any, ...]
+    ) -> bool:
+        """Whether stock will go on to call our `_sample` or `_beam_search`. If not, the fallback is ready."""
         self.cache_arguments = cache_arguments
         self.check_outputs(config)
+        mode = cache_arguments[0].value
         try:
-            with falling_back_together(model):
-                if self.obstacle:
-                    raise self.obstacle
-                served.check_config(config, mode=cache_arguments[0])
-                served.check_forward_arguments(media.others(model, kwargs))
-                served.check_preparation(model)
+            if mode not in served.MODES:
+                raise Obstacle(f"this kind of {mode} is not served")
+            served.check_config(config)
+            served.check_forward_arguments(media.others(model, kwargs) if _takes_media(model) else kwargs)
         except Obstacle as obstacle:
-            self._fall_back(model, config, kwargs, obstacle)
-        return self.cache_arguments is not None
+            self.obstacle = self.obstacle or Obstacle(str(obstacle))
+        if self.obstacle and (self.has_own_loop or mode not in served.MODES):
+            self._fall_back(model, config, kwargs, self.obstacle)
+            return False
+        return True
 
     def open(
-        self,
-        model: Any,
-        ids: Tensor,
-        config: Any,
-        callbacks: Any,
-        synced_gpus: bool,
-        kwargs: dict[str, Any],
-    ) -> Request | None:
+        self, model: Any, ids: Tensor, config: Any, callbacks: Any, synced_gpus: bool, kwargs: dict[str, Any]
+    ) -> Call | None:
         """The call, set up for the fast path. With None the fallback is ready."""
-        if self.cache_arguments is None:
-            return None
-        (processors, criteria), beams, given = callbacks, config.num_beams > 1, inputs.take_cache(dict(kwargs))
+        processors, criteria = callbacks
+        runtime = runtime_of(model)
+        beams = (config.num_beams or 1) > 1
+        given = inputs.take_cache(dict(kwargs))
+
+        def check() -> None:
+            if self.obstacle:
+                raise self.obstacle
+            served.check_generate_arguments({"synced_gpus": synced_gpus})
+            if beams and not isinstance(given, Cache | None) and served.is_users_code([*processors, *criteria]):
+                raise Obstacle("a beam search has both a stock cache and a processor or criterion that may look at it")
+
         try:
-            with falling_back_together(model):
-                served.check_generate_arguments({"synced_gpus": synced_gpus})
-                check_entry(model, calls_forward=beams)
-                if beams and not isinstance(given, Cache | None) and served.is_users_code([*processors, *criteria]):
-                    raise Obstacle(
-                        "a beam search has both a stock cache and a processor or criterion that may look at it"
-                    )
-                max_length = float(config.max_length) if beams else rules.max_length(criteria)
-                runtime = runtime_of(model)
-                runner, shown = runtime.runner(model), config.return_dict_in_generate and config.output_hidden_states
-                if runner.hooked and getattr(config, "prefill_chunk_size", None):
-                    raise Obstacle("prefill_chunk_size is set, and hooks would see the whole prompt at once")
-                self.recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
-            if media.are_in(model, kwargs, media.new_columns(model, ids, given)):
-                if self.recording:
-                    raise Obstacle("the prompt has images or sounds, and hidden or SSM states are recorded")
-                request = open_with_media(model, runner, ids, given, config, max_length, kwargs)
-            else:
-                request = open_request(model, ids, given, config, max_length, kwargs)
-            self.returns_cache = bool(
-                config.return_dict_in_generate and (request.held or config.use_cache is not False)
-            )
-            if self.returns_cache and not request.held:
-                request.mirror = Mirror.to_return(model, request.cache)
-            return request
+            runner = runtime.runner_for(model, Use.BEAMS if beams else Use.GENERATE, check)
+            if runner.hooked and getattr(config, "prefill_chunk_size", None):
+                raise Obstacle("prefill_chunk_size is set, and hooks would see the whole prompt at once")
+            recording = None
+            if (shown := config.return_dict_in_generate and config.output_hidden_states) or self.states is not None:
+                recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
+            has_media = _takes_media(model) and media.are_in(model, kwargs, media.new_columns(model, ids, given))
+            if has_media and recording:
+                raise Obstacle("the prompt has images or sounds, and hidden or SSM states are recorded")
+            max_length = float(config.max_length) if beams else rules.max_length(criteria)
+            call = (open_with_media if has_media else open_call)(model, runner, ids, given, config, max_length, kwargs)
         except Obstacle as obstacle:
             self._fall_back(model, config, kwargs, obstacle)
-        return None
+            return None
+        runtime.report.fast_calls += 1
+        call.recording = recording
+        call.logprobs = self.logprobs
+        if returns_cache(call, config) and not call.held:
+            call.mirror = Mirror.to_return(model, call.need_cache())
+        return call
 
-    def drafter(self, runner: Runner, rows: Sequence[Row]) -> Drafter:
-        if self.assistant is None:
-            return Lookup(self.draft_tokens, runner.layout.device.type)
-        return Assistant(self.assistant, runner, rows, self.draft_tokens)
+    def choose_drafts(self, call: Call, columns: Columns) -> None:
+        """Give the call its source of drafts, if it has one that can be used."""
+        runner = call.runner
+        if not self.draft_tokens or (call.held and (columns.has_users_code or runner.hooked)):
+            return
+        against = {
+            "a hook would see rejected tokens": runner.hooked,
+            "the recorded states would see rejected tokens": call.recording,
+            "the text may pass RoPE's original length": runner.decoder.stretches(call.longest + call.budget - 1),
+            "a layer that is called as a module has active dropout": runner.decoder.calls_dropout,
+        }
+        if cause := next((cause for cause, holds in against.items() if holds), None):
+            runner.report.warn(f"decoding without drafts, because {cause}")
+        elif self.assistant:
+            call.drafter = partial(Assistant, self.assistant, runner, limit=self.draft_tokens)
+        else:
+            call.drafter = lambda rows: Lookup(self.draft_tokens, runner.layout.device.type)
 
     def _fall_back(self, model: Any, config: Any, kwargs: dict[str, Any], obstacle: Obstacle) -> None:
         check_stock_can_record(self.states, obstacle)
         runtime_of(model).report.fall_back(str(obstacle))
         if self.logprobs:
             self.config, config.output_scores = copy.copy(config), True
-        arguments, self.cache_arguments, self.obstacle = self.cache_arguments or (), None, None
+        self.obstacle = None  # its traceback holds this frame
         _check_own_forward(model, config, kwargs)
-        stock_class(model)._prepare_cache_for_generation(model, config, kwargs, *arguments)
+        if self.cache_arguments:
+            stock_class(model)._prepare_cache_for_generation(model, config, kwargs, *self.cache_arguments)
+
+
+def _takes_media(model: Any) -> bool:
+    return model.config.model_type in multimodal.TYPES
+
+
+def returns_cache(call: Call, config: Any) -> bool:
+    return bool(config.return_dict_in_generate and (call.held or config.use_cache is not False))
 
 
 def _check_own_forward(model: Any, config: Any, kwargs: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastdecode.engine.row import UNKNOWN
+from fastdecode.engine.row import UNKNOWN, Prompt, Row
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,20 @@ class Turn:
     new: Ledger
     resumed: Tensor  # (batch, cached columns): the skipped tokens that are fed first
     embeddings: Tensor | None = None  # (batch, new columns, width), if those came in place of ids
+
+    def rows(self, budget: int = 0, earlier: Sequence[Row] = (), past: Ledger | None = None) -> list[Row]:
+        """Rows that are to feed the new tokens. They go on from the `earlier` ones, whose ledger is `past`."""
+        new = self.new
+        resumed = past.tokens(self.resumed) if past and self.resumed.any() else [[]] * len(new.fed)
+        shifts = past.shifts if past and new.shifts is None else new.shifts
+        rows = []
+        for slot, tokens in enumerate(new.tokens(new.fed)):
+            fed = earlier[slot].tokens[: earlier[slot].fed] if earlier else []
+            embeddings = None if self.embeddings is None else self.embeddings[slot].detach()[new.fed[slot]]
+            prompt = Prompt(embeddings, columns=(new.ids[slot], new.fed[slot]))
+            shift = 0 if shifts is None else int(shifts[slot])
+            rows.append(Row(slot, fed + resumed[slot] + tokens, len(fed), budget, shift=shift, prompt=prompt))
+        return rows
 
     def longest(self, past: Ledger) -> int:
         return int(((past.fed | self.resumed).sum(1) + self.new.fed.sum(1)).max())

@@ -52,6 +52,7 @@ class Mirror:
         self._texts = cache.texts
         self._config = model.config.get_text_config()
         self._written = written
+        self._lengths = cache.texts.lengths  # at the latest write
         self._is_new = is_new
         self._shown: Tensor | None = None  # the checksums from when the user's code last had the stock cache
         self._shown_columns = 0
@@ -92,11 +93,11 @@ class Mirror:
     def write(self) -> None:
         """Append to the stock cache the columns that it lacks."""
         texts = self._texts
-        if any(row.reread for row in texts.rows):
-            bridge.empty(self.stock)
+        limit = texts.rope_limit or 0
+        if any(0 < old <= limit < new for old, new in zip(self._lengths, texts.lengths, strict=True)):
+            bridge.empty(self.stock)  # the text has passed LongRoPE's original length, and was read again
             self._written = 0
-        for row in texts.rows:
-            row.reread = False
+        self._lengths = texts.lengths
         # A new cache gets ordinary tensors, which a later call can update outside inference mode too.
         with torch.inference_mode(False) if self._is_new else nullcontext():
             bridge.write(texts, texts.ledger, self.stock, self._config, self._written)

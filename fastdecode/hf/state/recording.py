@@ -1,7 +1,7 @@
 """Turns what the passes recorded for rows into stock's padded outputs: hidden states, SSM states and Δ."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -65,15 +65,15 @@ class Recording:
 
     def take(self, scheduler: Scheduler, real: Tensor | None) -> None:
         """Add a group. `real` (batch, columns) places each row's latest tokens; None is one full column."""
-        passes = [(plan, found) for plan, found in scheduler.recorded if plan.kind != "head"]
+        passes, scheduler.recorded = scheduler.recorded, []
         whole = real is None or bool(real.all())
         counts = [1] * len(passes[-1][0].rows) if real is None else real.sum(1).tolist()
         group = {}
-        for key in [key for _, found in passes[:1] for key in found if key[0] not in ("logits", "scores")]:
+        for key in passes[0][1] if passes else ():
             plan, found = passes[0]
             in_order = [(row.slot, len(tokens)) for row, tokens in zip(plan.rows, plan.tokens, strict=True)]
             if whole and len(passes) == 1 and in_order == list(enumerate(counts)):
-                group[key] = found[key]
+                group[key] = cast(Tensor, found[key])  # equal counts aren't packed
                 continue
             pieces = defaultdict(list)
             for plan, found in passes:

@@ -12,11 +12,13 @@ from fastdecode.blocks.base import NO_RECORDS
 from fastdecode.cache.layout import Layout
 from fastdecode.cache.lease import Lease
 from fastdecode.cache.store import Store
-from fastdecode.engine.row import UNKNOWN, Row, Sampling
+from fastdecode.engine.row import UNKNOWN, Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
+from fastdecode.engine.scoring import hidden_states
 from fastdecode.hf.state.ledger import Ledger, Turn
 from fastdecode.hf.state.recording import Recording
+from fastdecode.ops.modes import plain_modes
 
 
 class Texts:
@@ -65,16 +67,9 @@ class Texts:
             raise ValueError("fastdecode: this cache was copied or interrupted in the middle of a step")
 
     def follow(self, ledger: Ledger) -> None:
-        """The store now holds the fed tokens of `ledger`."""
-        for row, tokens in zip(self.rows, ledger.tokens(ledger.fed), strict=True):
-            row.tokens, row.fed = tokens, len(tokens)
-            row.drop_unfed()
-        self._shift(ledger)
+        """The store now holds the fed tokens of `ledger`, so make new rows of those."""
+        self.rows[:] = [Row(slot, tokens, len(tokens)) for slot, tokens in enumerate(ledger.tokens(ledger.fed))]
         self.ledger = ledger
-
-    def _shift(self, ledger: Ledger) -> None:
-        for row in self.rows:
-            row.shift = 0 if ledger.shifts is None else int(ledger.shifts[row.slot])
 
     def fork(self, rows: Sequence[int] | None = None) -> "Texts":
         """An independent copy of all rows, or of these."""
@@ -129,42 +124,32 @@ class Texts:
 
         return restore_rows if rows else restore_all
 
-    def begin(self, turn: Turn) -> Ledger:
-        """Give the rows the turn's tokens. Returns what the ledger will be once they are fed."""
-        past, new = self.ledger, turn.new
-        resumed = past.tokens(turn.resumed) if turn.resumed.any() else [[]] * len(self.rows)
-        for row, earlier, tokens in zip(self.rows, resumed, new.tokens(new.fed), strict=True):
-            row.tokens += earlier + tokens
-            row.start, row.columns = len(row.tokens), (new.ids[row.slot], new.fed[row.slot])
-            if turn.embeddings is not None:
-                row.embeddings = turn.embeddings[row.slot].detach()[new.fed[row.slot]]
+    def begin(self, turn: Turn, budget: int = 0) -> Ledger:
+        """Make new rows with the turn's tokens. Returns what the ledger will be once those are fed."""
+        self.rows[:] = turn.rows(budget, self.rows, self.ledger)
         self.reserve(max(1, *(len(row.tokens) for row in self.rows)))
-        self._shift(ledger := past.settled(turn.resumed) + new)
-        return ledger
+        return self.ledger.settled(turn.resumed) + turn.new
 
     def feed(self, runner: Runner, turn: Turn, columns: int = 1, recording: Recording | None = None) -> Tensor:
         """Feed a turn, and return the logits (batch, columns, vocabulary) of its last columns.
 
         A padding column gets the logits of the real token before it, if the turn has one.
         """
-        try:
-            first, ledger = not self.ledger.columns, self.begin(turn)
-            for row, counts in zip(self.rows, ledger.fed.cumsum(1), strict=True) if columns > 1 else ():
-                row.wanted = counts[-columns:] - 1
-            records = recording.records if recording else NO_RECORDS
-            scheduler = Scheduler(runner, self.store, self.rows, shares=first, records=records)
-            logits = scheduler.feed()
-            if recording:
-                recording.take(scheduler, turn.new.fed)
-            self.ledger = ledger
-        finally:
-            for row in self.rows:
-                row.drop_unfed()
-        return logits.clone() if columns == 1 else logits
+        prefixes = None if self.ledger.columns or columns > 1 else runner.prefixes
+        ledger = self.begin(turn)
+        records = recording.records if recording else NO_RECORDS
+        scheduler = Scheduler(runner, self.store, self.rows, prefixes=prefixes, records=records)
+        with plain_modes(runner.layout.device):
+            if columns == 1:
+                logits = scheduler.feed().clone()
+            else:
+                logits = runner.logits(hidden_states(scheduler, ledger.fed.cumsum(1)[:, -columns:] - 1))
+        if recording:
+            recording.take(scheduler, turn.new.fed)
+        self.ledger = ledger
+        return logits
 
     def feed_skipped(self, runner: Runner, skipped: Tensor) -> None:
-        for row in self.rows:
-            row.sampling = Sampling()  # so that this takes the plainest step, which `warmup` has captured
         self.feed(runner, Turn(Ledger.empty(len(self.rows)), resumed=skipped))
 
     def views(self) -> list[Tensor]:

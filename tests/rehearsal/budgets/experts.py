@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from fastdecode.engine.runner import decode
+from fastdecode.engine.steps import decode
 from fastdecode.kernels import linear, matmul
 from fastdecode.kernels.common import blocks
 from fastdecode.measure.present import Row

@@ -1,37 +1,58 @@
 """Sets a `generate` call up: its cache, its new tokens and its budget."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fastdecode.engine.row import UNKNOWN
+from fastdecode.engine.drafters import Drafter
+from fastdecode.engine.prefixes import Prefixes
+from fastdecode.engine.row import UNKNOWN, Row
 from fastdecode.engine.runner import Runner
 from fastdecode.hf import inputs
 from fastdecode.hf.cache import Cache
 from fastdecode.hf.interrupts import all_or_nothing
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.hf.state import bridge
-from fastdecode.hf.state.ledger import Turn
+from fastdecode.hf.state.ledger import Ledger, Turn
 from fastdecode.hf.state.mirror import Mirror
+from fastdecode.hf.state.recording import Recording
 from fastdecode.hf.state.texts import Texts
 
 Result = TypeVar("Result")
 
 
 @dataclass
-class Request:
+class Call:
     model: Any
     runner: Runner
-    cache: Cache
-    texts: Texts
     turn: Turn
+    longest: int  # of the rows, with the turn's tokens
     budget: int
+    cache: Cache | None  # there is none if nobody passes, gets or may need one
     mirror: Mirror | None  # of the stock cache that the user passed or will get, which `cache` stands in for
     held: bool  # the user has the cache already
+    prefixes: Prefixes | None  # if the rows start empty, and so can share their beginnings
     undo: Callable[[], None] | None = None  # set if stock code has read a part of the prompt into the cache
+    drafter: Callable[[Sequence[Row]], Drafter] | None = None
+    recording: Recording | None = None
+    logprobs: bool = False
+
+    def need_cache(self) -> Cache:
+        """`cache`, which is made if there is none."""
+        if self.cache is None:
+            self.cache = Cache()
+            self.cache.bind(self.model, self.runner, len(self.turn.new.fed))
+        return self.cache
+
+    @cached_property
+    def texts(self) -> Texts:
+        texts = self.need_cache().texts
+        assert texts is not None
+        return texts
 
     @property
     def users_cache(self) -> Any:
@@ -47,11 +68,9 @@ class Request:
 
         Unless `work` only appends tokens, that takes a copy of the whole state.
         """
-        runtime_of(self.model).report.fast_calls += 1
-        longest = self.turn.longest(self.texts.ledger)
 
         def whole() -> Result:
-            with self.texts.running(longest, self.budget, self.hooks_look):
+            with self.texts.running(self.longest, self.budget, self.hooks_look):
                 result = work()
                 if self.mirror:
                     self.mirror.finish(self.runner)
@@ -63,19 +82,18 @@ class Request:
             return all_or_nothing(whole, self.undo)
         if self.mirror:
             return all_or_nothing(whole, bridge.checkpoint(self.mirror.stock))
-        return all_or_nothing(whole, self.cache.checkpoint(longest + self.budget if only_appends else None))
+        return all_or_nothing(whole, self.need_cache().checkpoint(self.longest + self.budget if only_appends else None))
 
 
-def open_request(
-    model: Any, input_ids: Tensor, given: Any, config: Any, max_length: float, kwargs: dict[str, Any]
-) -> Request:
+def open_call(
+    model: Any, runner: Runner, input_ids: Tensor, given: Any, config: Any, max_length: float, kwargs: dict[str, Any]
+) -> Call:
     """`input_ids` and `kwargs` are as `generate` has prepared them, and `given` is the user's cache, if any."""
-    runtime = runtime_of(model)
-    runner, batch, mask = runtime.runner(model), len(input_ids), kwargs.get("attention_mask")
+    mask = kwargs.get("attention_mask")
     mirror = None if given is None or isinstance(given, Cache) else Mirror.of(model, runner, given, input_ids, mask)
-    cache = mirror.cache if mirror else Cache() if given is None else given
-    texts = cache.bind(model, runner, batch)
-    past = texts.ledger
+    cache = mirror.cache if mirror else given
+    texts = None if cache is None else cache.bind(model, runner, len(input_ids))
+    past = texts.ledger if texts else Ledger.empty(len(input_ids))
 
     prompt = input_ids if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
     covered = getattr(config, "_mask_length", prompt.shape[1]) if mask is None else mask.shape[1]
@@ -87,7 +105,7 @@ def open_request(
             )
         if prompt.dim() == 2:
             inputs.warn_if_diverged(past, prompt)
-            if mirror:  # a stock cache doesn't know its ids, which LongRoPE and drafts need
+            if mirror and texts:  # a stock cache doesn't know its ids, which LongRoPE and drafts need
                 ids = past.ids.where(past.ids != UNKNOWN, prompt[:, : past.columns].cpu())
                 texts.follow(past := replace(past, ids=ids))
         prompt = prompt[:, past.columns :]
@@ -95,7 +113,9 @@ def open_request(
     inputs.check_prompt(turn, past)
 
     budget = max(1, math.ceil(min(max_length, 1 << 60)) - input_ids.shape[1])
-    inputs.check_length(turn.longest(past) + budget, runtime.options.max_length)
+    longest = turn.longest(past)
+    inputs.check_length(longest + budget, runtime_of(model).options.max_length)
     if mirror:
         mirror.check_room(past.columns + prompt.shape[1] + budget - 1)
-    return Request(model, runner, cache, texts, turn, budget, mirror, held=given is not None)
+    prefixes = None if past.columns else runner.prefixes
+    return Call(model, runner, turn, longest, budget, cache, mirror, given is not None, prefixes)

@@ -1,0 +1,64 @@
+"""The functions that are captured. Each is a fixed list of ops on a `Batch`'s fixed buffers."""
+
+from torch import Tensor
+
+from fastdecode.blocks.base import Pass
+from fastdecode.blocks.decoder import Decoder
+from fastdecode.cache.store import Layers
+from fastdecode.engine.batch import Batch
+from fastdecode.ops.pointwise import copy
+
+Found = dict[tuple[str, int], Tensor]
+
+
+def _run(
+    decoder: Decoder, layers: Layers, batch: Batch, context: Pass, pending: list[Tensor] | None, found: Found | None
+) -> Tensor:
+    hidden = decoder.embed(batch.tokens, context) if decoder.begins else batch.incoming
+    assert hidden is not None
+    hidden = decoder.run(hidden, layers, context, pending, found)
+    if pending is None:
+        decoder.advance(context)
+    return hidden
+
+
+def _finish(decoder: Decoder, batch: Batch, hidden: Tensor, context: Pass, sampled: bool) -> None:
+    """Fill `batch.logits` and pick. A prefill, and a stage before the last, fill `batch.hidden` instead."""
+    if batch.hidden is not None:
+        return copy(batch.hidden, hidden, context.backend)
+    batch.pick(decoder.logits(hidden, context), context.backend, sampled)
+
+
+def decode(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Feed each row's token, fill `batch.logits` and `batch.recorded`, and pick the next tokens."""
+    found: Found = {}
+    hidden = _run(decoder, layers, batch, context, pending=None, found=found)
+    for key, value in found.items():
+        if key not in batch.recorded:
+            batch.recorded[key] = value.new_empty(value.shape)
+        copy(batch.recorded[key], value, context.backend)
+    _finish(decoder, batch, hidden, context, sampled)
+
+
+def prefill(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Feed a chunk of each row's prompt, and fill `batch.hidden`."""
+    _finish(decoder, batch, _run(decoder, layers, batch, context, pending=None, found=None), context, sampled)
+
+
+def verify(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Pick a successor for every token of the drafts, and change no state. The first call must be eager.
+
+    Recurrent state can't be cropped, and a copy of it for each token would cost more than a draft saves. So this keeps
+    each mixer's inputs, and `commit` runs the mixers again on the accepted ones, without the large weights.
+    """
+    pending: list[Tensor] = []
+    _finish(decoder, batch, _run(decoder, layers, batch, context, pending, found=None), context, sampled)
+    if not batch.pending:
+        batch.pending.extend(inputs.new_empty_strided(inputs.shape, inputs.stride()) for inputs in pending)
+    for kept, found in zip(batch.pending, pending, strict=True):
+        copy(kept, found, context.backend)
+
+
+def commit(decoder: Decoder, layers: Layers, batch: Batch, context: Pass, sampled: bool) -> None:
+    """Feed the first `batch.counts` tokens of the drafts that `verify` has run."""
+    decoder.commit(batch.pending, layers, context)

@@ -1,0 +1,128 @@
+"""The logits processors and stopping criteria of one request, which run on the host for that request alone."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from fastdecode.engine.row import Row, Sampling
+from fastdecode.hf import served
+from fastdecode.hf.ranks import link_of, share_the_clock
+
+# As `generate` takes them, besides the fields of `GenerationConfig`.
+_FOR_PROCESSORS = ("prefix_allowed_tokens_fn", "negative_prompt_ids", "negative_prompt_attention_mask")
+ARGUMENTS = (*_FOR_PROCESSORS, "logits_processor", "stopping_criteria", "tokenizer")
+_SHARED = (torch.nn.Module, transformers.PreTrainedTokenizerBase)
+
+
+@functools.lru_cache(maxsize=8)
+def _stop_strings(tokenizer: Any, size: int, strings: tuple[str, ...]) -> Any:
+    """Making the criterion reads the whole vocabulary. `size` tells a tokenizer from itself after tokens were added."""
+    return transformers.StopStringCriteria(tokenizer, list(strings))
+
+
+def _own_copy(callback: Any) -> Any:
+    """A copy with its own state, such as its place in a grammar. It shares any model or tokenizer that it holds."""
+    held = getattr(getattr(callback, "__self__", callback), "__dict__", {}).values()
+    try:
+        return copy.deepcopy(callback, {id(each): each for each in held if isinstance(each, _SHARED)})
+    except (TypeError, copy.Error) as error:
+        raise ValueError(
+            f"each request needs its own copy of {type(callback).__name__}, which can't be made ({error}). Give each "
+            "request its own with a manager's add_request."
+        ) from error
+
+
+class HostRules:
+    """Gives a row the processor and the stop rule that its `settings` ask for. An error in either ends the row.
+
+    With `shared`, other requests were given the same objects.
+    """
+
+    def __init__(self, model: Any, settings: Mapping[str, Any], row: Row, shared: bool) -> None:
+        self.error: Exception | None = None
+        self.has_ended = False  # a criterion has ended the row
+        self._model = model
+        self._settings = settings
+        self._shared = shared
+        self._prompt = row.tokens[: row.start]
+        self._max_length = row.start + row.budget
+        self._sampling = sampling = row.sampling
+        self._criteria = self._stock_criteria()
+        if settings.get("logits_processor") or settings.keys() & {*served.PROCESSOR_FIELDS, "prefix_allowed_tokens_fn"}:
+            row.processor = self._process
+            temperature = float(sampling.temperature > 0)
+            row.sampling = Sampling(temperature, stops=sampling.stops, seed=sampling.seed, logprobs=sampling.logprobs)
+        if row.processor or self._criteria or settings.get("stopping_criteria"):
+            row.ends = self._ends
+
+    def _stock_criteria(self) -> list[Any]:
+        settings = self._settings
+        criteria = []
+        if "max_time" in settings:
+            criteria.append(transformers.MaxTimeCriteria(float(settings["max_time"])))
+        if strings := settings.get("stop_strings"):
+            if (tokenizer := settings.get("tokenizer")) is None:
+                raise ValueError("fastdecode: stop_strings needs the model's tokenizer: pass it as tokenizer=")
+            strings = (strings,) if isinstance(strings, str) else tuple(strings)
+            criteria.append(_stop_strings(tokenizer, len(tokenizer), strings))
+        return criteria
+
+    def _users(self, name: str) -> list[Any]:
+        return [_own_copy(each) if self._shared else each for each in self._settings.get(name, ())]
+
+    # These two are made on first use, so that a request takes no memory for them while it waits.
+
+    @functools.cached_property
+    def _all_criteria(self) -> Any:
+        criteria = StoppingCriteriaList([*self._criteria, *self._users("stopping_criteria")])
+        if link := link_of(self._model):
+            share_the_clock(link, criteria)
+        return criteria
+
+    @functools.cached_property
+    def _processors(self) -> Any:
+        """All of the request's processors, those of its sampling too, in the order that `generate` gives them."""
+        settings, sampling, device = self._settings, self._sampling, self._model.device
+        config = GenerationConfig(watermarking_config=settings.get("watermarking_config"), use_cache=True)
+        names = {*served.PROCESSOR_FIELDS, "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
+        vars(config).update({name: settings[name] for name in names & settings.keys() - {"watermarking_config"}})
+        config.do_sample = sampling.temperature > 0
+        config.num_beams = config.num_return_sequences = 1
+        config.max_length = self._max_length
+        config.min_new_tokens = sampling.min_new_tokens
+        config._eos_token_tensor = torch.tensor(sampling.stops, device=device) if sampling.stops else None
+        return self._model._get_logits_processor(
+            config,
+            input_ids_seq_length=len(self._prompt),
+            encoder_input_ids=self._ids(self._prompt),
+            logits_processor=LogitsProcessorList(self._users("logits_processor")),
+            device=device,
+            **{name: settings.get(name) for name in _FOR_PROCESSORS},
+        )
+
+    def _ids(self, tokens: Sequence[int]) -> Tensor:
+        return torch.tensor([tokens], device=self._model.device)
+
+    def _process(self, tokens: list[int], logits: Tensor) -> Tensor:
+        try:
+            scores = self._processors(self._ids(tokens), logits[None].to(self._model.device))
+            if scores.shape != (1, len(logits)):
+                raise ValueError(f"a processor must return the shape {(1, len(logits))}, got {tuple(scores.shape)}")
+            return scores[0].to(logits)
+        except Exception as error:  # whatever is wrong with one request, the others go on
+            self.error = error
+            return logits
+
+    def _ends(self, tokens: list[int]) -> bool:
+        try:
+            if self.error is None and tokens[-1] >= 0 and self._all_criteria:
+                self.has_ended = bool(self._all_criteria(self._ids(tokens), None).any())
+        except Exception as error:
+            self.error = error
+        return self.has_ended or self.error is not None
