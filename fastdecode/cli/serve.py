@@ -15,7 +15,7 @@ from fastdecode.hf.api import patch
 from fastdecode.hf.batching import settings
 from fastdecode.hf.runtime import Use, runtime_of
 
-_EXTRA = ("fastapi", "openai", "pydantic", "uvicorn")
+_EXTRA = ("fastapi", "uvicorn")
 
 
 def _port(text: str) -> int:
