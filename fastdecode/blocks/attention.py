@@ -83,7 +83,7 @@ class Attention(Mixer):
         return (k_norm(k, context) if k_norm else k).view(by_head), (v_norm(v, context) if v_norm else v).view(by_head)
 
     def _pages(self, context: Pass) -> Tensor | None:
-        """A layer with a window keeps one ring buffer for each slot, so a row's slot is its only page."""
+        """The layer's page table. With a window, each slot has one ring buffer, which is its row's only page."""
         if not self.window:
             return context.pages
         return None if context.slots is None else context.slots[:, None]

@@ -99,7 +99,7 @@ class Pass:
         return replace(self, segments=tuple(segment.to(device) for segment in self.segments), **moved)
 
     def note_dt(self, dt: Tensor) -> None:
-        """`dt` is (batch, T, any), as `Mixer.step_sizes` takes it."""
+        """Keep a copy of `dt` (batch, T, any) for `Mixer.step_sizes`, if this layer's states are recorded."""
         if self.notes is not None:
             self.notes["dt"] = join([dt[:, :, None]], backend=self.backend)
 
@@ -184,7 +184,7 @@ class Mixer(Block):
         return by_segment(self.mix, projected, state, context)
 
     def _mix_token_by_token(self, projected: Tensor, state: State, context: Pass) -> Tensor:
-        """A scan keeps only its last state. This can't be captured, so it serves prompts alone."""
+        """Mix one token at a time, and note the state after each. This can't be captured, so only prompts use it."""
         assert context.notes is not None and context.counts is not None
         results, notes = [], []
         for token in range(projected.shape[1]):

@@ -13,7 +13,7 @@ from fastdecode.ops.pointwise import add, cast, scale
 
 @dataclass(frozen=True, kw_only=True)
 class HookedNorm(NoNorm):
-    """It has no weight of its own, so no projection fuses it. Its `factor` is applied after the hooks."""
+    """A norm with hooks. It shows no weight, so no projection fuses it. Its `factor` comes after the hooks."""
 
     inner: Norm
     tap: Tap

@@ -35,7 +35,7 @@ def places(decoder: Decoder) -> list[torch.device]:
 
 
 def _check_inputs(layers: tuple[Layer, ...], begins: bool) -> None:
-    """Only the hidden state is handed from stage to stage."""
+    """Raise if a stage's layers need more from an earlier stage than the hidden state."""
     parts = list(walk(layers))
     if not begins and any(isinstance(part, Detour | GatedInput) for part in parts):
         raise Obstacle("a layer reads the embedding, which is on another device")
@@ -45,7 +45,7 @@ def _check_inputs(layers: tuple[Layer, ...], begins: bool) -> None:
 
 
 def staged(decoder: Decoder, devices: Sequence[torch.device]) -> Decoder:
-    """`devices` are its `places`. The result's own device is the head's, where tokens are picked."""
+    """The decoder in stages for these `places`. Its own device is the head's, where tokens are picked."""
     if len(set(devices)) == 1:
         return decoder
     count = len(decoder.layers)

@@ -115,7 +115,7 @@ class Tap:
         return taken
 
     def _follow_edits(self, given: Sequence[Tensor], ours: Sequence[Tensor], frame: Frame) -> None:
-        """In stock code an edit of an input reaches whatever else reads that tensor, such as the residual."""
+        """Copy a hook's in-place edits of its inputs to ours. In stock code they would reach the residual too."""
         for (_, form), x, shown in zip(self.signature.inputs, ours, given, strict=True):
             if shown._version and not self.follows_edits:
                 raise ValueError(
@@ -183,7 +183,7 @@ def _show(ours: Tensor, form: Form, scale: float, frame: Frame) -> Tensor:
 
 
 def _marks(named: dict[Any, Any]) -> dict[Any, list[object]]:
-    """Differs once any of these arguments is replaced, or edited in place."""
+    """A value that differs once any of these arguments is replaced, or edited in place."""
 
     def mark(leaf: Any) -> object:
         return (id(leaf), leaf._version) if isinstance(leaf, Tensor) else leaf

@@ -48,7 +48,7 @@ class Layout:
         return self.places[layer] if self.places else self.device
 
     def by_device(self) -> list["Layout"]:
-        """What each device holds."""
+        """The part of the layout that each device holds."""
 
         def part(device: torch.device) -> Layout:
             layers = tuple(layer for layer, place in zip(self.layers, self.places, strict=True) if place == device)
@@ -65,7 +65,7 @@ class Layout:
         return [spec for layer in self.layers for spec in layer.values()]
 
     def without_windows(self, layers: Collection[int]) -> "Layout":
-        """These layers keep every key. Attention still applies its window."""
+        """A layout in which these layers keep every key. Attention still applies its window."""
 
         def whole(spec: Spec) -> Spec:
             return replace(spec, window=None) if isinstance(spec, KV) else spec
@@ -91,11 +91,11 @@ class Layout:
         return max((min(tokens, window or tokens) for window in windows), default=1)
 
     def state_bytes(self, tokens: int) -> int:
-        """Of one text of this length."""
+        """The size of the state of one text of this length."""
         return sum(math.prod(spec.shape(1, tokens)) * self.dtype_of(spec).itemsize for spec in self.specs())
 
     def nbytes(self, slots: int, capacity: int) -> int:
-        """Of a store, with a step's logits and marks."""
+        """The size of a store, with a step's logits and marks."""
         return slots * (self.state_bytes(capacity) + 5 * self.vocabulary) + 4 * self.biased_heads * capacity
 
 

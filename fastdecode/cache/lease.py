@@ -34,7 +34,7 @@ class Lease:
             pool.give_back(self._borrowed)
 
     def attach(self, pool: Pool, compiles: bool) -> None:
-        """The pool is held weakly, so a cache keeps no graphs alive."""
+        """Borrow stores from this pool. It is held weakly, so a cache keeps no graphs alive."""
         self._pool = weakref.ref(pool)
         self._compiles = compiles
 

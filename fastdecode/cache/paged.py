@@ -13,7 +13,7 @@ from fastdecode.cache.store import Store
 
 
 def is_paged(spec: Spec) -> bool:
-    """A layer with a window keeps a ring for each slot instead."""
+    """Whether this state lies in the pool's pages. A layer with a window keeps a ring for each slot instead."""
     return isinstance(spec, KV) and not spec.window
 
 
@@ -32,7 +32,7 @@ class Sizes:
 
 
 class PagedStore(Store):
-    """It never grows. Rows that begin alike share their full pages, which nobody writes again."""
+    """A store that never grows. Rows that begin alike share their full pages, which nobody writes again."""
 
     def __init__(self, layout: Layout, sizes: Sizes) -> None:
         self.sizes, self._has_pages = sizes, any(map(is_paged, layout.specs()))
@@ -104,7 +104,7 @@ class PagedStore(Store):
         return pages[positions // self.sizes.page_size], slice(None), positions % self.sizes.page_size
 
     def clear(self, slots: int | slice) -> None:
-        """It also gives up the slot's pages, since other rows may share them."""
+        """Zero the slot's recurrent state, and give up its pages, since other rows may share them."""
         assert isinstance(slots, int)
         self.release(slots)
         for tensor in self._in_slot(slots, 0):
@@ -123,7 +123,7 @@ class PagedStore(Store):
                 next(own).copy_(saved[:, :tokens] if isinstance(spec, KV) else saved)
 
     def fork(self, source: int, targets: Sequence[int], tokens: int) -> None:
-        """The targets must have pages for the tokens. They give back those that they can share."""
+        """Give the targets the source's first tokens. They must have pages, and give back those that can be shared."""
         full, rest = divmod(tokens, self.sizes.page_size) if self._has_pages else (0, 0)
         for target in targets:
             self._set_pages(target, self._pages[source][:full] + self._pages[target][full:])

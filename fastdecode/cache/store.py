@@ -29,7 +29,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def fits(layout: Layout, slots: int, capacity: int, spare: bool = False) -> bool:
-    """With `spare`, whether it also leaves a good part of the memory free."""
+    """Whether such a store fits the free memory. With `spare`, it must also leave a good part free."""
     share, rooms = _SHARE_FOR_LATER if spare else 1, ((part, free_bytes(part.device)) for part in layout.by_device())
     return all(free is None or part.nbytes(slots, capacity) <= share * free for part, free in rooms)
 
@@ -65,7 +65,7 @@ class Store:
         )
 
     def _check_memory(self, capacity: int) -> None:
-        """A CPU would grant too much memory, and kill the process when it is first used."""
+        """Raise unless the store fits. A CPU would grant the memory, and kill the process when it is first used."""
         for part in self.layout.by_device():
             device, nbytes = part.device, self._nbytes(part, capacity)
             if (free := free_bytes(device)) is not None and nbytes > free:

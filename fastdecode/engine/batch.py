@@ -258,7 +258,7 @@ class Batch:
         self._drawn += 1
 
     def note_step(self) -> None:
-        """A step has run, and so advanced the rows on the device."""
+        """Note that a step has run, and has advanced the rows on the device."""
         self._held, self._latest = [(slot, length + 1) for slot, length in self._held], None
 
     def read_later(self) -> Callable[[], Picks]:

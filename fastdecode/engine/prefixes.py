@@ -34,7 +34,7 @@ class Match:
 
 class Prefixes:
     def __init__(self, layout: Layout, budget: int, most: int = sys.maxsize) -> None:
-        """It keeps `budget` bytes, in `most` snapshots at most."""
+        """Keep up to `budget` bytes, in `most` snapshots at most."""
         self.budget, self._most = budget, most
         self._layout = layout
         self._lock = threading.Lock()

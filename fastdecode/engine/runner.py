@@ -205,7 +205,7 @@ class Runner:
         self.capturer.tune(store, Kind(self._size(store, rows), logprobs=logprobs), steps.decode)
 
     def _size(self, store: Store, rows: int) -> int:
-        """A tape is quick to record, so it follows the batch closely. In a graph, an idle row costs little."""
+        """How many rows a step for this many has. A tape is quick to record, and a graph's idle rows cost little."""
         if not self.capturer.compiles:
             return store.slots if self.hooked else min(store.slots, step_bucket(rows))
         return min(store.slots, graph_bucket(rows)) if isinstance(store, PagedStore) else store.slots

@@ -31,7 +31,7 @@ class Scores:
             self.greedy = torch.zeros(targets.shape, dtype=torch.bool, device=device) if with_greedy else None
 
     def note(self, logits: Tensor, rows: np.ndarray, texts: np.ndarray, positions: np.ndarray) -> None:
-        """logits[rows[i]] are those after positions[i] of texts[i]."""
+        """Note the targets' scores. logits[rows[i]] are those after positions[i] of texts[i]."""
         indices = torch.from_numpy(np.stack([rows, texts, positions, self.targets[texts, positions]]))
         row, text, position, target = indices.to(self.logprobs.device)
         logits = logits.to(self.logprobs.device)
@@ -40,7 +40,7 @@ class Scores:
             self.greedy[text, position] = logits.argmax(-1)[row] == target
 
     def note_whole(self, text: int, logits: Tensor) -> None:
-        """`logits` (positions, vocabulary) are those after each of the text's tokens."""
+        """Note one text's scores, from the logits (positions, vocabulary) after each of its tokens."""
         positions = np.flatnonzero(self.targets[text] != UNWANTED)
         self.note(logits, positions, np.full_like(positions, text), positions)
 
@@ -56,7 +56,7 @@ class Head:
         self._held = 0
 
     def add(self, texts: np.ndarray, start: int, hidden: Tensor) -> None:
-        """`hidden` (tokens, width) belongs to all of these texts, from position `start`."""
+        """Keep what is wanted of `hidden` (tokens, width), which all of these texts have from position `start`."""
         wanted = self._scores.targets[texts, start : start + len(hidden)] != UNWANTED
         columns = np.flatnonzero(wanted.any(0))
         while len(columns):

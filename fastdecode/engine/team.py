@@ -37,7 +37,7 @@ class Team:
         return run if self else function
 
     def share_tuning(self, device: torch.device) -> bool:
-        """All ranks route tokens to experts, so all must round alike. Returns whether any rank's choices changed."""
+        """Give all ranks the same tuned kernels, so that they choose the same experts. Returns whether any changed."""
         if not self._group or device.type != "cuda":
             return False
         choices = triton_kernels("tuning_cache").choices(device)

@@ -10,7 +10,7 @@ _REMEMBERED = 64  # prompts that were read lately: the next is likely to begin l
 
 
 class Waiting:
-    """First come, first served."""
+    """A queue that is served in the order of arrival, with the store's free slots."""
 
     def __init__(self, store: PagedStore) -> None:
         self.store = store

@@ -38,7 +38,7 @@ def _stock_class(model: Any) -> type | None:
 
 
 def _set_class(model: Any, cls: Any) -> None:
-    """Bound methods that were stored on the model keep their old function, so those are bound again."""
+    """Change the model's class, and bind again the methods that were stored on the instance."""
     old, own = type(model), vars(model)
     model.__class__ = cls
     for attribute, method in (("_old_forward", "forward"), ("forward", "forward"), ("generate", "generate")):

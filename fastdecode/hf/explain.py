@@ -77,7 +77,7 @@ def _projections(decoder: Decoder) -> list[tuple[str, str]]:
 
 
 def _name(module: Any) -> str:
-    """torchao keeps the module, and replaces its weight."""
+    """The module's class, and its weight's if that isn't a plain tensor, as with torchao."""
     weight = type(getattr(module, "_parameters", {}).get("weight")).__name__
     return type(module).__name__ + ("" if weight in ("Parameter", "NoneType") else f" ({weight})")
 

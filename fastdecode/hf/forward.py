@@ -88,7 +88,7 @@ def _fast(model: Any, cache: Cache, given: torch.Tensor, kwargs: dict[str, Any],
 
 
 def _check_stock_can_go_on(layout: Layout, past: Ledger, new: Ledger) -> None:
-    """Stock code lets padding into recurrent state and windows, and starts Mamba's scan from zero."""
+    """Raise where stock code would be wrong: it lets padding into state, and starts Mamba's scan from zero."""
     specs, padded = layout.specs(), not new.fed.all()
     if past.columns and padded and not all(isinstance(spec, KV) and not spec.window for spec in specs):
         what = "new tokens with padding"

@@ -32,7 +32,7 @@ def take_cache(kwargs: dict[str, Any]) -> Any:
 
 
 def check_shapes(inputs: Tensor, mask: Tensor | None, cached: int) -> None:
-    """`inputs` and `mask` as they were given to `generate`: the inputs may or may not repeat the cached columns."""
+    """Check the shapes that `generate` was given. The inputs may or may not repeat the cached columns."""
     if inputs.dim() != (3 if inputs.is_floating_point() else 2):
         raise ValueError(
             "fastdecode: expected integer input_ids of shape (batch, tokens) or inputs_embeds of shape "
@@ -68,7 +68,7 @@ def read_mask(mask: Tensor | None, batch: int, columns: int) -> Tensor:
 
 
 def read_turn(runner: Runner, past: Ledger, inputs: Tensor, kwargs: dict[str, Any]) -> Turn:
-    """`inputs` are the new columns only. Raises `Obstacle` for what stock code would treat differently."""
+    """Read the new columns `inputs`, with their mask. Raises `Obstacle` for what stock code would treat differently."""
     check_shapes(inputs, None, 0)
     batch, columns = inputs.shape[:2]
     ids = None
@@ -90,7 +90,7 @@ def read_turn(runner: Runner, past: Ledger, inputs: Tensor, kwargs: dict[str, An
 
 
 def _read_shifts(positions: Tensor, mask: Tensor, columns: int) -> Tensor | None:
-    """Qwen3.5 gives positions on three axes. For text they are equal, and after an image they fall behind the count."""
+    """How far each row's positions are from its count of tokens. In Qwen3.5 they fall behind it after an image."""
     ahead, real = positions.cpu()[..., -columns:] - (mask.cumsum(1) - 1)[:, -columns:], mask[:, -columns:]
     if ahead.dim() == 2 and not ahead[real].any():
         return None
@@ -102,7 +102,7 @@ def _read_shifts(positions: Tensor, mask: Tensor, columns: int) -> Tensor | None
 
 
 def check_prompt(turn: Turn, past: Ledger) -> None:
-    """Every row of a prompt needs a token to go on from."""
+    """Raise unless every row has a token to go on from, and warn of right padding."""
     if empty := (~turn.new.fed.any(1) & ~turn.resumed.any(1)).nonzero()[:, 0].tolist():
         what = "new tokens are" if past.columns else "prompt is"
         raise ValueError(f"fastdecode: the attention_mask is all zeros for row {empty[0]}: its {what} fully masked")

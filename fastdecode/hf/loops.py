@@ -13,7 +13,7 @@ ADVICE = "start the loop with past_key_values=fastdecode.Cache()"  # every famil
 
 
 def _holds_text(cache: Any) -> bool:
-    """It asks the layers, since a cache without attention has no length."""
+    """Whether a stock cache has any state. It asks the layers, since a cache without attention has no length."""
     for layer in getattr(cache, "layers", ()):
         recurrent = getattr(layer, "has_previous_state", False)
         if any(recurrent.values()) if isinstance(recurrent, dict) else recurrent:
@@ -24,7 +24,7 @@ def _holds_text(cache: Any) -> bool:
 
 
 def _is_inside_generate() -> bool:
-    """Any model's `generate` counts: a fallback, guidance, and drafting for a model that isn't patched."""
+    """Whether any model's `generate` is the caller, as in a fallback, guidance or another model's drafting."""
     frame = inspect.currentframe()
     while frame and not within(frame.f_globals.get("__name__") or "", "transformers.generation"):
         frame = frame.f_back
@@ -32,7 +32,7 @@ def _is_inside_generate() -> bool:
 
 
 def notice(model: Any, values: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
-    """Call it before a stock forward without gradients. Any cache is among `values`."""
+    """Warn if a stock forward without gradients is about to continue a stock cache that is among `values`."""
     cache = next((value for value in values if isinstance(value, transformers.Cache)), None)
     if cache is None or kwargs.get("labels") is not None or _is_inside_generate() or not _holds_text(cache):
         return

@@ -59,12 +59,12 @@ def new_columns(model: Any, ids: Tensor, cache: Any) -> int:
 
 
 def restore_rope_shifts(model: Any, ledger: Ledger) -> None:
-    """Stock takes a cached text's shifts from the model, which may have read another text since."""
+    """Put a cached text's shifts back on the model, where stock looks for them and another text may have been."""
     if _is_multimodal(model) and hasattr(model.model, "rope_deltas") and ledger.columns:
         shifts = ledger.ids.new_zeros(len(ledger.ids)) if ledger.shifts is None else ledger.shifts
         model.model.rope_deltas = shifts[:, None].to(model.device)
 
 
 def rope_shifts(model: Any) -> Tensor | None:
-    """In Qwen3.5 an image takes fewer positions than tokens. Stock leaves here how many, for each row that it read."""
+    """Each row's shift, as stock left it on the model. In Qwen3.5 an image takes fewer positions than tokens."""
     return getattr(model.model, "rope_deltas", None) if _is_multimodal(model) else None

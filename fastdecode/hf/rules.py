@@ -24,12 +24,12 @@ def stop_tokens(criteria: Any) -> tuple[int, ...]:
 
 
 def max_length(criteria: Any) -> float:
-    """A user's own `MaxLengthCriteria` replaces the config's. Stock code takes any kind of number."""
+    """The length at which the criteria end the text. Stock code takes any kind of number for it."""
     return min((float(each.max_length) for each in criteria if type(each) is stock.MaxLengthCriteria), default=math.inf)
 
 
 def other_criteria(criteria: Any) -> Any:
-    """Those that have to be asked on the host after each token."""
+    """The criteria that have to be asked on the host after each token."""
     builtin = (stock.MaxLengthCriteria, stock.EosTokenCriteria)
     return stock.StoppingCriteriaList(each for each in criteria if type(each) not in builtin)
 

@@ -127,7 +127,7 @@ def fill(inner: Any, runner: Runner, texts: Sequence[list[int]], scores: Scores,
 
 
 def _in_one_prefill(runner: Runner, texts: Sequence[list[int]], scores: Scores, real: Tensor | None) -> None:
-    """Hooks see the whole batch once. So does the head, if it calls a module that may have one."""
+    """Score in one pass, so that hooks see the whole batch once. So does the head, if it calls a module."""
     real = inputs.read_mask(real, len(texts), len(texts[0]) if real is None else real.shape[1])
     ids = torch.zeros_like(real, dtype=torch.int64)
     ids[real] = ids.new_tensor([token for text in texts for token in text])
@@ -151,7 +151,7 @@ def _in_one_prefill(runner: Runner, texts: Sequence[list[int]], scores: Scores, 
 
 @torch.no_grad()
 def _through_stock(model: Any, ids: Tensor, real: Tensor, scores: Scores) -> None:
-    """Row by row, since stock code lets gaps into windows and state. But a hook may count on the whole batch."""
+    """Score with stock code: row by row, since it lets gaps into the state, unless a hook may need the batch."""
     inner = inner_model(model)
     parameters = inspect.signature(inner.forward).parameters
 

@@ -22,7 +22,7 @@ from fastdecode.hf.runtime import STOCK, runtime_of, stock_class
 
 
 def new_patched(stock: type) -> Any:
-    """Pickles of patched models name this function: keep its name and its module."""
+    """Make an empty patched model. Pickles name this function, so keep its name and its module."""
     return object.__new__(patched_class(stock))
 
 
@@ -55,7 +55,7 @@ class Patched:
     def prepare_inputs_for_generation(
         self: Any, input_ids: Tensor, *args: Any, inputs_embeds: Any = None, **kwargs: Any
     ) -> Any:
-        """Some families' own drop the cache or the mask. `generate` refuses `inputs_embeds` unless this names it."""
+        """Use the generic method for our cache, since some families' own drop it. `generate` reads this signature."""
         if inputs_embeds is not None:
             kwargs["inputs_embeds"] = inputs_embeds
         if not any(isinstance(kwargs.get(key), Cache) for key in served.CACHE_NAMES):
@@ -64,7 +64,7 @@ class Patched:
         return GenerationMixin.prepare_inputs_for_generation(self, input_ids, *args, **kwargs)
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """`.to(...)` must free the old weights, and `.to` that moves nothing must keep the captured steps."""
+        """Drop the captured steps if `.to(...)` moves the weights, so that the old ones are freed."""
         before = [parameter.data_ptr() for parameter in self.parameters()]
         result = stock_class(self)._apply(self, *args, **kwargs)
         if before != [parameter.data_ptr() for parameter in self.parameters()]:
@@ -77,7 +77,7 @@ class Patched:
 
 @functools.cache
 def patched_class(stock: Any) -> type:
-    """The overrides are copied in and not inherited, since transformers and PEFT look at a model's base classes."""
+    """The subclass for `stock`. It inherits nothing else, since transformers and PEFT look at a model's bases."""
     if not hasattr(stock, "_sample"):
         raise Unsupported(f"fastdecode: {stock.__name__} has no generate(): it must inherit from GenerationMixin")
     members = (vars(Generates) | vars(Batches) | vars(Patched)).items()

@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import gc
 import inspect
+import itertools
 import threading
 import weakref
+from collections import deque
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 from transformers.generation.continuous_batching.requests import RequestStatus
 
 import fastdecode
+from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.hf.batching.manager import Manager
 from tests.generate.test_batching import assert_right, sizes, texts
@@ -118,7 +122,33 @@ def test_cancelling_frees_the_slot_and_sends_no_last_output(served):
         manager.cancel_request(each)
     assert_right(manager.get_result(last, WAIT), stock)
     assert not any(output.is_finished() for each in ids for output in manager.request_id_iter(each))
-    assert manager.batch_processor.cache.compute_free_capacity() == 1
+    assert manager.batcher.scheduler.store.free_pages == manager.batcher.sizes.pages
+
+
+def test_fetching_and_cancelling_by_id_do_not_search(served):
+    """Each id that is compared or hashed counts. A search through the others would count about 2,000 for each."""
+    manager, _ = served
+    looks = itertools.count()
+
+    class Name(str):
+        def __eq__(self, other):
+            next(looks)
+            return str.__eq__(self, other)
+
+        __hash__ = str.__hash__
+
+    names = [Name(number) for number in range(4000)]
+    with mock.patch.object(Row, "__eq__", lambda self, other: next(looks) is None or self is other), manager.pause():
+        for name in names:
+            manager.add_request([5, 6], name, max_new_tokens=int(int(name) % 2))
+        manager._pass(deque(manager._inbox), False)
+        manager._inbox.clear()
+        for name in reversed(names):
+            if int(name) % 2:
+                manager.batcher.cancel(name)
+            else:
+                assert manager.get_result(name, WAIT).request_id == name
+    assert len(manager.batcher) == 0 and next(looks) < 10 * len(names)
 
 
 def test_handlers_run_on_their_event_loop_even_if_registered_late(served):

@@ -1,9 +1,17 @@
 """No prefix is read twice, and none is served stale."""
 
+import random
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fastdecode
+from fastdecode.engine import neighbours
+from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.runner import Runner
 from tests.models import DYNAMIC_ROPE, STATE_KINDS, assert_matches_oracle, generate, next_turn, pair, prompts
 
@@ -61,6 +69,52 @@ def test_a_shared_system_prompt(name, read):
     model, stock = pair(name, **ROOMY)
     counts = [read(model, stock, joined(prompts(40), prompts(5, seed=seed)))[1] for seed in (1, 2, 3)]
     assert counts == [45, 5 if name in ("llama", "falcon_alibi") else 45, 5]
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "qwen3_next", "mistral"])
+@pytest.mark.parametrize("dropped", [0, 2, 16])
+def test_the_next_turn_reuses_a_prompt_whose_last_tokens_the_template_drops(name, dropped, read):
+    model, stock = pair(name, **ROOMY)
+    first = prompts(200)
+    assert read(model, stock, first)[1] == 200
+    second = joined({key: value[:, : 200 - dropped] for key, value in first.items()}, prompts(30, seed=1))
+    assert read(model, stock, second)[1] == 16 - dropped + 30
+
+
+TEXTS = st.lists(st.integers(0, 1), min_size=1, max_size=7).map(lambda bits: (9,) * 7 + tuple(bits))
+
+
+@given(st.lists(st.tuples(TEXTS, st.booleans()), max_size=30), TEXTS, st.integers(0, 15), st.integers(1, 30))
+def test_a_match_is_the_best_of_all_snapshots(saved, text, window, most):
+    layout = SimpleNamespace(can_forget=lambda tokens: tokens <= window, state_bytes=lambda tokens: 1)
+    prefixes = Prefixes(layout, 1 << 20, most)
+    for own, has_hidden in saved:
+        store = SimpleNamespace(read=lambda *_, own=own: own)
+        prefixes.save(prefixes.epoch, own, store, 0, torch.zeros(1) if has_hidden else None)
+
+    def usable(snapshot):
+        common = max(n for n in range(len(text) + 1) if text[:n] == snapshot.tensors[:n])
+        if common == len(snapshot.tensors) and (common < len(text) or snapshot.hidden is not None):
+            return common
+        return min(common, len(text) - 1) if len(snapshot.tensors) <= window else 0
+
+    held = list(prefixes._snapshots.values())
+    match = prefixes.match(text)
+    assert match.usable == max(map(usable, held), default=0) == (usable(match.snapshot) if match.snapshot else 0)
+    assert len(held) <= most and prefixes.nbytes == sum(each.nbytes for each in held)
+
+
+@pytest.mark.parametrize("croppable", [False, True])
+def test_finding_and_saving_compare_only_a_few_of_many_snapshots(croppable, monkeypatch):
+    layout = SimpleNamespace(can_forget=lambda tokens: croppable, state_bytes=lambda tokens: 1)
+    prefixes, store, chance = Prefixes(layout, 1 << 30), SimpleNamespace(read=lambda *_: []), random.Random(0)
+    monkeypatch.setattr(neighbours, "shared_length", compared := mock.Mock(wraps=neighbours.shared_length))
+    for _ in range(3000):
+        compared.reset_mock()
+        text = (*range(20), *chance.choices(range(50), k=12))
+        prefixes.match(text)
+        prefixes.save(prefixes.epoch, text, store, 0, None)
+    assert len(prefixes) == 3000 and compared.call_count <= 16
 
 
 def test_the_least_recently_used_goes_first(read):

@@ -2,11 +2,13 @@
 
 import random
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import MaxTimeCriteria, StoppingCriteriaList
 
 import fastdecode
 from fastdecode.blocks import projection
@@ -125,3 +127,15 @@ def test_a_seeded_row_depends_on_neither_drafts_nor_its_neighbours(other):
     real = stopped.cumsum(1) - stopped == 0
     assert changed[real].equal(plain[real]) and not real.all()
     assert fastdecode.explain(model).fallbacks == {}
+
+
+def test_a_criterion_that_ends_a_text_just_past_longropes_length_leaves_its_state_whole():
+    model, stock = pair("llama_longrope")
+    limit = runtime_of(model).runner(model).decoder.positions.limit
+    cache, batch = fastdecode.Cache(), prompts(limit - 2)
+    criteria = StoppingCriteriaList([MaxTimeCriteria(1e9)])
+    with mock.patch.object(MaxTimeCriteria, "__call__", lambda _, ids, scores: torch.tensor([ids.shape[1] > limit])):
+        text = generate(model, batch, 9, past_key_values=cache, stopping_criteria=criteria).sequences
+    assert cache.lengths == [limit]
+    expected = stock(text[:, :limit], use_cache=True).past_key_values.layers[0].values
+    torch.testing.assert_close(cache.layers[0].values, expected.float(), rtol=0, atol=1e-3)

@@ -127,7 +127,8 @@ def requests_machine_for(name):
 
         def teardown(self):
             self.advance(10_000)
-            assert not self.open and self.batcher.free_share() == 1
+            scheduler = self.batcher.scheduler
+            assert not self.open and not scheduler.rows and scheduler.store.free_pages == self.batcher.sizes.pages
 
     return Requests
 

@@ -18,7 +18,7 @@ def _nbytes(runner: Runner) -> int:
 
 
 class Assistant:
-    """It keeps a row of its own for each of the main model's."""
+    """Drafts with a row of its own for each of the main model's."""
 
     def __init__(self, runner: Runner, main: Runner, rows: Sequence[Row], limit: int) -> None:
         self._runner, self._limit, self._device = runner, min(limit, WIDTHS[-1] - 1), main.layout.device.type

@@ -30,7 +30,7 @@ class _Index:
             self._followers[ending] = len(text)
 
     def guess(self, count: int) -> list[int]:
-        """A match that runs into the end of the text is a loop, and goes round again."""
+        """The tokens that followed the match. If those run into the end of the text, they are repeated."""
         source = self.text[self.place : self.place + count]
         return [max(0, source[index % len(source)]) for index in range(count)] if self.matched else []
 

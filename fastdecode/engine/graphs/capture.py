@@ -10,7 +10,7 @@ RECORDING = threading.RLock()
 
 
 class Capture:
-    """Calling it runs one step. The step returns nothing, so nothing that anyone reads lives in a graph's memory."""
+    """One step, ready to be called. It returns nothing, so nothing that anyone reads lives in a graph's memory."""
 
     method: str
     compiled = True  # False if torch was asked to compile it, and ran the latest call as plain Python
@@ -31,7 +31,7 @@ class Eager(Capture):
 
 
 class Taped(Capture):
-    """The function's native calls. Recording them runs nothing."""
+    """A step as a tape of its native calls. Recording them runs nothing."""
 
     method = "tape"
 

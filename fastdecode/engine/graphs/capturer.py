@@ -30,7 +30,7 @@ from fastdecode.parallel.link import Group, RanksError
 
 
 class Kind(NamedTuple):
-    """What tells one store's captures apart."""
+    """The key of a captured step, among those of one store."""
 
     size: int
     width: int = 1
@@ -119,7 +119,7 @@ class Capturer:
         self.stores.clear()
 
     def agree(self, store: Store, doing: str, details: object) -> None:
-        """Ranks call this once they are ready for a pass. Afterwards they have the same capacity, ops and tuning."""
+        """Wait until all ranks are ready for this pass, and give them the same capacity, ops and tuning."""
         slow = self.context.backend == "reference"
         numbers = self.team.most(doing, [store.capacity, slow, self._is_new], details=(details, store.slots))
         if numbers[0] > store.capacity:
@@ -131,7 +131,7 @@ class Capturer:
         self._is_new = False
 
     def _of(self, store: Store) -> Captured:
-        """Growth moves a store's tensors, and so can a user who holds them, with `share_memory_` for one."""
+        """The store's captures. They are dropped if it has grown, or if a user has moved its tensors."""
         found = self.stores.get(store)
         if not found or found.layers is not store.layers or (store.shown and found.addresses != _addresses(store)):
             found = Captured(store.layers, _addresses(store), self._decoder.key_bias(store.capacity))
@@ -150,7 +150,7 @@ class Capturer:
         return batches[key]
 
     def smallest_prefill(self, store: Store, rows: int, width: int) -> Step | None:
-        """Of those that are captured already and are large enough."""
+        """The smallest captured prefill that has room for these rows and tokens."""
         steps = self._of(store).steps
         fitting = [kind for kind in steps if kind.prefills and kind.size >= rows and kind.width >= width]
         return steps[min(fitting, key=lambda kind: kind.size * kind.width)] if fitting else None
@@ -171,7 +171,7 @@ class Capturer:
             self._of(store).steps.clear()
 
     def step(self, store: Store, kind: Kind, code: Sequence[Callable[..., None]]) -> Step:
-        """`code` is the step's functions, which are captured on its first use."""
+        """The store's step of this kind. Its functions, `code`, are captured on first use."""
         steps = self._of(store).steps
         # Checking a graph runs its collectives, so the ranks capture together.
         if self.team.all("looks for a captured step", kind in steps) if self.compiles else kind in steps:
@@ -192,7 +192,7 @@ class Capturer:
         return self._of(store).steps.setdefault(kind, Step(batch, [*map(relay.capture, functions)], captures))
 
     def _compile(self, store: Store, function: "partial[None]") -> Capture:
-        """One opaque op, unless the step calls foreign modules, whose Python that would freeze."""
+        """Compile a step as one opaque op. A step that calls modules is traced, or their Python would be frozen."""
         stage, layers, batch, context, sampled = function.args
         if not self.has_foreign_modules:
             step: Callable[[], None] = function

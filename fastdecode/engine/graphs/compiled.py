@@ -43,7 +43,7 @@ def _free(function: types.FunctionType) -> None:
 
 
 def _compile(function: Callable[..., bool], owner: object) -> Callable[..., bool]:
-    """Torch keeps compiled code with a function's code object and in its globals, so each owner gets its own."""
+    """Compile a copy of the function. Torch keeps compiled code with a code object, so each owner needs its own."""
     own = types.FunctionType(function.__code__.replace(), dict(function.__globals__))
     weakref.finalize(owner, _free, own).atexit = False
     return torch.compile(own, mode="reduce-overhead", fullgraph=True, dynamic=False)
@@ -74,7 +74,7 @@ class _Compiled(Capture):
 
 
 class Opaque(_Compiled):
-    """Torch sees a single op, so compiling takes the same time for any model.
+    """A step that torch sees as a single op, so that compiling takes the same time for any model.
 
     It can't see the step's addresses either, so the compiled code belongs to this one function and its buffers.
     """
@@ -133,7 +133,7 @@ class Program:
 
 
 class Traced(_Compiled):
-    """Torch traces every layer. A step that calls foreign modules needs that, for the guards on their Python."""
+    """A step of which torch traces every layer. One that calls modules needs that, for the guards on their Python."""
 
     method = "torch.compile, traced"
 
@@ -158,7 +158,7 @@ class Programs:
         return Opaque(function, pool)
 
     def traced(self, step: functools.partial[None], shapes: object, device: torch.device) -> Traced:
-        """All tensors among the step's arguments must have been marked static."""
+        """Capture a step by tracing it. All tensors among its arguments must have been marked static."""
         key = (step.func, shapes)
         program = self._programs.pop(key, None)
         if program is None or program.recordings >= MAX_RECORDINGS:

@@ -64,7 +64,7 @@ class Shape:
         return replace(self, tokens=tokens, logits=logits, capacity=min(self.capacity, _MOST_CAPACITY))
 
     def kind(self, has_experts: bool) -> tuple[object, ...]:
-        """Equal for shapes that launch the same kernels: they change at powers of two, and for experts in between."""
+        """A key that shapes share if they launch the same kernels. Those change at powers of two, or with experts."""
         shape = self.bounded()
         rows, logits = shape.batch * shape.tokens, shape.batch * shape.logits
         size = rows if has_experts and rows <= 64 else (rows - 1).bit_length()

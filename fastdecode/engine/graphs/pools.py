@@ -30,7 +30,7 @@ def import_trees() -> Any:
 
 @functools.cache
 def _manager_class(device: torch.device) -> Any:
-    """A manager that records on the same stream as all our others.
+    """A subclass of torch's graph manager, whose instances all record on one stream.
 
     Torch hands out 32 streams of each priority in turn, so a stream for each manager would sooner or later be one that
     a user's thread is running on.

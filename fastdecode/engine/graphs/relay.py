@@ -25,14 +25,14 @@ def bind(
 
 
 def capture(functions: "Sequence[partial[None]]", method: "Callable[[partial[None]], Capture]" = Eager) -> Capture:
-    """`functions` come from `bind`."""
+    """Capture the stages that `bind` gave by `method`, and join them into one step."""
     if len(functions) == 1:
         return method(functions[0])
     return Relay([each.args[0] for each in functions], [each.args[2] for each in functions], [*map(method, functions)])
 
 
 class Relay(Capture):
-    """The last stage's batch is the one that rows are loaded into, and that a step advances."""
+    """Runs the stages in turn. Rows are loaded into the last stage's batch, which the step advances."""
 
     def __init__(self, stages: Sequence[Decoder], batches: Sequence[Batch], captures: Sequence[Capture]) -> None:
         self.captures, self._stages, self._batches = captures, stages, batches

@@ -100,7 +100,7 @@ def expects_graph(device: torch.device) -> bool:
 
 
 def prove(captures: Sequence[Capture], device: torch.device) -> None:
-    """Torch can leave a function uncompiled, or give up on its graph, without a word."""
+    """Raise unless the captures ran as compiled graphs. Torch can give up on either without a warning."""
     if not all(capture.compiled for capture in captures):
         raise RuntimeError(
             "torch ran the step without compiling it, as it does under set_stance or TORCHDYNAMO_DISABLE"

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
@@ -116,23 +116,6 @@ class Batcher:
     def __len__(self) -> int:
         return len(self._requests)
 
-    def running(self) -> list[str]:
-        return [request.id for row, request in list(self._requests.items()) if row.slot >= 0]
-
-    def waiting(self) -> list[str]:
-        return [request.id for row, request in list(self._requests.items()) if row.slot < 0]
-
-    def free_share(self) -> float:
-        """Of the pages, or of the slots if the model has no paged layer."""
-        if (scheduler := self._scheduler) is None:
-            return 1.0
-        pages = self.sizes.pages
-        return (
-            cast(PagedStore, scheduler.store).free_pages / pages
-            if pages
-            else 1 - len(scheduler.rows) / self.sizes.slots
-        )
-
     def warm_up(self) -> None:
         """Allocate the store, and tune and capture the steps of each bucket, so that no request waits for one."""
         runner, store = self._runner, self.scheduler.store
@@ -181,7 +164,7 @@ class Batcher:
         return scheduler.store.nbytes
 
     def add(self, request: Request) -> GenerationOutput | None:
-        """Returns the request's last output if it is already over."""
+        """Queue a request. Returns its last output if it is already over."""
         try:
             if request.id in self._rows:
                 raise ValueError(f"fastdecode: a request with the id {request.id!r} is still running")
@@ -223,7 +206,7 @@ class Batcher:
                 self._scheduler.remove(row)
 
     def fail_all(self, cause: object) -> list[GenerationOutput]:
-        """The store may be in any condition, so it is dropped."""
+        """Fail every request, and drop the store, which may be in any condition."""
         outputs = [request.failure(cause, row) for row, request in self._requests.items()]
         self.release_memory()
         self._requests, self._rows = {}, {}

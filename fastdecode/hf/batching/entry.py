@@ -20,7 +20,7 @@ _STOCK_SERVES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3
 
 
 def _generation_config(model: Any, given: Any, changes: dict[str, Any]) -> Any:
-    """A copy, so that neither a later edit nor ours reaches the other side. Raises `Obstacle`."""
+    """A copy of the config with these changes. Raises `Obstacle` if it can't be served."""
     config = copy.deepcopy(model.generation_config if given is None else given)
     vars(config).update({name: value for name, value in changes.items() if hasattr(config, name)})
     if config.eos_token_id is None:
@@ -38,13 +38,13 @@ def _new_manager(model: Any, config: Any, batching: Any, longest: int | None, re
 
 
 def _kept_manager(model: Any, batching: Any) -> Manager | None:
-    """The one from `persistent_manager=True`, unless other sizes are asked for."""
+    """The manager from `persistent_manager=True`, unless other sizes are asked for."""
     kept = runtime_of(model).manager
     return kept if kept and batching in (None, kept.continuous_batching_config) else None
 
 
 def _manager_for_call(model: Any, config: Any, batching: Any, workload: tuple[int | None, int | None]) -> Manager:
-    """One whose batcher no other thread is using. The caller must release its `in_use`."""
+    """A manager whose batcher no other thread is using. The caller must release its `in_use`."""
     kept = _kept_manager(model, batching)
     if kept and not kept.is_running() and kept.in_use.acquire(blocking=False):
         return kept
@@ -164,7 +164,7 @@ class Batches:
 
 
 def _run_to_the_end(batcher: Batcher, requests: list[Any], progress_bar: bool | None) -> dict[str, Any]:
-    """On the caller's thread, so that an error or Ctrl-C reaches the caller at once."""
+    """Run the requests on the caller's thread, so that an error or Ctrl-C reaches the caller at once."""
     delay = _SECONDS_WITHOUT_BAR if progress_bar is None else 0
     try:
         results = {request.id: batcher.add(request) for request in requests}

@@ -29,7 +29,7 @@ _started: "weakref.WeakSet[Manager]" = weakref.WeakSet()
 
 @atexit.register
 def _stop_all() -> None:
-    """Python must not shut down in the middle of a step."""
+    """Stop the managers at exit, so that Python doesn't shut down in the middle of a step."""
     for manager in list(_started):
         manager.stop(hard_stop=True, timeout=10)
 
@@ -42,7 +42,6 @@ class Manager(ContinuousBatchingManager):
         self.batcher, self.warmed_up, self.is_tp_driver = batcher, False, True
         self.num_return_sequences = config.num_return_sequences or 1
         self.background_thread_status = SimpleNamespace(fatal_error=None)
-        self.logit_processor = SimpleNamespace(supported_keys={name: each[0] for name, each in settings.RANGES.items()})
         self.in_use = threading.Lock()  # by a call of `generate_batch`
         self._mailbox = Mailbox()
         self._numbers, self._seeds = itertools.count(), itertools.count()
@@ -53,19 +52,6 @@ class Manager(ContinuousBatchingManager):
         self._stopping: str | None = None  # "soft" finishes the requests first, and "hard" fails them
         self._pausing: list[int] = []  # the threads that hold or await a pause
         self._in_pass = self._may_be_edited = self._keeps_store = False
-
-    @property
-    def batch_processor(self) -> Any:
-        """What `transformers serve` reads of stock's."""
-        batcher, capacity = self.batcher, self.batcher.sizes.capacity
-        return SimpleNamespace(
-            scheduler=SimpleNamespace(active_requests=batcher.running(), waiting_requests=batcher.waiting()),
-            cache=SimpleNamespace(
-                can_hold_request=lambda tokens: tokens <= capacity,
-                max_single_request_tokens=capacity,
-                compute_free_capacity=batcher.free_share,
-            ),
-        )
 
     def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
         """Our attention needs no change to the model."""
@@ -161,7 +147,7 @@ class Manager(ContinuousBatchingManager):
         seed: str | None = None,
         shared: bool = False,
     ) -> list[Request]:
-        """One for each of `num_return_sequences`. As in transformers, the one that bears the id itself comes last."""
+        """A request for each of `num_return_sequences`. As in transformers, the one with the id itself is last."""
         name = f"req_{next(self._numbers)}" if request_id is None else request_id
         names = [*(f"{name}__child#{index}" for index in range((config.num_return_sequences or 1) - 1)), name]
         common = self.continuous_batching_config.seed
@@ -245,7 +231,7 @@ class Manager(ContinuousBatchingManager):
     # The background thread.
 
     def _follow_model(self, may_be_edited: bool) -> str | None:
-        """Returns why the model can't be served as it is now."""
+        """Notice changes to the model. If it can't be served any more, fail the requests and return why."""
         try:
             self.batcher.follow_model(may_be_edited)
         except Obstacle as obstacle:
@@ -259,7 +245,7 @@ class Manager(ContinuousBatchingManager):
         return self._stopping == "hard" or bool(pending and not self._pausing)
 
     def _deliver(self, outputs: list[Any]) -> None:
-        """A request that was cancelled during the pass sends nothing, since a new one may already have its id."""
+        """Send the outputs, except those of requests cancelled during the pass, whose ids may be in use again."""
         with self._changed:
             cancelled = {each for each in self._inbox if isinstance(each, str)} if outputs else ()
             self._mailbox.deliver(output for output in outputs if output.request_id not in cancelled)

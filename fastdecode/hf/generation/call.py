@@ -64,7 +64,7 @@ class Call:
         return self.runner.hooked and self.held and self.mirror is None
 
     def serve(self, work: Callable[[], Result], only_appends: bool) -> Result:
-        """A failure leaves the user's cache as it was. Success brings a stock one up to date.
+        """Run `work` on the cache. A failure leaves the user's as it was, and success updates a stock one.
 
         Unless `work` only appends tokens, that takes a copy of the whole state.
         """
@@ -88,7 +88,7 @@ class Call:
 def open_call(
     model: Any, runner: Runner, input_ids: Tensor, given: Any, config: Any, max_length: float, kwargs: dict[str, Any]
 ) -> Call:
-    """`input_ids` and `kwargs` are as `generate` has prepared them, and `given` is the user's cache, if any."""
+    """Set up the call whose `input_ids` and `kwargs` `generate` has prepared. `given` is the user's cache, if any."""
     mask = kwargs.get("attention_mask")
     mirror = None if given is None or isinstance(given, Cache) else Mirror.of(model, runner, given, input_ids, mask)
     cache = mirror.cache if mirror else given

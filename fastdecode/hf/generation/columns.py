@@ -16,7 +16,7 @@ from fastdecode.ops.pick import NO_TOKEN
 
 
 class Columns:
-    """Tokens stay Python lists until someone asks for a tensor."""
+    """The columns so far. Tokens stay Python lists until someone asks for a tensor."""
 
     def __init__(self, call: Call, prompt: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         self.processors = processors
@@ -103,7 +103,7 @@ class Columns:
             self.scores += (scores.to(self._ids.device),)
 
     def padded_logprobs(self) -> Tensor:
-        """(batch, columns), with 0 after a row's end."""
+        """The log-probabilities (batch, columns), with 0 after a row's end."""
         padded = [[*each, *[0.0] * len(self)][: len(self)] for each in self.logprobs]
         real = torch.tensor([[True] * len(padded), *self._went_on[:-1]], device=self._ids.device).T
         return torch.tensor(padded, dtype=torch.float32, device=self._ids.device).where(real, 0)

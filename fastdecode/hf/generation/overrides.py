@@ -75,7 +75,7 @@ class Generates:
         return config, model_kwargs
 
     def _validate_model_kwargs(self: Any, kwargs: dict[str, Any]) -> None:
-        """A class of the user's own need not name a cache or a mask for the fast path to take them."""
+        """Check as stock does, except that a class of the user's own need not name a cache or a mask."""
         others = kwargs.keys() - {*served.CACHE_NAMES, "attention_mask", route.KEY}
         stock_class(self)._validate_model_kwargs(self, {key: kwargs[key] for key in others})
 
@@ -160,7 +160,7 @@ class Generates:
 
 
 def _take_route(kwargs: dict[str, Any]) -> Route:
-    """Without a route, something has left out the steps that would have judged the call, so it falls back."""
+    """Remove the call's route from its keywords. A call without one was never judged, and falls back."""
     return kwargs.pop(route.KEY, None) or Route(Obstacle("the token loop was called without generate's preparations"))
 
 

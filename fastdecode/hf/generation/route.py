@@ -65,7 +65,7 @@ class Route:
                 raise ValueError(f"fastdecode: {name} doesn't work with beam search")
 
     def finish(self, output: Any) -> Any:
-        """After a fallback, the log-probabilities come from stock's scores."""
+        """Add the log-probabilities to the output of a fallback, from stock's scores."""
         if self.logprobs and self.config is not None:
             logprobs = logprobs_from_scores(output, self.config.eos_token_id)
             output = type(output)(
@@ -75,7 +75,7 @@ class Route:
         return output
 
     def take_assistant(self, model: Any, kwargs: dict[str, Any]) -> None:
-        """Stock's speculation allows one row and no recurrent state, so we hide an assistant that we can run."""
+        """Take over an assistant that we can run, since stock's speculation allows one row and no recurrent state."""
         if (assistant := kwargs.get("assistant_model")) is None:
             return
         try:
@@ -90,7 +90,7 @@ class Route:
         del kwargs["assistant_model"]
 
     def take_lookup(self, config: Any) -> None:
-        """The same for prompt lookup, which comes before an assistant."""
+        """Take over prompt lookup in the same way. It wins over an assistant."""
         lookup = config.prompt_lookup_num_tokens
         if lookup is None or self.obstacle:
             return
@@ -193,7 +193,7 @@ def returns_cache(call: Call, config: Any) -> bool:
 
 
 def _check_own_forward(model: Any, config: Any, kwargs: dict[str, Any]) -> None:
-    """A class that isn't transformers' own may ignore a cache or a mask, and would then give another text."""
+    """Raise if a class of the user's own would ignore this call's cache or mask, and so give another text."""
     owner: Any = defining_class(model)
     if owner.__module__.startswith("transformers."):
         return

@@ -41,7 +41,7 @@ def check_convertible(stock: Any) -> None:
 
 
 def layers_that_keep_all(stock: Any, layout: Layout) -> set[int]:
-    """Those in which `stock` keeps keys that have left the model's window."""
+    """The layers in which `stock` keeps keys that have left the model's window."""
     if not stock.layers:
         return set(range(len(layout.layers))) if _only_attends(layout) else set()
     rings = {at for at, layer in enumerate(stock.layers) if getattr(layer, "is_sliding", False)}

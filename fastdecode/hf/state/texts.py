@@ -22,7 +22,7 @@ from fastdecode.ops.modes import plain_modes
 
 
 class Texts:
-    """Row i is in slot i. The model is held weakly, so a cache keeps no weights alive."""
+    """A batch of texts, with row i in slot i. The model is held weakly, so a cache keeps no weights alive."""
 
     def __init__(self, layout: Layout, batch: int) -> None:
         rows = [Row(slot) for slot in range(batch)]
@@ -41,7 +41,7 @@ class Texts:
 
     @property
     def store(self) -> Store:
-        """Outside `lease.in_use`, another call may take it away."""
+        """The store that holds the state. Outside `lease.in_use`, another call may take it away."""
         return self.lease.current or self.reserve(1)
 
     @property
@@ -95,7 +95,7 @@ class Texts:
                 self.follow(self.ledger.rows(rows))
 
     def crop(self, columns: int) -> None:
-        """A row that is cut back to LongRoPE's original length is fed again by the next call."""
+        """Keep the first columns. A row that is cut back to LongRoPE's original length is fed again later."""
         if not self.layout.can_forget(max(self.lengths)):
             raise ValueError("fastdecode: this cache can't be cropped, since SSM state and a full window have no past")
         kept, limit = self.ledger.first(columns), self.rope_limit or 0
@@ -153,7 +153,7 @@ class Texts:
         self.feed(runner, Turn(Ledger.empty(len(self.rows)), resumed=skipped))
 
     def views(self) -> list[Tensor]:
-        """Of every layer's state, for the user to keep."""
+        """Views of every layer's state, which the user may keep."""
         store = self.lease.show()
         store.wipe_unfilled(self.lengths)
         with torch.inference_mode(False):
