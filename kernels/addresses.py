@@ -1,4 +1,4 @@
-"""The table of pointers through which a kernel finds the tensors of experts that lie apart."""
+"""The table of pointers through which a kernel finds experts that each have tensors of their own."""
 
 import weakref
 from typing import NamedTuple
@@ -11,23 +11,23 @@ from torch import Tensor
 from fastdecode.quantization.stacks import Separate
 from fastdecode.quantization.weight import Weight
 
-# A CUDA graph can't copy a table from the host, and doesn't keep one alive. So the pass before a capture makes it, and
-# it stays for as long as the first expert's storage does. An expert that has moved gives another key.
+# Tables are cached for as long as the first expert's storage lives, since a CUDA graph can neither copy one from the
+# host nor keep one alive. The eager pass before a capture builds the table. An expert that has moved changes the key.
 _tables: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], "Table"]] = weakref.WeakKeyDictionary()
 
 
 class Table(NamedTuple):
     addresses: Tensor | None = None  # (experts, the tensors of each), int64. None for a stack in one piece.
-    alignment: int = 16  # the bytes of which they are all multiples, as far as that matters to a load
+    alignment: int = 16  # in bytes, common to all the addresses, and at most 16
 
     def arguments(self) -> dict[str, object]:
-        """As a kernel takes it."""
+        """The kernel arguments that pass this table."""
         columns = 0 if self.addresses is None else self.addresses.shape[1]
         return {"addresses": self.addresses, "ADDRESSES": columns, "ALIGNMENT": self.alignment}
 
 
 def table_of(stack: Weight) -> Table:
-    """The addresses that the stack's tensors have now."""
+    """The table of the addresses that the stack's tensors have now."""
     if not isinstance(stack.format, Separate):
         return Table()
     addresses = tuple(map(Tensor.data_ptr, stack.tensors))

@@ -14,7 +14,7 @@ _BLOCK = 128
 def advance_rows(
     lengths: tl.tensor, counts: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr = False
 ) -> None:
-    """lengths, counts: (rows,). Adds to `lengths`. A program takes BLOCK rows, and a thread one of them."""
+    """Add `counts` to `lengths`, both (rows,). A program takes BLOCK rows, and a thread one of them."""
     wait_for_inputs(DEPENDENT)
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = row < rows
@@ -22,7 +22,7 @@ def advance_rows(
 
 
 def advance(lengths: Tensor, counts: Tensor) -> None:
-    """See `fastdecode.ops.advance.advance`. One launch."""
+    """Add `counts` to `lengths`, in one launch."""
     launch(advance_rows, (blocks(len(lengths), _BLOCK),))(
         lengths=lengths, counts=counts, rows=len(lengths), BLOCK=_BLOCK, num_warps=4
     )

@@ -15,8 +15,8 @@ from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_bud
 from fastdecode.kernels.launch import launch
 from fastdecode.ops.attention import AppendCall, AttentionCall
 
-_LISTED_ROWS = 256  # in one list of shares
-_MOST_SHARES = 128  # of a single row
+_LISTED_ROWS = 256  # rows in one list of shares (see `attention_shares`)
+_MOST_SHARES = 128  # for one row
 _LONGEST_DRAFT = 16  # tokens a row
 _MOST_SPLIT_TOKENS = 512  # over all rows. A larger chunk of prompts fills the card without splitting its keys.
 _LONGEST_TRIAL = 8192  # keys
@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
     queries: int
     keys: int
     shares: int  # about how many to cut all rows' cached keys into
-    least_tiles: int  # of keys, in a share
+    least_tiles: int  # the fewest tiles of keys in a share
     warps: int
     stages: int
 
@@ -39,7 +39,7 @@ class _Call(AttentionCall):
 
     @property
     def page_size(self) -> int | None:
-        """None if a row has one page. Its size is then no constant of the kernels, so a new one compiles nothing."""
+        """The kernels' PAGE_SIZE. It is None if a row has one page, so that a new capacity compiles nothing."""
         return None if self.capacity == self.keys.shape[2] else self.keys.shape[2]
 
     @property
@@ -61,12 +61,12 @@ class _Call(AttentionCall):
 
     @property
     def tensor_cores(self) -> bool:
-        """Otherwise the products are in fp32, whose operands are held in registers and need small tiles."""
+        """Whether the products run on tensor cores. In fp32 their operands fill registers, so tiles must be small."""
         return self.q.dtype == self.keys.dtype != torch.float32
 
     @property
     def block_keys(self) -> int:
-        """Up to 16 KB of keys, and as much of values."""
+        """The number of keys in a tile: up to 16 KB of them, and as much of values."""
         return padded(8192 // self.block_dim, SMALLEST_DOT, 64) if self.tensor_cores else SMALLEST_DOT
 
     @property
@@ -179,18 +179,29 @@ def _write(call: _Call, destination: dict[str, object]) -> None:
 
 
 def _prefill_tiling(call: _Call) -> Tiling:
-    """It changes only past a draft's length and where all rows' tokens pass a power of two, as `Shape.kind` expects."""
+    """Choose the tiles, shares and warps of `attention_prefill`.
+
+    The choice changes only past a draft's length, and where the tokens of all rows pass a power of two. The kernel
+    checks rely on that (`Shape.kind`).
+    """
     batch, tokens, kv_heads, group, _ = call.q.shape
-    hopper, draft = common.is_hopper(call.q.device), tokens <= _LONGEST_DRAFT
+    hopper = common.is_hopper(call.q.device)
+    draft = tokens <= _LONGEST_DRAFT
     stages = 3 if hopper else 2  # with two, a tile's first instruction waits for all of the next tile's loads
     if not call.tensor_cores:
-        queries, warps, stages = SMALLEST_DOT, 4, 2
+        queries = SMALLEST_DOT
+        warps = 4
+        stages = 2
     elif call.block_dim > (256 if hopper else 128):
-        queries, warps, stages = 32, 8, 2
+        queries = 32
+        warps = 8
+        stages = 2
     elif draft:
-        queries, warps = 64, 4 if call.block_dim <= 128 else 8
+        queries = 64
+        warps = 4 if call.block_dim <= 128 else 8
     else:
-        queries, warps = 128, 4 if hopper and call.block_dim <= 64 else 8
+        queries = 128
+        warps = 4 if hopper and call.block_dim <= 64 else 8
     shares = 1
     if draft or batch * tokens <= _MOST_SPLIT_TOKENS:
         programs = kv_heads * blocks(padded(tokens) * group, queries)
@@ -208,18 +219,21 @@ def _with_queries_rotated(call: _Call) -> _Call:
 
 
 def _buffers(call: _Call, keys: Tensor, values: Tensor | None) -> dict[str, object]:
-    """What makes `_write` fill these (batch, heads, T, head_dim) tensors instead of the cache."""
+    """The arguments with which `_write` fills these (batch, heads, T, head_dim) tensors instead of the cache."""
     return call.cache_arguments() | dict(
         keys=keys, values=values, lengths=None, capacity=call.k.shape[1], PAGE_SIZE=None
     )
 
 
 def _prefill(call: _Call, tiling: Tiling) -> Tensor:
-    """The new keys go to a buffer of their own first: in a ring they would overwrite keys that are still needed."""
+    """Attend from several tokens a row, and then write their keys and values to the cache.
+
+    Until then they wait in buffers: in a ring cache they would overwrite keys that are still needed.
+    """
     batch, tokens, kv_heads, _, head_dim = call.q.shape
     new_keys, new_values = (call.keys.new_empty((batch, kv_heads, tokens, head_dim)) for _ in range(2))
     _write(call, _buffers(call, new_keys, new_values))
-    # A full tile of heads this wide can't be rotated in the registers that there are.
+    # Rotating a full tile of heads this wide would spill registers, so a launch before does it.
     wide = call.tensor_cores and call.block_dim > 128 and tokens > _LONGEST_DRAFT
     rotates_first = wide and (call.rotation is not None or call.q_norm is not None)
     # The largest tile of queries leaves too few registers for a full tile of keys that lies in several pages.
@@ -240,7 +254,7 @@ def _prefill(call: _Call, tiling: Tiling) -> Tensor:
 
 
 def _trial(call: _Call, span: int) -> tuning.Trial[Tiling]:
-    """Rows of about `span` keys of noise, all full and all active, with one page each or several as in the call."""
+    """A call for the tuner to time: full rows of about `span` random keys, paged if the real call is."""
     batch, _, kv_heads, head_dim = call.k.shape
     page_size = min(call.page_size, _LARGEST_TRIAL_PAGE) if call.page_size else span
     columns = max(2, span // page_size) if call.page_size else 1
@@ -279,17 +293,18 @@ def _choose(call: _Call) -> Tiling:
     span = min(padded(call.visible, most=_LONGEST_TRIAL), max(1, tuning.SCRATCH_BYTES // key_bytes))
     dtypes = (call.q.dtype, call.keys.dtype)
     key = ("attention", tuple(call.q.shape), span, call.page_size, dtypes, call.key_bias is not None)
-    candidates = (tiling(1 if call.block_dim >= 128 else 2), tiling(1), tiling(2), tiling(4))  # narrow heads load less
+    # A program with narrow heads loads less, so by default two share a multiprocessor.
+    candidates = (tiling(1 if call.block_dim >= 128 else 2), tiling(1), tiling(2), tiling(4))
     return tuning.choose(key, candidates, call.q.device, lambda: _trial(call, span))
 
 
 def attention(call: AttentionCall) -> Tensor:
-    """At most two launches for one token a row, and five for more."""
+    """Launch attention: at most two kernels for one token a row, and five for more."""
     call = _Call(**vars(call))
     return _decode(call, _choose(call)) if call.q.shape[1] == 1 else _prefill(call, _prefill_tiling(call))
 
 
 def append(call: AppendCall) -> None:
-    """One launch."""
+    """Write the new keys and values to the cache, in one launch."""
     call = _Call(**vars(call), q=call.k[:, :, :, None], scale=1.0)  # only the sizes of q are used
     _write(call, call.cache_arguments())

@@ -53,7 +53,9 @@ def attention_decode(
     BLOCK_KEYS: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """q, out: (batch, 1, KV_HEADS, GROUP, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
+    """Attend from each row's one new token.
+
+    q, out: (batch, 1, KV_HEADS, GROUP, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
 
     A program takes the query heads of one KV head as one tile, and one share of the keys (see `attention_shares`).
     A row's last share also takes the new token and writes it to the cache. The place that it writes is outside every

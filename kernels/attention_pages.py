@@ -41,7 +41,7 @@ def locate_writes(
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> tl.tuple:
-    """The rest of the offset of each `place`, and whether it is `wanted` and has a page."""
+    """The offset of each `place`, to add to `head_offset`, and whether it is `wanted` and has a page."""
     offset = place.to(tl.int64)
     if PAGE_SIZE is not None:
         page = tl.load(table + place // PAGE_SIZE, wanted, -1)
@@ -65,7 +65,7 @@ def look_up_tile(
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """The entry of each page in the tile from place `start`, which isn't wrapped yet. None from `end` on is read."""
+    """Load the page table's entries for the tile that begins at the unwrapped place `start`, up to `end`."""
     entries: tl.tuple = ()
     for lane in tl.static_range(0, BLOCK_KEYS, PAGE_SIZE):
         entries += (tl.load(table + wrapped(start + lane, capacity) // PAGE_SIZE, start + lane < end, 0),)
@@ -81,7 +81,7 @@ def locate_tile(
     PAGE_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """The rest of the offset of each key of that tile. It lies within one page, or covers whole pages."""
+    """The offset of each key in a tile, to add to `head_offset`. A tile lies in one page, or covers whole pages."""
     starts: tl.tuple = ()
     for part in tl.static_range(len(entries)):
         page = tl.minimum(tl.maximum(entries[part], 0), pool_size - 1)

@@ -35,7 +35,9 @@ def attention_append(
     BLOCK_TOKENS: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """k, v: (batch, T, KV_HEADS, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
+    """Write new keys and values to the cache.
+
+    k, v: (batch, T, KV_HEADS, HEAD_DIM). keys, values: as in `attention_pages`, mutated.
 
     A program rotates BLOCK_TOKENS tokens of one head and writes them to the cache. Only a row's last `capacity` real
     tokens are written, so no place is written twice.
@@ -127,7 +129,9 @@ def attention_prefill(
     BLOCK_KEYS: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """q, out: (batch, T, KV_HEADS, GROUP, HEAD_DIM). Writes `out` or `partial`, as `store_share` does.
+    """Attend from T new tokens a row.
+
+    q, out: (batch, T, KV_HEADS, GROUP, HEAD_DIM). Writes `out` or `partial`, as `store_share` does.
 
     new_keys (rotated), new_values: (batch, KV_HEADS, T, HEAD_DIM). keys, values: as in `attention_pages`.
 

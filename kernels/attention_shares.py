@@ -53,7 +53,7 @@ def keys_of_share(
     size, longer = tiles // shares, tiles % shares  # the first shares get a tile more, since the last has the new keys
     begin = first + (share * size + tl.minimum(share, longer)) * BLOCK_KEYS
     end = begin + (size + (share < longer)) * BLOCK_KEYS
-    # Not a maximum: ptxas 12.8 loses the minus sign when it joins that with the caller's into one of three operands.
+    # This avoids tl.maximum: ptxas 12.8 drops the minus sign when it fuses two of them into one of three operands.
     return tl.where(share == 0, -visible, begin), tl.minimum(end, 0)
 
 

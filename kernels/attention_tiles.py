@@ -60,7 +60,10 @@ def load_rotated(
 
 @triton.jit
 def in_base_2(products: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """The scores, with the soft cap if there is one. Near zero, where 1 - e^-2u would cancel, tanh is its series."""
+    """Convert scores to base 2, after the soft cap if there is one.
+
+    Near zero, where 1 - e^-2u would cancel, tanh is computed by its Taylor series.
+    """
     scores = products * (scale * LOG2_E)
     if cap is not None:
         u = products * (scale / cap)
@@ -101,14 +104,14 @@ def _fold(running: tl.tuple, scores: tl.tensor, value_tile: tl.tensor) -> tl.tup
 
 @triton.jit
 def _whole_tiles(first: tl.tensor, begin: tl.tensor, end: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tl.tuple:
-    """Of the tiles from key `first` on, where those between `begin` and `end` start, and how many keys they hold."""
+    """The first key and the number of keys of the whole tiles between `begin` and `end`. Tiles count from `first`."""
     start = first + tl.cdiv(begin - first, BLOCK_KEYS) * BLOCK_KEYS
     return start, tl.maximum(end - start, 0) // BLOCK_KEYS * BLOCK_KEYS
 
 
 @triton.jit
 def _past(start: tl.tensor, gap: tl.tuple) -> tl.tensor:
-    """Where a tile starts once the keys of `gap`, a start and a number, are left out."""
+    """The start of a tile when the loop skips `gap`, which is a first key and a number of keys."""
     if gap is not None:
         start += tl.where(start >= gap[0], gap[1], 0)
     return start

@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, num_thre
 LOG2_E = tl.constexpr(1.4426950408889634)  # exponents are kept in base 2, which the hardware exponentiates
 SMALLEST_DOT = 16  # the least extent of a tensor-core product, on each axis
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-INTERPRETER_HAS_BF16 = False  # as it ships, it rounds and multiplies bf16 wrongly; the rehearsal repairs that
+INTERPRETER_HAS_BF16 = False  # Triton's interpreter gets bf16 arithmetic wrong, until the rehearsal patches it
 _INTERPRETER_PROCESSORS = 4  # enough to split work, and few enough to interpret quickly
 
 
@@ -29,7 +29,7 @@ def processors(device: torch.device) -> int:
 
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
-    """Whether it is an sm_90, where larger tiles fit.
+    """Whether the device is an sm_90, where larger tiles fit.
 
     A program gets 227 KB of shared memory there, from which the tensor cores read both operands. That leaves the
     registers to the sums.
@@ -46,7 +46,7 @@ def register_budget(registers: int) -> dict[str, int]:
 
 
 def row_stride(x: Tensor) -> int:
-    """From one token to the next, in (batch, T, width) whose tokens are evenly spaced. 0 if there is one token."""
+    """The stride between tokens in a (batch, T, width) tensor with evenly spaced tokens, or 0 if it has one."""
     return x.stride(1) if x.shape[1] > 1 else x.stride(0) if x.shape[0] > 1 else 0
 
 
@@ -117,9 +117,9 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def as_mask(condition: tl.tensor) -> tl.tensor:
-    """A comparison of scalars, fit to be part of a tile's mask. It compiles to nothing.
+    """Make a comparison of scalars usable in a tile's mask. On a GPU this compiles to nothing.
 
-    Triton's interpreter broadcasts a bare one in the dtype of its operands, and from 3.9 on refuses that as a mask.
+    Triton's interpreter broadcasts a bare comparison in its operands' dtype, and from 3.9 on refuses that as a mask.
     """
     return tl.full((), True, tl.int1) & condition
 
@@ -141,7 +141,7 @@ def real_tokens(counts: tl.tensor, row: tl.tensor, tokens: tl.tensor) -> tl.tens
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
-    """The logarithm is corrected for the rounding of 1 + small: the result is often so small that it loses digits."""
+    """log(1 + e^x). It corrects for the rounding of 1 + e^x, which would cost a small result its digits."""
     small = tl.exp(-tl.abs(x))
     rounded = (1.0 + small) - 1.0
     return tl.where(x < 0, 0.0, x) + tl.where(rounded == 0, small, tl.log(1.0 + small) * (small / rounded))

@@ -59,7 +59,9 @@ def conv_tiles(
     BLOCK_KEPT: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x, out: (batch, T, CHANNELS). weight: (CHANNELS, TAPS). state: (slots, KEPT, CHANNELS), mutated if COMMIT.
+    """Convolve each channel over time.
+
+    x, out: (batch, T, CHANNELS). weight: (CHANNELS, TAPS). state: (slots, KEPT, CHANNELS), mutated if COMMIT.
 
     A program takes a tile of tokens and channels. Only a row's first tile of tokens reaches back into the state, and
     that same program writes the new state afterwards, so no program reads what another writes.
@@ -119,9 +121,10 @@ def conv_tiles(
 
 
 def conv(call: ConvCall) -> Tensor:
-    """One launch."""
+    """Launch the convolution, as one kernel."""
     batch, tokens, channels = call.x.shape
-    taps, kept = call.weight.shape[1], call.state.shape[1]
+    taps = call.weight.shape[1]
+    kept = call.state.shape[1]
     out = call.x.new_empty(call.x.shape)
     block_tokens = 1 if tokens == 1 else padded(taps - 1, least=16)
     block_kept = padded(kept)

@@ -62,7 +62,9 @@ def delta_update(
     BLOCK_VALUE: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """v, out: (batch, T, HEADS, VALUE_DIM). state: (slots, HEADS, KEY_DIM, VALUE_DIM), mutated if COMMIT.
+    """Run the delta rule token by token.
+
+    v, out: (batch, T, HEADS, VALUE_DIM). state: (slots, HEADS, KEY_DIM, VALUE_DIM), mutated if COMMIT.
 
     The columns of a state don't affect each other. A program holds BLOCK_VALUE of them in registers through all the
     tokens, so each element is read and written once.
@@ -108,7 +110,7 @@ def delta_update(
 
 
 def delta(call: DeltaCall) -> Tensor:
-    """One launch, or two for a chunked scan."""
+    """Launch the delta rule: one kernel, or two for a chunked scan."""
     v = call.v
     q = call.q
     k = call.k
@@ -135,7 +137,8 @@ def delta(call: DeltaCall) -> Tensor:
     gates |= dict(most_rate=float(call.most_rate))
     values = dict(out=out, v=v, state=call.state, v_strides=strides(v, 3), VALUE_DIM=value_dim, COMMIT=call.commit)
     if tokens < SHORTEST_SCAN or key_dim > _LARGEST_SCANNED:
-        block_key, block_value = padded(key_dim), padded(value_dim, most=16)
+        block_key = padded(key_dim)
+        block_value = padded(value_dim, most=16)
         launch(delta_update, (batch * heads * blocks(value_dim, block_value),))(
             **rows,
             **keys,
@@ -152,7 +155,8 @@ def delta(call: DeltaCall) -> Tensor:
     tensor_cores = v.dtype == q.dtype == k.dtype == torch.bfloat16
     operand, parts = (torch.bfloat16, 2) if tensor_cores else (torch.float32, 1)
     chunk = TENSOR_CORE_CHUNK if tensor_cores else SMALLEST_DOT
-    block_key, block_value = padded(key_dim, least=SMALLEST_DOT), padded(value_dim, SMALLEST_DOT, chunk)
+    block_key = padded(key_dim, least=SMALLEST_DOT)
+    block_value = padded(value_dim, SMALLEST_DOT, chunk)
     chunks = blocks(tokens, chunk)
     tiles = dict(
         matrices=v.new_empty((batch, heads, chunks, 1 + parts, chunk, chunk), dtype=operand),

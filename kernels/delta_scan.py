@@ -1,7 +1,7 @@
 """The gated delta rule over many tokens, as matrix products on chunks.
 
-Token i of a chunk fades the state and then adds kᵢ ⊗ dᵢ to it. Let S be the state before the chunk, fᵢ the fading up
-to and including token i, fᵢⱼ the fading after token j up to and including i, and βᵢ the rate. Then
+Token i of a chunk decays the state and then adds kᵢ ⊗ dᵢ to it. Let S be the state before the chunk, fᵢ the decay up
+to and including token i, fᵢⱼ the decay after token j up to and including i, and βᵢ the rate. Then
 
     dᵢ = βᵢ (vᵢ - fᵢ kᵢ·S - Σ_{j<i} fᵢⱼ (kᵢ·kⱼ) dⱼ)
     outᵢ = fᵢ qᵢ·S + Σ_{j≤i} fᵢⱼ (qᵢ·kⱼ) dⱼ
@@ -20,7 +20,7 @@ from fastdecode.kernels.slots import find_slot
 
 @triton.jit
 def _in_parts(x: tl.tensor, OPERAND: tl.constexpr) -> tl.tuple:
-    """Tiles of OPERAND whose sum is x: in bf16, x rounded and its remainder, which together keep 16 bits."""
+    """Split x into tiles of OPERAND that sum to it. In bf16, x rounded and its remainder together keep 16 bits."""
     parts = (x.to(OPERAND),)
     if tl.float32 != OPERAND:
         parts += ((x - parts[0].to(tl.float32)).to(OPERAND),)
@@ -90,12 +90,14 @@ def delta_chunks(
     CHUNK: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
 ) -> None:
-    """q, k: (batch, T, HEADS / GROUP, KEY_DIM). A program takes one chunk of one head, unless it is all padding.
+    """Prepare each chunk's matrices and factors for `delta_scan`.
+
+    q, k: (batch, T, HEADS / GROUP, KEY_DIM). A program takes one chunk of one head, unless it is all padding.
 
     Writes matrices: (batch, HEADS, chunks, 1 + PARTS, CHUNK, CHUNK). The first turns d into outputs, and the others
     are the parts of the one that turns v - f k·S into d.
     Writes scales: (batch, HEADS, chunks, 4, CHUNK), the factors of q·S, of k·S and of k ⊗ d in the next state, and f.
-    Padding neither fades the state nor adds to it.
+    Padding neither decays the state nor adds to it.
     """
     OPERAND: tl.constexpr = matrices.dtype.element_ty
     program = tl.program_id(0).to(tl.int64)
@@ -181,7 +183,9 @@ def delta_scan(
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ) -> None:
-    """v, out: (batch, T, HEADS, VALUE_DIM). state: (slots, HEADS, KEY_DIM, VALUE_DIM), mutated if COMMIT.
+    """Run the delta rule chunk by chunk.
+
+    v, out: (batch, T, HEADS, VALUE_DIM). state: (slots, HEADS, KEY_DIM, VALUE_DIM), mutated if COMMIT.
 
     A program carries BLOCK_VALUE columns of one head's state, in fp32 registers, through the row's chunks in order.
     Whatever reaches the next state is multiplied in parts, so that rounding doesn't build up in it.

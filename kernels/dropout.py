@@ -50,7 +50,7 @@ def dropout_rows(
 def dropout_into(
     *, out: Tensor, x: Tensor, seeds: Tensor, lengths: Tensor, site: int, threshold: int, gain: float
 ) -> Tensor:
-    """See `fastdecode.ops.dropout.dropout`. An element is kept if its 24 random bits are at least `threshold`."""
+    """Write the dropout of x to `out`. An element is kept if its 24 random bits are at least `threshold`."""
     batch, tokens, width = out.shape
     block = padded(width, most=_BLOCK)
     launch(dropout_rows, (batch * tokens, blocks(width, block)))(

@@ -31,7 +31,10 @@ def embed_rows(
     COLUMNS: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """ids: (batch, tokens). Writes `out` (batch, tokens, WIDTH). A program takes COLUMNS of one token."""
+    """Look up rows of a weight, and unpack them.
+
+    ids: (batch, tokens). Writes `out` (batch, tokens, WIDTH). A program takes COLUMNS of one token.
+    """
     wait_for_inputs(DEPENDENT)
     place = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * COLUMNS
@@ -61,7 +64,7 @@ def embed_rows(
 
 
 def embed(call: EmbedCall) -> Tensor:
-    """One launch."""
+    """Launch the lookup, as one kernel."""
     ids = call.ids
     weight = call.weight
     out = ids.new_empty((*ids.shape, weight.inputs), dtype=torch.float32)

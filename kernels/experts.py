@@ -38,7 +38,10 @@ def experts_sum(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """results: (tokens, CHOICES, WIDTH). Writes out: (tokens, WIDTH). A program takes BLOCK columns of one token."""
+    """Add each token's weighted expert results to its residual.
+
+    results: (tokens, CHOICES, WIDTH). Writes out: (tokens, WIDTH). A program takes BLOCK columns of one token.
+    """
     wait_for_inputs(DEPENDENT)
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
@@ -69,7 +72,10 @@ def experts_gate(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x: (pairs, WIDTH, 2), gates and values. Writes out: (pairs, WIDTH). A program takes BLOCK columns of one pair."""
+    """Apply gpt-oss's clamped gating. A pair is a token with one of its chosen experts.
+
+    x: (pairs, WIDTH, 2), gates and values. Writes out: (pairs, WIDTH). A program takes BLOCK columns of one pair.
+    """
     wait_for_inputs(DEPENDENT)
     pair = tl.program_id(0).to(tl.int64)
     both = tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
@@ -119,7 +125,7 @@ def experts_sort(
 
 
 def segments_of(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The places of the contiguous `ids` in the order of their experts, and where each expert's places end."""
+    """Sort the contiguous `ids` by expert. Returns their indices in that order, and where each expert's end."""
     places, ends = ids.new_empty(ids.numel(), dtype=torch.int64), ids.new_empty(count, dtype=torch.int32)
     launch(experts_sort, (count,))(
         places=places, ends=ends, ids=ids, pairs=ids.numel(), EXPERTS=count, BLOCK=_SORT_BLOCK
@@ -128,14 +134,18 @@ def segments_of(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def experts(call: ExpertsCall) -> Tensor:
-    """Three launches, and one each to sort, for a limit and for an order."""
+    """Launch the experts: three kernels, and more to sort a batch, to apply a limit or to reorder inputs."""
     x = call.x
     ids = call.ids
-    tokens, width, pairs = x.shape[:2].numel(), x.shape[2], ids.numel()
-    rows, hidden = x.view(tokens, width), x.new_empty((pairs, call.down.inputs * (2 if call.limit else 1)))
+    tokens = x.shape[:2].numel()
+    width = x.shape[2]
+    pairs = ids.numel()
+    rows = x.view(tokens, width)
+    hidden = x.new_empty((pairs, call.down.inputs * (2 if call.limit else 1)))
     activation = "none" if call.limit else call.activation
     gated = call.gated and not call.limit
-    results, out = x.new_empty((pairs, width), dtype=torch.float32), x.new_empty(x.shape, dtype=torch.float32)
+    results = x.new_empty((pairs, width), dtype=torch.float32)
+    out = x.new_empty(x.shape, dtype=torch.float32)
 
     def inputs(flat: Tensor, stack: Weight) -> Tensor:
         order = holder(stack).order
@@ -172,7 +182,8 @@ def experts(call: ExpertsCall) -> Tensor:
         each_alone(hidden, rows, call.up, activation, gated)
         each_alone(results, activated(), call.down)
     else:
-        segments, choices = segments_of(ids, call.count), ids.shape[2]
+        segments = segments_of(ids, call.count)
+        choices = ids.shape[2]
         matmul(
             out=hidden, x=rows, stack=call.up, segments=segments, choices=choices, activation=activation, gated=gated
         )

@@ -1,4 +1,4 @@
-"""Single rows times their experts' matrices, where those have a row for each input, as gpt-oss's do."""
+"""Multiplies single rows by their experts' matrices, where those are stored as (inputs, outputs), as in gpt-oss."""
 
 import triton
 import triton.language as tl

@@ -20,8 +20,8 @@ SWITCH = "FASTDECODE_DEPENDENT_LAUNCH"
 _logger = logging.getLogger(__name__)
 
 
-class _Call(NamedTuple):
-    """A launch that was collected and not run."""
+class _Launch(NamedTuple):
+    """A launch that `compile_ahead` has collected and not run."""
 
     kernel: Any
     device: int
@@ -36,7 +36,7 @@ class _Call(NamedTuple):
         return self.kernel, self.device, repr(specialisation), repr(options)
 
 
-_collected: ContextVar[dict[object, _Call] | None] = ContextVar("collected_launches", default=None)
+_collected: ContextVar[dict[object, _Launch] | None] = ContextVar("collected_launches", default=None)
 # When two threads compile one kernel, the later binary replaces the earlier in Triton's cache. From 3.8 on, Triton
 # unloads a binary that nothing refers to, even if a CUDA graph launches it.
 _launched: set[object] = set()
@@ -110,13 +110,13 @@ def launch(kernel: Any, grid: tuple[int, ...], early: bool = True) -> Callable[.
         if calls is None:
             _launched.add(kernel[grid](*arguments, **options))
         else:
-            call = _Call(kernel, driver.active.get_current_device(), grid, arguments, options)
+            call = _Launch(kernel, driver.active.get_current_device(), grid, arguments, options)
             calls.setdefault(call.variant(), call)  # the tensors of a repeated launch can be freed
 
     return run
 
 
-def _prepare(call: _Call) -> None:
+def _prepare(call: _Launch) -> None:
     """Compile a kernel, build its launcher and load it."""
     try:
         # A new thread starts on device 0. If it has no CUDA context, Triton's loader takes the device's primary one.
@@ -127,7 +127,7 @@ def _prepare(call: _Call) -> None:
         _logger.info("%s could not be compiled ahead of its launch", call.kernel.__name__, exc_info=True)
 
 
-def _prepare_all(waiting: deque[_Call]) -> None:
+def _prepare_all(waiting: deque[_Launch]) -> None:
     """Prepare the calls on a thread for each core.
 
     Triton's AsyncCompileMode neither builds launchers nor recovers from an error on 3.6, and a ThreadPoolExecutor takes
@@ -159,7 +159,7 @@ def compile_ahead(function: Callable[[], object]) -> None:
     """
     if triton.knobs.runtime.interpret:
         return
-    calls: dict[object, _Call] = {}
+    calls: dict[object, _Launch] = {}
     token = _collected.set(calls)
     try:
         function()

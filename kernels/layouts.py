@@ -1,4 +1,4 @@
-"""What the codes and scales of downloaded checkpoints mean: `fastdecode.quantization.grouped` and `.fp4`.
+"""Decodes the codes and scales of the formats in `fastdecode.quantization.grouped` and `.fp4`.
 
 FP8 and FP4 numbers are read by moving their bits into an fp16 number, which is exact and works on every GPU. That
 leaves them too small by a power of two, which the scales make up for.

@@ -53,7 +53,7 @@ class _Layer(LinearCall):
     operand: torch.dtype  # what both factors are rounded to for the tensor cores
     backend: str = "triton"
     window: Window | None = None
-    table: addresses.Table = _NO_TABLE  # of experts that lie apart, the first of which is the weight
+    table: addresses.Table = _NO_TABLE  # for separate experts. `weights` then holds only the first
 
     def new_result(self, x: Tensor) -> Tensor:
         shape = (*x.shape[:-1], sum(output_sizes(self.weights, self.gated)))
@@ -75,7 +75,7 @@ class _Layer(LinearCall):
 
     @property
     def bare(self) -> bool:
-        """Whether the products are the result."""
+        """Whether the matrix products are the result, with no epilogue."""
         extras = self.gated or self.biases or self.scales or self.gains is not None or self.residual is not None
         return self.activation == "none" and not extras
 
@@ -99,7 +99,7 @@ class _Layer(LinearCall):
         return replace(self, norm_weight=None, norm_bias=None, groups=1, center=False)
 
     def normalise(self, x: Tensor) -> Tensor:
-        """The norm as a launch of its own, rounded to the operands' dtype."""
+        """Run the norm as a launch of its own, and round its result to the operands' dtype."""
         return norm(self.norm_of(x), self.operand)
 
 
@@ -134,9 +134,9 @@ def _fused(
     light = narrow and not before and layer.groups == 1
     registers = 255 if rows > 1 or layer.packed else 80 if light else 128
     if tiling.words and not layer.weights[0].format.looks_up_codes:
-        registers = 168  # for three programs
+        registers = 168  # so that three programs share a multiprocessor
     pairs = 1 if ids is None else ids.numel()
-    # More prefetches than these hold up the end of the kernel before. Long rows have further tiles to make up for it.
+    # Only this many programs prefetch, or they would delay the previous kernel. Long rows make up for a longer delay.
     prefetching = common.processors(x.device) * (32 if width > 2 * tiling.inputs else 12) // tiling.warps
     launch(linear_fused, (sum(blocks(size, tiling.outputs) for size in sizes), pairs), early=rows == 1)(
         out=out,
@@ -195,7 +195,7 @@ def _product(x: Tensor, *, weight: Weight, dtype: torch.dtype, out: Tensor | Non
 
 
 def _finished(products: Sequence[Tensor], layer: _Layer, splits: int = 1) -> Tensor:
-    """The result, from one (splits·rows, outputs) product for each weight."""
+    """Launch the epilogue on one (splits·rows, outputs) product for each weight."""
     sizes, rows = output_sizes(layer.weights, layer.gated), len(products[0]) // splits
     parts = products[0].chunk(2, dim=1) if layer.halves else tuple(products)
     out = layer.new_result(parts[0][:rows])
@@ -239,7 +239,7 @@ def _by_tiles(x: Tensor, layer: _Layer, tiles: Tiles) -> Tensor:
 
 
 def _multiplied(x: Tensor, layer: _Layer, tiles: Tiles | None) -> Tensor:
-    """The result for a 2-D x that is normalised and has the operands' dtype. Without `tiles`, cuBLAS multiplies."""
+    """Project a normalised 2-D x of the operands' dtype: with `linear_tiles`, or with cuBLAS if `tiles` is None."""
     return _by_cublas(x, layer) if tiles is None else _by_tiles(x, layer, tiles)
 
 
@@ -271,7 +271,7 @@ def _unfused(x: Tensor, layer: _Layer) -> Tensor:
 
 
 def _is_narrow(x: Tensor, layer: _Layer) -> bool:
-    """Whether it is like a router in a small batch, which tiles of 16 outputs would give only a few programs."""
+    """Whether the call suits `linear_narrow`: a few rows, and too few outputs to fill the GPU, as in a router."""
     alone = len(layer.weights) == 1 and layer.bare and layer.norm_weight is None and not layer.packed
     few = 1 < x.shape[0] * x.shape[1] <= FUSED_ROWS and layer.weights[0].outputs <= MOST_OUTPUTS
     return alone and few and layer.dtype == torch.float32 and not layer.aligned
@@ -305,7 +305,10 @@ def _tilings(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tili
 
 
 def _candidates(layer: _Layer, *, outputs: int, x: Tensor, rows: int) -> tuple[Tiling | None, ...]:
-    """With several rows, a norm of its own shortens the loop but costs a launch. Only timing tells which is better."""
+    """The tilings for the tuner to time, with the default first. None stands for the unfused path.
+
+    With several rows, a separate norm shortens the loop but costs a launch, so both ways are candidates.
+    """
     tilings = _tilings(layer, outputs=outputs, x=x, rows=rows)
     if rows > 1 and layer.norm_weight is not None:
         like_normalised = x.new_empty((0, x.shape[-1]), dtype=layer.operand)
@@ -346,9 +349,9 @@ def each_by_its_expert(
 
 
 def linear(call: LinearCall, window: Window | None = None) -> Tensor:
-    """Up to 16 rows take one launch, unless the norm goes first, as on sm_90, or tuning found the unfused way faster.
+    """Launch a projection. `window` is the convolution of `fastdecode.ops.joined.linear_conv`.
 
-    `window` is the convolution of `fastdecode.ops.joined.linear_conv`.
+    Up to 16 rows take one launch, unless the norm goes first, as on sm_90, or tuning found the unfused path faster.
     """
     x = call.x
     first = call.weights[0]

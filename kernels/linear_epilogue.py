@@ -124,7 +124,9 @@ def linear_epilogue(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """products: one (SPLITS·rows, size) for each part, whose splits are added up. Writes out: (rows, width).
+    """Apply the epilogue to matrix products that another kernel wrote.
+
+    products: one (SPLITS·rows, size) for each part, whose splits are added up. Writes out: (rows, width).
 
     A program takes BLOCK columns of one row.
     """

@@ -100,7 +100,9 @@ def linear_fused(
     PRELOAD: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x: (rows, GROUPS·GROUP_WIDTH). weights: each (size, the same). Writes `out`, whose rows lie `width` apart.
+    """Normalise a few rows, project them and apply the epilogue.
+
+    x: (rows, GROUPS·GROUP_WIDTH). weights: each (size, the same). Writes `out`, whose rows lie `width` apart.
 
     A program owns BLOCK_OUT rows of a weight and walks along them BLOCK_IN columns at a time, never across the end
     of a norm's group. One row of x is multiplied on the FMA units, and more on the tensor cores.

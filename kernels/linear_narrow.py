@@ -27,7 +27,9 @@ def linear_narrow(
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x: (rows, WIDTH). weights: (SIZE, WIDTH). Writes out: (rows, SIZE). A program takes BLOCK_OUT of a row's.
+    """Project a few rows to a few outputs.
+
+    x: (rows, WIDTH). weights: (SIZE, WIDTH). Writes out: (rows, SIZE). A program takes BLOCK_OUT of a row's.
 
     With `norm_weight`, x goes through an RMSNorm first, and a row's first program also writes that to `normed`.
     """

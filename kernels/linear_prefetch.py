@@ -1,4 +1,4 @@
-"""What a projection does, under dependent launch, while the kernel before it still runs."""
+"""Prefetches a projection's weights under dependent launch, while the previous kernel still runs."""
 
 import triton
 import triton.language as tl

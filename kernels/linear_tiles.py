@@ -58,7 +58,9 @@ def linear_tiles(
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x: (rows, WIDTH). weights: each (size, WIDTH). Writes out: (splits, rows, width).
+    """Project a batch by several weights, and apply the epilogue.
+
+    x: (rows, WIDTH). weights: each (size, WIDTH). Writes out: (splits, rows, width).
 
     A program takes BLOCK_ROWS rows of x and BLOCK_OUT rows of one weight. The grid's second axis counts the splits,
     each of which has up to `steps` tiles of BLOCK_IN columns. If GATED, the second weight is read from SECOND_ROW on.
@@ -123,10 +125,10 @@ def linear_tiles(
 
 
 def tiles_for(x: Tensor, weights: Sequence[Weight], gated: bool) -> Tiles:
-    """They change only where the rows of x pass a power of two, so other lengths compile nothing new."""
+    """Choose the tiles. They change only where the rows of x pass a power of two, so few lengths compile anew."""
     rows, width, packed, streams = padded(len(x)), x.shape[1], weights[0].packed, 1 + gated
     processors, total = common.processors(x.device), sum(weight.outputs for weight in weights)
-    if x.dtype == torch.float32:  # its products are held in registers
+    if x.dtype == torch.float32:  # fp32 operands are held in registers
         block_rows, outputs, inputs, stages = SMALLEST_DOT, 2 * SMALLEST_DOT // streams, SMALLEST_TILE, 3
     elif packed:
         block_rows = padded(rows, SMALLEST_DOT, most_packed_rows(weights[0], gated))

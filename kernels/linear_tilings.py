@@ -10,7 +10,7 @@ from fastdecode.quantization.weight import Format
 
 
 class Tiling(NamedTuple):
-    """How `linear_fused` is launched. As a choice, None stands for the unfused way."""
+    """How `linear_fused` is launched. Among the tuner's candidates, None stands for the unfused path."""
 
     outputs: int
     inputs: int
@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
 @functools.cache
 def packed_tilings(*, outputs: int, group_width: int, streams: int, rows: int, processors: int) -> tuple[Tiling, ...]:
-    """A thread's 16-byte load unpacks to as many as 32 values, so it has fewer in flight than with plain weights."""
+    """The tilings for packed weights. A 16-byte load unpacks to up to 32 values, so fewer loads are in flight."""
     if rows > 1:
         return tuple(Tiling(32, padded(group_width, SMALLEST_TILE, 128), 4, stages) for stages in (3, 5))
     columns = padded(group_width, SMALLEST_TILE, 1024)
@@ -33,7 +33,7 @@ def packed_tilings(*, outputs: int, group_width: int, streams: int, rows: int, p
 
 @functools.cache
 def word_tilings(*, outputs: int, group_width: int, streams: int, form: Format, processors: int) -> tuple[Tiling, ...]:
-    """For one row and packed weights. There are none if the width would leave over a quarter of a warp idle."""
+    """The tilings for one row and packed weights: none if the width would leave over a quarter of a warp idle."""
     span = 32 * run_columns(form.packing)  # the columns that one warp takes
     for warps in (4, 2, 1):
         columns = warps * span
@@ -47,7 +47,7 @@ def word_tilings(*, outputs: int, group_width: int, streams: int, form: Format, 
 
 @functools.cache
 def vector_tilings(*, outputs: int, group_width: int, streams: int, item: int, processors: int) -> tuple[Tiling, ...]:
-    """For one row. A program has 16 KB of weights in flight, which is eight 16-byte loads in each of 128 threads."""
+    """The tilings for one row. A program has 16 KB of weights in flight: eight 16-byte loads in 128 threads each."""
     lanes = 32 * 16 // item  # the columns that one warp loads at once
     widest = padded(group_width, least=lanes)
     rows, columns = 8 // streams, min(4 * lanes, widest)
@@ -66,7 +66,7 @@ def vector_tilings(*, outputs: int, group_width: int, streams: int, item: int, p
 def matrix_tilings(
     *, outputs: int, group_width: int, streams: int, item: int, x_item: int, processors: int
 ) -> tuple[Tiling, ...]:
-    """For 2 to 16 rows. Up to 16 KB of weights a stage keeps the stages within any card's shared memory.
+    """The tilings for 2 to 16 rows. Up to 16 KB of weights a stage keeps the stages within any card's shared memory.
 
     Every warp holds the whole tile of x, and normalises it. At 512 bytes a row that takes 64 of a thread's registers.
     """
@@ -89,7 +89,7 @@ def matrix_tilings(
 
 @functools.cache
 def hopper_matrix_tilings(*, outputs: int, group_width: int, streams: int, processors: int) -> tuple[Tiling, ...]:
-    """For 2 to 16 rows in half precision, with sm_90's larger shared memory.
+    """The tilings for 2 to 16 rows in half precision, with sm_90's larger shared memory.
 
     A weight that gives each multiprocessor about one program needs a deep pipeline, to have enough loads in flight.
     """
@@ -106,10 +106,10 @@ def hopper_matrix_tilings(*, outputs: int, group_width: int, streams: int, proce
 
 @functools.cache
 def hopper_vector_tiling(*, outputs: int, group_width: int, streams: int, item: int, processors: int) -> Tiling:
-    """For one row on sm_90, where kernels overlap, so that timing one alone says little. It comes from whole steps.
+    """The tiling for one row on sm_90. It is not tuned: kernels overlap there, so it was chosen on whole steps.
 
-    Short programs with 8 KB of weights in flight leave the shortest tail. A weight that one wave of programs with
-    16 KB covers has no tail to shorten, and gains more from loading early.
+    Short programs with 8 KB of weights in flight leave the shortest tail. A weight that one wave of programs with 16 KB
+    covers has no tail to shorten, and gains more from loading early.
     """
     wide = 4096 // item  # columns
     if streams == 1 and group_width % wide == 0 and outputs <= 16 * processors:

@@ -25,7 +25,7 @@ class Window(NamedTuple):
 
 
 def window_arguments(window: Window | None) -> dict[str, object]:
-    """What `linear_fused` hands on to the functions below."""
+    """The arguments that `linear_fused` passes on to the functions below."""
     if window is None:
         return dict.fromkeys(("window", "taps", "tap_bias", "counts", "slots", "slot_count", "WINDOW"))
     slot_count, taps, channels = window.state.shape
@@ -50,7 +50,7 @@ def prefetch_window(
     SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """One program fetches all that `convolve` reads, or each of the others would end with a wait for memory."""
+    """Prefetch, in one program, all that `convolve` reads. Otherwise every program would end by waiting for memory."""
     if tl.program_id(0) == 0:
         slot, skipped = find_slot(slots, tl.full((), 0, tl.int64), slot_count)
         prefetch_span(window + slot * SIZE, tl.where(skipped, 0, SIZE))
@@ -89,7 +89,7 @@ def convolve(
 
 @triton.jit
 def find_window(counts: tl.tensor, slots: tl.tensor, slot_count: tl.tensor) -> tl.tuple:
-    """The only row's slot, and whether it has a token for it."""
+    """The slot of the batch's only row, and whether that row is to be convolved."""
     row = tl.full((), 0, tl.int64)
     slot, skipped = find_slot(slots, row, slot_count)
     return slot, (real_tokens(counts, row, 1) > 0) & ~skipped

@@ -1,4 +1,4 @@
-"""A tiled matrix product with a different weight for each group of rows, which is how experts take a batch."""
+"""A grouped matrix product: each expert's weight multiplies the rows of a batch that chose it."""
 
 import torch
 import triton
@@ -75,7 +75,9 @@ def matmul_tiles(
     BLOCK_IN: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x: (pairs / COPIES, WIDTH). Writes out: (pairs, SIZE). weights: (EXPERTS·SIZE, WIDTH), twice the rows if GATED.
+    """Multiply each pair of a token and an expert by that expert's matrix.
+
+    x: (pairs / COPIES, WIDTH). Writes out: (pairs, SIZE). weights: (EXPERTS·SIZE, WIDTH), twice the rows if GATED.
 
     Expert e has the pairs places[ends[e - 1] : ends[e]], which are cut into tiles of BLOCK_TOKENS. A program takes
     BLOCK_OUT outputs of one tile. The grid has room for any routing, and the programs beyond the last tile do nothing.
@@ -158,7 +160,7 @@ def tile_shape(
     x: Tensor, *, stack: Weight, result: torch.dtype, tokens: int, choices: int, count: int, gated: bool
 ) -> tuple[int, int]:
     """A tile's tokens and outputs. They change only where `tokens` passes a power of two up to 256."""
-    if x.dtype == torch.float32:  # its products are held in registers
+    if x.dtype == torch.float32:  # fp32 operands are held in registers
         return SMALLEST_DOT, 2 * SMALLEST_DOT
     if tokens <= _FEW_TOKENS:  # room for twice an expert's even share
         return padded(2 * padded(tokens) * choices // count, SMALLEST_DOT, min(64, most_packed_rows(stack, gated))), 64

@@ -74,7 +74,9 @@ def norm_rows(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x, gate, residual, out: (batch, T, GROUPS·WIDTH). Writes `out` only.
+    """Normalise each group of each token.
+
+    x, gate, residual, out: (batch, T, GROUPS·WIDTH). Writes `out` only.
 
     A program takes one group of one token: it finds the moments, then reads the group again from cache to scale it.
     """
@@ -110,7 +112,7 @@ def norm_rows(
 
 
 def norm(call: NormCall, dtype: torch.dtype | None = None) -> Tensor:
-    """One launch. `dtype` overrides that of the result."""
+    """Launch the norm, as one kernel. `dtype` overrides that of the result."""
     x = call.x
     batch, tokens, width = x.shape
     out = x.new_empty(x.shape, dtype=dtype or (x if call.residual is None else call.residual).dtype)

@@ -29,7 +29,7 @@ def largest_code(packing: str) -> int:
 
 @triton.jit
 def _deal(row: tl.tensor) -> tl.tuple:
-    """The even columns and the odd ones."""
+    """Split the columns into the even ones and the odd ones."""
     return tl.split(tl.reshape(row, (1, row.shape[1] // 2, 2)))
 
 

@@ -24,7 +24,7 @@ def is_affine(packing: str) -> bool:
 
 
 def _scale_tables(weight: Weight) -> tuple[Tensor, ...]:
-    """An order, the last of the tables that have one, is applied to the inputs and not by the products."""
+    """A weight's tables without its order, which is applied to the inputs before the product."""
     return weight.tables[:1] if weight.format.packing in ("zero4", "zero8") else weight.tables
 
 
@@ -36,7 +36,7 @@ def tables_of(weights: Sequence[Weight]) -> tuple | None:
 
 @triton.jit
 def _as_float(codes: tl.tensor) -> tl.tensor:
-    """Converts by building the bits of 2²³ + code, since the conversion instruction runs at an eighth of the rate."""
+    """Convert codes to fp32 through the bits of 2²³ + code. The conversion instruction has an eighth of the rate."""
     return (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
 
 

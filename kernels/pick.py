@@ -137,7 +137,10 @@ def pick_weigh(
 
 @triton.jit
 def _first_past(weights: tl.tensor, running: tl.tensor, target: tl.tensor) -> tl.tensor:
-    """A parallel sum need not be monotonic, so a place without weight is ruled out explicitly."""
+    """The first index at which the running sum passes `target`.
+
+    A parallel sum need not be monotonic, so an index without weight is ruled out explicitly.
+    """
     return tl.min(tl.where((running > target) & (weights > 0), tl.arange(0, weights.shape[0]), _LAST))
 
 
@@ -210,7 +213,7 @@ def pick_finish(
 
 
 def pick(call: contract.PickCall) -> None:
-    """Two launches, or four with `uniform`."""
+    """Launch the pick: two kernels, or four with `uniform`."""
     logits = call.logits
     rows, vocabulary = logits.shape
     block = padded(vocabulary, SEGMENT.value, _BLOCK)

@@ -15,7 +15,7 @@ _PIVOTS = tl.constexpr(8)
 
 @triton.jit
 def weight_of(scores: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    """A probability, as a share of the peak's."""
+    """A token's probability relative to that of the best token."""
     return tl.exp2((scores - peak) * tl.minimum(1 / temperature * LOG2_E, _LARGEST))
 
 
@@ -23,9 +23,9 @@ def weight_of(scores: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.
 def _bound(
     peaks: tl.tensor, masses: tl.tensor, low: tl.tensor, temperature: tl.tensor, wanted: tl.tensor, counted: tl.tensor
 ) -> tl.tensor:
-    """A score from which up there are at least `wanted` tokens if `counted`, and that much weight otherwise.
+    """A lower bound on the cut: the scores from it up are at least `wanted` tokens if `counted`, or else weigh that.
 
-    It is judged from the segments' peaks and masses alone. Failing that, it is `low`.
+    It is found from the segments' peaks and masses alone. If they give none, it is `low`.
     """
     peak = tl.max(peaks)
     high = peak

@@ -48,7 +48,7 @@ def scale_elements(
 
 
 def scale_into(out: Tensor, x: Tensor, factor: float | None, cap: float) -> Tensor:
-    """See `fastdecode.ops.pointwise.scale`. Without a factor or a cap it is `copy`."""
+    """Write x·factor to `out`, with a soft cap unless `cap` is 0. Without a factor or a cap it copies."""
     unit = math.gcd(x.shape[-1], 16) if x.dim() else 1  # allows wide loads, whatever the number of tokens
     launch(scale_elements, (blocks(x.numel(), _BLOCK),))(
         out=out, x=x, units=x.numel() // unit, factor=factor, cap=cap or None, UNIT=unit, BLOCK=_BLOCK, num_warps=4
@@ -78,7 +78,7 @@ def add_rows(
 
 
 def add_into(out: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """See `fastdecode.ops.pointwise.add`. y has been expanded to the shape of x."""
+    """Write x + y to `out`. y has been expanded to the shape of x."""
     batch, tokens, width = out.shape
     block = padded(width, most=_BLOCK)
     launch(add_rows, (batch * tokens, blocks(width, block)))(
@@ -112,7 +112,7 @@ def multiply_rows(
 
 
 def multiply_into(out: Tensor, x: Tensor, by: Tensor) -> Tensor:
-    """See `fastdecode.ops.pointwise.multiply`."""
+    """Write x·by to `out`."""
     batch, tokens, width = out.shape
     block = padded(width, most=_BLOCK)
     launch(multiply_rows, (batch * tokens, blocks(width, block)))(
@@ -171,7 +171,7 @@ def gate_rows(
 
 
 def gate_into(out: Tensor, x: Tensor, by: Tensor, residual: Tensor | None) -> Tensor:
-    """See `fastdecode.ops.pointwise.gate`."""
+    """Write x·sigmoid(by) + residual to `out`."""
     batch, tokens, width = out.shape
     block = padded(width, most=_BLOCK)
     launch(gate_rows, (batch * tokens, blocks(width, block)))(
@@ -221,7 +221,7 @@ def join_rows(
 
 
 def join_into(out: Tensor, pieces: Sequence[Tensor]) -> Tensor:
-    """See `fastdecode.ops.pointwise.join`."""
+    """Write the pieces to `out`, flattened and side by side."""
     batch, tokens, _ = out.shape
     shapes = tuple(tuple(piece.shape[2:]) for piece in pieces)
     widest = max(map(math.prod, shapes))

@@ -29,7 +29,9 @@ def reorder_rows(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x: (rows / COPIES, WIDTH). order: (EXPERTS, WIDTH), clamped. Writes out: (rows, WIDTH).
+    """Permute the columns of each row, after an optional norm.
+
+    x: (rows / COPIES, WIDTH). order: (EXPERTS, WIDTH), clamped. Writes out: (rows, WIDTH).
 
     A program takes BLOCK columns of one row. With `ids`, (rows,), each row takes the order of its expert.
     """

@@ -16,7 +16,7 @@ _QUARTER_TURN = tl.constexpr(1.5707963267948966)
 
 @triton.jit
 def _cosine_and_sine(angle: tl.tensor) -> tl.tuple:
-    """Within 1e-7 for any angle under 1e8, by taking out whole quarter turns in fp64 and summing the series.
+    """Cosine and sine, within 1e-7 for any angle under 1e8: it removes quarter turns in fp64, and sums the series.
 
     The hardware's sine is inaccurate beyond a few turns, and libdevice's needs a stack for angles over 105,615.
     """
@@ -49,7 +49,9 @@ def rope_angles(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """lengths: (batch,). frequencies: (batch, half). Writes `out` (batch, tokens, 2, half).
+    """Compute the cosine and sine of each position's angles.
+
+    lengths: (batch,). frequencies: (batch, half). Writes `out` (batch, tokens, 2, half).
 
     A program takes BLOCK of the `size` = batch·tokens·half angles.
     """
@@ -69,7 +71,7 @@ def rope_angles(
 
 
 def rope(call: RopeCall) -> Tensor:
-    """One launch."""
+    """Compute the rotations, in one launch."""
     batch, half = call.frequencies.shape
     out = call.frequencies.new_empty((batch, call.tokens, 2, half), dtype=torch.float32)
     size = batch * call.tokens * half
@@ -108,7 +110,7 @@ def gains_of_positions(
 
 
 def query_gains(lengths: Tensor, tokens: int, beta: float, period: int) -> Tensor:
-    """See `fastdecode.ops.rope.query_gains`. One launch."""
+    """Compute the queries' gains, in one launch."""
     out = lengths.new_empty((len(lengths), tokens, 1), dtype=torch.float32)
     launch(gains_of_positions, (blocks(out.numel(), _BLOCK),))(
         out=out, lengths=lengths, tokens=tokens, size=out.numel(), beta=float(beta), period=period, BLOCK=_BLOCK

@@ -37,7 +37,10 @@ def route_tokens(
     BLOCK_CHOICES: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """logits: (tokens, GROUPS·SIZE). Writes ids and shares: (tokens, CHOICES). A program takes one token."""
+    """Choose each token's experts.
+
+    logits: (tokens, GROUPS·SIZE). Writes ids and shares: (tokens, CHOICES). A program takes one token.
+    """
     wait_for_inputs(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     group = tl.arange(0, BLOCK_GROUPS)[:, None]
@@ -82,10 +85,12 @@ def route_tokens(
 
 
 def route(call: RouteCall) -> tuple[Tensor, Tensor]:
-    """One launch."""
+    """Launch the routing, as one kernel."""
     logits = call.logits
-    shape, size = (*logits.shape[:2], call.choices), logits.shape[2] // call.groups
-    ids, shares = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
+    shape = (*logits.shape[:2], call.choices)
+    size = logits.shape[2] // call.groups
+    ids = logits.new_empty(shape, dtype=torch.int32)
+    shares = logits.new_empty(shape)
     launch(route_tokens, (shape[0] * shape[1],))(
         ids=ids,
         shares=shares,

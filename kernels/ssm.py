@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
 
 
 def _per_head(call: SsmCall) -> bool:
-    """Mamba2's case: one Δ and one A for a whole head."""
+    """Whether a whole head has one Δ and one A, as in Mamba2."""
     shared_bias = call.dt_bias is None or call.dt_bias.shape[1] == 1
     return call.dt.shape[3] == 1 and call.A.shape[1:] == (1, 1) and shared_bias
 
@@ -34,7 +34,9 @@ def _per_head(call: SsmCall) -> bool:
 def _update(call: SsmCall, tiling: Tiling) -> Tensor:
     x = call.x
     batch, tokens, heads, head_dim = x.shape
-    slot_count, size, groups = len(call.state), call.state.shape[3], call.B.shape[2]
+    slot_count = len(call.state)
+    size = call.state.shape[3]
+    groups = call.B.shape[2]
     out = x.new_empty(x.shape)
     launch(ssm_update, (batch * heads * blocks(head_dim, tiling.channels),))(
         out=out,
@@ -83,7 +85,10 @@ def _is_aligned(tensor: Tensor) -> bool:
 
 
 def _scan_options(device: torch.device, chunk: int) -> dict[str, int]:
-    """On sm_90, 128 registers let two programs share a multiprocessor, so each hides the other's wait for its loads."""
+    """The launch options of `ssm_scan`.
+
+    On sm_90, 128 registers let two programs share a multiprocessor, so each hides the other's wait for its loads.
+    """
     if chunk != 64:
         return {"num_warps": 4, "num_stages": 2}
     return {"num_warps": 8, "num_stages": 2, **(register_budget(128) if common.is_hopper(device) else {})}
@@ -92,7 +97,9 @@ def _scan_options(device: torch.device, chunk: int) -> dict[str, int]:
 def _scan(call: SsmCall) -> Tensor:
     x = call.x
     batch, tokens, heads, head_dim = x.shape
-    slot_count, size, groups = len(call.state), call.state.shape[3], call.B.shape[2]
+    slot_count = len(call.state)
+    size = call.state.shape[3]
+    groups = call.B.shape[2]
     block_size = padded(size, least=SMALLEST_DOT)
     dtypes = {x.dtype, call.B.dtype, call.C.dtype}
     # Long chunks spill registers with other dtypes or a longer state. With inputs that can't be loaded 16 bytes at a
@@ -204,7 +211,7 @@ def _choose(call: SsmCall) -> Tiling:
     size = padded(call.state.shape[3])
 
     def tiling(elements: int) -> Tiling:
-        """Sixteen elements a thread, which in fp32 is four 16-byte loads in flight."""
+        """A tile of `elements`, with sixteen for each thread, which in fp32 is four 16-byte loads in flight."""
         channels = padded(head_dim, most=max(1, elements // size))
         return Tiling(channels, padded(channels * size // 512, most=8))
 
@@ -215,7 +222,7 @@ def _choose(call: SsmCall) -> Tiling:
 
 
 def ssm(call: SsmCall) -> Tensor:
-    """One launch, or three for a chunked scan."""
+    """Launch the recurrence: one kernel, or three for a chunked scan."""
     if call.commit and call.x.shape[1] > 1 and _per_head(call) and call.state.shape[3] <= _LARGEST_SCANNED:
         return _scan(call)
     return _update(call, _choose(call))

@@ -28,7 +28,9 @@ def ssm_steps(
     CHUNK: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """dt: (batch, T, HEADS). Writes steps: (batch, HEADS, chunks, 2, CHUNK), Δ and then log2 of the decay so far.
+    """Compute the step sizes, and their running decay within each chunk.
+
+    dt: (batch, T, HEADS). Writes steps: (batch, HEADS, chunks, 2, CHUNK), Δ and then log2 of the decay so far.
 
     A program takes one chunk of one head. Padding gets Δ = 0, which leaves a state as it is.
     """
@@ -74,7 +76,9 @@ def ssm_scores(
     BLOCK_SIZE: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """B, C: (batch, T, GROUPS, SIZE). Writes scores: (batch, GROUPS, chunks, CHUNK, CHUNK), C·Bᵀ within each chunk.
+    """Compute the products of C and B that all heads of a group share.
+
+    B, C: (batch, T, GROUPS, SIZE). Writes scores: (batch, GROUPS, chunks, CHUNK, CHUNK), C·Bᵀ within each chunk.
 
     A program takes one chunk of one group, whose heads all share the result.
     """
@@ -135,7 +139,9 @@ def ssm_scan(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). steps, scores: from the kernels above.
+    """Run the recurrence chunk by chunk.
+
+    x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). steps, scores: from the kernels above.
 
     state: (slots, HEADS, HEAD_DIM, SIZE), mutated. A program carries BLOCK_CHANNELS rows of one head's state, in
     fp32 registers, through the row's chunks in order. A token's output is what the state at the start of its chunk

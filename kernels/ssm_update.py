@@ -60,7 +60,9 @@ def ssm_update(
     BLOCK_SIZE: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    """x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). state: (slots, HEADS, HEAD_DIM, SIZE).
+    """Run the recurrence token by token.
+
+    x, z, out: (batch, T, HEADS, HEAD_DIM). B, C: (batch, T, GROUPS, SIZE). state: (slots, HEADS, HEAD_DIM, SIZE).
 
     Mutates `state` if COMMIT. A program holds BLOCK_CHANNELS rows of one head's state in registers, so each element is
     read and written once. With PER_HEAD, Δ and A are scalars and the decay takes one exponential. No load waits for the

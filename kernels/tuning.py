@@ -21,7 +21,7 @@ from fastdecode.kernels import tuning_cache
 Candidate = TypeVar("Candidate")
 Timer = Callable[[Callable[[], object]], float]  # the seconds that one call takes on the device
 
-SCRATCH_BYTES = 256 << 20  # the most state that a trial allocates, a copy of it apart
+SCRATCH_BYTES = 256 << 20  # the most state that a trial allocates, not counting one copy of it
 BUDGET_SECONDS = 15.0  # nearly all of it is spent compiling
 _FLUSH_BYTES = 256 << 20  # several times any card's L2 cache
 _REPEATS = 15
@@ -86,7 +86,7 @@ def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 @functools.cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    """One for each device, because cuBLAS keeps a workspace for every stream that it has seen."""
+    """The stream for timing. A device has only one, since cuBLAS keeps a workspace for every stream that it sees."""
     return torch.cuda.Stream(device)
 
 
@@ -124,7 +124,7 @@ def _agree(actual: Tensor, expected: Tensor, precision: Sequence[torch.dtype]) -
 
 @contextmanager
 def _dropped_if_unfit(what: object) -> Iterator[None]:
-    """Leave the block if it doesn't compile, or exceeds the card's resources or memory.
+    """Suppress the error of a candidate that doesn't compile, or exceeds the GPU's resources or memory.
 
     Any other error is raised: after an illegal address, say, no later result of this process can be trusted.
     """

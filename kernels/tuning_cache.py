@@ -1,4 +1,4 @@
-"""Tuned choices on disk: one JSON file for each card and version. Whatever is wrong with it only costs time."""
+"""Tuned choices on disk: one JSON file for each GPU and version. A missing or damaged file is ignored."""
 
 import contextlib
 import functools
@@ -48,7 +48,7 @@ class Choices:
             return {}
 
     def add(self, shape: str, name: str) -> None:
-        """Keep what other processes have stored meanwhile, and replace the file at once so none reads half of it."""
+        """Store a choice, along with those that other processes have added. The file is replaced atomically."""
         self.names = {**self.names, **self._read(), shape: name}
         draft = self.path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         try:

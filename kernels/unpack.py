@@ -26,7 +26,7 @@ def unpack_tiles(
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
 ) -> None:
-    """Writes out: (size, WIDTH). A program takes one tile."""
+    """Dequantise a weight into `out` (size, WIDTH). A program takes one tile."""
     STEPS: tl.constexpr = (WIDTH + BLOCK_IN - 1) // BLOCK_IN
     rows = (tl.program_id(0) // STEPS).to(tl.int64) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]
     start = tl.program_id(0) % STEPS * BLOCK_IN

@@ -1,4 +1,4 @@
-"""Native calls, made at once or recorded on a tape that one C call replays."""
+"""Calls the C++ kernels: at once, or recorded on a tape that one C call replays."""
 
 import ctypes
 import functools
@@ -18,7 +18,8 @@ from torch import Tensor
 from fastdecode.native import library
 
 # These mirror `Tensor`, `Call` and `Dtype` in csrc/call.h.
-_RANK, _SCALARS = 5, 13
+_RANK = 5
+_SCALARS = 13
 _TENSOR = struct.Struct(f"Qq{_RANK}q{_RANK}q")
 _HEADER = struct.Struct(f"2q{_SCALARS}d")
 _ABSENT = bytes(_TENSOR.size)
@@ -57,6 +58,7 @@ class _Calls:
     addresses: list[int] = field(default_factory=list)
 
     def follow_moves(self) -> None:
+        """Update the encoded addresses of the tensors whose memory has moved."""
         addresses = list(map(Tensor.data_ptr, self.movable))
         if addresses == self.addresses:
             return
@@ -141,7 +143,7 @@ class Tape:
         return result
 
     def allocate(self, shape: Sequence[int]) -> Tensor:
-        """A buffer that no live tensor uses. Reusing freed ones keeps a step's activations in the CPU's cache."""
+        """Return a buffer that no live tensor uses. Reusing them keeps a step's activations in the CPU's cache."""
         size = math.prod(shape)
         free = self._free[size]
         if not free:

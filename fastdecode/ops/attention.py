@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops import attention_reference
-from fastdecode.ops.checks import FLOAT32, INT32, Check, as_activation, packed
+from fastdecode.ops.checks import FLOAT32, INT32, Check, as_activation, contiguous
 from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, like_x, register, takes, triton_kernels
 
@@ -177,8 +177,8 @@ def cached_attention(
         v=as_activation(v, backend),
         keys=key_cache,
         values=value_cache,
-        lengths=packed(lengths),
-        counts=packed(counts),
+        lengths=contiguous(lengths),
+        counts=contiguous(counts),
         rotation=rotation,
         scale=scale,
         window=min(window or 0, key_cache.shape[2]),

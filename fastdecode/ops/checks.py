@@ -1,4 +1,4 @@
-"""Argument checks. Kernels trust their pointers and sizes, so every op checks here first."""
+"""Argument checks, and tensor helpers. Kernels trust their pointers and sizes, so every op checks first."""
 
 from collections.abc import Collection, Sequence
 from typing import TypeVar
@@ -56,8 +56,10 @@ class Check:
         dtypes: Sequence[torch.dtype] = FLOATS,
         layout: str = "rows",
     ) -> None:
-        """`layout` is "contiguous", "rows" (the last stride is 1), "even rows" (equally far apart, too), "distinct"
-        (no two elements at one address) or "any". None passes: it gets this far only if the op's signature allows it.
+        """Check a tensor's shape, dtype, device and strides. None passes, since `register` refuses it where it must.
+
+        `layout` is "contiguous", "rows" (the last stride is 1), "even rows" (equally far apart, too), "distinct" (no
+        two elements at one address) or "any".
         """
         if tensor is None:
             return
@@ -85,7 +87,7 @@ class Check:
         return ValueError(f"{self.op}: {name} must {_LAYOUTS[layout]}, got strides {tensor.stride()}")
 
     def slots(self, name: str, slots: Tensor | None, rows: int, count: int) -> None:
-        """Each row's slot among `count`. Repeats are looked for only on a CPU, where looking doesn't synchronise."""
+        """Check each row's index into `count` slots. Repeats are found only on a CPU, to avoid a sync."""
         self.tensor(name, slots, (rows,), INDICES, "any")
         if slots is not None and slots.is_cpu and not torch.compiler.is_compiling():
             used = [slot for slot in slots.tolist() if 0 <= slot < count]
@@ -93,7 +95,7 @@ class Check:
                 raise ValueError(f"{self.op}: {name} must give each row its own slot, or -1 to skip it, got {used}")
 
     def norm(self, width: int, weight: Tensor | None, bias: Tensor | None, groups: int, shared: bool = False) -> None:
-        """A norm's parameters. If `shared`, the weight may have one group's width, for all groups."""
+        """Check a norm's parameters. If `shared`, the weight may have one group's width, for all groups."""
         self.that(
             groups > 0 and width % groups == 0, f"the number of groups must divide the width {width}, got {groups}"
         )
@@ -101,7 +103,7 @@ class Check:
         self.tensor("the norm's bias", bias, (width,))
 
     def weight(self, name: str, weight: Weight, *, outputs: int | None, inputs: int | None, orders: int = 1) -> None:
-        """A weight, against its format. A size of None stands for any positive one.
+        """Check a weight against its format. A size of None stands for any positive one.
 
         `orders` is the number of rows that the weight's order must have, if it has any.
         """
@@ -118,7 +120,7 @@ class Check:
             self.tensor(f"the {part} of {name}" if weight.packed else name, tensor, sizes, spec.dtypes, "contiguous")
 
     def alike(self, name: str, weight: Weight, like: Weight) -> None:
-        """Two weights that one launch reads must be stored in the same way."""
+        """Check that two weights are stored in the same way, so that one launch can read both."""
         if not weight.is_like(like):
             expected, actual = (each.format.name if each.packed else each.matrix.dtype for each in (like, weight))
             raise TypeError(f"{self.op}: {name} must be {expected}, got {actual}")
@@ -139,7 +141,7 @@ def _laid_out(tensor: Tensor, layout: str) -> bool:
         even = tensor.dim() < 3 or 1 in tensor.shape[:2] or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
         return even and _laid_out(tensor, "rows")
     if layout == "distinct" and not tensor.is_contiguous():
-        reach = 0  # of the dimensions with smaller strides
+        reach = 0  # the largest offset within the dimensions that have smaller strides
         for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
             if size > 1 and stride <= reach:
                 return False
@@ -148,7 +150,7 @@ def _laid_out(tensor: Tensor, layout: str) -> bool:
 
 
 def as_activation(tensor: Tensor, backend: str) -> Tensor:
-    """A user's tensor as the ops want an activation: adjacent last elements, and fp32 for the native kernels."""
+    """Convert a user's tensor to what the ops take: a last stride of 1, and fp32 for the native kernels."""
     if backend == "native" and tensor.dtype in FLOATS:
         tensor = tensor.float()
     return tensor if tensor.dim() == 0 or tensor.stride(-1) == 1 else tensor.contiguous()
@@ -165,13 +167,13 @@ def empty_rows(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype, aligned
     return like.new_empty((*shape[:-1], width + -width % 16), dtype=dtype)[..., :width]
 
 
-def packed(tensor: MaybeTensor) -> MaybeTensor:
-    """A user's tensor made contiguous."""
+def contiguous(tensor: MaybeTensor) -> MaybeTensor:
+    """`tensor.contiguous()`, or None for None."""
     return tensor if tensor is None else tensor.contiguous()
 
 
 def wide(tensor: Tensor) -> Tensor:
-    """The dtype that references compute in: fp32, or fp64 when given fp64."""
+    """Convert to the dtype that references compute in: fp32, or fp64 when given fp64."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 

@@ -7,32 +7,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import INDICES, INT32, Check, as_activation, packed, wide
+from fastdecode.ops.checks import INDICES, INT32, Check, as_activation, contiguous, wide
 from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, like_x, register, takes, triton_kernels
-from fastdecode.ops.slots import as_slots, read_slots, slots_of_copy, tokens_to_run, write_slots
+from fastdecode.ops.slots import RecurrentCall, as_slots, read_slots, slots_of_copy, tokens_to_run, write_slots
 
 
-@dataclass
-class ConvCall:
+@dataclass(kw_only=True)
+class ConvCall(RecurrentCall):
     """Convolve each channel over time, and leave the latest inputs in `state`.
 
     x and the result: (batch, T, channels). weight: (channels, taps), the last tap on the current token.
-    state: (batch, kept, channels) in any strides, oldest first, kept ≥ taps - 1, mutated if `commit`.
-    slots: (batch,). Row i uses state[slots[i]], of any number of slots. One out of range skips the row: it gives zeros.
+    state: (batch, kept, channels) in any strides, oldest first, kept ≥ taps - 1.
     before, after: like x. They multiply the input and the result, which makes it LFM2's gated short convolution.
-    counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
     """
 
     x: Tensor
-    state: Tensor
     weight: Tensor
-    bias: Tensor | None
-    counts: Tensor | None
-    slots: Tensor | None
+    bias: Tensor | None = None
     silu: bool
-    backend: str
-    commit: bool = True
     before: Tensor | None = None
     after: Tensor | None = None
 
@@ -75,8 +68,7 @@ def conv(call: ConvCall) -> Tensor:
     if call.backend == "native":
         tensors = [x, call.state, call.weight, call.bias, call.counts, call.slots, call.before, call.after]
         return native.call("conv", native.empty(x.shape), tensors, scalars=[call.silu, call.commit])
-    run = triton_kernels("conv").conv if call.backend == "triton" else reference
-    return run(call)
+    return triton_kernels("conv").conv(call) if call.backend == "triton" else reference(call)
 
 
 def _channels_first(
@@ -90,16 +82,15 @@ def _channels_first(
     backend: str,
     slots: Tensor | None = None,
 ) -> Tensor:
-    """`conv` in the layout of the causal-conv1d package: time last."""
+    """Call `conv` on tensors in the layout of the causal-conv1d package, where time is the last axis."""
     known = activation in (None, "silu", "swish")
     check.that(known, f"activation must be None, 'silu' or 'swish', got {activation!r}")
     backend = choose_backend(backend, x.device)
     y = conv(
         x=as_activation(x.transpose(1, 2), backend),
         state=state.transpose(1, 2),
-        weight=packed(weight),
-        bias=packed(bias),
-        counts=None,
+        weight=contiguous(weight),
+        bias=contiguous(bias),
         slots=slots,
         silu=activation is not None,
         backend=backend,

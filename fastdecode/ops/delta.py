@@ -9,35 +9,28 @@ from torch import Tensor
 from fastdecode import native
 from fastdecode.ops.checks import FLOAT32, INT32, Check, wide
 from fastdecode.ops.registry import like_x, register, takes, triton_kernels
-from fastdecode.ops.slots import read_slots, tokens_to_run, write_slots
+from fastdecode.ops.slots import RecurrentCall, read_slots, tokens_to_run, write_slots
 
 SHORTEST_SCAN = 17  # tokens a row from which the Triton backend works on chunks
 
 
-@dataclass
-class DeltaCall:
+@dataclass(kw_only=True)
+class DeltaCall(RecurrentCall):
     """For each token: state *= exp(-exp(A_log)·softplus(a + dt_bias)), then state += k ⊗ (v - k·state)·rate.
 
     The rate is most_rate·sigmoid(b). The result is q·state / √key_dim. q and k are scaled to unit length first.
     v and the result: (batch, T, heads, value_dim). q, k: (batch, T, key_heads, key_dim).
     a, b: (batch, T, key_heads, heads / key_heads). A_log, dt_bias: (heads,).
-    state: fp32 (batch, heads, key_dim, value_dim), mutated if `commit`.
-    slots: (batch,). Row i uses state[slots[i]], of any number of slots. One out of range skips the row: it gives zeros.
-    counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
+    state: fp32 (batch, heads, key_dim, value_dim).
     """
 
     v: Tensor
-    state: Tensor
     q: Tensor
     k: Tensor
     a: Tensor
     b: Tensor
     A_log: Tensor
     dt_bias: Tensor
-    counts: Tensor | None
-    slots: Tensor | None
-    backend: str
-    commit: bool = True
     most_rate: float = 1.0
 
 
@@ -95,5 +88,4 @@ def delta(call: DeltaCall) -> Tensor:
             call.slots,
         ]
         return native.call("delta", native.empty(call.v.shape), tensors, scalars=[call.commit, call.most_rate])
-    run = triton_kernels("delta").delta if call.backend == "triton" else reference
-    return run(call)
+    return triton_kernels("delta").delta(call) if call.backend == "triton" else reference(call)

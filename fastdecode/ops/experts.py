@@ -123,5 +123,4 @@ def experts(call: ExpertsCall) -> Tensor:
         scalars += [call.up.format.packing_number, call.coarse, limit, call.alpha]
         scalars += [LAYOUTS.index(layout_of(stack)) for stack in (call.up, call.down)]
         return native.call("experts", native.empty(x.shape), tensors, scalars)
-    run = triton_kernels("experts").experts if call.backend == "triton" else reference
-    return run(call)
+    return triton_kernels("experts").experts(call) if call.backend == "triton" else reference(call)

@@ -1,4 +1,4 @@
-"""Makes a backward raise where a result has no true gradient, so that none is lost in silence."""
+"""Makes a backward through a result with no true gradient raise an error, so that no gradient is silently lost."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -59,7 +59,16 @@ def linear_conv(
         return triton_kernels("linear").linear(project, window)
     y = linear.reference(project)
     inputs = y[:, :, first : first + channels]
-    convolve = conv.ConvCall(inputs, state, conv_weight, conv_bias, counts, slots, silu=True, backend=backend)
+    convolve = conv.ConvCall(
+        x=inputs,
+        state=state,
+        weight=conv_weight,
+        bias=conv_bias,
+        counts=counts,
+        slots=slots,
+        silu=True,
+        backend=backend,
+    )
     inputs.copy_(conv.reference(convolve))
     return y
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastdecode import native
 from fastdecode.ops import norm
-from fastdecode.ops.checks import Check, as_activation, empty_rows, packed, wide
+from fastdecode.ops.checks import Check, as_activation, contiguous, empty_rows, wide
 from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, register, takes, triton_kernels
 from fastdecode.quantization.plain import plain
@@ -217,7 +217,7 @@ def fused_linear(
         return as_activation(tensor.reshape(1, -1, tensor.shape[-1]), backend).contiguous()
 
     def listed(tensors: Any) -> list[Any]:  # `public` has made a list of a single tensor
-        return [packed(tensor) for tensor in tensors or []]
+        return [contiguous(tensor) for tensor in tensors or []]
 
     matrices = listed(weights)
     for index, matrix in enumerate(matrices):
@@ -227,7 +227,7 @@ def fused_linear(
         x=flat,
         weights=[plain(matrix) for matrix in matrices],
         dtype=flat.dtype,
-        norm_weight=packed(norm_weight),
+        norm_weight=contiguous(norm_weight),
         eps=eps,
         biases=listed(biases),
         activation=activation,

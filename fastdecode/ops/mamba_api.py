@@ -87,12 +87,8 @@ def selective_state_update(
         D=_collapse(D, 1),
         z=None if z is None else token(z),
         dt_bias=_collapse(dt_bias, 1),
-        counts=None,
         slots=slots if in_place else slots_of_copy(slots, state),
-        a_is_log=False,
         softplus=dt_softplus,
-        dt_min=-math.inf,
-        dt_max=math.inf,
         backend=backend,
     )
     if not in_place:
@@ -158,9 +154,6 @@ def mamba_chunk_scan_combined(
         D=_with_axis(D, 1, 1),
         z=None if z is None else as_activation(z, backend),
         dt_bias=_with_axis(dt_bias, 1, 1),
-        counts=None,
-        slots=None,
-        a_is_log=False,
         softplus=dt_softplus,
         dt_min=dt_min,
         dt_max=dt_max,

@@ -9,11 +9,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 
 def plain_modes(device: torch.device) -> AbstractContextManager[None]:
-    """The same modes whatever the caller's are, so that they change no result and cause no recompilation."""
+    """Turn off gradients, inference mode and autocast, and make `device` current.
+
+    The caller's modes then change no result and cause no recompilation.
+    """
     differs = torch.is_grad_enabled() or torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled()
     if differs or (device.type == "cuda" and device.index != torch.cuda.current_device()):
         return _switched(device)
-    return nullcontext()  # it is asked for each token
+    return nullcontext()  # the usual case must be cheap, since this runs for each token
 
 
 @contextmanager

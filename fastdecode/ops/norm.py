@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdecode import native
-from fastdecode.ops.checks import Check, as_activation, packed, wide
+from fastdecode.ops.checks import Check, as_activation, contiguous, wide
 from fastdecode.ops.public import public
 from fastdecode.ops.registry import choose_backend, register, takes, triton_kernels
 
@@ -68,8 +68,7 @@ def norm(call: NormCall) -> Tensor:
         return native.call(
             "norm", native.empty(x.shape), [x, call.gate, call.weight, call.bias, call.residual], scalars
         )
-    run = triton_kernels("norm").norm if call.backend == "triton" else reference
-    return run(call)
+    return triton_kernels("norm").norm(call) if call.backend == "triton" else reference(call)
 
 
 @public()
@@ -97,5 +96,5 @@ def gated_rms_norm(
     check.tensor("weight", weight, (width,), layout="any")
     rows = as_activation(x.reshape(1, -1, width), backend)
     gate = None if z is None else as_activation(z.reshape(1, -1, width), backend)
-    y = norm(x=rows, eps=eps, weight=packed(weight), groups=width // size, gate=gate, backend=backend)
+    y = norm(x=rows, eps=eps, weight=contiguous(weight), groups=width // size, gate=gate, backend=backend)
     return y.view(x.shape).to(x.dtype)

@@ -11,7 +11,8 @@ from fastdecode.ops.pointwise import copy
 from fastdecode.ops.registry import register, takes, triton_kernels
 
 NO_TOKEN = -1  # sampled from logits that hold NaN or infinity, or that rule out every token
-STOP, SEEN = 1, 2  # the bits of a token's mark: it ends the row, and the repetition penalty applies to it
+STOP = 1  # a bit of a token's mark: the token ends the row
+SEEN = 2  # another bit: the repetition penalty applies to the token
 SETTINGS = 5  # for each row: temperature, top-k, top-p, min-p and repetition penalty
 
 

@@ -12,7 +12,7 @@ from fastdecode.ops.registry import like_x, register, triton_kernels
 
 @register(fake=like_x)
 def scaled(x: Tensor, factor: float, cap: float, backend: str) -> Tensor:
-    """`scale` as a registered op. It always makes a new tensor, since torch forbids an op to return its argument."""
+    """The op behind `scale`. It always makes a new tensor, since torch forbids an op to return its argument."""
     check = Check("scale", x, backend)
     check.tensor("x", x, ("batch", "T", "width"), check.activations, "contiguous")
     if backend == "native":
@@ -49,7 +49,7 @@ def copy(into: Tensor, x: Tensor, backend: str) -> None:
 
 @register(fake=lambda x, dtype: x.new_empty(x.shape, dtype=dtype))
 def converted(x: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
-    """`cast` as a registered op, which always makes a new tensor."""
+    """The op behind `cast`. It always makes a new tensor."""
     Check("cast", x, backend).that(dtype in FLOATS, f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
     if backend == "native":  # the result must be a tape's buffer, and those are fp32, so one is viewed as `dtype`
         result = native.empty((x.numel(),)).view(dtype)[: x.numel()].view(x.shape)

@@ -1,4 +1,4 @@
-"""The way into every public op: each argument is checked by its annotation, before any torch code reads it.
+"""The decorator of the public ops. It checks each argument by its annotation, before any torch code reads it.
 
 Torch's own functions crash on some of what is refused here, such as a tensor whose storage has shrunk. Shapes and
 dtypes are left to each op's `Check`.
@@ -42,8 +42,8 @@ def public(mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
                 raise TypeError(f"{op}: {error}") from None
             reader = _Reader(op, mutates)
             with torch.no_grad():
-                given = reader.set_apart({name: rules[name](reader, name, value) for name, value in given.items()})
-                result = function(**given)
+                given = {name: rules[name](reader, name, value) for name, value in given.items()}
+                result = function(**reader.copy_overlapping(given))
             if not (reader.wanting_gradients and torch.is_grad_enabled()):
                 return result
             names = ", ".join(reader.wanting_gradients)
@@ -82,7 +82,7 @@ class _Reader:
         return tensor
 
     def _readable(self, name: str, value: object) -> Tensor:
-        """A plain, dense tensor whose every element lies in its storage."""
+        """Return `value` as a plain, dense tensor that lies within its storage, or raise."""
         if not isinstance(value, Tensor):
             raise self.refuse(name, "a tensor", value)
         with torch._C.DisableTorchFunctionSubclass():
@@ -126,7 +126,7 @@ class _Reader:
             raise ValueError(f"{self.op}: the address of {name} must be a multiple of {size}, got {base:#x}")
         return range(base + first * size, base + (last + 1) * size)
 
-    def set_apart(self, given: dict[str, Any]) -> dict[str, Any]:
+    def copy_overlapping(self, given: dict[str, Any]) -> dict[str, Any]:
         """Copy an input that lies within a mutated tensor, so that it is read as it was before the call."""
         for written in self.spans.keys() & self.mutates:
             target = self.spans[written]

@@ -80,7 +80,7 @@ def register(
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
         parameters = signature.parameters.values()
-        names = tuple(signature.parameters)
+        count = len(parameters)
         positional = tuple(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY)
         defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
         scalars = {each.name: _SCALARS[each.annotation] for each in parameters if each.annotation in _SCALARS}
@@ -94,16 +94,14 @@ def register(
             _calls.count += 1
             first = named[required[0]] if required else next(iter(named[holders[0]]), None)
             with _on_device_of(first):
-                if _calls.observer is None:
-                    return function(**named)
-                return _calls.observer(function, {name: named[name] for name in names}, mutates)
+                return function(**named) if _calls.observer is None else _calls.observer(function, named, mutates)
 
         dispatch = schema.define(function, run, fake, mutates)
 
         @functools.wraps(function)
         def call(*arguments: object, **keywords: object) -> object:
             named = {**defaults, **dict(zip(positional, arguments, strict=False)), **keywords}
-            if len(arguments) > len(positional) or len(named) != len(names):
+            if len(arguments) > len(positional) or len(named) != count:
                 signature.bind(*arguments, **keywords)  # raises Python's own TypeError
             if _is_tracing() or not _are_plain([named[name] for name in holders]):
                 return dispatch(named)
@@ -131,13 +129,15 @@ def _is_tracing() -> bool:
 def _are_plain(values: Sequence[Any]) -> bool:
     """Whether a kernel can read each tensor at its address. The dispatcher resolves subclasses and negated views."""
     for value in values:
+        if value is None:
+            continue
         if type(value) is Tensor:
             if value.is_meta or value.is_neg():
                 return False
         elif isinstance(value, (Weight, list, tuple)):
             if not _are_plain(value.tensors if isinstance(value, Weight) else value):
                 return False
-        elif value is not None:
+        else:
             return False
     return True
 

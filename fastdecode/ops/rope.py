@@ -1,4 +1,4 @@
-"""What depends on positions alone, computed once a step for all layers: RoPE's rotations, and the gains of queries."""
+"""Ops of the positions alone, run once a step for all layers: RoPE's rotations, and the gains of queries."""
 
 from dataclasses import dataclass
 

@@ -86,5 +86,4 @@ def route(call: RouteCall) -> tuple[Tensor, Tensor]:
         scalars = [call.softmax, groups, kept_groups, call.normalise, call.scale, call.eps]
         native.call("route", ids, [shares, call.logits, call.bias, call.gains], scalars)
         return ids, shares
-    run = triton_kernels("route").route if call.backend == "triton" else reference
-    return run(call)
+    return triton_kernels("route").route(call) if call.backend == "triton" else reference(call)

@@ -4,10 +4,28 @@ Row i's state is state[slots[i]], or state[i] if `slots` is None. A slot out of 
 for a GPU or has a shape that depends on data, so all of it can be compiled, and captured in a CUDA graph.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from fastdecode.ops.checks import INDICES, Check, valid_tokens
+
+
+@dataclass(kw_only=True)
+class RecurrentCall:
+    """The arguments that all ops with recurrent state have.
+
+    state: (batch, ...), mutated if `commit`.
+    slots: (batch,). Row i uses state[slots[i]], of any number of slots. One that is out of range skips the row.
+    counts: (batch,) real tokens, which come first in their row. Padding and skipped rows change nothing and give zeros.
+    """
+
+    state: Tensor
+    counts: Tensor | None = None
+    slots: Tensor | None = None
+    commit: bool = True
+    backend: str
 
 
 def in_range(slots: Tensor, state: Tensor) -> Tensor:

@@ -9,39 +9,32 @@ from torch import Tensor
 from fastdecode import native
 from fastdecode.ops.checks import INT32, Check, wide
 from fastdecode.ops.registry import like_x, register, takes, triton_kernels
-from fastdecode.ops.slots import read_slots, tokens_to_run, write_slots
+from fastdecode.ops.slots import RecurrentCall, read_slots, tokens_to_run, write_slots
 
 
-@dataclass
-class SsmCall:
+@dataclass(kw_only=True)
+class SsmCall(RecurrentCall):
     """For each token: state = state·exp(Δ·A) + Δ·x⊗B, and y = (state·C + D·x)·silu(z).
 
     Δ = clamp(softplus(dt + dt_bias), dt_min, dt_max). With `a_is_log`, A stands for -exp(A).
     x, z and the result: (batch, T, heads, head_dim). B, C: (batch, T, groups, size).
-    state: (batch, heads, head_dim, size), mutated if `commit`.
-    slots: (batch,). Row i uses state[slots[i]], of any number of slots. One out of range skips the row: it gives zeros.
+    state: (batch, heads, head_dim, size).
     dt: (batch, T, heads, head_dim). A: (heads, head_dim, size). D, dt_bias: (heads, head_dim). In these four, any
         strides do, and head_dim and size may be 1. That is Mamba2's case, which needs one exponential a head.
-    counts: (batch,) real tokens, which come first in their row. Padding changes nothing and gives zeros.
     """
 
     x: Tensor
-    state: Tensor
     dt: Tensor
     A: Tensor
     B: Tensor
     C: Tensor
-    D: Tensor | None
-    z: Tensor | None
-    dt_bias: Tensor | None
-    counts: Tensor | None
-    slots: Tensor | None
-    a_is_log: bool
+    D: Tensor | None = None
+    z: Tensor | None = None
+    dt_bias: Tensor | None = None
+    a_is_log: bool = False
     softplus: bool
-    dt_min: float
-    dt_max: float
-    backend: str
-    commit: bool = True
+    dt_min: float = -torch.inf
+    dt_max: float = torch.inf
 
 
 def reference(call: SsmCall) -> Tensor:
@@ -72,7 +65,6 @@ def reference(call: SsmCall) -> Tensor:
 @takes(SsmCall)
 def ssm(call: SsmCall) -> Tensor:
     x = call.x
-    B = call.B
     check = Check("ssm", x, call.backend)
     check.tensor("x", x, ("batch", "T", "heads", "head_dim"), check.activations)
     batch, tokens, heads, head_dim = x.shape
@@ -81,17 +73,18 @@ def ssm(call: SsmCall) -> Tensor:
     size = call.state.shape[3]
     check.tensor("dt", call.dt, (batch, tokens, heads, (head_dim, 1)), layout="any")
     check.tensor("A", call.A, (heads, (head_dim, 1), (size, 1)), layout="any")
-    check.tensor("B", B, (batch, tokens, "groups", size), check.activations)
-    check.tensor("C", call.C, B.shape, check.activations)
-    check.that(heads % B.shape[2] == 0, f"the {B.shape[2]} groups of B and C must divide the {heads} heads")
+    check.tensor("B", call.B, (batch, tokens, "groups", size), check.activations)
+    check.tensor("C", call.C, call.B.shape, check.activations)
+    groups = call.B.shape[2]
+    check.that(heads % groups == 0, f"the {groups} groups of B and C must divide the {heads} heads")
     check.tensor("D", call.D, (heads, (head_dim, 1)), layout="any")
     check.tensor("z", call.z, x.shape, check.activations)
     check.tensor("dt_bias", call.dt_bias, (heads, (head_dim, 1)), layout="any")
     check.tensor("counts", call.counts, (batch,), INT32)
     check.tensor("slots", call.slots, (batch,), INT32)
     if call.backend == "native":
-        tensors = [x, call.state, call.dt, call.A, B, call.C, call.D, call.z, call.dt_bias, call.counts, call.slots]
+        tensors = [x, call.state, call.dt, call.A, call.B, call.C, call.D]
+        tensors += [call.z, call.dt_bias, call.counts, call.slots]
         scalars = [call.a_is_log, call.softplus, call.dt_min, call.dt_max, call.commit]
         return native.call("ssm", native.empty(x.shape), tensors, scalars)
-    run = triton_kernels("ssm").ssm if call.backend == "triton" else reference
-    return run(call)
+    return triton_kernels("ssm").ssm(call) if call.backend == "triton" else reference(call)

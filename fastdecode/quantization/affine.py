@@ -28,7 +28,7 @@ from fastdecode.quantization.weight import (
 )
 
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}  # what stays in a CPU's cache, and what keeps a GPU busy
-_ELEMENTS_FED_BACK = 1 << 23  # at once: feedback takes a few small ops for each column
+_ELEMENTS_FED_BACK = 1 << 23  # more at once, since error feedback runs a few small ops for each column
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Affine(Format):
     def quantize(self, values: Tensor, moments: Tensor | None = None) -> Weight:
         """Choose the codes, scales and offsets for an (outputs, inputs) matrix.
 
-        With the `moments` of its inputs, as feedback.py describes them, they suit its outputs and not its values.
+        Given the `moments` of its inputs (see feedback.py), it minimises the error of its outputs, not of its values.
         """
         outputs, inputs = values.shape
         weight = self.empty((outputs, inputs), values.device)

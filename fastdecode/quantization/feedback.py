@@ -22,7 +22,7 @@ def _in_blocks(rows: Tensor, blocks: int, size: int) -> Tensor:
 
 
 def moments_of(inputs: Tensor) -> Tensor:
-    """(blocks, size, size) for (tokens, width) inputs. Each token counts the same, however large its values are."""
+    """The moments (blocks, size, size) of (tokens, width) inputs, with each token scaled to unit length first."""
     blocks = -(-inputs.shape[1] // _LARGEST_BLOCK)
     size = PACKED_COLUMNS * -(-padded(inputs.shape[1]) // (blocks * PACKED_COLUMNS))
     columns = _in_blocks(F.normalize(inputs.float().nan_to_num(0, 0, 0), dim=1), blocks, size)
@@ -35,7 +35,7 @@ class Feedback:
         damped = moments + torch.diag_embed(torch.full_like(squares, _DAMPING * float(squares.mean()) or 1))
         squares = damped.diagonal(dim1=1, dim2=2)
         self.importance = squares.flatten()  # of each column
-        # Rounding goes from the end of this order, so the columns that matter most have the most others to mend them.
+        # Rounding starts at the end of this order, so the most important columns have the most others to absorb errors.
         self._order = squares.argsort(dim=1, stable=True)[:, :, None]
         factor = torch.linalg.cholesky(damped.take_along_dim(self._order, 1).take_along_dim(self._order.mT, 2))
         # [b, i, j], for j > i: how much of column j's error column i takes on.

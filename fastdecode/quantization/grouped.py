@@ -34,7 +34,7 @@ GROUPS = (32, 64, 128, 256, 512, 1024, 0)  # 0 is a whole row
 
 
 def with_zeros(scales: Tensor, zeros: Tensor | int) -> Tensor:
-    """The `scales` of an integer format. The zero points must lie from 0 to 255."""
+    """Pack zero points, from 0 to 255, into the lowest byte of each scale, as the integer formats store them."""
     words = (scales.float().contiguous().view(torch.int32) + 128) & -256
     return (words | (zeros.int() if isinstance(zeros, Tensor) else zeros)).view(torch.float32)
 
@@ -76,7 +76,7 @@ class Grouped(Format):
         return GROUPS[0] if self.group else 8 // self.bits
 
     def columns(self, weight: Weight, span: range) -> Weight:
-        """Where `span` parts a group, the groups get smaller."""
+        """A copy of the columns in `span`. If that cuts through a group, the copy has smaller groups."""
         weight = self.regrouped(weight, math.gcd(span.start, len(span)))
         own = weight.format
         assert isinstance(own, Grouped)
@@ -96,7 +96,7 @@ class Grouped(Format):
 
 
 def grouped(packing: str, group: int) -> Grouped:
-    """`packing` is "zero4", "zero8" or "fp8", and `group` one of GROUPS."""
+    """The format for a `packing` of "zero4", "zero8" or "fp8", and a `group` from GROUPS."""
     bits = 4 if packing == "zero4" else 8
     title = "FP8" if packing == "fp8" else f"{bits}-bit integers with zero points"
     return Grouped(name=f"{packing}/{group or 'row'}", title=title, packing=packing, bits=bits, group=group)

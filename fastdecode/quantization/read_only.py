@@ -33,7 +33,7 @@ class ReadOnly(Tensor):
     """A tensor that ops read through `values`, and that none may change."""
 
     def values(self) -> Tensor:
-        """What it stands for, as a plain tensor."""
+        """Its unpacked values, as a plain tensor."""
         raise NotImplementedError
 
     def numpy(self, *, force: bool = False) -> Any:

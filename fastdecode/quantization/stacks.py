@@ -83,7 +83,7 @@ def layout_of(stack: Weight) -> str:
 
 
 def holder(stack: Weight, expert: int = 0) -> Weight:
-    """A view, in a format of formats.py, that holds an expert's matrix: the stack if it is tall, or that one alone."""
+    """A view that contains an expert's matrix, in a format of formats.py: all of a tall stack, or else that matrix."""
     form = stack.format
     if isinstance(form, Separate):
         each = len(stack.tensors) // form.count

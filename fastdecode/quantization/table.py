@@ -67,7 +67,7 @@ class Table(Format):
         return (weight["levels"][codes.long()].unflatten(-1, (-1, run)) * scales[..., None]).flatten(-2)
 
     def triton_scalars(self) -> tuple[int, ...]:
-        """log2 of the block."""
+        """The base-2 logarithm of the block size."""
         return (self.block.bit_length() - 1,)
 
 

@@ -1,4 +1,4 @@
-"""A quantised weight that passes for a float tensor, so that the model's own modules, and PEFT's, need no change."""
+"""A quantised weight that acts as a float tensor, so that the model's own modules, and PEFT's, need no change."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,11 +15,11 @@ from fastdecode.quantization.weight import Rows, Weight
 
 aten = torch.ops.aten
 
-TRANSPOSED = ".T"  # after a format's name: the tensor passes for (..., inputs, outputs), as gpt-oss's experts are
+TRANSPOSED = ".T"  # after a format's name: the tensor has the shape (..., inputs, outputs), as gpt-oss's experts are
 
 
 def stored_shape(shape: Sequence[int], packing: str) -> tuple[int, ...]:
-    """(..., outputs, inputs) for a tensor that passes for `shape`."""
+    """(..., outputs, inputs) for a packed tensor of this `shape`."""
     return (*shape[:-2], shape[-1], shape[-2]) if packing.endswith(TRANSPOSED) else tuple(shape)
 
 
@@ -32,13 +32,13 @@ def rebuild(
     parameter: bool,
     extra: Tensor | None = None,
 ) -> Any:
-    """Pickles of quantised models name this function: keep its name, its module and its arguments."""
+    """Unpickle a `PackedTensor`. Pickles name this function, so keep its name, its module and its arguments."""
     tensor = PackedTensor(codes=codes, scales=scales, packing=packing, shape=shape, dtype=dtype, extra=extra)
     return torch.nn.Parameter(tensor, requires_grad=False) if parameter else tensor
 
 
 class _Linear(torch.autograd.Function):
-    """Unpacks the weight again for the backward pass, where autograd would keep all of them unpacked."""
+    """A linear layer on a packed weight. Its backward unpacks the weight again, so that autograd keeps no copy."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: "PackedTensor") -> Tensor:
@@ -51,7 +51,7 @@ class _Linear(torch.autograd.Function):
 
 
 class _ElementSize(float):
-    """A fraction of bytes. Its product with a number of elements is a whole number, as callers expect."""
+    """A fractional number of bytes. Its product with a number of elements is rounded, since callers expect an int."""
 
     def __mul__(self, count: Any) -> Any:
         return round(float(self) * count) if isinstance(count, int) else float(self) * count
@@ -85,7 +85,7 @@ class PackedTensor(ReadOnly):
 
     @staticmethod
     def holding(weight: Weight, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool = False) -> "PackedTensor":
-        """`weight`'s own memory, passing for a tensor of this shape and dtype."""
+        """A tensor of this shape and dtype that shares the memory of `weight`."""
         return _assemble(weight.tensors, weight.format.name + TRANSPOSED * transposed, shape, dtype)
 
     @property
@@ -105,7 +105,7 @@ class PackedTensor(ReadOnly):
         return _ElementSize(self.nbytes / max(1, self.numel()))
 
     def storage(self) -> NoReturn:
-        """safetensors asks for this before it writes a tensor."""
+        """Raise an error that says how to save the weight. safetensors calls this before it writes a tensor."""
         raise ValueError(
             "fastdecode: a quantised weight can't be written as one plain tensor. Save the model with save_pretrained, "
             "and an adapter without save_embedding_layers=True."
@@ -118,7 +118,7 @@ class PackedTensor(ReadOnly):
         return _assemble(packed.tensors, packing, weight.shape, weight.dtype)
 
     def as_weight(self) -> Weight:
-        """Its own memory, with a stack as one tall matrix."""
+        """A `Weight` that shares this memory. A stack becomes one tall matrix."""
         *outputs, inputs = stored_shape(self.shape, self.packing)
         return Weight(FORMATS[self.packing.removesuffix(TRANSPOSED)], (math.prod(outputs), inputs), self.parts)
 
@@ -142,7 +142,7 @@ class PackedTensor(ReadOnly):
         return self
 
     def _is_laid_out_like(self, other: "PackedTensor") -> bool:
-        """Whether the two differ only in what the kernels read afresh at each call, which the columns' order is not."""
+        """Whether the two have one format and one order of columns, so that captured steps stay valid after a copy."""
         if other.packing != self.packing:
             return False
         own, theirs = self.as_weight().order, other.as_weight().order
@@ -160,7 +160,7 @@ class PackedTensor(ReadOnly):
             refuse_write()
 
     def _share(self, source: "PackedTensor") -> None:
-        """Hold the memory of `source`, and leave the old memory as it is for whoever has kept it."""
+        """Refer to the memory of `source`. The old memory is not changed, since an alias may still use it."""
         self.codes = source.codes
         self.scales = source.scales
         self.extra = source.extra

@@ -37,7 +37,7 @@ class Format:
 
     @property
     def packing_number(self) -> int:
-        """What the C++ kernels call the packing."""
+        """The packing's value in the C++ enum `Packing`."""
         return PACKINGS.index(self.packing)
 
     def specs(self, shape: Shape) -> dict[str, TensorSpec]:
@@ -54,7 +54,7 @@ class Format:
 
     @property
     def grain(self) -> int:
-        """`columns` can begin at the multiples of this."""
+        """The step between the columns at which a weight can be cut by `columns`."""
         raise NotImplementedError
 
     def columns(self, weight: "Weight", span: range) -> "Weight":
@@ -106,7 +106,7 @@ class Weight:
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
-        """What the format requires of each tensor. Every op call checks that."""
+        """What the format requires of each tensor. It is cached, since every op call checks it."""
         return self.format.specs(self.shape)
 
     def named_tensors(self) -> dict[str, Tensor]:
@@ -176,7 +176,7 @@ def joined(weights: Sequence[Weight]) -> Weight:
 
 
 def take_columns(table: Tensor, span: range, each: int) -> Tensor:
-    """What a table with an entry for `each` columns holds for `span`, padded with zeros like packed rows."""
+    """Copy the entries for `span` from a table with one entry for `each` columns, and pad them like packed rows."""
     kept = table[:, span.start // each : -(-span.stop // each)]
     result = table.new_zeros(len(table), -(-padded(len(span)) // each), *table.shape[2:])
     result[:, : kept.shape[1]] = kept

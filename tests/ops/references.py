@@ -5,7 +5,7 @@ from fastdecode.ops.attention import AttentionCall
 
 
 def _by_keywords(function, kind):
-    return lambda *arguments, **keywords: function(kind(*arguments, **keywords, backend="reference"))
+    return lambda **keywords: function(kind(**keywords, backend="reference"))
 
 
 reference_attention = _by_keywords(attention_reference.attention, AttentionCall)

@@ -46,7 +46,8 @@ def test_linear_conv(backend, case):
         exact(state),
     )
     inputs = expected[:, :, first : first + channels]
-    inputs.copy_(reference_conv(inputs, new_state, *exact([conv_weight, bias, counts, slots]), silu=True))
+    convolution = exact(dict(weight=conv_weight, bias=bias, counts=counts, slots=slots))
+    inputs.copy_(reference_conv(x=inputs, state=new_state, **convolution, silu=True))
 
     window = dict(state=state, conv_weight=conv_weight, conv_bias=bias, first=first, counts=counts, slots=slots)
     assert_near(linear_conv(**projection, weight=weight, dtype=dtype, **window, backend=backend.name), expected, dtype)

@@ -74,7 +74,7 @@ def test_a_registered_op_requires_each_tensor_that_its_signature_does():
         advance(sweep.integers(1), None, "reference")
     x = torch.ones(1, 1, 1, 1)
     with pytest.raises(TypeError, match="ssm: A must be a tensor, got None"):
-        ssm(x, x, x, None, x, x, *[None] * 5, False, False, 0.0, 1.0, "reference")
+        ssm(x=x, state=x, dt=x, A=None, B=x, C=x, softplus=False, backend="reference")
 
 
 def test_two_mutated_tensors_cannot_share_memory():

@@ -229,8 +229,7 @@ def _beside_reference(limit: float) -> Observer:
             if ours is arguments.get("scores") and not ours.isneginf().equal(theirs.isneginf()):
                 error = 1.0  # a token that should have been cut
             if not error <= limit:
-                given = next(value for value in arguments.values() if isinstance(value, Tensor))
-                raise Mismatch(f"{op.__name__} on {tuple(given.shape)} differs from its reference by {error:.0%}")
+                raise Mismatch(f"{op.__name__} on {tuple(ours.shape)} differs from its reference by {error:.0%}")
         return result
 
     return run
