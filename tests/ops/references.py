@@ -1,14 +1,13 @@
 """The ops' torch references, called by keywords. They skip the argument checks, which refuse float64."""
 
-from fastdecode.ops import attention_reference, conv, delta, experts, linear, norm, route, ssm
-from fastdecode.ops.attention import AttentionCall
+from fastdecode.ops import attention, conv, delta, experts, linear, norm, route, ssm
 
 
 def _by_keywords(function, kind):
     return lambda **keywords: function(kind(**keywords, backend="reference"))
 
 
-reference_attention = _by_keywords(attention_reference.attention, AttentionCall)
+reference_attention = _by_keywords(attention.reference, attention.AttentionCall)
 reference_conv = _by_keywords(conv.reference, conv.ConvCall)
 reference_delta = _by_keywords(delta.reference, delta.DeltaCall)
 reference_experts = _by_keywords(experts.reference, experts.ExpertsCall)
