@@ -38,10 +38,13 @@ def modules() -> dict[str, Path]:
     return found
 
 
-def imported_by(path: Path, known: dict[str, Path]) -> set[str]:
+def imported_by(path: Path, known: dict[str, Path], *, for_annotations: bool = True) -> set[str]:
     """The modules of ours that a file imports, at its top or inside a function."""
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    if not for_annotations:
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
     names = set()
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -72,7 +75,9 @@ def test_each_folder_imports_only_from_those_below_it(imports):
     assert not upward, "\n".join(sorted(upward))
 
 
-def test_no_modules_import_each_other_in_a_cycle(imports):
+def test_no_modules_import_each_other_in_a_cycle():
+    known = modules()
+    imports = {name: imported_by(path, known, for_annotations=False) for name, path in known.items()}
     graphlib.TopologicalSorter(imports).prepare()  # its CycleError lists the modules
 
 
