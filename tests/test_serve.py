@@ -351,9 +351,9 @@ def test_a_failure_of_generation_reaches_the_client_and_stops_the_server(stream,
 @pytest.mark.parametrize("name", ["nemotron_h", "llama"])
 def test_a_model_that_cannot_be_served_fails_at_start_up(name, tmp_path, capsys):
     save(tmp_path, name, make_tokenizer())
-    (tmp_path / "generation_config.json").write_text(json.dumps({"no_repeat_ngram_size": 2}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"token_healing": True}))
     assert main(["serve", str(tmp_path), "--port=0"]) == 1
-    assert re.search("can't serve .* because no_repeat_ngram_size is 2", capsys.readouterr().err)
+    assert re.search("can't serve .* because token_healing was passed", capsys.readouterr().err)
 
 
 def test_a_taken_port_is_reported_before_the_model_is_loaded(capsys):

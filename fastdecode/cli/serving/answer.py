@@ -75,6 +75,7 @@ class Answer:
             for token in output.generated_tokens[len(self._tokens) :]:
                 self._tokens.append(token)
                 yield token
+                await asyncio.sleep(0)  # so that many tokens at once hold up no other request, and no hang-up
             if output.error is not None:
                 raise RuntimeError(output.error)
             if output.is_finished():
