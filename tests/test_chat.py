@@ -85,7 +85,7 @@ def test_ctrl_c_ends_an_answer_and_the_chat_goes_on(name, talk, tmp_path, monkey
     def interrupted(streamer, value):
         put(streamer, value)
         calls.append(value)
-        if len(calls) == 1 + TOKENS + 1 + 4:  # each answer's first call has the prompt
+        if len(calls) == TOKENS + 4:
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(TextStreamer, "put", interrupted)

@@ -14,9 +14,8 @@ from fastdecode.measure.timing import Stopwatch
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_model_arguments(parser, shapes=False)
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
-    parser.add_argument("--max-new-tokens", type=loading.positive, default=256)
     parser.add_argument("--raw", action="store_true", help="continue the text, without the model's chat template")
-    sampling.add_arguments(parser)
+    sampling.add_arguments(parser, max_new_tokens=256)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -29,8 +28,7 @@ def run(options: argparse.Namespace) -> int:
     if options.seed is not None:
         torch.manual_seed(options.seed)
     watch = Stopwatch(tokenizer)
-    limits = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": options.max_new_tokens}
-    model.generate(prompt, **limits, streamer=watch.streamer, **sampling.generate_arguments(options))
+    model.generate(prompt, streamer=watch.streamer, **sampling.arguments(options, prompt))
 
     summary = f"{watch.tokens} tokens, the first after {watch.first_token_seconds * 1e3:,.0f} ms"
     if rate := watch.steps_per_second:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from fastdecode.hf.load import load
@@ -74,9 +75,15 @@ def load_tokenizer(options: argparse.Namespace) -> Any:
         raise ValueError(f"{options.model} has no tokenizer that can be read: {error}") from error
 
 
+def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> torch.Tensor:
+    try:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refuses this conversation: {error}") from None
+
+
 def encode(tokenizer: Any, text: str, chat: bool) -> torch.Tensor:
     """Ids (1, tokens). With `chat`, the text is a user's message in the model's chat template, if it has one."""
     if chat and tokenizer.chat_template:
-        messages = [{"role": "user", "content": text}]
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        return encode_chat(tokenizer, [{"role": "user", "content": text}])
     return tokenizer(text, return_tensors="pt")["input_ids"].long()
