@@ -109,13 +109,13 @@ class Decoder:
         """A stage's part of the whole model's state."""
         return states[self.first : self.first + len(self.layers)]
 
-    def stretches(self, tokens: int) -> bool:
+    def exceeds_rope(self, tokens: int) -> bool:
         """Whether a text this long is past the original length, where dynamic RoPE and LongRoPE change frequencies."""
         limit = self.positions.limit if isinstance(self.positions, Rotary) else None
         return limit is not None and tokens > limit
 
     @property
-    def positions_switch(self) -> bool:
+    def has_longrope(self) -> bool:
         """Whether the frequencies change only once, as in LongRoPE, so that one new prefill keeps the state exact."""
         return isinstance(self.positions, Rotary) and self.positions.switches_once
 

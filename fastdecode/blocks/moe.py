@@ -51,16 +51,6 @@ class Router:
 
 
 @dataclass(frozen=True)
-class Clamped:
-    """gpt-oss's gating and biases, as `ops.experts` takes them."""
-
-    limit: float = 0.0
-    alpha: float = 1.0
-    up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
-
-
-@dataclass(frozen=True)
 class Moe(Block):
     norm: Norm
     router: Router
@@ -72,7 +62,11 @@ class Moe(Block):
     holds_shared: bool = True  # that expert lies inside the module of `source`, and not beside it
     shared_gate: Projection | None = None
     latent: tuple[Projection, Projection] | None = None  # into the narrower space of the experts, and out of it
-    clamped: Clamped = Clamped()
+    # gpt-oss's clamped gate and biases, as `ops.experts` takes them.
+    limit: float = 0.0
+    alpha: float = 1.0
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None, state: State, context: Pass) -> Tensor:
         normed, logits = self._norm_and_logits(x, context)
@@ -156,10 +150,10 @@ class Moe(Block):
             activation=self.activation,
             gated=self.gated,
             residual=residual if self.latent is None else None,
-            up_bias=self.clamped.up_bias,
-            down_bias=self.clamped.down_bias,
-            limit=self.clamped.limit,
-            alpha=self.clamped.alpha,
+            up_bias=self.up_bias,
+            down_bias=self.down_bias,
+            limit=self.limit,
+            alpha=self.alpha,
             coarse=context.coarse,
             backend=context.backend,
         )

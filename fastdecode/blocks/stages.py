@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.decoder import Decoder, Layer, walk
-from fastdecode.blocks.detour import Detour
 from fastdecode.blocks.layer_inputs import GatedInput
 from fastdecode.blocks.projection import NoNorm
+from fastdecode.blocks.shared_block import SharedBlock
 from fastdecode.errors import Obstacle
 
 
@@ -37,7 +37,7 @@ def places(decoder: Decoder) -> list[torch.device]:
 def _check_inputs(layers: tuple[Layer, ...], begins: bool) -> None:
     """Raise if a stage's layers need more from an earlier stage than the hidden state."""
     parts = list(walk(layers))
-    if not begins and any(isinstance(part, Detour | GatedInput) for part in parts):
+    if not begins and any(isinstance(part, SharedBlock | GatedInput) for part in parts):
         raise Obstacle("a layer reads the embedding, which is on another device")
     attention = [part for part in parts if isinstance(part, Attention)]
     if {part.borrows for part in attention} - {"", *(part.lends for part in attention)}:

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from fastdecode.blocks.base import Pass
 from fastdecode.blocks.frame import Frame
 from fastdecode.native.tape import in_python
-from fastdecode.parallel.link import Group, RanksError, checksum
+from fastdecode.parallel.link import Group, RanksError, crc_of
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -172,7 +172,7 @@ class Tap:
         changed = back(theirs).to(ours.dtype)
         result = ours.where(back(theirs == shown), changed if scale == 1 else changed * scale).contiguous()
         if self.group:  # what the ranks had in common they must still have
-            before, after = self.group.link.agree(f"hooks {self.name}", numbers=[checksum(ours), checksum(result)])
+            before, after = self.group.link.agree(f"hooks {self.name}", numbers=[crc_of(ours), crc_of(result)])
             if len(set(before)) == 1 < len(set(after)):
                 raise RanksError(f"fastdecode: hooks must compute the same values on all ranks, unlike {self.name}'s")
         return result

@@ -31,7 +31,7 @@ def padded(tokens: Sequence[Sequence[int]], width: int) -> Tensor:
 def locate(decoder: Decoder, rows: Sequence[Row], counts: Sequence[int], size: int) -> dict[str, Tensor]:
     """The fields of a `Pass` that feeds counts[i] tokens to rows[i]. Idle rows fill it up to `size`."""
     idle, whole = size - len(rows), [len(row.tokens) for row in rows]
-    if not decoder.positions_switch:  # dynamic RoPE goes by the prompt's length, and then by each token's own
+    if not decoder.has_longrope:  # dynamic RoPE goes by the prompt's length, and then by each token's own
         whole = [min(len(row.tokens), max(row.start, row.fed + n)) for row, n in zip(rows, counts, strict=True)]
     whole = [row.prompt.length or length for row, length in zip(rows, whole, strict=True)]
     return {
@@ -192,7 +192,7 @@ class Batch:
         held, samplings = [(row.slot, row.fed) for row in rows], [row.sampling for row in rows]
         follows = self.width == 1 and (tokens, held, samplings) == (self._latest, self._held, self._samplings)
         seeds = [row.dropout_seed for row in rows]
-        if follows and seeds == self._dropout_seeds and not decoder.stretches(max(row.fed for row in rows) + 1):
+        if follows and seeds == self._dropout_seeds and not decoder.exceeds_rope(max(row.fed for row in rows) + 1):
             return
         self.tokens[: len(rows)] = padded(tokens, self.width)
         for name, values in locate(decoder, rows, list(map(len, tokens)), self.size).items():

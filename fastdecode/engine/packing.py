@@ -17,17 +17,17 @@ from fastdecode.engine.batch import on_host, placed
 from fastdecode.engine.row import Row
 
 
-class Group(NamedTuple):
+class Rectangle(NamedTuple):
     """The rows of one segment."""
 
     rows: slice
     shape: tuple[int, int]  # of its rectangle, with any idle rows
 
 
-def groups(counts: Sequence[int], size_for: Callable[[int], int]) -> list[Group]:
-    """Cut counts that are in falling order into groups, of which at most half is padding.
+def rectangles(counts: Sequence[int], size_for: Callable[[int], int]) -> list[Rectangle]:
+    """Cut counts that are in falling order into rectangles, of which at most half is padding.
 
-    Single tokens have kernels of their own, so they form a group, with `size_for` their number of rows.
+    Single tokens have kernels of their own, so they get a rectangle of their own, with `size_for` their number of rows.
     """
     found = []
     first = 0
@@ -39,7 +39,7 @@ def groups(counts: Sequence[int], size_for: Callable[[int], int]) -> list[Group]
             fits = width * (end + 1 - first) <= 2 * (tokens + counts[end])
             if fits and (counts[end] > 1 or width == 1):
                 continue
-        found.append(Group(slice(first, end), (size_for(end - first) if width == 1 else end - first, width)))
+        found.append(Rectangle(slice(first, end), (size_for(end - first) if width == 1 else end - first, width)))
         first = end
         tokens = 0
     return found
@@ -55,7 +55,7 @@ def _segment(context: Pass, start: int, counts: list[int], shape: tuple[int, int
 
 
 def packed(
-    context: Pass, decoder: Decoder, store: Store, rows: Sequence[Row], counts: list[int], cut: Sequence[Group]
+    context: Pass, decoder: Decoder, store: Store, rows: Sequence[Row], counts: list[int], cut: Sequence[Rectangle]
 ) -> Pass:
     """The pass that feeds counts[i] tokens to rows[i]."""
     segments = []

@@ -36,7 +36,7 @@ class Prompt:
     columns: tuple[Tensor, Tensor] | None = None  # the padded ids and the mask, for hooks to see
     # Gets the position of each chunk, and the last layer's output (tokens, width), which the next pass may overwrite.
     on_read: Callable[[int, Tensor], None] | None = None
-    length: int = 0  # of the whole text, if the row is a part of one: a RoPE that stretches goes by that
+    length: int = 0  # of the whole text, if the row is a part of one: dynamic RoPE and LongRoPE go by that
 
 
 GREEDY = Sampling()

@@ -20,7 +20,7 @@ from fastdecode.cache.store import Store
 from fastdecode.engine import packing, steps
 from fastdecode.engine.batch import Batch, Picks, on_host, padded, placed
 from fastdecode.engine.drafters import width_for
-from fastdecode.engine.graphs.capturer import Capturer, Kind, Step
+from fastdecode.engine.graphs.capturer import CapturedStep, Capturer, Kind
 from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.graphs.kernelcheck import Shape
 from fastdecode.engine.options import Options
@@ -64,7 +64,7 @@ class Result:
     hidden: Sequence[Tensor] = ()  # of a prefill: the last layer's output (tokens, width) for each row
     logits: Tensor = _NO_LOGITS  # (rows, columns, vocabulary)
     read: Callable[[], Picks] = lambda: ([], [])  # waits for the device's picks
-    step: Step | None = None
+    step: CapturedStep | None = None
     recorded: Found = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)  # copies of the pick's "logits" and "scores", if wanted
 
@@ -81,8 +81,8 @@ class Runner:
         # The self-check has to repeat a step, and compiled code draws other random numbers than a module does.
         compiles = wanted and not (self.hooked or decoder.calls_dropout)
         self.capturer = Capturer(decoder, options.backend, compiles, report, programs)
-        self.team = self.capturer.team
-        self._is_split = bool(self.team)
+        self.consensus = self.capturer.consensus
+        self._is_split = bool(self.consensus)
         self.pool = Pool(self.layout, options.max_length, pads_batches=self.capturer.compiles)
         self.prefixes = Prefixes(self.layout, options.prefix_cache_bytes)
         # The ops' Python is several times faster in one go than between kernels, which empty the CPU's caches. But
@@ -116,7 +116,7 @@ class Runner:
             rows = [(row.slot, row.fed) for row in plan.rows]
             self.capturer.agree(store, f"runs a {plan.kind}", details=(rows, plan.tokens, plan.records.states))
 
-    def run_loaded(self, store: Store, plan: Plan, step: Step) -> Result:
+    def run_loaded(self, store: Store, plan: Plan, step: CapturedStep) -> Result:
         """Run the step on what its batch holds, which after a plain step is the tokens that it picked."""
         batch = step.batch
         batch.load_pages(store)
@@ -127,7 +127,7 @@ class Runner:
         store.updating = False
         batch.note_step()
         rows = len(plan.rows)
-        finished = self.team.finished() if self._is_split else None
+        finished = self.consensus.finished() if self._is_split else None
         recorded: Found = {}
         if plan.records.of_prompts:
             found = {key: value for each in (*batch.earlier, batch) for key, value in each.recorded.items()}
@@ -157,14 +157,14 @@ class Runner:
         assert step is not None
         step.batch.counts[: len(counts)] = on_host(counts)
         store.updating = True
-        self.team.awaited((step.functions if weights_may_have_moved else step.captures)[1])()
+        self.consensus.awaited((step.functions if weights_may_have_moved else step.captures)[1])()
         store.updating = False
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Run the head on the last layer's output (rows, columns, width)."""
         context = self.capturer.checked(Shape(len(hidden), logits=hidden.shape[1]))
         if self._is_split:
-            self.team.most("runs the head", [], details=hidden.shape)
+            self.consensus.most("runs the head", [], details=hidden.shape)
         return self.decoder.logits(hidden, context)
 
     def pick(self, store: Store, rows: Sequence[Row], logits: Tensor, records: Records = NO_RECORDS) -> Result:
@@ -186,7 +186,7 @@ class Runner:
 
     def step(
         self, store: Store, rows: int, width: int, sampled: bool, logprobs: bool = False, records: Records = NO_RECORDS
-    ) -> Step:
+    ) -> CapturedStep:
         """The captured step for at least this many rows and tokens."""
         functions, width = ((steps.decode,), 1) if width <= 1 else ((steps.verify, steps.commit), width_for(width))
         kind = Kind(self._size(store, rows), width, sampled, logprobs, records=records.captured)
@@ -210,14 +210,14 @@ class Runner:
             return store.slots if self.hooked else min(store.slots, step_bucket(rows))
         return min(store.slots, graph_bucket(rows)) if isinstance(store, PagedStore) else store.slots
 
-    def captured_prefill(self, store: Store, plan: Plan) -> Step | None:
+    def captured_prefill(self, store: Store, plan: Plan) -> CapturedStep | None:
         """The smallest of the captured prefills that can run this plan."""
         if not self.capturer.compiles:
             return None
         step = None
         if all(row.prompt.embeddings is None for row in plan.rows) and not plan.records.of_prompts:
             step = self.capturer.smallest_prefill(store, len(plan.rows), plan.width)
-        return step if self.team.all("looks for a captured prefill", step is not None) else None
+        return step if self.consensus.all("looks for a captured prefill", step is not None) else None
 
     def _prefill(self, store: Store, plan: Plan) -> Result:
         counts = list(map(len, plan.tokens))
@@ -227,7 +227,7 @@ class Runner:
             assert step.batch.hidden is not None
             step.batch.load(self.decoder, store, plan.rows, plan.tokens)
             store.updating = True
-            self.team.awaited(step.captures[0])()
+            self.consensus.awaited(step.captures[0])()
             store.updating = False
             return Result(_by_row(step.batch.hidden, counts, packed=False))
         packed = not self.hooked and len(set(counts)) > 1
@@ -259,9 +259,9 @@ class Runner:
         counts = list(map(len, plan.tokens))
         # Triton's kernels for single tokens are compiled and tuned for the steps' sizes, so idle rows fill those up.
         sizes = partial(self._size, store) if self.capturer.context.backend == "triton" else int
-        groups = packing.groups(counts, sizes)
-        context = self._checked(store, plan, [(1, sum(counts)), *(group.shape for group in groups)])
-        return packing.packed(context, self.decoder, store, plan.rows, counts, groups)
+        cut = packing.rectangles(counts, sizes)
+        context = self._checked(store, plan, [(1, sum(counts)), *(each.shape for each in cut)])
+        return packing.packed(context, self.decoder, store, plan.rows, counts, cut)
 
     def _embed(self, plan: Plan, context: Pass, packed: bool) -> Tensor:
         """The first layer's input, from the rows' ids or from the embeddings that they were given."""

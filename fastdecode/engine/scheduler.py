@@ -78,7 +78,7 @@ class Scheduler:
         self._drafter = drafter
         self._longest_step = longest_step
         self._records = records
-        self._runs_ahead = runner.can_run_ahead and runner.team.all("begins to decode", runs_ahead)
+        self._runs_ahead = runner.can_run_ahead and runner.consensus.all("begins to decode", runs_ahead)
         self._turns: dict[Row, None] = {}  # the running rows, beginning with the one whose last chunk is longest ago
         self._stretched: set[Row] = set()  # those that are known to be past LongRoPE's original length
         self._owes_step = False
@@ -179,10 +179,10 @@ class Scheduler:
     def _reread_if_stretched(self, row: Row) -> None:
         """LongRoPE gives a text other frequencies once it passes a length, and stock code then reads it again."""
         decoder = self.runner.decoder
-        if not decoder.positions_switch or row in self._stretched or not decoder.stretches(len(row.tokens)):
+        if not decoder.has_longrope or row in self._stretched or not decoder.exceeds_rope(len(row.tokens)):
             return
         self._stretched.add(row)
-        if not row.fed or row.prompt.length or decoder.stretches(row.fed):
+        if not row.fed or row.prompt.length or decoder.exceeds_rope(row.fed):
             return
         if UNKNOWN in row.tokens[: row.fed]:
             raise ValueError(
@@ -287,7 +287,7 @@ class Scheduler:
         return [row for row in plan.rows if row in self._turns], result.logits
 
     def _plan(self, picks: bool) -> Plan:
-        for row in self.rows if self.runner.decoder.positions_switch else ():
+        for row in self.rows if self.runner.decoder.has_longrope else ():
             self._reread_if_stretched(row)
         decoding = [row for row in self.rows if not self._needs_prefill(row)]
         if len(decoding) == len(self.rows):
@@ -315,7 +315,7 @@ class Scheduler:
         """How many of the row's tokens the next prefill may feed."""
         decoder = self.runner.decoder
         count = self.sharing.to_read(row) if self.sharing else row.unfed
-        if decoder.positions_switch or not decoder.stretches(len(row.tokens)):
+        if decoder.has_longrope or not decoder.exceeds_rope(len(row.tokens)):
             return count
         # Dynamic RoPE gave each generated token past its limit other frequencies, so those are read again singly.
         return min(count, max(1, row.start - row.fed))
@@ -340,7 +340,7 @@ class Scheduler:
         if not (self._runs_ahead and plan.picks and plan.width == 1 and plan.rows == self.rows and not self._drafter):
             return False
         longest = max(row.fed for row in plan.rows) + 2
-        if any(row.budget <= 1 or row.processor for row in plan.rows) or self.runner.decoder.stretches(longest):
+        if any(row.budget <= 1 or row.processor for row in plan.rows) or self.runner.decoder.exceeds_rope(longest):
             return False
         if not (waiting := self._waiting):
             return self.store.holds(longest)

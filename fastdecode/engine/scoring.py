@@ -134,7 +134,7 @@ def _slots(runner: Runner, tokens: int) -> int:
     for part in runner.layout.by_device():
         if (free := free_bytes(part.device)) is not None:
             most = min(most, free // _SHARE_FOR_SLOTS // max(1, part.nbytes(1, tokens)))
-    return max(1, runner.team.least("scores", most))
+    return max(1, runner.consensus.least("scores", most))
 
 
 def score_texts(runner: Runner, texts: Sequence[list[int]], scores: Scores, max_length: int | None) -> None:
@@ -142,7 +142,7 @@ def score_texts(runner: Runner, texts: Sequence[list[int]], scores: Scores, max_
     decoder = runner.decoder
     ends = (int(np.flatnonzero(row != UNWANTED).max(initial=-1)) + 1 for row in scores.targets)
     needed = [tuple(text[:end]) for text, end in zip(texts, ends, strict=True)]
-    kinds = [decoder.stretches(len(text)) * (1 if decoder.positions_switch else len(text)) for text in texts]
+    kinds = [decoder.exceeds_rope(len(text)) * (1 if decoder.has_longrope else len(text)) for text in texts]
     if decoder.drops:  # each text has its own masks, so none shares a prefix
         kinds = list(range(len(texts)))
     tree, longest = Tree(needed, kinds), max(map(len, needed))

@@ -14,7 +14,7 @@ from fastdecode.engine.runner import Runner
 
 MIN_SHARED = 16  # tokens, for prompts that differ: stopping a prefill where they part costs a pass
 # A chat template may change this many of a prompt's last tokens in the next turn. Recurrent state can't be cropped, so
-# a prompt with at least `_LONG` new tokens leaves its snapshot before those.
+# a prompt leaves its snapshot before those: if it has `_LONG` new tokens, or has itself parted from an earlier text.
 TEMPLATE_TAIL = 16
 _LONG = 64
 
@@ -70,9 +70,9 @@ class Sharing:
         return prefixes is self._prefixes and self._prefixes.drop_if_stale() == self._epoch
 
     def _has_snapshots(self, row: Row) -> bool:
-        """Not past the limit of a RoPE that stretches, where a token's state depends on the whole text's length."""
+        """Whether the row can use snapshots. Past a scaled RoPE's limit, state depends on the whole text's length."""
         usual = self._prefixes.budget > 0 and self._store.layout == self._runner.layout
-        return usual and not self._runner.decoder.stretches(len(row.tokens))
+        return usual and not self._runner.decoder.exceeds_rope(len(row.tokens))
 
     def admit(self, row: Row, upcoming: Neighbours | None) -> list[Copy]:
         """Find a source for the row's beginning. The row will leave snapshots where `upcoming` prompts part from it."""
@@ -106,17 +106,18 @@ class Sharing:
         if shared >= known + MIN_TOKENS:  # where it parts from an earlier text, the next may too
             forks.append(shared)
         if self._keeps_texts:
-            early = len(text) >= known + _LONG and not self._store.layout.can_forget(len(text))
-            forks.append(len(text) - TEMPLATE_TAIL if early else len(text))
+            before_tail = len(text) - TEMPLATE_TAIL
+            pays = len(text) >= known + _LONG or (shared > known and before_tail > known)
+            forks.append(before_tail if pays and not self._store.layout.can_forget(len(text)) else len(text))
         return forks
 
     def _source_for(self, reading: _Reading) -> tuple[_Reading | None, int]:
         length, text = self._texts.closest(reading.text)
-        source, stretches = self._sources.get(text), self._runner.decoder.stretches
+        source, exceeds_rope = self._sources.get(text), self._runner.decoder.exceeds_rope
         if source is None:
             return None, 0
         equal = source.row.tokens == reading.row.tokens and source.row.start == reading.row.start
-        if not equal and (stretches(len(source.row.tokens)) or stretches(len(reading.text))):
+        if not equal and (exceeds_rope(len(source.row.tokens)) or exceeds_rope(len(reading.text))):
             return None, 0
         length = min(length, len(reading.text) - (not equal), len(source.text))
         while source.source and source.copied >= length:

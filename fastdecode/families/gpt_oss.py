@@ -5,7 +5,6 @@ from typing import Any
 
 from fastdecode.blocks.base import Block
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.blocks.moe import Clamped
 from fastdecode.errors import Unsupported
 from fastdecode.families import parts
 
@@ -18,10 +17,10 @@ def _layer(layer: Any, kind: str, config: Any) -> tuple[Block, Block]:
     moe = parts.moe(
         layer.post_attention_layernorm, layer.mlp, router, choices=router.top_k, softmax=True, normalise=True
     )
-    biases = map(parts.tensor, (experts.gate_up_proj_bias, experts.down_proj_bias))
+    up_bias, down_bias = map(parts.tensor, (experts.gate_up_proj_bias, experts.down_proj_bias))
     return (
         replace(attention, sinks=parts.tensor(layer.self_attn.sinks)),
-        replace(moe, clamped=Clamped(float(experts.limit), float(experts.alpha), *biases)),
+        replace(moe, limit=float(experts.limit), alpha=float(experts.alpha), up_bias=up_bias, down_bias=down_bias),
     )
 
 

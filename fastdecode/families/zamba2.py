@@ -5,8 +5,8 @@ from typing import Any
 
 from fastdecode.blocks.base import Block
 from fastdecode.blocks.decoder import Decoder
-from fastdecode.blocks.detour import Detour
 from fastdecode.blocks.projection import Adapter, Plain, Projection
+from fastdecode.blocks.shared_block import SharedBlock
 from fastdecode.errors import Obstacle
 from fastdecode.families import parts
 
@@ -33,7 +33,7 @@ def _block(layer: Any, index: int) -> Block:
     of_mlp, *of_qkv = (pairs[feed.layer_dic[index]] for pairs in _lists(shared))
     attention = parts.attention(shared.input_layernorm, shared.self_attn)
     mlp = parts.mlp(shared.pre_ff_layernorm, [feed.gate_up_proj], feed.down_proj, feed.act_fn, gated=True, module=feed)
-    return Detour(
+    return SharedBlock(
         replace(attention, qkv=tuple(map(_adapted, attention.qkv, of_qkv)) or attention.qkv),
         replace(mlp, up=(_adapted(mlp.up[0], of_mlp),)),
         parts.projection(layer.linear),

@@ -12,7 +12,7 @@ from fastdecode.blocks.rank_modules import GROUP
 from fastdecode.checkpoints.narrowing import refuse_adapters
 from fastdecode.errors import Obstacle
 from fastdecode.guard.overrides import has_hooks
-from fastdecode.parallel.link import Link, checksum
+from fastdecode.parallel.link import Link, crc_of
 
 
 def link_of(model: Any) -> Link | None:
@@ -41,7 +41,7 @@ def agreeing(model: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any
     """Raise unless all ranks make the call of this name, with the same tensors."""
     refuse_adapters(model)
     given = [*enumerate(args), *sorted(kwargs.items())]
-    tensors = [(key, value.shape, checksum(value)) for key, value in given if isinstance(value, Tensor)]
+    tensors = [(key, value.shape, crc_of(value)) for key, value in given if isinstance(value, Tensor)]
     return vars(model)[GROUP].link.call(name, tensors)
 
 

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves
 from fastdecode.blocks.attention import NO_NORM, Attention
 from fastdecode.blocks.base import Block, Source
 from fastdecode.blocks.decoder import Decoder, Layer, walk
-from fastdecode.blocks.detour import Detour
 from fastdecode.blocks.frame import Frame
 from fastdecode.blocks.hooked import Both, Hooked, HookedNorm
 from fastdecode.blocks.mamba2 import Mamba2
 from fastdecode.blocks.moe import Moe
 from fastdecode.blocks.projection import NoNorm, Norm
+from fastdecode.blocks.shared_block import SharedBlock
 from fastdecode.blocks.stages import device_of
 from fastdecode.blocks.tap import Call, Form, Signature, Tap
 from fastdecode.errors import Obstacle
@@ -85,9 +85,9 @@ def _taps(model: nn.Module, decoder: Decoder, modules: set[nn.Module]) -> dict[n
         _check_other_arguments(varying, signatures, rehearse, decoder)
     # Blocks that share an input may each have a copy, and a hook's edit in place would reach only one of them.
     shares = any(each.parallel > 1 for each in decoder.layers) or any(
-        type(each) in (Moe, Detour) for each in walk(decoder)
+        type(each) in (Moe, SharedBlock) for each in walk(decoder)
     )
-    layers = [] if any(type(each) is Detour for each in walk(decoder)) else layer_modules(model, decoder)
+    layers = [] if any(type(each) is SharedBlock for each in walk(decoder)) else layer_modules(model, decoder)
     group = decoder.group()
     below = (module for module in model.modules() if module is not model)
     all_hooks = tuple(hooks for module in below for hooks in (module._forward_pre_hooks, module._forward_hooks))

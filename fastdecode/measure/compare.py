@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fastdecode.engine.graphs.capture import Taped
-from fastdecode.engine.graphs.capturer import Step
+from fastdecode.engine.graphs.capturer import CapturedStep
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
@@ -57,7 +57,7 @@ def measure(model: Any, system: str, case: Case, bandwidth: float, runs: int, ba
 
 
 @contextmanager
-def step_after_prompt(model: Any, case: Case, backend: str, steps: int) -> Iterator[tuple[Runner, Step]]:
+def step_after_prompt(model: Any, case: Case, backend: str, steps: int) -> Iterator[tuple[Runner, CapturedStep]]:
     """Read a random prompt, and yield the captured greedy step, which can be called `steps` times to decode on."""
     runner = runtime_of(patch(model, backend=backend, strict=True)).runner(model)
     store = runner.pool.take(case.batch, case.prompt + steps + 2)

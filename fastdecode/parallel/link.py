@@ -81,7 +81,7 @@ def _alive(reference: "weakref.ref[Any]") -> Any:
     return group
 
 
-def checksum(tensor: Tensor) -> int:
+def crc_of(tensor: Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy().data)
 
 

@@ -77,7 +77,7 @@ def test_a_chunk_is_shared_equally_and_cut_into_few_segments(unread, room):
     assert sorted(shares) == list(range(len(shares))) and min(counts) >= 1 and sum(counts) <= room
     assert all(share == min(unread[row], counts[0]) for row, share in shares.items())
     assert len(shares) == len(unread) or sum(counts) > room - 32
-    cut = packing.groups(counts, int)
+    cut = packing.rectangles(counts, int)
     assert [count for group in cut for count in counts[group.rows]] == counts and len(cut) <= 6
     assert all(rows * width <= 2 * sum(counts[own]) and width == counts[own][0] for own, (rows, width) in cut)
 

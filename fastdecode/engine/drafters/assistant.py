@@ -63,11 +63,11 @@ class Assistant:
 
     def _draft(self, rows: list[Row], length: int) -> None:
         """Generate `length` tokens for each row, and leave only the tokens before those in the state."""
-        stretches = self._runner.decoder.stretches(max(len(row.tokens) for row in rows) + length)
-        scheduler = Scheduler(self._runner, self._store, rows, longest_step=1 if stretches else WIDTHS[-1])
+        exceeds_rope = self._runner.decoder.exceeds_rope(max(len(row.tokens) for row in rows) + length)
+        scheduler = Scheduler(self._runner, self._store, rows, longest_step=1 if exceeds_rope else WIDTHS[-1])
         while rows[0].budget == length:
             scheduler.step()
-        if scheduler.rows and not stretches:
+        if scheduler.rows and not exceeds_rope:
             restore = self._store.checkpoint({row.slot: row.fed for row in rows}, more=length - 1)
             Scheduler(self._runner, self._store, rows, runs_ahead=True).finish()
             restore()

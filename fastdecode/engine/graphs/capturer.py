@@ -16,13 +16,13 @@ from fastdecode.blocks.decoder import Decoder, mapped
 from fastdecode.blocks.moe import Router
 from fastdecode.cache.store import Layers, Store
 from fastdecode.engine.batch import Batch
+from fastdecode.engine.consensus import Consensus
 from fastdecode.engine.graphs import relay, selfcheck
 from fastdecode.engine.graphs.capture import RECORDING, Capture, Eager, Taped
 from fastdecode.engine.graphs.compiled import Programs, mark_static
 from fastdecode.engine.graphs.kernelcheck import Shape, check_kernels
 from fastdecode.engine.graphs.pools import GraphPools
 from fastdecode.engine.report import Report
-from fastdecode.engine.team import Team
 from fastdecode.errors import Obstacle
 from fastdecode.ops.modes import plain_modes
 from fastdecode.ops.registry import choose_backend, fastest_backend, triton_kernels, why_unavailable
@@ -53,7 +53,7 @@ class Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class CapturedStep:
     """A plain step or a prefill has one function and capture. A verifying step has a second, its commit."""
 
     batch: Batch
@@ -69,7 +69,7 @@ class Captured:
     addresses: list[int]
     key_bias: Tensor | None
     batches: dict[Kind, Batch] = field(default_factory=dict)  # a greedy and a sampled step share theirs
-    steps: dict[Kind, Step] = field(default_factory=dict)
+    steps: dict[Kind, CapturedStep] = field(default_factory=dict)
     pools: GraphPools = field(default_factory=GraphPools)  # of its opaque steps
 
 
@@ -84,7 +84,7 @@ class Capturer:
         self.stores: weakref.WeakKeyDictionary[Store, Captured] = weakref.WeakKeyDictionary()
         self._decoder, self._device, self._report, self._programs = decoder, decoder.device, report, programs
         self._has_experts = any(isinstance(part, Router) for part in decoder.parts())
-        self.team, self._is_new = Team(decoder.group()), True
+        self.consensus, self._is_new = Consensus(decoder.group()), True
         self._lock = threading.RLock()
         self._failed: set[str] = set()  # the kinds of capture that are not tried again
         self._checked: set[tuple[object, ...]] = set()
@@ -121,12 +121,12 @@ class Capturer:
     def agree(self, store: Store, doing: str, details: object) -> None:
         """Wait until all ranks are ready for this pass, and give them the same capacity, ops and tuning."""
         slow = self.context.backend == "reference"
-        numbers = self.team.most(doing, [store.capacity, slow, self._is_new], details=(details, store.slots))
+        numbers = self.consensus.most(doing, [store.capacity, slow, self._is_new], details=(details, store.slots))
         if numbers[0] > store.capacity:
             store.grow(numbers[0])
         if numbers[1] and not slow:
             self._use_reference_ops("another rank uses the reference ops")
-        if numbers[2] and self.team.share_tuning(self._device):
+        if numbers[2] and self.consensus.share_tuning(self._device):
             self.stores.clear()
         self._is_new = False
 
@@ -149,7 +149,7 @@ class Capturer:
             batches[key] = batch.prepare(self._decoder, store)
         return batches[key]
 
-    def smallest_prefill(self, store: Store, rows: int, width: int) -> Step | None:
+    def smallest_prefill(self, store: Store, rows: int, width: int) -> CapturedStep | None:
         """The smallest captured prefill that has room for these rows and tokens."""
         steps = self._of(store).steps
         fitting = [kind for kind in steps if kind.prefills and kind.size >= rows and kind.width >= width]
@@ -159,28 +159,28 @@ class Capturer:
         """Find the fastest launches for a plain step. Whatever was captured with others is captured again."""
         context = self.checked(kind.shape(store))
         batch = self.batch(store, kind)
-        if not self.team.all("tunes", context.backend == "triton" and self.compiles):
+        if not self.consensus.all("tunes", context.backend == "triton" and self.compiles):
             return
         # Tuning takes each rank its own time, so none may wait for another.
-        alone = mapped(self._decoder, Group, lambda group: replace(group, name="")) if self.team else self._decoder
+        alone = mapped(self._decoder, Group, lambda group: replace(group, name="")) if self.consensus else self._decoder
         step = partial(decode, alone, store.layers, batch, batch.placed(context, self.key_bias(store)), sampled=False)
         with self._lock, RECORDING, self._report.timing("tuning"), triton_kernels("tuning").enabled() as tuning:
             selfcheck.outcome(self._decoder, store, batch, [step])
-        if self.team.share_tuning(self._device) or tuning.tuned:
+        if self.consensus.share_tuning(self._device) or tuning.tuned:
             self._checked.clear()
             self._of(store).steps.clear()
 
-    def step(self, store: Store, kind: Kind, code: Sequence[Callable[..., None]]) -> Step:
+    def step(self, store: Store, kind: Kind, code: Sequence[Callable[..., None]]) -> CapturedStep:
         """The store's step of this kind. Its functions, `code`, are captured on first use."""
         steps = self._of(store).steps
         # Checking a graph runs its collectives, so the ranks capture together.
-        if self.team.all("looks for a captured step", kind in steps) if self.compiles else kind in steps:
+        if self.consensus.all("looks for a captured step", kind in steps) if self.compiles else kind in steps:
             return steps[kind]
         steps.pop(kind, None)
         context, batch = self.checked(kind.shape(store)), self.batch(store, kind)
         context = batch.placed(context, self.key_bias(store))
         if self.compiles:
-            self.team.most("has checked its kernels", [])
+            self.consensus.most("has checked its kernels", [])
         functions = [
             relay.bind(function, self._decoder, store.layers, batch, context, kind.sampled) for function in code
         ]
@@ -189,7 +189,7 @@ class Capturer:
             method = Taped if context.backend == "native" else Eager
             captures = captures or [relay.capture(each, method) for each in functions]
             self._report.captures += 1
-        return self._of(store).steps.setdefault(kind, Step(batch, [*map(relay.capture, functions)], captures))
+        return self._of(store).steps.setdefault(kind, CapturedStep(batch, [*map(relay.capture, functions)], captures))
 
     def _compile(self, store: Store, function: "partial[None]") -> Capture:
         """Compile a step as one opaque op. A step that calls modules is traced, or their Python would be frozen."""
@@ -212,17 +212,17 @@ class Capturer:
         what = (
             "a prefill's capture" if kind.prefills else "the verifying step's capture" if kind.verifies else "capture"
         )
-        if not self.team.all("tries torch.compile", what not in self._failed):
+        if not self.consensus.all("tries torch.compile", what not in self._failed):
             return None
 
         def outcome(step: Sequence[Capture]) -> selfcheck.Outcome:
-            return selfcheck.outcome(self._decoder, store, batch, [*map(self.team.awaited, step)])
+            return selfcheck.outcome(self._decoder, store, batch, [*map(self.consensus.awaited, step)])
 
         eager = partial(outcome, [*map(relay.capture, functions)])
         expected = eager()
         torch.cuda.empty_cache()  # torch warms a graph up in a private pool, which can't take cached memory
         # Inductor rounds in its own way, and NCCL and the reference ops may sum in another order each time.
-        exact = not (self.has_foreign_modules or self.team or self.context.backend == "reference")
+        exact = not (self.has_foreign_modules or self.consensus or self.context.backend == "reference")
         failure, instead = None, "the step without it"
         try:
             captures = [relay.capture(each, partial(self._compile, store)) for each in functions]
@@ -235,7 +235,7 @@ class Capturer:
         except Exception as error:
             failure = f"{what} by torch.compile failed"
             self._report.fall_back(failure, instead, error)
-        if self.team.all("has tried torch.compile", failure is None):
+        if self.consensus.all("has tried torch.compile", failure is None):
             return captures
         if failure is None:
             self._report.fall_back(f"{what} by torch.compile failed on another rank", instead)

@@ -86,7 +86,7 @@ class Batcher:
         context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or 0
         longest = min(longest or limit, limit) if limit else longest
         own = sizes.choose(self._runner.layout, self._config, context, longest, requests)
-        least = partial(self._runner.team.least, "sizes its cache")
+        least = partial(self._runner.consensus.least, "sizes its cache")
         return replace(own, slots=least(own.slots), pages=least(own.pages), capacity=least(own.capacity))
 
     def _prefixes(self) -> Prefixes | None:
@@ -96,7 +96,7 @@ class Batcher:
         if runner.prefixes.budget:
             return runner.prefixes
         if self._own_prefixes is None:
-            budget = runner.team.least("sizes its snapshots", sizes.allowance(runner.layout, self._config) // 16)
+            budget = runner.consensus.least("sizes its snapshots", sizes.allowance(runner.layout, self._config) // 16)
             self._own_prefixes = Prefixes(runner.layout, budget, _MOST_SNAPSHOTS)
             self._own_prefixes.follow(runner.prefixes.weights)
         return self._own_prefixes

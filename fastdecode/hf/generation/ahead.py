@@ -16,7 +16,7 @@ MAX_COPIED_BYTES = 1 << 27
 
 def can_undo_steps(runner: Runner, rows: int) -> bool:
     """Whether a `Lookahead` pays. One rank of several can't use it, since the others would not repeat the step."""
-    return runner.can_run_ahead and not runner.team and rows * runner.layout.state_bytes(0) <= MAX_COPIED_BYTES
+    return runner.can_run_ahead and not runner.consensus and rows * runner.layout.state_bytes(0) <= MAX_COPIED_BYTES
 
 
 class Lookahead:

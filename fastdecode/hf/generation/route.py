@@ -163,7 +163,7 @@ class Route:
         against = {
             "a hook would see rejected tokens": runner.hooked,
             "the recorded states would see rejected tokens": call.recording,
-            "the text may pass RoPE's original length": runner.decoder.stretches(call.longest + call.budget - 1),
+            "the text may pass RoPE's original length": runner.decoder.exceeds_rope(call.longest + call.budget - 1),
             "a layer that is called as a module has active dropout": runner.decoder.calls_dropout,
         }
         if cause := next((cause for cause, holds in against.items() if holds), None):

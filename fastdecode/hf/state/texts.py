@@ -37,7 +37,7 @@ class Texts:
     def attach(self, model: Any, runner: Runner) -> None:
         self.model = weakref.ref(model)
         self.lease.attach(runner.pool, runner.capturer.compiles)
-        self.rope_limit = getattr(runner.decoder.positions, "limit", None) if runner.decoder.positions_switch else None
+        self.rope_limit = getattr(runner.decoder.positions, "limit", None) if runner.decoder.has_longrope else None
 
     @property
     def store(self) -> Store:

@@ -10,7 +10,7 @@ from fastdecode.ops.pointwise import join
 
 
 @dataclass(frozen=True)
-class Detour(Block):
+class SharedBlock(Block):
     attention: Block  # its input is the residual stream concatenated with the token's embedding
     mlp: Block
     out: Projection

@@ -8,7 +8,7 @@ from fastdecode.ops.registry import triton_kernels
 from fastdecode.parallel.link import Group
 
 
-class Team:
+class Consensus:
     def __init__(self, group: Group | None) -> None:
         self._group = group
 
