@@ -16,6 +16,7 @@ from fastdecode.digest import stored
 from fastdecode.guard.audit import call_graphs
 from fastdecode.guard.entry import check_entry
 from fastdecode.guard.fingerprint import Fingerprint, Lookup, class_parts, dict_version
+from fastdecode.ops.registry import is_tracing
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
@@ -236,6 +237,6 @@ class WeightWatch(TensorWatch):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if torch.compiler.is_compiling():  # a tensor that is being traced has no storage
+        if is_tracing() and torch.compiler.is_compiling():  # a tensor that is being traced has no storage
             return function(*args, **(kwargs or {}))
         return super().__torch_function__(function, types, args, kwargs)

@@ -33,12 +33,12 @@ def _forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (cache := inputs.take_cache(kwargs)) is not None:
         kwargs[model.fastdecode_cache_name] = cache
     if not any(isinstance(value, Cache) for value in (*args, cache)):
-        if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if not torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling():
             loops.notice(model, (*args, cache), kwargs)
         return stock.forward(model, *args, **kwargs)
     kwargs.update(zip(list(inspect.signature(stock.forward).parameters)[1:] if args else (), args, strict=False))
     run = forward_with_our_cache
-    return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(model, kwargs)
+    return (torch.compiler.disable(run) if torch.compiler.is_dynamo_compiling() else run)(model, kwargs)
 
 
 class Patched:
@@ -47,7 +47,7 @@ class Patched:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(type(self), STOCK):  # a wrapper has kept this method since before `unpatch`
             return type(self).forward(self, *args, **kwargs)
-        if GROUP not in vars(self) or self.training or torch.compiler.is_compiling():
+        if GROUP not in vars(self) or self.training or torch.compiler.is_dynamo_compiling():
             return _forward(self, args, kwargs)
         with agreeing(self, "forward", args, kwargs):
             return _forward(self, args, kwargs)

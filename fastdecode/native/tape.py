@@ -179,5 +179,5 @@ def call(name: str, result: Tensor, arguments: Sequence[Tensor | None], scalars:
 
 def in_python(function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
     """Call `function`, whose result has `shape`. On a tape it is called at each replay, between the native calls."""
-    tape = None if torch.compiler.is_compiling() else _tape()
+    tape = None if torch.compiler.is_dynamo_compiling() else _tape()
     return tape.add_python(function, inputs, shape) if tape else function(*inputs)

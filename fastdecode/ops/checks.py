@@ -89,7 +89,7 @@ class Check:
     def slots(self, name: str, slots: Tensor | None, rows: int, count: int) -> None:
         """Check each row's index into `count` slots. Repeats are found only on a CPU, to avoid a sync."""
         self.tensor(name, slots, (rows,), INDICES, "any")
-        if slots is not None and slots.is_cpu and not torch.compiler.is_compiling():
+        if type(slots) is Tensor and slots.is_cpu:  # torch.export's fake tensors have no values
             used = [slot for slot in slots.tolist() if 0 <= slot < count]
             if len(set(used)) < len(used):
                 raise ValueError(f"{self.op}: {name} must give each row its own slot, or -1 to skip it, got {used}")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastdecode.ops.checks import Check
 from fastdecode.ops.gradients import refusing_backward
-from fastdecode.ops.registry import Function
+from fastdecode.ops.registry import Function, is_tracing
 from fastdecode.quantization.read_only import View
 from fastdecode.quantization.tensor import PackedTensor
 
@@ -92,8 +92,7 @@ class _Reader:
                 kind = "nested" if value.is_nested else value.dtype if value.is_quantized else value.layout
                 raise TypeError(f"{self.op}: {name} must be dense, got {kind}")
             if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-                exporting = torch.compiler.is_compiling()  # torch.export traces with fake tensors
-                return value if exporting else self._unpacked(name, value)
+                return value if is_tracing() and torch.compiler.is_exporting() else self._unpacked(name, value)
             if value.numel() and not value.is_meta:
                 self.spans[name] = self._span(name, value)
             return value if type(value) is Tensor else Tensor.as_subclass(value, Tensor)

@@ -103,7 +103,7 @@ def register(
             named = {**defaults, **dict(zip(positional, arguments, strict=False)), **keywords}
             if len(arguments) > len(positional) or len(named) != count:
                 signature.bind(*arguments, **keywords)  # raises Python's own TypeError
-            if _is_tracing() or not _are_plain([named[name] for name in holders]):
+            if is_tracing() or not _are_plain([named[name] for name in holders]):
                 return dispatch(named)
             for name, convert in scalars.items():  # as the dispatcher would: Triton compiles anew for each type
                 named[name] = convert(named[name])
@@ -121,9 +121,12 @@ def _on_device_of(tensor: Tensor | None) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def _is_tracing() -> bool:
-    """Whether torch.compile, torch.export or a dispatch mode needs to see the call."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+def is_tracing() -> bool:
+    """Whether torch.compile, torch.export or a dispatch mode needs to see this thread's calls.
+
+    `torch.compiler.is_compiling` would not do: it is also true while any other thread compiles.
+    """
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _are_plain(values: Sequence[Any]) -> bool:

@@ -139,3 +139,13 @@ def test_a_criterion_that_ends_a_text_just_past_longropes_length_leaves_its_stat
     assert cache.lengths == [limit]
     expected = stock(text[:, :limit], use_cache=True).past_key_values.layers[0].values
     torch.testing.assert_close(cache.layers[0].values, expected.float(), rtol=0, atol=1e-3)
+
+
+def test_another_threads_compilation_changes_no_result(monkeypatch):
+    """torch's `is_compiling` is one flag for the whole process."""
+    model, stock = pair("nemotron_h")
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)
+    batch = prompts(9, 4, 7)
+    with model.lm_head.register_forward_hook(lambda *_: None):
+        assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
+    assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])

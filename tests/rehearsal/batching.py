@@ -38,11 +38,11 @@ def _requests(vocabulary: int, seed: int) -> list[dict[str, Any]]:
 
     shared, sampled = text(18), {"temperature": 0.8, "top_k": 12, "seed": seed}
     return [
-        {"input_ids": shared + text(9), "max_new_tokens": 8},
+        {"input_ids": shared + text(11), "max_new_tokens": 8},
         {"input_ids": shared + text(12), "max_new_tokens": 5, **sampled},
-        {"input_ids": text(14), "max_new_tokens": 5},
+        {"input_ids": text(14), "max_new_tokens": 7},
         {"input_ids": text(1), "max_new_tokens": 2, **sampled},
-        {"input_ids": text(15), "max_new_tokens": 4, **sampled},
+        {"input_ids": text(15), "max_new_tokens": 7, **sampled},
     ]
 
 

@@ -87,4 +87,4 @@ def test_a_queued_step_is_the_last_to_use_weights_that_have_moved(monkeypatch):
     batcher = with_a_queued_step(model).batcher
     model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
     batcher.follow_model(may_be_edited=False)
-    assert [output.generated_tokens[2:] for output in finish(batcher)] == [[0] * 10] * 2
+    assert [output.generated_tokens[3:] for output in finish(batcher)] == [[0] * 9] * 2  # the third was queued

@@ -29,12 +29,12 @@ def run_step(anchor: Tensor) -> None:
 
 def _call_op(anchor: Tensor) -> bool:
     run_step(anchor)
-    return torch.compiler.is_compiling()
+    return torch.compiler.is_dynamo_compiling()
 
 
 def _call_traced(function: Callable[..., None], *arguments: object) -> bool:
     function(*arguments)
-    return torch.compiler.is_compiling()
+    return torch.compiler.is_dynamo_compiling()
 
 
 def _free(function: types.FunctionType) -> None:
