@@ -307,7 +307,7 @@ class Scheduler:
         return self._plan_prefill(shares | beside)
 
     def _needs_prefill(self, row: Row) -> bool:
-        if row.needs_hidden_states or row.hidden is not None or (self.sharing and row.fed < row.start):
+        if row.needs_hidden_states or row.hidden is not None or (self.sharing and self.sharing.is_reading(row)):
             return True
         return row.unfed > (self._longest_step if row.fed else 0)
 

@@ -125,6 +125,10 @@ class Sharing:
         passed = source.row.fed > length and not self._store.layout.can_forget(source.row.fed + 1)
         return (None, 0) if passed else (source, length)
 
+    def is_reading(self, row: Row) -> bool:
+        """Whether some of the text that the row came with is unfed. Others may be waiting for `note_read` of that."""
+        return row in self._readings and row.fed < len(self._readings[row].text)
+
     def to_read(self, row: Row) -> int:
         """How many tokens the row's prefill may feed before it has to stop."""
         reading = self._readings.get(row)

@@ -89,7 +89,7 @@ class Tape:
         self._segments: list[_Calls | Callable[[], object]] = []
         self._names: list[str] = []
         self._buffers: list[np.ndarray] = []
-        self._own: set[int] = set()  # the addresses of the intermediate results
+        self._own: dict[int, torch.UntypedStorage] = {}  # the memory of the intermediate results, by address
         self._free: dict[int, list[np.ndarray]] = defaultdict(list)
 
     @contextmanager
@@ -139,8 +139,15 @@ class Tape:
 
     def add_python(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         result = self.allocate(shape)
-        self._segments.append(lambda: result.copy_(function(*inputs)))
+        target, *sources = map(self._alias, (result, *inputs))
+        self._segments.append(lambda: target.copy_(function(*sources)))
         return result
+
+    def _alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, in a tensor that doesn't keep later calls from reusing its buffer."""
+        if (storage := self._own.get(tensor.untyped_storage().data_ptr())) is None:
+            return tensor
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def allocate(self, shape: Sequence[int]) -> Tensor:
         """Return a buffer that no live tensor uses. Reusing them keeps a step's activations in the CPU's cache."""
@@ -152,7 +159,8 @@ class Tape:
         buffer = free.pop()
         start = -buffer.ctypes.data // 4 % _LINE
         lease = buffer[start : start + size]  # lives exactly as long as the tensor and its views
-        self._own.add(lease.ctypes.data)
+        if (address := lease.ctypes.data) not in self._own:
+            self._own[address] = torch.from_numpy(buffer[start : start + size]).untyped_storage()
         weakref.finalize(lease, free.append, buffer).atexit = False
         return torch.from_numpy(lease).view(*shape)
 

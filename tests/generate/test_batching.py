@@ -12,6 +12,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 import fastdecode
 from fastdecode.cache.paged import PagedStore
+from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
 from tests.models import DYNAMIC_ROPE, EVERY_FAMILY, STATE_KINDS, VOCABULARY, oracle, pair
@@ -314,6 +315,27 @@ def test_a_warm_manager_reads_short_prompts_by_captured_prefills(traced, monkeyp
             for name in manager.add_requests(prompts, max_new_tokens=4):
                 assert_right(manager.get_result(name), stock)
         assert {(each.batch, each.width) for each in fastdecode.explain(model).prefills} == {(1, 40), (4, 10)}
+
+
+def test_equal_rows_that_were_evicted_share_their_texts_beside_captured_prefills(traced, monkeypatch):
+    monkeypatch.setattr("fastdecode.engine.runner.PREFILL_TOKENS", {"cpu": (40,)})
+    model, stock = pair("nemotron_h", compile=True)
+    manager = model.init_continuous_batching(continuous_batching_config=sizes(4, max_batch_tokens=8))
+    manager.warmup()
+    batcher, outputs = manager.batcher, []
+    for prompt in texts(3) + texts(9, seed=1) * 2:
+        batcher.add(*manager.new_requests(prompt, None, manager.generation_config, {"max_new_tokens": 40}))
+    for _ in range(8):  # so that a chunk ends one token before the text does, among other places
+        while not all(len(row.tokens) > row.start and row.unfed == 1 for row in batcher.scheduler.rows or [Row(0)]):
+            outputs += batcher.step()
+        for row in batcher.scheduler.rows[1:]:
+            batcher.scheduler.evict(row)
+        outputs += batcher.step()
+    while len(batcher):
+        outputs += batcher.step()
+    for output in outputs:
+        assert_right(output, stock)
+    assert len(outputs) == 3
 
 
 def test_a_long_run_shows_a_progress_bar(monkeypatch, capsys):

@@ -19,6 +19,7 @@ from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.runtime import runtime_of
+from fastdecode.native.tape import Tape
 from tests.models import STATE_KINDS, assert_matches_oracle, cache_of, expected_logits, generate, pair, prompts
 
 
@@ -149,3 +150,11 @@ def test_another_threads_compilation_changes_no_result(monkeypatch):
     with model.lm_head.register_forward_hook(lambda *_: None):
         assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
     assert_matches_oracle(generate(model, batch, 3, output_logits=True), stock, batch["attention_mask"])
+
+
+def test_a_packed_prefill_reuses_its_buffers_from_layer_to_layer(monkeypatch):
+    sizes, replay = [], Tape.replay
+    monkeypatch.setattr(Tape, "replay", lambda tape: (sizes.append(tape.nbytes), replay(tape))[1])
+    for layers in (3, 9):
+        generate(pair("llama", {"num_hidden_layers": layers}, backend="native")[0], prompts(30, 20, 3), 1)
+    assert sizes[0] == sizes[1]
