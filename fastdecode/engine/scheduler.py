@@ -69,6 +69,8 @@ class Scheduler:
         self.store = store
         self.rows: list[Row] = []
         self.chunk_tokens = CHUNK_TOKENS.get(runner.layout.device.type, CHUNK_TOKENS["cpu"])
+        if isinstance(store, PagedStore):  # the decoding rows' tokens count too, and must leave room for prompts
+            self.chunk_tokens = max(self.chunk_tokens, 2 * store.slots)
         self.recorded: list[tuple[Plan, Found]] = []  # whoever reads this list empties it
         self.latest: dict[str, Tensor] = {}  # the "logits" and "scores" of the latest pick, if they are recorded
         self.queued: tuple[Plan, Result] | None = None  # a step that was started ahead
@@ -229,7 +231,7 @@ class Scheduler:
             verified.counts = [count + 1 for count in verified.counts]
             return verified.result.logits[:, verified.counts[0] - 1, None]
         with plain_modes(self.runner.layout.device):
-            while any(row.unfed for row in self.rows):
+            while any(row.unfed for row in self.rows) or all(row.hidden is None for row in self.rows):
                 if (logits := self._pass(picks=False)[1]) is not None:
                     return logits[:, :1]
             return self._head(self.rows)
@@ -307,9 +309,9 @@ class Scheduler:
         return self._plan_prefill(shares | beside)
 
     def _needs_prefill(self, row: Row) -> bool:
-        if row.needs_hidden_states or row.hidden is not None or (self.sharing and self.sharing.is_reading(row)):
+        if row.hidden is not None or (self.sharing and self.sharing.is_reading(row)):
             return True
-        return row.unfed > (self._longest_step if row.fed else 0)
+        return row.unfed > (self._longest_step if row.fed and not row.needs_hidden_states else 0)
 
     def _to_read(self, row: Row) -> int:
         """How many of the row's tokens the next prefill may feed."""

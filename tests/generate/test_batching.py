@@ -14,7 +14,7 @@ import fastdecode
 from fastdecode.cache.paged import PagedStore
 from fastdecode.engine.row import Row
 from fastdecode.engine.runner import Runner
-from fastdecode.engine.scheduler import Scheduler
+from fastdecode.engine.scheduler import CHUNK_TOKENS, Scheduler
 from tests.models import DYNAMIC_ROPE, EVERY_FAMILY, STATE_KINDS, VOCABULARY, oracle, pair
 from tests.support import TRITON
 
@@ -133,6 +133,13 @@ def test_dynamic_rope_gives_what_generate_gives():
 def test_a_long_prompt_shares_its_passes_with_decoding(plans):
     run(*pair("nemotron_h"), texts(2, 200), sizes(max_batch_tokens=32), new=12)
     assert [list(map(len, plan.tokens)) for plan in plans[:7]] == [[30, 2], *[[31, 1]] * 5, [15, 1]]
+
+
+@pytest.mark.parametrize("limit", [None, 12])
+def test_prompts_are_read_beside_more_decoding_rows_than_a_chunk_has_tokens(limit, monkeypatch, plans):
+    monkeypatch.setitem(CHUNK_TOKENS, "cpu", 8)
+    run(*pair("nemotron_h"), texts(*[1] * 11, 9, 5, 3), sizes(12, max_batch_tokens=limit), new=6)
+    assert max(sum(map(len, plan.tokens)) for plan in plans) <= (limit or 24)
 
 
 @pytest.mark.parametrize("long_ones", [1, 5])

@@ -1,6 +1,9 @@
 """A request of continuous batching brings its own processors and stop rule, and gets what stock's `generate` gives."""
 
+import asyncio
 import threading
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -133,6 +136,7 @@ def test_only_its_own_row_leaves_the_step_and_only_it_fails(hybrid, monkeypatch)
     bad = {
         "ZeroDivisionError": {"logits_processor": [lambda ids, scores: scores * (1 / (ids.shape[1] - 7))]},
         "must return the shape": {"logits_processor": [lambda ids, scores: scores[:, :3]]},
+        "CancelledError": {"logits_processor": [mock.Mock(side_effect=asyncio.CancelledError)]},
         "KeyError": {"stopping_criteria": [lambda ids, scores: {}[0]]},
         "needs the model's tokenizer": {"stop_strings": "x"},
         "bad_words_ids": {"bad_words_ids": [[-1]]},
@@ -153,6 +157,24 @@ def test_only_its_own_row_leaves_the_step_and_only_it_fails(hybrid, monkeypatch)
             assert cause in manager.get_result(name).error
         for name in plain:
             assert_right(manager.get_result(name), stock)
+
+
+def test_requests_get_a_processor_as_it_was_when_they_were_added_and_share_its_models(hybrid):
+    model, stock = hybrid
+    helpers = []
+
+    def force(ids, scores, token, held):
+        helpers.append(held["model"])
+        return scores.where(torch.arange(VOCABULARY) == token[0], -torch.inf)
+
+    token, names = [5], []
+    processor = partial(force, token=token, held={"model": stock})
+    with model.continuous_batching_context_manager(GenerationConfig(max_new_tokens=1)) as manager:
+        with manager.pause():
+            for token[0] in (5, 6):
+                names += manager.add_requests(PROMPTS[:2], logits_processor=[processor])
+        assert [manager.get_result(name).generated_tokens for name in names] == [[5], [5], [6], [6]]
+    assert helpers == [stock] * 4
 
 
 def test_max_time_ends_a_request(hybrid):

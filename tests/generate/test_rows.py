@@ -158,3 +158,17 @@ def test_a_packed_prefill_reuses_its_buffers_from_layer_to_layer(monkeypatch):
     for layers in (3, 9):
         generate(pair("llama", {"num_hidden_layers": layers}, backend="native")[0], prompts(30, 20, 3), 1)
     assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("shown", [{}, {"output_hidden_states": True, "output_ssm_states": True}])
+def test_a_forward_of_nothing_but_padding_changes_no_state(columns, shown):
+    model, stock = pair("nemotron_h")
+    ids, cache = prompts(5, 5)["input_ids"], fastdecode.Cache()
+    model(ids[:, :4], past_key_values=cache)
+    mask = torch.tensor([[1] * 4 + [0] * columns + [1]] * 2)
+    output = model(ids[:, :columns], attention_mask=mask[:, :-1], past_key_values=cache, **shown)
+    assert output.logits.shape[:2] == (2, columns) and cache.lengths == [4, 4]
+    assert all(each.shape[:2] == (2, columns) for each in output.hidden_states or ())
+    logits = model(ids[:, 4:], attention_mask=mask, past_key_values=cache).logits
+    torch.testing.assert_close(logits[:, 0], stock(ids).logits[:, -1].to(logits), rtol=0, atol=1e-3)

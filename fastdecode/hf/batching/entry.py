@@ -53,16 +53,6 @@ def _manager_for_call(model: Any, config: Any, batching: Any, workload: tuple[in
     return manager
 
 
-def _for_prompt(arguments: dict[str, Any], index: int) -> dict[str, Any]:
-    """As in `generate`, `prefix_allowed_tokens_fn` gets the prompt's index, and each has its own negative prompt."""
-    own = dict(arguments)
-    if allowed := own.get("prefix_allowed_tokens_fn"):
-        own["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(index, ids)
-    for name in own.keys() & {"negative_prompt_ids", "negative_prompt_attention_mask"}:
-        own[name] = own[name][index % len(own[name]), None]
-    return own
-
-
 def _fall_back(model: Any, obstacle: Obstacle) -> None:
     if model.config.model_type not in _STOCK_SERVES or link_of(model):
         raise ValueError(
@@ -155,7 +145,7 @@ class Batches:
             requests = []
             seed = own.pop("seed", None)
             for index, ids in enumerate(inputs):
-                arguments = (config, _for_prompt(own, index), False, record_timestamps)
+                arguments = (config, processors.for_prompt(own, index), False, record_timestamps)
                 own_seed = None if seed is None else f"{seed}:{index}"
                 requests += manager.new_requests(ids, None, *arguments, own_seed, shared=len(inputs) > 1)
             return _run_to_the_end(manager.batcher, requests, progress_bar)

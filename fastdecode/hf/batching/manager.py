@@ -16,7 +16,7 @@ from typing import Any
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from fastdecode.errors import Obstacle
-from fastdecode.hf.batching import settings
+from fastdecode.hf.batching import processors, settings
 from fastdecode.hf.batching.batcher import Batcher, Request
 from fastdecode.hf.batching.mailbox import Mailbox
 from fastdecode.hf.runtime import runtime_of
@@ -174,6 +174,7 @@ class Manager(ContinuousBatchingManager):
         The keywords may be `seed`, and whatever `generate` takes for its sampling, processors and stopping criteria.
         """
         own = {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id, **logit_processor_kwargs}
+        own = processors.copied(own) if self.num_return_sequences > 1 else own  # the user may change theirs meanwhile
         config = self.generation_config
         return self._submit(self.new_requests(input_ids, request_id, config, own, streaming, record_timestamps))
 
@@ -200,9 +201,14 @@ class Manager(ContinuousBatchingManager):
         **logit_processor_kwargs: Any,
     ) -> list[str | None]:
         own = {"max_new_tokens": max_new_tokens, **logit_processor_kwargs}
-        arguments = (None, self.generation_config, own, streaming, record_timestamps)
+        shared = len(inputs) * self.num_return_sequences > 1
+        own = processors.copied(own) if shared else own
+        names = []
         with self._changed:  # so that they arrive together, and can share their beginnings
-            return [self._submit(self.new_requests(ids, *arguments, shared=len(inputs) > 1)) for ids in inputs]
+            for index, ids in enumerate(inputs):
+                arguments = (self.generation_config, processors.for_prompt(own, index), streaming, record_timestamps)
+                names.append(self._submit(self.new_requests(ids, None, *arguments, shared=shared)))
+        return names
 
     def cancel_request(self, request_id: str) -> None:
         """The request, and its further samples, send no more outputs."""
@@ -277,13 +283,13 @@ class Manager(ContinuousBatchingManager):
                     self._in_pass, edited, self._may_be_edited = True, self._may_be_edited, False
                     self._changed.notify_all()
                 self._pass(arrived, edited)
-        except Exception as error:
+        except BaseException as error:  # or whoever waits for an output would wait forever
             logger.exception("fastdecode: continuous batching has failed")
             self.background_thread_status.fatal_error = cause = error
         with self._changed:
             left, self._inbox, self._stopping, self._in_pass = [*arrived, *self._inbox], [], "hard", False
             outputs = [request.failure(cause) for request in left if isinstance(request, Request)]
-            if len(self.batcher) or not self._keeps_store or isinstance(cause, Exception):
+            if len(self.batcher) or not self._keeps_store or isinstance(cause, BaseException):
                 outputs += self.batcher.fail_all(cause)
             self._mailbox.deliver(outputs)
             self._mailbox.set_open(False)

@@ -2,7 +2,10 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+import gc
+import time
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,29 +16,63 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from fastdecode.engine.row import Row, Sampling
 from fastdecode.hf import served
 from fastdecode.hf.ranks import link_of, share_the_clock
+from fastdecode.ops.pick import NO_TOKEN
 
 # As `generate` takes them, besides the fields of `GenerationConfig`.
 _FOR_PROCESSORS = ("prefix_allowed_tokens_fn", "negative_prompt_ids", "negative_prompt_attention_mask")
 ARGUMENTS = (*_FOR_PROCESSORS, "logits_processor", "stopping_criteria", "tokenizer")
-_SHARED = (torch.nn.Module, transformers.PreTrainedTokenizerBase)
+_SHARED = (torch.nn.Module, transformers.PreTrainedTokenizerBase, type, types.FunctionType, types.ModuleType)
 
 
 @functools.lru_cache(maxsize=8)
-def _stop_strings(tokenizer: Any, size: int, strings: tuple[str, ...]) -> Any:
-    """Making the criterion reads the whole vocabulary. `size` tells a tokenizer from itself after tokens were added."""
-    return transformers.StopStringCriteria(tokenizer, list(strings))
+def _stop_strings(tokenizer: Any, size: int, strings: tuple[str, ...]) -> Callable[[list[int]], bool]:
+    """Stock's test for these stop strings, which is asked only after a token that can end one.
+
+    Making it reads the whole vocabulary. `size` tells a tokenizer from itself after tokens were added.
+    """
+    criterion = transformers.StopStringCriteria(tokenizer, list(strings))
+    overlaps = criterion.embedding_vec[:, criterion.max_valid_positions * len(strings) : -1]
+    endings = set((overlaps > 0).any(1).nonzero()[:, 0].tolist())
+
+    def has_ended(tokens: list[int]) -> bool:
+        last = tokens[-criterion.maximum_token_len :]
+        return last[-1] in endings and bool(criterion(torch.tensor([last], device="cpu"), None))
+
+    return has_ended
 
 
 def _own_copy(callback: Any) -> Any:
     """A copy with its own state, such as its place in a grammar. It shares any model or tokenizer that it holds."""
-    held = getattr(getattr(callback, "__self__", callback), "__dict__", {}).values()
+    seen: dict[int, Any] = {}
+    found = [callback]
+    while found:
+        if id(each := found.pop()) not in seen:
+            seen[id(each)] = each
+            found += [] if isinstance(each, _SHARED) else gc.get_referents(each)
     try:
-        return copy.deepcopy(callback, {id(each): each for each in held if isinstance(each, _SHARED)})
+        return copy.deepcopy(callback, {key: each for key, each in seen.items() if isinstance(each, _SHARED)})
     except (TypeError, copy.Error) as error:
         raise ValueError(
-            f"each request needs its own copy of {type(callback).__name__}, which can't be made ({error}). Give each "
-            "request its own with a manager's add_request."
+            f"fastdecode: each request needs its own copy of {type(callback).__name__}, which can't be made ({error}). "
+            "Give each request its own with a manager's add_request."
         ) from error
+
+
+def copied(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with copies of the processors and criteria as they are now."""
+    names = [name for name in ("logits_processor", "stopping_criteria") if arguments.get(name)]
+    return {**arguments, **{name: list(map(_own_copy, arguments[name])) for name in names}}
+
+
+def for_prompt(arguments: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """As in `generate`, `prefix_allowed_tokens_fn` gets the prompt's index, and each has its own negative prompt."""
+    own = dict(arguments)
+    if allowed := own.get("prefix_allowed_tokens_fn"):
+        own["prefix_allowed_tokens_fn"] = lambda _, ids: allowed(index, ids)
+    for name in ("negative_prompt_ids", "negative_prompt_attention_mask"):
+        if (given := own.get(name)) is not None:
+            own[name] = given[index % len(given), None]
+    return own
 
 
 class HostRules:
@@ -45,7 +82,7 @@ class HostRules:
     """
 
     def __init__(self, model: Any, settings: Mapping[str, Any], row: Row, shared: bool) -> None:
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self.has_ended = False  # a criterion has ended the row
         self._model = model
         self._settings = settings
@@ -53,25 +90,19 @@ class HostRules:
         self._prompt = row.tokens[: row.start]
         self._max_length = row.start + row.budget
         self._sampling = sampling = row.sampling
-        self._criteria = self._stock_criteria()
-        if settings.get("logits_processor") or settings.keys() & {*served.PROCESSOR_FIELDS, "prefix_allowed_tokens_fn"}:
-            row.processor = self._process
-            temperature = float(sampling.temperature > 0)
-            row.sampling = Sampling(temperature, stops=sampling.stops, seed=sampling.seed, logprobs=sampling.logprobs)
-        if row.processor or self._criteria or settings.get("stopping_criteria"):
-            row.ends = self._ends
-
-    def _stock_criteria(self) -> list[Any]:
-        settings = self._settings
-        criteria = []
-        if "max_time" in settings:
-            criteria.append(transformers.MaxTimeCriteria(float(settings["max_time"])))
+        self._began = time.time()
+        self._stop_strings = None
         if strings := settings.get("stop_strings"):
             if (tokenizer := settings.get("tokenizer")) is None:
                 raise ValueError("fastdecode: stop_strings needs the model's tokenizer: pass it as tokenizer=")
             strings = (strings,) if isinstance(strings, str) else tuple(strings)
-            criteria.append(_stop_strings(tokenizer, len(tokenizer), strings))
-        return criteria
+            self._stop_strings = _stop_strings(tokenizer, len(tokenizer), strings)
+        if settings.get("logits_processor") or settings.keys() & {*served.PROCESSOR_FIELDS, "prefix_allowed_tokens_fn"}:
+            row.processor = self._process
+            temperature = float(sampling.temperature > 0)
+            row.sampling = Sampling(temperature, stops=sampling.stops, seed=sampling.seed, logprobs=sampling.logprobs)
+        if row.processor or strings or settings.keys() & {"stopping_criteria", "max_time"}:
+            row.ends = self._ends
 
     def _users(self, name: str) -> list[Any]:
         return [_own_copy(each) if self._shared else each for each in self._settings.get(name, ())]
@@ -79,8 +110,10 @@ class HostRules:
     # These two are made on first use, so that a request takes no memory for them while it waits.
 
     @functools.cached_property
-    def _all_criteria(self) -> Any:
-        criteria = StoppingCriteriaList([*self._criteria, *self._users("stopping_criteria")])
+    def _criteria(self) -> Any:
+        criteria = StoppingCriteriaList(self._users("stopping_criteria"))
+        if "max_time" in self._settings:
+            criteria.append(transformers.MaxTimeCriteria(self._settings["max_time"], self._began))
         if link := link_of(self._model):
             share_the_clock(link, criteria)
         return criteria
@@ -109,20 +142,28 @@ class HostRules:
     def _ids(self, tokens: Sequence[int]) -> Tensor:
         return torch.tensor([tokens], device=self._model.device)
 
+    def _fail(self, error: BaseException) -> None:
+        """Whatever is wrong with one request, the others go on. Only Ctrl-C and `sys.exit` end them all."""
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise error
+        self.error = error
+
     def _process(self, tokens: list[int], logits: Tensor) -> Tensor:
         try:
             scores = self._processors(self._ids(tokens), logits[None].to(self._model.device))
             if scores.shape != (1, len(logits)):
                 raise ValueError(f"a processor must return the shape {(1, len(logits))}, got {tuple(scores.shape)}")
             return scores[0].to(logits)
-        except Exception as error:  # whatever is wrong with one request, the others go on
-            self.error = error
+        except BaseException as error:
+            self._fail(error)
             return logits
 
     def _ends(self, tokens: list[int]) -> bool:
+        if self.error is not None or tokens[-1] == NO_TOKEN:
+            return True
         try:
-            if self.error is None and tokens[-1] >= 0 and self._all_criteria:
-                self.has_ended = bool(self._all_criteria(self._ids(tokens), None).any())
-        except Exception as error:
-            self.error = error
+            self.has_ended = bool(self._criteria and self._criteria(self._ids(tokens), None).any())
+            self.has_ended |= bool(self._stop_strings and self._stop_strings(tokens))
+        except BaseException as error:
+            self._fail(error)
         return self.has_ended or self.error is not None
