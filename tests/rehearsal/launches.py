@@ -79,7 +79,7 @@ def _more_of_experts(block: Moe, batch: int) -> int:
     router = large * (1 + (isinstance(logits, Plain) and logits.bias is not None))
     shared = (_limit(block.shared, batch) if block.shared else 0) + (2 + large if block.shared_gate else 0)
     router += 1 < batch <= FUSED_ROWS and block.router.norm is not None
-    return (batch > 1) + router + shared + bool(block.clamped.limit)
+    return (batch > 1) + router + shared + bool(block.limit)
 
 
 def _limit(block: Block, batch: int) -> int:
