@@ -76,11 +76,6 @@ EXPORT int fastdecode_op(const char* name) {
   return -1;
 }
 
-// A prefetch never faults, so the addresses need not be valid.
-EXPORT void fastdecode_prefetch(const char* const* addresses, Index count) {
-  for (Index i = 0; i < count; ++i) __builtin_prefetch(addresses[i], 0, 2);
-}
-
 // Returns 1, having run nothing, if scratch allocation fails. `seconds`, if given, receives each call's time.
 EXPORT int fastdecode_run(const Call* calls, Index count, Index threads, double* seconds) {
   Index shared = 128, local = 0;

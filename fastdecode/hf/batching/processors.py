@@ -85,6 +85,7 @@ class HostRules:
         self.error: BaseException | None = None
         self.has_ended = False  # a criterion has ended the row
         self._model = model
+        self._device = model.device
         self._settings = settings
         self._shared = shared
         self._prompt = row.tokens[: row.start]
@@ -121,7 +122,7 @@ class HostRules:
     @functools.cached_property
     def _processors(self) -> Any:
         """All of the request's processors, those of its sampling too, in the order that `generate` gives them."""
-        settings, sampling, device = self._settings, self._sampling, self._model.device
+        settings, sampling, device = self._settings, self._sampling, self._device
         config = GenerationConfig(watermarking_config=settings.get("watermarking_config"), use_cache=True)
         names = {*served.PROCESSOR_FIELDS, "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
         vars(config).update({name: settings[name] for name in names & settings.keys() - {"watermarking_config"}})
@@ -140,7 +141,7 @@ class HostRules:
         )
 
     def _ids(self, tokens: Sequence[int]) -> Tensor:
-        return torch.tensor([tokens], device=self._model.device)
+        return torch.tensor([tokens], device=self._device)
 
     def _fail(self, error: BaseException) -> None:
         """Whatever is wrong with one request, the others go on. Only Ctrl-C and `sys.exit` end them all."""
@@ -150,7 +151,7 @@ class HostRules:
 
     def _process(self, tokens: list[int], logits: Tensor) -> Tensor:
         try:
-            scores = self._processors(self._ids(tokens), logits[None].to(self._model.device))
+            scores = self._processors(self._ids(tokens), logits[None].to(self._device))
             if scores.shape != (1, len(logits)):
                 raise ValueError(f"a processor must return the shape {(1, len(logits))}, got {tuple(scores.shape)}")
             return scores[0].to(logits)
