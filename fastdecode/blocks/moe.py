@@ -126,9 +126,11 @@ class Moe(Block):
     def _add_shared(
         self, x: Tensor, normed: Tensor, residual: Tensor | None, state: State, context: Pass
     ) -> Tensor | None:
+        """Add the shared expert. Torch 2.11 traces a block that `_across_ranks` has made only through `__call__`."""
         if self.shared is None or self.shared_gate is None:
-            return residual if self.shared is None else self.shared(x, residual, state, context)
-        logit, shared = project(normed, [self.shared_gate], context), self.shared(x, None, state, context)
+            return residual if self.shared is None else self.shared.__call__(x, residual, state, context)
+        logit = project(normed, [self.shared_gate], context)
+        shared = self.shared.__call__(x, None, state, context)
         return gate(x=shared[:, :, None], by=logit[:, :, None], residual=residual, backend=context.backend)
 
     def _add_routed(
