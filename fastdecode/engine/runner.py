@@ -221,7 +221,7 @@ class Runner:
 
     def _prefill(self, store: Store, plan: Plan) -> Result:
         counts = list(map(len, plan.tokens))
-        if self.captured_prefill(store, plan):
+        if self._is_split and self.captured_prefill(store, plan):
             self._agree(store, plan)  # which may drop the captures
         if step := self.captured_prefill(store, plan):
             assert step.batch.hidden is not None

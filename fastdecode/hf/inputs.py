@@ -12,10 +12,15 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from fastdecode.engine.row import UNKNOWN
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
+from fastdecode.families import multimodal
 from fastdecode.hf.served import CACHE_NAMES
 from fastdecode.hf.state.ledger import Ledger, Turn
 
 CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
+
+
+def is_multimodal(model: Any) -> bool:
+    return model.config.model_type in multimodal.TYPES
 
 
 def cache_name(stock: Any) -> str:

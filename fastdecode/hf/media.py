@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdecode.families import multimodal
+from fastdecode.hf.inputs import is_multimodal
 from fastdecode.hf.state.ledger import Ledger
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # (batch, columns), and 0 for text
@@ -16,19 +16,15 @@ CONTENTS = frozenset(
 )
 
 
-def _is_multimodal(model: Any) -> bool:
-    return model.config.model_type in multimodal.TYPES
-
-
 def others(model: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """`kwargs` without those arguments."""
-    known = CONTENTS.union(TOKEN_TYPES) if _is_multimodal(model) else ()
+    known = CONTENTS.union(TOKEN_TYPES) if is_multimodal(model) else ()
     return {name: value for name, value in kwargs.items() if name not in known}
 
 
 def are_in(model: Any, kwargs: Mapping[str, Any], columns: int) -> bool:
     """Whether the text's last `columns` may hold anything but text."""
-    if not _is_multimodal(model):
+    if not is_multimodal(model):
         return False
     given = (kwargs.get(name) for name in CONTENTS)
     parts = (part for each in given for part in (each.values() if isinstance(each, dict) else [each]))
@@ -54,17 +50,17 @@ def after_cached(model: Any, kwargs: dict[str, Any], cached: int) -> dict[str, A
 
 def new_columns(model: Any, ids: Tensor, cache: Any) -> int:
     """How many of `ids` a cache lacks, or all of them if they don't repeat its text."""
-    cached = int(cache.get_seq_length()) if cache is not None and _is_multimodal(model) else 0
+    cached = int(cache.get_seq_length()) if cache is not None and is_multimodal(model) else 0
     return ids.shape[1] - cached if ids.shape[1] > cached else ids.shape[1]
 
 
 def restore_rope_shifts(model: Any, ledger: Ledger) -> None:
     """Put a cached text's shifts back on the model, where stock looks for them and another text may have been."""
-    if _is_multimodal(model) and hasattr(model.model, "rope_deltas") and ledger.columns:
+    if is_multimodal(model) and hasattr(model.model, "rope_deltas") and ledger.columns:
         shifts = ledger.ids.new_zeros(len(ledger.ids)) if ledger.shifts is None else ledger.shifts
         model.model.rope_deltas = shifts[:, None].to(model.device)
 
 
 def rope_shifts(model: Any) -> Tensor | None:
     """Each row's shift, as stock left it on the model. In Qwen3.5 an image takes fewer positions than tokens."""
-    return getattr(model.model, "rope_deltas", None) if _is_multimodal(model) else None
+    return getattr(model.model, "rope_deltas", None) if is_multimodal(model) else None

@@ -15,11 +15,6 @@ from fastdecode.guard.overrides import has_hooks
 from fastdecode.parallel.link import Link, crc_of
 
 
-def link_of(model: Any) -> Link | None:
-    group = getattr(model, "__dict__", {}).get(GROUP)
-    return group.link if group else None
-
-
 @contextmanager
 def first_ranks_random_numbers(link: Link) -> Iterator[None]:
     """The other ranks borrow the state of rank 0's generators, and get their own back."""

@@ -24,6 +24,7 @@ from fastdecode.guard.watch import TensorWatch, Watch
 from fastdecode.hf import ranks, served
 from fastdecode.hf.description import check_description
 from fastdecode.hooks import hidden_states, taps
+from fastdecode.parallel.link import Link
 
 ATTRIBUTE = "_fastdecode"
 STOCK = "_patched"  # the attribute of a patched class that holds the class it came from
@@ -102,8 +103,8 @@ class Runtime:
         `model` may be wrapped. `check` raises for the call's own arguments. If any rank raises, all of them do.
         """
         inner = inner_model(model)
-        group = vars(inner).get(GROUP) if on_all_ranks else None
-        with ranks.falling_back_together(inner, group.link) if group else nullcontext(), self._lock:
+        link = link_of(inner) if on_all_ranks else None
+        with ranks.falling_back_together(inner, link) if link else nullcontext(), self._lock:
             check()
             if use in (Use.GENERATE, Use.BEAMS):
                 served.check_preparation(inner)
@@ -164,15 +165,21 @@ def runtime_of(model: Any) -> Runtime:
     return vars(model).get(ATTRIBUTE) or vars(model).setdefault(ATTRIBUTE, Runtime(Options()))
 
 
+def link_of(model: Any) -> Link | None:
+    """The link among the ranks, if the model is split."""
+    group = getattr(model, "__dict__", {}).get(GROUP)
+    return group.link if group else None
+
+
 def on_all_ranks(function: Function) -> Function:
     """Decorates a function whose first argument is the model, and which all ranks must call alike."""
 
     @functools.wraps(function)
     def together(model: Any, *args: Any, **kwargs: Any) -> Any:
         inner = inner_model(model)
-        if (group := getattr(inner, "__dict__", {}).get(GROUP)) is None:
+        if (link := link_of(inner)) is None:
             return function(model, *args, **kwargs)
-        with ranks.agreeing(inner, function.__name__, args, kwargs), ranks.first_ranks_random_numbers(group.link):
+        with ranks.agreeing(inner, function.__name__, args, kwargs), ranks.first_ranks_random_numbers(link):
             return function(model, *args, **kwargs)
 
     return cast(Function, together)

@@ -11,8 +11,7 @@ from fastdecode.hf import served
 from fastdecode.hf.batching import processors, settings
 from fastdecode.hf.batching.batcher import Batcher
 from fastdecode.hf.batching.manager import Manager, logger
-from fastdecode.hf.ranks import link_of
-from fastdecode.hf.runtime import Use, on_all_ranks, runtime_of, stock_class
+from fastdecode.hf.runtime import Use, link_of, on_all_ranks, runtime_of, stock_class
 
 _SECONDS_WITHOUT_BAR = 2
 # Stock's continuous batching raises for the other families, or gives wrong tokens.

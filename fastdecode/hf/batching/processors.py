@@ -15,7 +15,8 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from fastdecode.engine.row import Row, Sampling
 from fastdecode.hf import served
-from fastdecode.hf.ranks import link_of, share_the_clock
+from fastdecode.hf.ranks import share_the_clock
+from fastdecode.hf.runtime import link_of
 from fastdecode.ops.pick import NO_TOKEN
 
 # As `generate` takes them, besides the fields of `GenerationConfig`.

@@ -25,7 +25,8 @@ class Columns:
         self.seeds = new_seeds(len(prompt), call.runner.layout.device) if config.do_sample else None
         self.scores: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
-        self.has_users_code = served.is_users_code([*processors, *criteria, streamer])
+        self._has_callbacks = served.is_users_code([*processors, *criteria, streamer])
+        self.is_watched = self._has_callbacks or call.runner.hooked  # the user's code runs during the call
         self.returns_logits = self.scores is not None or self.logits is not None
         self.shows_logits = self.returns_logits or served.is_users_code(processors)
         self.tokens: list[list[int]] = []
@@ -125,7 +126,7 @@ class Columns:
             running and not end and token not in self.stops
             for running, end, token in zip(self._running, ended, tokens, strict=True)
         ]
-        if self.criteria and self.has_users_code:  # stock code would feed an id that a criterion has edited
+        if self.criteria and self._has_callbacks:  # stock code would feed an id that a criterion has edited
             self.tokens[-1] = self._ids[:, -1].tolist()
         self.going_on = self.going_on if self._pad is None else self._running
         self._went_on.append(self.going_on)

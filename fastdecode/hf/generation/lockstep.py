@@ -45,7 +45,7 @@ class Lockstep:
         self._in_step = in_step
         self._texts = call.texts
         self._runtime = runtime_of(call.model)
-        self._users_code = columns.has_users_code or call.runner.hooked
+        self._users_code = columns.is_watched
         self._shows_cache = self._users_code and call.held  # so it has to be current at every token
         # Stock code goes on feeding a finished row. That is done here too if the user can see its logits or states, or
         # gets a stock cache from a model that they may change. The row's own state is put back at the end.

@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from fastdecode.blocks.rank_modules import GROUP
 from fastdecode.engine.row import Sampling
 from fastdecode.errors import Obstacle
 from fastdecode.hf import inputs, media, rules, served
@@ -21,7 +20,7 @@ from fastdecode.hf.generation.columns import Columns
 from fastdecode.hf.generation.lockstep import Lockstep
 from fastdecode.hf.generation.route import Route
 from fastdecode.hf.ranks import share_the_clock
-from fastdecode.hf.runtime import on_all_ranks, runtime_of, stock_class
+from fastdecode.hf.runtime import link_of, on_all_ranks, runtime_of, stock_class
 from fastdecode.hf.state.mirror import noted_ledger
 
 _PARAMETERS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
@@ -86,8 +85,8 @@ class Generates:
 
     def _get_stopping_criteria(self: Any, *args: Any, **kwargs: Any) -> Any:
         criteria = stock_class(self)._get_stopping_criteria(self, *args, **kwargs)
-        if group := vars(self).get(GROUP):
-            share_the_clock(group.link, criteria)
+        if link := link_of(self):
+            share_the_clock(link, criteria)
         return criteria
 
     def _sample(
@@ -166,7 +165,7 @@ def _take_route(kwargs: dict[str, Any]) -> Route:
 
 def _run(call: Call, columns: Columns) -> None:
     """Choose where tokens are picked, and the loop."""
-    users_code = columns.has_users_code or call.runner.hooked
+    users_code = columns.is_watched
     # With drafts, rows run ahead of each other: a row's end must follow from its own tokens, and change no other's.
     ends_alone = columns.ends_are_independent if call.drafter else not columns.criteria
     is_plain = ends_alone and not (users_code or columns.returns_logits or call.recording)

@@ -14,7 +14,6 @@ from fastdecode.engine.drafters.lookup import Lookup
 from fastdecode.engine.options import Options
 from fastdecode.engine.runner import Runner
 from fastdecode.errors import Obstacle
-from fastdecode.families import multimodal
 from fastdecode.guard.origin import defining_class
 from fastdecode.hf import inputs, media, rules, served
 from fastdecode.hf.cache import Cache
@@ -109,7 +108,7 @@ class Route:
             if mode not in served.MODES:
                 raise Obstacle(f"this kind of {mode} is not served")
             served.check_config(config)
-            served.check_forward_arguments(media.others(model, kwargs) if _takes_media(model) else kwargs)
+            served.check_forward_arguments(media.others(model, kwargs) if inputs.is_multimodal(model) else kwargs)
         except Obstacle as obstacle:
             self.obstacle = self.obstacle or Obstacle(str(obstacle))
         if self.obstacle and (self.has_own_loop or mode not in served.MODES):
@@ -140,7 +139,9 @@ class Route:
             recording = None
             if (shown := config.return_dict_in_generate and config.output_hidden_states) or self.states is not None:
                 recording = Recording.of(runner, runtime.entries(model, shown) if shown else (), self.states)
-            has_media = _takes_media(model) and media.are_in(model, kwargs, media.new_columns(model, ids, given))
+            has_media = inputs.is_multimodal(model) and media.are_in(
+                model, kwargs, media.new_columns(model, ids, given)
+            )
             if has_media and recording:
                 raise Obstacle("the prompt has images or sounds, and hidden or SSM states are recorded")
             max_length = float(config.max_length) if beams else rules.max_length(criteria)
@@ -158,7 +159,7 @@ class Route:
     def choose_drafts(self, call: Call, columns: Columns) -> None:
         """Give the call its source of drafts, if it has one that can be used."""
         runner = call.runner
-        if not self.draft_tokens or (call.held and (columns.has_users_code or runner.hooked)):
+        if not self.draft_tokens or (call.held and columns.is_watched):
             return
         against = {
             "a hook would see rejected tokens": runner.hooked,
@@ -182,10 +183,6 @@ class Route:
         _check_own_forward(model, config, kwargs)
         if self.cache_arguments:
             stock_class(model)._prepare_cache_for_generation(model, config, kwargs, *self.cache_arguments)
-
-
-def _takes_media(model: Any) -> bool:
-    return model.config.model_type in multimodal.TYPES
 
 
 def returns_cache(call: Call, config: Any) -> bool:
