@@ -356,6 +356,13 @@ def test_a_model_that_cannot_be_served_fails_at_start_up(name, tmp_path, capsys)
     assert re.search("can't serve .* because token_healing was passed", capsys.readouterr().err)
 
 
+def test_stop_strings_in_the_models_config_fail_at_start_up(tmp_path, capsys):
+    save(tmp_path, "nemotron_h", make_tokenizer())
+    (tmp_path / "generation_config.json").write_text(json.dumps({"stop_strings": ["x"]}))
+    assert main(["serve", str(tmp_path), "--port=0"]) == 1
+    assert re.search("can't serve .* because stop_strings is", capsys.readouterr().err)
+
+
 def test_a_taken_port_is_reported_before_the_model_is_loaded(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "/no/such/folder", f"--port={taken.getsockname()[1]}"]) == 1

@@ -72,7 +72,8 @@ def _new_manager(options: argparse.Namespace) -> Any:
     config.num_return_sequences = 1
     try:  # these would make `init_continuous_batching` fall back to stock code
         served.check_batching_config(config)
-        settings.merge(config, {})
+        if stops := settings.merge(config, {}).get("stop_strings"):  # an answer would show them, and end as "length"
+            raise Obstacle(f"stop_strings is {stops!r}")
         runtime_of(model).runner_for(model.eval(), Use.BATCH)
     except Obstacle as obstacle:
         raise ValueError(f"can't serve {options.model}, because {obstacle}") from None

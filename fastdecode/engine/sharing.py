@@ -56,6 +56,7 @@ class Sharing:
         if self._keeps_texts:  # other snapshots don't last until a weight may be edited
             prefixes.drop_if_bytes_differ()
         self._epoch = prefixes.drop_if_stale()
+        self._saves = True
         self._readings: dict[Row, _Reading] = {}
         self._sources: dict[Text, _Reading] = {}  # those that a new row can copy from
         self._texts = Neighbours()  # of the sources
@@ -149,8 +150,13 @@ class Sharing:
         if self._keeps_texts and row in self._readings and self._has_snapshots(row):
             self._snapshot(row)
 
+    def distrust_weights(self) -> None:
+        """The user's code may edit a weight and put it back, so add nothing to the snapshots that outlast the batch."""
+        self._saves = not self._keeps_texts
+
     def _snapshot(self, row: Row) -> None:
-        self._prefixes.save(self._epoch, tuple(row.tokens[: row.fed]), self._store, row.slot, row.hidden)
+        if self._saves:
+            self._prefixes.save(self._epoch, tuple(row.tokens[: row.fed]), self._store, row.slot, row.hidden)
 
     def _serve_followers(self, reading: _Reading) -> list[Copy]:
         copies = []

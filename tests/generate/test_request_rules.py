@@ -10,6 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast, WatermarkingConfig
 
+from fastdecode import explain
 from fastdecode.engine.runner import Runner
 from fastdecode.hf import served
 from tests.generate.test_batching import assert_right, sizes, texts
@@ -175,6 +176,20 @@ def test_requests_get_a_processor_as_it_was_when_they_were_added_and_share_its_m
                 names += manager.add_requests(PROMPTS[:2], logits_processor=[processor])
         assert [manager.get_result(name).generated_tokens for name in names] == [[5], [5], [6], [6]]
     assert helpers == [stock] * 4
+
+
+def test_a_weight_that_a_processor_edits_and_puts_back_reaches_no_snapshot():
+    model, stock = pair("nemotron_h", prefix_cache_bytes=1 << 24)
+    weight = model.get_input_embeddings().weight.data
+
+    def flip(ids, scores):
+        weight.neg_()
+        return scores
+
+    (answer,) = answers(model, PROMPTS[:1], max_new_tokens=6, logits_processor=[flip])
+    text = [*PROMPTS[0], *answer, 5]
+    assert answers(model, [text], max_new_tokens=6) == [alone(stock, text, max_new_tokens=6)]
+    assert explain(model).reused_tokens == 0 < explain(model).prefix_bytes
 
 
 def test_max_time_ends_a_request(hybrid):

@@ -77,6 +77,7 @@ class Batcher:
         self._scheduler: Scheduler | None = None
         self._requests: dict[Row, Request] = {}
         self._rows: dict[str, Row] = {}
+        self._has_users_code = False  # in any request since the batch was last empty
 
     def _current_runner(self) -> Runner:
         return runtime_of(self._model).runner_for(self._model, Use.BATCH, on_all_ranks=False)
@@ -173,6 +174,8 @@ class Batcher:
             return request.failure(error)
         if not row.budget:
             return request.output(row, RequestStatus.FINISHED)
+        assert request.rules is not None
+        self._has_users_code = request.rules.has_users_code or (self._has_users_code and bool(self._requests))
         self.scheduler.add(row)
         self._requests[row], self._rows[request.id] = request, row
         return None
@@ -214,6 +217,8 @@ class Batcher:
 
     def step(self) -> list[GenerationOutput]:
         """Run one pass, and return the outputs that it gives."""
+        if self._has_users_code and self.scheduler.sharing:
+            self.scheduler.sharing.distrust_weights()
         began, rows = time.perf_counter(), self.scheduler.step()
         now, outputs = time.perf_counter(), []
         for row in rows:

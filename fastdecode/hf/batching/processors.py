@@ -85,6 +85,8 @@ class HostRules:
     def __init__(self, model: Any, settings: Mapping[str, Any], row: Row, shared: bool) -> None:
         self.error: BaseException | None = None
         self.has_ended = False  # a criterion has ended the row
+        callbacks = [*settings.get("logits_processor", ()), *settings.get("stopping_criteria", ())]
+        self.has_users_code = served.is_users_code([*callbacks, settings.get("prefix_allowed_tokens_fn")])
         self._model = model
         self._device = model.device
         self._settings = settings
