@@ -88,46 +88,44 @@ void delta(const Call& call, Team& team) {
   float *decays = team.local<float>(round_up(rows, kLanes)), *probe = team.local<float>(round_up(rows, kLanes));
   float* faded_query = team.local<float>(round_up(rows, kLanes));
   float* copy = team.local<float>(in_place ? 0 : rows * stride);
-  const Chunks chunks(v, starts, counts, by_channel || updates > 1 ? 0 : key_heads, rows, true, team);
   const auto rate_of = [&](Vec given) { return most_rate * (squashed ? sigmoid(given) : given); };
+  const auto gate_of = [&](Index head) {
+    return Gate{!A_log, call.scalars[5] != 0, A_log ? std::exp(element(A_log, head)) : 0, float(call.scalars[6])};
+  };
+  const auto shift_of = [&](Index head) { return dt_bias && !by_channel ? element(dt_bias, head) : 0; };
 
-  chunks.prepare(team, [&](Index row, Index token, Index key_head, float* own_query, float* own_key) {
+  const auto read_vectors = [&](Index row, Index token, Index key_head, float* own_query, float* own_key) {
     for (Index i = 0; i < rows; i += 16) {
       for (const Tensor* each : {&q, &k})
         prefetch(each->at<float>(row, token, key_head) + i, 4 * each->stride[1] * sizeof(float));
     }
     rescale(q.at<float>(row, token, key_head), rows, unit, scale, own_query);
     rescale(k.at<float>(row, token, key_head), rows, unit, 1.0f, own_key);
-  });
+  };
+  const auto read_gates = [&](Chunk& chunk) {
+    for (Index t = 0; t < chunk.count; t += kLanes) {
+      const auto own = [&](const Tensor& gates) {
+        const Index at = gates.offset(chunk.batch, chunk.first + t, chunk.head / group, chunk.head % group);
+        return load(gates, at, chunk.count - t, gates.stride[1]);
+      };
+      store(chunk.decays + t, gate_of(chunk.head)(own(a) + shift_of(chunk.head)));
+      store(chunk.rates + t, rate_of(own(b)));
+    }
+  };
+  const Index groups = by_channel || updates > 1 ? 0 : key_heads;
+  const Chunks chunks({out, v, state, counts, slots, starts, groups, rows, true, commit}, team);
+  chunks.run(team, read_vectors, read_gates, [](const Chunk&) {});
+
   team.run(count_rows(v, starts) * heads, [&](Index task) {
     const Index row = task / heads, head = task % heads;
     const Span span = find_span(v, starts, counts, row);
     const auto [slot, count] = find_place(state, counts, slots, row, span.tokens);
     for (Index t = span.first + count; t < span.first + span.tokens; ++t)
       std::memset(out.at<float>(span.batch, t, head), 0, columns * sizeof(float));
-    if (!count) return;
+    if (!count || chunks.serves(count)) return;
     const Index stored = state.offset(slot, head);
-    const float speed = A_log ? std::exp(element(A_log, head)) : 0;
-    const float shift = dt_bias && !by_channel ? element(dt_bias, head) : 0;
-    const Gate gate{!A_log, call.scalars[5] != 0, speed, float(call.scalars[6])};
-    if (chunks.serves(count)) {
-      chunks.load_state(state, stored, false);
-      for (Index done = 0; done < count; done += kChunk) {
-        Chunk chunk(v, out, span.batch, span.first + done, head, count - done);
-        for (Index t = 0; t < chunk.count; t += kLanes) {
-          const auto own = [&](const Tensor& gates) {
-            const Index at = gates.offset(span.batch, span.first + done + t, head / group, head % group);
-            return load(gates, at, chunk.count - t, gates.stride[1]);
-          };
-          store(chunk.decays + t, gate(own(a) + shift));
-          store(chunk.rates + t, rate_of(own(b)));
-        }
-        chunks.advance(row, head / group, done, chunk);
-      }
-      if (commit) chunks.store_state(state, stored, false);
-      return;
-    }
-
+    const float shift = shift_of(head);
+    const Gate gate = gate_of(head);
     float* working = in_place ? state.at<float>() + stored : copy;
     const auto each_vec = [&](auto&& body) {
       for (Index r = 0; r < rows; ++r) {

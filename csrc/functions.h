@@ -76,6 +76,4 @@ INLINE Vec softplus(Vec x) {
   return (x < 0.0f ? Vec{} : x) + series * s;
 }
 
-inline float softplus(float x) { return x > 20.0f ? x : std::log1p(std::exp(x)); }
-
 }  // namespace fastdecode

@@ -46,29 +46,29 @@ class Head {
         skips_(team.local<float>(rows_)),
         b_(team.local<float>(stride_)),
         c_(team.local<float>(stride_)),
-        chunks_(x_, starts_, counts_, one_decay_ ? B_.size[2] : 0, size_, false, team) {}
+        chunks_({out_, x_, state_, counts_, slots_, starts_, one_decay_ ? B_.size[2] : 0, size_, false, commit_},
+                team) {}
 
-  void prepare(Team& team) const {
-    chunks_.prepare(team, [&](Index row, Index token, Index group, float* query, float* key) {
-      std::memcpy(query, C_.at<float>(row, token, group), size_ * sizeof(float));
-      std::memcpy(key, B_.at<float>(row, token, group), size_ * sizeof(float));
-    });
+  void run_chunks(Team& team) const {
+    const auto read = [&](Index row, Index token, Index group, float* query, float* key) {
+      for (const auto& [from, to] : {std::pair{&C_, query}, {&B_, key}}) {
+        for (Index n = 0; n < size_; n += kLanes) {
+          prefetch(from->at<float>(row, token, group) + n, 4 * from->stride[1] * sizeof(float));
+          store(to + n, load(from->at<float>(row, token, group) + n, size_ - n));
+        }
+      }
+    };
+    chunks_.run(team, read, [&](Chunk& chunk) { read_steps(chunk); }, [&](const Chunk& chunk) { gate_results(chunk); });
   }
 
   void scan(Index row, Index head) const {
     const auto [batch, start, tokens] = find_span(x_, starts_, counts_, row);
     const auto [slot, count] = find_place(state_, counts_, slots_, row, tokens);
     for (Index t = count; t < tokens; ++t) std::memset(out_.at<float>(batch, start + t, head), 0, head_dim_ * 4);
-    if (!count) return;
+    if (!count || chunks_.serves(count)) return;
 
     const Index first = state_.offset(slot, head);
     read_parameters(head);
-    if (chunks_.serves(count)) {
-      chunks_.load_state(state_, first, true);
-      for (Index done = 0; done < count; done += kChunk) run_chunk(row, head, done, count - done);
-      if (commit_) chunks_.store_state(state_, first, true);
-      return;
-    }
     float* state = in_place_ ? state_.at<float>() + first : padded_state_;
     if (!in_place_) {
       each_vec(rows_, [&](Index p, Index n, Index left) {
@@ -127,21 +127,24 @@ class Head {
     return dt > dt_max_ ? splat(dt_max_) : dt;
   }
 
-  void run_chunk(Index row, Index head, Index done, Index left) const {
-    const Span span = find_span(x_, starts_, counts_, row);
-    const Index batch = span.batch, first = span.first + done;
-    Chunk chunk(x_, out_, batch, first, head, left);
-    const Index count = chunk.count;
-    const float bias = dt_bias_ ? element(dt_bias_, dt_bias_.broadcast(head, 0)) : 0.0f;
-    for (Index t = 0; t < count; t += kLanes) {
-      const Vec dt = bounded(load(dt_, dt_.broadcast(batch, first + t, head), count - t, step_along(dt_, 1)) + bias);
+  void read_steps(Chunk& chunk) const {
+    read_parameters(chunk.head);
+    chunk.skips = skips_;
+    const float bias = dt_bias_ ? element(dt_bias_, dt_bias_.broadcast(chunk.head, 0)) : 0.0f;
+    for (Index t = 0; t < chunk.count; t += kLanes) {
+      const Index at = dt_.broadcast(chunk.batch, chunk.first + t, chunk.head);
+      const Vec dt = bounded(load(dt_, at, chunk.count - t, step_along(dt_, 1)) + bias);
       store(chunk.rates + t, dt);
       store(chunk.decays + t, exp(dt * rates_[0]));
     }
-    chunks_.advance(row, head / (x_.size[2] / B_.size[2]), done, chunk);
-    for (Index t = 0; t < count; ++t) {
-      for (Index p = 0; p < head_dim_; p += kLanes)
-        finish(batch, first + t, head, p, load(chunk.results + t * chunk.result_stride + p, head_dim_ - p));
+  }
+
+  void gate_results(const Chunk& chunk) const {
+    for (Index token = chunk.first; z_ && token < chunk.first + chunk.count; ++token) {
+      float* results = out_.at<float>(chunk.batch, token, chunk.head);
+      const float* z = z_.at<float>(chunk.batch, token, chunk.head);
+      for (Index p = 0, left = head_dim_; left > 0; p += kLanes, left -= kLanes)
+        store(results + p, load(results + p, left) * silu(load(z + p, left)), left);
     }
   }
 
@@ -218,7 +221,7 @@ void ssm(const Call& call, Team& team) {
   const Index heads = x.size[2], count = count_rows(x, starts) * heads;
   // Packed rows differ in length, and one thread mustn't get all the heads of the longest.
   const Index together = starts ? 1 : ceil_div(count, 4 * team.threads());
-  worker.prepare(team);
+  worker.run_chunks(team);
   team.each(count, together, [&](Index i) { worker.scan(i / heads, i % heads); });
 }
 
