@@ -62,8 +62,12 @@ INLINE void dot_rows(const T* const (&rows)[Streams], Index width, const float* 
       for (Index line = 0; line < kBytes; line += 64) prefetch(rows[s], fetched + line);
     }
     fetched += pace;
-    UNROLL for (Index i = 0; i < kSteps; ++i)
-      step();
+    if constexpr (kSteps == 1) {
+      step();  // GCC would apply the UNROLL of a single turn to the loop around it
+    } else {
+      UNROLL for (Index i = 0; i < kSteps; ++i)
+        step();
+    }
   }
   for (; __builtin_expect(column < width, 0); column += kStep, x += Pairs ? kLanes : kStep) {
     T padded[Streams][kStep] = {};
