@@ -15,7 +15,9 @@ from fastdecode.kernels.common import (
     register_budget,
     wait_for_inputs,
 )
-from fastdecode.kernels.delta_scan import decay_parameters, delta_chunks, delta_scan, log_decay, update_rate
+from fastdecode.kernels.delta_chunks import delta_chunks
+from fastdecode.kernels.delta_gates import decay_parameters, log_decay, update_rate
+from fastdecode.kernels.delta_scan import delta_scan
 from fastdecode.kernels.launch import launch
 from fastdecode.kernels.slots import (
     count_chunks,
