@@ -9,15 +9,13 @@ from torch import Tensor
 from fastdecode.kernels import common, tuning
 from fastdecode.kernels.attention_decode import attention_decode
 from fastdecode.kernels.attention_prefill import attention_append, attention_prefill
-from fastdecode.kernels.attention_shares import attention_merge
+from fastdecode.kernels.attention_shares import Shares, count_shares
 from fastdecode.kernels.attention_tiles import operand_dtype
 from fastdecode.kernels.common import SMALLEST_DOT, blocks, padded, register_budget, strides
 from fastdecode.kernels.launch import launch
 from fastdecode.ops.attention import AppendCall, AttentionCall
 from fastdecode.ops.checks import FP8, as_bytes
 
-LISTED_ROWS = 256  # rows in one list of shares (see `attention_shares`)
-MOST_SHARES = 128  # for one row
 _LONGEST_DRAFT = 16  # tokens a row
 _MOST_SPLIT_TOKENS = 512  # over all rows. A larger chunk of prompts fills the card without splitting its keys.
 _LONGEST_TRIAL = 8192  # keys
@@ -118,57 +116,6 @@ class _Call(AttentionCall):
         )
 
 
-class Shares:
-    """The result of a launch over about `wanted` shares of the keys, and the buffers from which it is merged.
-
-    The result is shaped like `q`, and each of the `batch` rows has up to `queries` vectors in it.
-    """
-
-    def __init__(self, q: Tensor, batch: int, queries: int, wanted: int) -> None:
-        self._batch = batch
-        self._queries = queries
-        self._wanted = wanted
-        self._lists = blocks(batch, LISTED_ROWS)
-        self._entries = wanted + min(batch, LISTED_ROWS) - 1
-        kept = (self._lists * self._entries, queries) if wanted > 1 else (1, 1)
-        self._out = q.new_empty(q.shape)
-        parts = q.new_empty((*kept, q.shape[-1]), dtype=torch.float32)
-        self._partial = (parts, parts.new_empty(kept), q.new_empty((batch, 2), dtype=torch.int32))
-
-    def grid(self, programs: int) -> tuple[int, int]:
-        """For a kernel that takes this many programs for a share."""
-        return self._entries * programs, self._lists
-
-    def arguments(self) -> dict[str, object]:
-        """What that kernel passes to the functions of `attention_shares`."""
-        rows = 1 if self._batch == 1 else LISTED_ROWS
-        return dict(out=self._out, partial=self._partial, batch=self._batch, wanted=self._wanted, BLOCK_ROWS=rows)
-
-    def merged(self, counts: Tensor | None, starts: Tensor | None, tokens: int) -> Tensor:
-        out = self._out
-        if self._wanted == 1:
-            return out
-        head_dim = out.shape[-1]
-        parts, log_sums, spans = self._partial
-        block_shares, block_dim = (64, 64) if self._batch == 1 else (16, 128)
-        launch(attention_merge, (self._batch * self._queries, blocks(head_dim, block_dim)))(
-            out=out,
-            parts=parts,
-            log_sums=log_sums,
-            spans=spans,
-            counts=None if starts is None else counts,
-            starts=starts,
-            tokens=tokens,
-            total=out.shape[1],
-            queries=self._queries,
-            HEAD_DIM=head_dim,
-            BLOCK_SHARES=block_shares,
-            BRIEF=self._batch == 1,
-            BLOCK_DIM=padded(head_dim, SMALLEST_DOT, block_dim),
-        )
-        return out
-
-
 def _by_shares(call: _Call, kernel: object, tiling: Tiling, **arguments: object) -> Tensor:
     """Launch `kernel` for each tile of queries and each share of the keys, and then merge the shares."""
     batch, tokens = call.extent
@@ -187,12 +134,8 @@ def _by_shares(call: _Call, kernel: object, tiling: Tiling, **arguments: object)
 
 
 def _shares(call: _Call, programs: int, programs_each: int) -> int:
-    """How many shares give each multiprocessor `programs_each` programs, if a share takes `programs`.
-
-    With at least one for each row, no share is longer than the mean row, so one long row can't hold up the rest.
-    """
-    rows = min(len(call.lengths), LISTED_ROWS)
-    return max(rows, min(programs_each * common.processors(call.q.device) // programs, rows * MOST_SHARES))
+    """How many shares give each multiprocessor `programs_each` programs, if a share takes `programs`."""
+    return count_shares(len(call.lengths), programs_each * common.processors(call.q.device) // programs)
 
 
 def _decode(call: _Call, tiling: Tiling) -> Tensor:

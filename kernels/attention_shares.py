@@ -5,11 +5,17 @@ gets many shares and a short one a single share. Every program works the list ou
 than a launch that would store it. Each BLOCK_ROWS rows have a list of their own, along the grid's second axis.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fastdecode.kernels.attention_tiles import NO_SCORE, packed_span
-from fastdecode.kernels.common import load_wide, wait_for_inputs
+from fastdecode.kernels.common import SMALLEST_DOT, blocks, load_wide, padded, wait_for_inputs
+from fastdecode.kernels.launch import launch
+
+_LISTED_ROWS = 256  # rows in one list of shares
+_MOST_SHARES = 128  # for one row
 
 
 @triton.jit
@@ -153,3 +159,64 @@ def attention_merge(
             mixed = mixed * shrink + tl.sum(weights * tile, 0, keep_dims=True)
         mixed /= tl.where(weight == 0, 1.0, weight)
         tl.store(out + tl.program_id(0).to(tl.int64) * HEAD_DIM + channels, mixed, channels < HEAD_DIM)
+
+
+def count_shares(batch: int, wanted: int, balanced: bool = True) -> int:
+    """How many shares to cut a list's keys into, if `wanted` would fill the GPU.
+
+    If `balanced`, there is at least one for each row. Then no share is longer than the mean row, so one long row can't
+    hold up the rest.
+    """
+    rows = min(batch, _LISTED_ROWS)
+    return max(rows if balanced else 1, min(wanted, rows * _MOST_SHARES))
+
+
+class Shares:
+    """The result of a launch over about `wanted` shares of the keys, and the buffers from which it is merged.
+
+    The result is shaped like `q`, and each of the `batch` rows has up to `queries` vectors in it.
+    """
+
+    def __init__(self, q: Tensor, batch: int, queries: int, wanted: int) -> None:
+        self._batch = batch
+        self._queries = queries
+        self._wanted = wanted
+        self._lists = blocks(batch, _LISTED_ROWS)
+        self._entries = wanted + min(batch, _LISTED_ROWS) - 1
+        kept = (self._lists * self._entries, queries) if wanted > 1 else (1, 1)
+        self._out = q.new_empty(q.shape)
+        parts = q.new_empty((*kept, q.shape[-1]), dtype=torch.float32)
+        self._partial = (parts, parts.new_empty(kept), q.new_empty((batch, 2), dtype=torch.int32))
+
+    def grid(self, programs: int) -> tuple[int, int]:
+        """For a kernel that takes this many programs for a share."""
+        return self._entries * programs, self._lists
+
+    def arguments(self) -> dict[str, object]:
+        """What that kernel passes to `find_share`, `place_share` and `store_share`."""
+        rows = 1 if self._batch == 1 else _LISTED_ROWS
+        return dict(out=self._out, partial=self._partial, batch=self._batch, wanted=self._wanted, BLOCK_ROWS=rows)
+
+    def merged(self, counts: Tensor | None, starts: Tensor | None, tokens: int) -> Tensor:
+        out = self._out
+        if self._wanted == 1:
+            return out
+        head_dim = out.shape[-1]
+        parts, log_sums, spans = self._partial
+        block_shares, block_dim = (64, 64) if self._batch == 1 else (16, 128)
+        launch(attention_merge, (self._batch * self._queries, blocks(head_dim, block_dim)))(
+            out=out,
+            parts=parts,
+            log_sums=log_sums,
+            spans=spans,
+            counts=None if starts is None else counts,
+            starts=starts,
+            tokens=tokens,
+            total=out.shape[1],
+            queries=self._queries,
+            HEAD_DIM=head_dim,
+            BLOCK_SHARES=block_shares,
+            BRIEF=self._batch == 1,
+            BLOCK_DIM=padded(head_dim, SMALLEST_DOT, block_dim),
+        )
+        return out

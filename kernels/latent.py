@@ -8,9 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdecode.kernels import common
-from fastdecode.kernels.attention import LISTED_ROWS, MOST_SHARES, Shares
 from fastdecode.kernels.attention_pages import exists, first_page, head_offset, locate_tile, locate_writes, look_up_tile
-from fastdecode.kernels.attention_shares import find_share, place_share, store_share
+from fastdecode.kernels.attention_shares import Shares, count_shares, find_share, place_share, store_share
 from fastdecode.kernels.attention_tiles import NO_SCORE, cached_length, operand_dtype, packed_span
 from fastdecode.kernels.common import (
     LOG2_E,
@@ -323,13 +322,9 @@ def attention(call: LatentAttentionCall) -> Tensor:
     tiling = _tiling(call)
     batch = len(call.lengths)
     heads = q.shape[2]
-    rows = min(batch, LISTED_ROWS)
     programs = common.processors(q.device) * (8 // tiling.warps)
     wanted = programs // blocks(padded(call.tokens) * heads, tiling.queries)
-    wanted = min(wanted, rows * MOST_SHARES)
-    if call.tokens == 1:  # then no share is longer than the mean row, so one long row can't hold up the rest
-        wanted = max(wanted, rows)
-    shares = Shares(q, batch, call.tokens * heads, max(1, wanted))
+    shares = Shares(q, batch, call.tokens * heads, count_shares(batch, wanted, balanced=call.tokens == 1))
     launch(latent_attention, shares.grid(blocks(call.tokens * heads, tiling.queries)))(
         q=q,
         scale=float(call.scale),

@@ -12,7 +12,7 @@ from tests.rehearsal.wrappers import triton_attention
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from fastdecode.kernels import attention, common  # noqa: E402
+from fastdecode.kernels import attention_shares, common  # noqa: E402
 from fastdecode.kernels.attention_shares import find_share, keys_of_share  # noqa: E402
 from tests.rehearsal.compiler import counting  # noqa: E402
 
@@ -89,6 +89,6 @@ def test_split_keys_match_float64(backend, monkeypatch, case, precision, page_si
 @each_triton
 @pytest.mark.parametrize("tokens", [1, 2])
 def test_a_batch_of_several_lists(backend, monkeypatch, tokens):
-    monkeypatch.setattr(attention, "LISTED_ROWS", 2)
+    monkeypatch.setattr(attention_shares, "_LISTED_ROWS", 2)
     arguments = test_attention.make(backend, FLOAT32, tokens, [5, 150, 0, 9, 170], 180)
     test_attention.check(backend, arguments, FLOAT32)
