@@ -8,7 +8,8 @@ from torch import Tensor
 from fastdecode.kernels.common import blocks, load_wide, wait_for_inputs
 from fastdecode.kernels.inputs_major import each_by_its_columns
 from fastdecode.kernels.launch import launch
-from fastdecode.kernels.linear import FUSED_ROWS, each_by_its_expert
+from fastdecode.kernels.linear import each_by_its_expert
+from fastdecode.kernels.linear_fused import FUSED_ROWS
 from fastdecode.kernels.matmul import matmul
 from fastdecode.kernels.pointwise import clamped_swiglu_into
 from fastdecode.kernels.reorder import reorder

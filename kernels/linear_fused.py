@@ -12,6 +12,8 @@ from fastdecode.kernels.norm import moments, norm_scales
 from fastdecode.kernels.packed_row import by_position, run_columns, run_sums
 from fastdecode.kernels.packing import load_tile
 
+FUSED_ROWS = 16  # the most rows of x that the kernel takes
+
 
 @triton.jit
 def _fold(tile: tl.tensor) -> tl.tensor:

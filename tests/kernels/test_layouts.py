@@ -9,8 +9,7 @@ import torch
 from fastdecode.blocks.decoder import mapped
 from fastdecode.blocks.projection import Plain
 from fastdecode.engine.graphs import kernelcheck
-from fastdecode.kernels import linear as kernels
-from fastdecode.kernels import tuning, tuning_cache
+from fastdecode.kernels import linear_unfused, tuning, tuning_cache
 from fastdecode.kernels.unpack import unpack
 from tests.ops.backends import FLOAT32, assert_near, exact
 from tests.ops.references import reference_linear
@@ -32,7 +31,7 @@ def test_unpacking_is_exact(triton_backend, name):
 
 
 def test_a_long_prompt_is_reordered_after_its_layer_norm(triton_backend, monkeypatch):
-    monkeypatch.setattr(kernels, "_PACKED_ROWS", 16)
+    monkeypatch.setattr(linear_unfused, "_PACKED_ROWS", 16)
     weight, random = reordered(weight_of("zero4/32", 5, 70, device=triton_backend.device)), triton_backend.random
     norm = dict(norm_weight=random(70), norm_bias=random(70), center=True, factor=2.0, offset=1.0, eps=1e-5)
     check(x=random(1, 17, 70), weights=[weight], **norm)

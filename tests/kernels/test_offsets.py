@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fastdecode.kernels import delta, linear
+from fastdecode.kernels import delta, linear, linear_layer
 from fastdecode.quantization.plain import plain
 from tests.ops import test_attention, test_attention_pages, test_delta, test_ssm
 from tests.ops.backends import BFLOAT16, FLOAT32, assert_near, exact
@@ -132,7 +132,7 @@ def test_the_last_rows_of_a_large_weight(triton_backend, huge, rows):
     width, size = 64, 2**31 // 64 + 16
     weight, out, x = huge(size, width), huge(rows, size), triton_backend.random(rows, width, dtype=BFLOAT16)
     weight[-16:] = triton_backend.random(16, width)
-    layer = linear._Layer(x=x, weights=[plain(weight)], dtype=BFLOAT16, operand=BFLOAT16)
+    layer = linear_layer.Layer(x=x, weights=[plain(weight)], dtype=BFLOAT16, operand=BFLOAT16)
     tiling = linear.Tiling(outputs=16, inputs=width, warps=4, stages=1)
     with pytest.MonkeyPatch.context() as patch:
         last = (size // 16 - 1, 0, 0)

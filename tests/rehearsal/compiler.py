@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from fastdecode.kernels import common, linear
+from fastdecode.kernels import common, linear_unfused
 from fastdecode.kernels.launch import plain
 from tests.rehearsal.machine_code import loops
 from tests.rehearsal.miscompiles import miscompiles
@@ -153,7 +153,7 @@ def _intercepting(target: str, describe: Callable[..., Launch]) -> Iterator[list
 
     with (
         mock.patch.object(KernelInterface, "__getitem__", launcher),
-        mock.patch.object(linear, "multiply", multiply),
+        mock.patch.object(linear_unfused, "multiply", multiply),
         mock.patch.object(common, "processors", lambda device: TARGETS[target].processors),
         mock.patch.object(common, "is_hopper", lambda device: target == "sm_90"),
     ):

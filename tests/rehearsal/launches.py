@@ -16,7 +16,7 @@ from fastdecode.blocks.normed_sum import NormedSum
 from fastdecode.blocks.projection import Plain
 from fastdecode.blocks.streams import Streams
 from fastdecode.engine.steps import commit, decode, draft, verify
-from fastdecode.kernels.linear import FUSED_ROWS
+from fastdecode.kernels.linear_fused import FUSED_ROWS
 from fastdecode.ops.linear import MAX_WEIGHTS
 from fastdecode.ops.modes import plain_modes
 from fastdecode.quantization.weight import Weight

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from fastdecode.kernels import linear, linear_tiles
+from fastdecode.kernels import linear_tiles, linear_unfused
 from fastdecode.measure.present import Row
 from fastdecode.quantization.formats import FORMATS
 from tests.rehearsal import compiler, launches
@@ -65,5 +65,5 @@ def planted() -> list[str]:
     def unsplit(*arguments: Any) -> linear_tiles.Tiles | None:
         return linear_tiles.tiles_for(*arguments)._replace(splits=1) if arguments[1][0].packed else None
 
-    with mock.patch.object(linear, "tiles_for", unsplit):
+    with mock.patch.object(linear_unfused, "tiles_for", unsplit):
         return [str(row["faults"]) for row in rows() if row["faults"]]
