@@ -22,7 +22,7 @@ from fastdecode.engine import packing, steps
 from fastdecode.engine.batch import Batch, Picks, on_host, padded, placed
 from fastdecode.engine.graphs.capturer import CapturedStep, Capturer, Kind
 from fastdecode.engine.graphs.compiled import Programs
-from fastdecode.engine.graphs.kernelcheck import MOST_TOKENS, Shape
+from fastdecode.engine.graphs.shape import MOST_TOKENS, Shape
 from fastdecode.engine.late_pick import pick_late
 from fastdecode.engine.options import Options
 from fastdecode.engine.prefixes import Prefixes

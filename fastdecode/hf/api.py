@@ -12,7 +12,7 @@ from fastdecode import families
 from fastdecode.blocks.rank_modules import GROUP
 from fastdecode.checkpoints import stock_loaded
 from fastdecode.checkpoints.narrowing import is_narrowed, refuse
-from fastdecode.engine.graphs.kernelcheck import MOST_TOKENS, Shape
+from fastdecode.engine.graphs.shape import MOST_TOKENS, Shape
 from fastdecode.engine.options import Options
 from fastdecode.engine.row import Row
 from fastdecode.engine.scheduler import Scheduler

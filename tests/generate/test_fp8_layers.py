@@ -8,6 +8,7 @@ from transformers import DynamicCache
 
 from fastdecode.cache.layout import Dtypes
 from fastdecode.engine.graphs import kernelcheck
+from fastdecode.engine.graphs.shape import Shape
 from fastdecode.hf.batching import fp8
 from fastdecode.hf.runtime import runtime_of
 from tests.generate.test_batching import texts
@@ -75,7 +76,7 @@ def test_ordinary_layers_match_stock_with_a_rounding_cache(name):
 def test_the_kernels_are_checked_in_both_dtypes(backend):
     model, _ = pair("llama")
     decoder = runtime_of(model).runner(model).decoder
-    shape = kernelcheck.Shape(1, 1, capacity=32, page_size=16, dtypes=Dtypes(FP8, spared=(0,)))
+    shape = Shape(1, 1, capacity=32, page_size=16, dtypes=Dtypes(FP8, spared=(0,)))
     with torch.no_grad(), mock.patch.object(kernelcheck, "error_of", wraps=kernelcheck.error_of) as compared:
         kernelcheck.check_kernels(decoder, decoder.on(backend), shape, mock.MagicMock())
     assert {call.args[0].dtype for call in compared.call_args_list if call.args[0].dim() == 4} == {FP8, torch.float32}

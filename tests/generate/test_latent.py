@@ -11,7 +11,8 @@ import fastdecode
 from fastdecode import families
 from fastdecode.blocks import latent
 from fastdecode.engine import scheduler
-from fastdecode.engine.graphs.kernelcheck import Shape, check_kernels
+from fastdecode.engine.graphs.kernelcheck import check_kernels
+from fastdecode.engine.graphs.shape import Shape
 from fastdecode.engine.report import Report
 from fastdecode.errors import Unsupported
 from fastdecode.quantization.tensor import PackedTensor

@@ -14,6 +14,7 @@ from transformers import ContinuousBatchingConfig
 
 import fastdecode
 from fastdecode.engine.graphs import kernelcheck
+from fastdecode.engine.graphs.shape import Shape
 from fastdecode.measure.compare import Case, time_per_op
 from fastdecode.ops.registry import observing, triton_kernels
 from fastdecode.ops.route import route
@@ -91,7 +92,7 @@ def test_a_kernel_that_ignores_the_cache_is_caught_beside_huge_new_keys(lost, mo
 @pytest.mark.parametrize("name", ["nemotron_h", "qwen3_next"])
 def test_the_kernels_for_packed_rows_are_checked_too(name, monkeypatch):
     decoder = fastdecode.families.read(checked_pair(name)[0])
-    shape = kernelcheck.Shape(2, 3, packed=True)
+    shape = Shape(2, 3, packed=True)
     kernelcheck.check_kernels(decoder, decoder.on("triton"), shape, mock.MagicMock())
     conv = triton_kernels("conv").conv
     monkeypatch.setattr(triton_kernels("conv"), "conv", lambda call: conv(call) * (1 if call.starts is None else 2))
@@ -105,7 +106,7 @@ def test_rounding_in_a_deep_expert_model_fails_no_kernel():
     decoder = fastdecode.families.read(model.bfloat16())
     ops = mock.Mock(wraps=triton_kernels("route").route)
     with mock.patch.object(triton_kernels("route"), "route", ops):
-        kernelcheck.check_kernels(decoder, decoder.on("triton"), kernelcheck.Shape(2, 3), mock.MagicMock())
+        kernelcheck.check_kernels(decoder, decoder.on("triton"), Shape(2, 3), mock.MagicMock())
     assert ops.call_count == 1
     ids = prompts(9)["input_ids"]
     half, exact = model(ids, use_cache=False).logits.float(), model.float()(ids, use_cache=False).logits
@@ -162,7 +163,7 @@ def test_the_check_calls_no_module_of_the_users_and_draws_none_of_their_random_n
     model, _ = checked_pair()
     model.lm_head.register_forward_hook(lambda *_: pytest.fail("the hook was called"))
     decoder, before = fastdecode.families.read(model), torch.get_rng_state()
-    kernelcheck.check_kernels(decoder, decoder.on("triton"), kernelcheck.Shape(1, 1), mock.MagicMock())
+    kernelcheck.check_kernels(decoder, decoder.on("triton"), Shape(1, 1), mock.MagicMock())
     assert torch.get_rng_state().equal(before)
 
 
@@ -178,7 +179,7 @@ def test_the_check_covers_added_vectors_and_the_cuts_in_scores(faulty, monkeypat
         monkeypatch.setattr(triton_kernels("pick"), "pick", uncut)
     if faulty == "add":
         monkeypatch.setattr(triton_kernels("pointwise"), "add_into", lambda out, x, y: out.copy_(x))
-    decoder, shape = fastdecode.families.read(checked_pair()[0]), kernelcheck.Shape(2, scores=True)
+    decoder, shape = fastdecode.families.read(checked_pair()[0]), Shape(2, scores=True)
     with pytest.raises(kernelcheck.Mismatch, match=f"{faulty} on") if faulty else contextlib.nullcontext():
         kernelcheck.check_kernels(decoder, decoder.on("triton"), shape, mock.MagicMock())
 
@@ -193,7 +194,7 @@ def test_short_of_memory_a_large_batch_is_checked_with_fewer_rows(monkeypatch):
 
     monkeypatch.setattr(kernelcheck, "_check", check)
     decoder = fastdecode.families.read(checked_pair()[0])
-    kernelcheck.check_kernels(decoder, decoder.on("triton"), kernelcheck.Shape(96, 1), None)
+    kernelcheck.check_kernels(decoder, decoder.on("triton"), Shape(96, 1), None)
     assert batches == [96, 48, 24, 17]
 
 

@@ -11,6 +11,7 @@ from fastdecode.cache.layout import Dtypes
 from fastdecode.engine import runner
 from fastdecode.engine.graphs import kernelcheck
 from fastdecode.engine.graphs.capturer import Capturer
+from fastdecode.engine.graphs.shape import Shape
 from fastdecode.hf.batching import sizes
 from fastdecode.hf.runtime import runtime_of
 from tests.generate.test_batching import PAGE, assert_right, texts
@@ -152,7 +153,7 @@ def test_each_pass_asks_for_a_check_of_the_kernels_with_the_stores_dtypes():
 def test_the_check_runs_the_kernels_on_state_of_those_dtypes(backend):
     model, _ = pair("nemotron_h")
     decoder = runtime_of(model).runner(model).decoder
-    shape = kernelcheck.Shape(1, 1, capacity=32, page_size=16, dtypes=ROUNDED)
+    shape = Shape(1, 1, capacity=32, page_size=16, dtypes=ROUNDED)
     with torch.no_grad(), mock.patch.object(kernelcheck, "error_of", wraps=kernelcheck.error_of) as compared:
         kernelcheck.check_kernels(decoder, decoder.on(backend), shape, mock.MagicMock())
     assert {FP8, torch.float16} <= {call.args[0].dtype for call in compared.call_args_list}

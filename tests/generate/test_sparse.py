@@ -12,6 +12,7 @@ from fastdecode.blocks import sparse_attention
 from fastdecode.blocks.base import Pass
 from fastdecode.blocks.traffic import Traffic
 from fastdecode.engine.graphs import kernelcheck
+from fastdecode.engine.graphs.shape import Shape
 from fastdecode.families import parts
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.measure.bandwidth import step_bytes
@@ -191,9 +192,7 @@ def test_a_step_counts_only_the_keys_that_it_reads(context, keys, groups):
 
 
 @pytest.mark.parametrize("backend", [TRITON])
-@pytest.mark.parametrize(
-    "shape", [kernelcheck.Shape(1, 1, capacity=64), kernelcheck.Shape(1, 2, capacity=64, packed=True)]
-)
+@pytest.mark.parametrize("shape", [Shape(1, 1, capacity=64), Shape(1, 2, capacity=64, packed=True)])
 def test_the_kernel_check_finds_a_wrong_choice_of_groups(backend, shape, monkeypatch):
     model, _ = pair(NAME, ONLY_SPARSE)
     decoder = runtime_of(model).runner(model).decoder

@@ -8,7 +8,7 @@ import torch
 
 from fastdecode.blocks.decoder import mapped
 from fastdecode.blocks.projection import Plain
-from fastdecode.engine.graphs import kernelcheck
+from fastdecode.engine.graphs.scratch import one_layer_of_each_kind
 from fastdecode.kernels import linear_unfused, tuning, tuning_cache
 from fastdecode.kernels.unpack import unpack
 from tests.ops.backends import FLOAT32, assert_near, exact
@@ -59,4 +59,4 @@ def test_the_first_check_takes_a_layer_for_each_format_and_not_for_each_order():
     decoders = [unwritten_decoder(toy("Llama-3.2-1B"), FLOAT32, "cpu", name) for name in names]
     layers = [decoder.layers[0] for decoder in decoders]
     layers[1] = mapped(layers[1], Plain, lambda part: replace(part, order=7))
-    assert len(kernelcheck._one_layer_of_each_kind(replace(decoders[0], layers=tuple(layers))).layers) == len(names) - 1
+    assert len(one_layer_of_each_kind(replace(decoders[0], layers=tuple(layers))).layers) == len(names) - 1

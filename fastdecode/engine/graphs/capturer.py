@@ -20,8 +20,9 @@ from fastdecode.engine.consensus import Consensus
 from fastdecode.engine.graphs import relay, selfcheck
 from fastdecode.engine.graphs.capture import RECORDING, Capture, Eager, Taped
 from fastdecode.engine.graphs.compiled import Programs, mark_static
-from fastdecode.engine.graphs.kernelcheck import Shape, check_kernels
+from fastdecode.engine.graphs.kernelcheck import check_kernels
 from fastdecode.engine.graphs.pools import GraphPools
+from fastdecode.engine.graphs.shape import Shape
 from fastdecode.engine.report import Report
 from fastdecode.errors import Obstacle
 from fastdecode.ops.modes import plain_modes

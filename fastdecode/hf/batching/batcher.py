@@ -16,8 +16,8 @@ from fastdecode.cache.paged import PagedStore
 from fastdecode.engine.drafters import Drafter
 from fastdecode.engine.grammar import TOO_SLOW
 from fastdecode.engine.graphs.capture import RECORDING
-from fastdecode.engine.graphs.kernelcheck import Shape
 from fastdecode.engine.graphs.pools import import_trees
+from fastdecode.engine.graphs.shape import Shape
 from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.row import NO_SLOT, Prompt, Row
 from fastdecode.engine.runner import Runner
