@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import fastdecode
-from bench.cases import POINTS
+from bench.stages.points import POINTS
 from bench.stages.records import Row
 from bench.stages.setting import Setting
 from fastdecode.measure.op_cases import Maker

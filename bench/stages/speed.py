@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import fastdecode
-from bench.cases import POINTS
+from bench.stages.points import POINTS
 from bench.stages.records import Row
 from bench.stages.setting import Setting
 from fastdecode.measure.compare import FASTDECODE, STOCK, STOCK_COMPILED, Case, measure
