@@ -10,7 +10,7 @@ from typing import Any
 from fastdecode.measure import present
 from fastdecode.measure.compare import FASTDECODE
 from fastdecode.measure.op_list import OPS, PEERS
-from fastdecode.measure.op_sweep import SHARE, UNTIMED, Sweep, implausible
+from fastdecode.measure.op_sweep import SHARE, UNTIMED, WORK, Sweep, implausible
 from fastdecode.measure.present import Row
 
 _PALETTE = ("#0b6fb8", "#e08a1e", "#3c8d5a", "#c2403a", "#8656b5", "#1aa3a3", "#8c6239", "#8a9096")
@@ -33,17 +33,22 @@ def _timed(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if UNTIMED not in row]
 
 
+def _without(row: Row, *keys: str) -> Row:
+    return {key: value for key, value in row.items() if key not in keys}
+
+
 def _sizes(row: Row, names: Sequence[str]) -> str:
     return ", ".join(f"{name} {row[name]}" for name in names)
 
 
 def title(sweep: Sweep, rows: Sequence[Row]) -> str:
-    return (
-        f"{present.machine(sweep.device)}\n"
-        f"{sweep.backend} backend, {str(sweep.dtype).removeprefix('torch.')}; roofline: {sweep.roofline}"
-        + f"\n{_TOO_LOW}"
-        * implausible(rows)
-    )
+    lines = [
+        present.machine(sweep.device),
+        f"{sweep.backend} backend, {str(sweep.dtype).removeprefix('torch.')}; roofline: {sweep.roofline}",
+    ]
+    if implausible(rows):
+        lines.append(_TOO_LOW)
+    return "\n".join(lines)
 
 
 def _causes(op: str, rows: Sequence[Row]) -> list[str]:
@@ -64,7 +69,7 @@ def text(rows: Sequence[Row]) -> str:
     """A table for each op, followed by what wasn't timed and why."""
     parts = []
     for op, own in _by_op(rows).items():
-        timed = [{key: value for key, value in row.items() if key != "op"} for row in _timed(own)]
+        timed = [_without(row, "op", WORK) for row in _timed(own)]
         parts += [f"{op}:", present.table(timed) if timed else "", "\n".join(_causes(op, own))]
     return "\n\n".join(filter(None, parts))
 
@@ -78,7 +83,7 @@ def write_json(rows: Sequence[Row], sweep: Sweep, path: Path) -> None:
         "peak GFLOP/s": sweep.roofline.bf16_peak / 1e9,
         "fp32 peak GFLOP/s": sweep.roofline.fp32_peak / 1e9,
         "roofline too low": implausible(rows),
-        "rows": rows,
+        "rows": [_without(row, WORK) for row in rows],
     }
     path.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -17,7 +17,6 @@ from fastdecode.measure.op_list import OPS, PEERS, REFERENCE, Point
 from fastdecode.measure.op_public import NotApplicableError
 from fastdecode.measure.op_timing import Roofline, cold_seconds, measure_roofline
 from fastdecode.measure.present import Row
-from fastdecode.measure.work import Work
 from fastdecode.native.tape import Tape
 from fastdecode.ops.registry import triton_kernels
 
@@ -26,6 +25,7 @@ _ENTRY_LIMIT = 0.1  # of one entry's difference, over the largest entry: a few w
 SHARE = "% of roofline"
 _PEAK = "peak of"  # the key of the dtype whose arithmetic peak a row is held against
 _MOST_SHARE = 150  # a kernel may pass 100%, by beating torch's product or by leaving its writes in a cache
+WORK = "work"  # the key of the `Work` of one call, which reports leave out
 UNTIMED = "not timed"  # the key of the cause, in a row that has no time
 MISSING = "it is not installed"
 
@@ -131,20 +131,18 @@ class Sweep:
 
     def _timed(self, call: Callable[[], object], case: Case, period: int) -> Row:
         seconds = self.timer(call, self.device, period)
-        row: Row = {"µs": 1e6 * seconds, "GB/s": case.moved / seconds / 1e9, "GFLOP/s": None, _PEAK: None}
-        if case.flops:
-            row["GFLOP/s"] = case.flops / seconds / 1e9
-            row[_PEAK] = "fp32" if case.work(self.device).fp32_flops else "bf16"
+        work = case.work(self.device)
+        row: Row = {WORK: work, "µs": 1e6 * seconds, "GB/s": work.moved / seconds / 1e9, "GFLOP/s": None, _PEAK: None}
+        if work.flops:
+            row["GFLOP/s"] = work.flops / seconds / 1e9
+            row[_PEAK] = "fp32" if work.fp32_flops else "bf16"
         return self._with_share(row)
 
     def _with_share(self, row: Row) -> Row:
         if UNTIMED in row:
             return row
-        flops = 1e9 * (row["GFLOP/s"] or 0)
-        each_second = Work(1e9 * row["GB/s"]) + (
-            Work(fp32_flops=flops) if row[_PEAK] == "fp32" else Work(bf16_flops=flops)
-        )
-        return row | {"limit": self.roofline.limit(each_second), SHARE: 100 * self.roofline.least_seconds(each_second)}
+        share = 100 * self.roofline.least_seconds(row[WORK]) / (row["µs"] / 1e6)
+        return row | {"limit": self.roofline.limit(row[WORK]), SHARE: share}
 
     def settled(self, rows: list[Row]) -> tuple["Sweep", list[Row]]:
         """If a share is implausible, measure the roofline again, and hold the rows against the higher of each rate.
