@@ -10,7 +10,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
-from llama_cpp_peer import describe
+from llama_cpp_peer import describe, new_context, run_pass, save, start
 
 # For each name: the file type, and whether the embedding and the head get it too. By default they get more bits.
 KINDS = {
@@ -19,7 +19,6 @@ KINDS = {
     "llama.cpp q4_0": (llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0, False),
     "llama.cpp q4_0, pure": (llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0, True),
 }
-_QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 
 
 def _write(model: Any, path: Path) -> None:
@@ -31,23 +30,17 @@ def _write(model: Any, path: Path) -> None:
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE turns adjacent channels, and not halves
             values = values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         out.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values.detach().numpy())
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    save(out)
 
 
 def _logits(model: Any, text: list[int], vocabulary: int) -> torch.Tensor:
-    settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = len(text) + 256
-    settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-    context, batch = llama_cpp.llama_init_from_model(model, settings), llama_cpp.llama_batch_init(len(text), 0, 1)
+    context = new_context(model, torch.get_num_threads(), n_ctx=len(text) + 256, n_batch=len(text) + 256)
+    batch = llama_cpp.llama_batch_init(len(text), 0, 1)
     batch.n_tokens = len(text)
     for position, token in enumerate(text):
         batch.token[position], batch.pos[position], batch.logits[position] = token, position, True
         batch.n_seq_id[position], batch.seq_id[position][0] = 1, 0
-    if llama_cpp.llama_decode(context, batch):
-        raise RuntimeError("llama_decode failed")
+    run_pass(context, batch)
     logits = torch.tensor(np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(text), vocabulary)))
     llama_cpp.llama_batch_free(batch)
     llama_cpp.llama_free(context)
@@ -56,8 +49,7 @@ def _logits(model: Any, text: list[int], vocabulary: int) -> torch.Tensor:
 
 def quantised_logits(model: Any, ids: torch.Tensor) -> Iterator[tuple[str, float, torch.Tensor]]:
     """For each of KINDS: its name, its bits a weight, and the logits of `ids` (texts, tokens). `model` is in fp32."""
-    llama_cpp.llama_log_set(_QUIET, None)
-    llama_cpp.llama_backend_init()
+    start()
     with tempfile.TemporaryDirectory() as folder:
         whole, packed = Path(folder, "whole.gguf"), Path(folder, "packed.gguf")
         _write(model, whole)

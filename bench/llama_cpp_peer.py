@@ -17,8 +17,40 @@ import gguf
 import llama_cpp
 import numpy as np
 
+_QUIET = llama_cpp.llama_log_callback(lambda *_: None)  # llama.cpp keeps only a pointer, so this must stay alive
+
+
+def start() -> None:
+    llama_cpp.llama_log_set(_QUIET, None)
+    llama_cpp.llama_backend_init()
+
+
+def new_context(model: Any, threads: int, **fields: int) -> Any:
+    """`fields` are those of llama.cpp's `llama_context_params` that differ from its defaults."""
+    settings = llama_cpp.llama_context_default_params()
+    for name, value in {"n_threads": threads, "n_threads_batch": threads, **fields}.items():
+        setattr(settings, name, value)
+    return llama_cpp.llama_init_from_model(model, settings)
+
+
+def run_pass(context: Any, batch: Any) -> float:
+    """Returns the seconds that llama.cpp took, without those of filling the batch from Python."""
+    began = time.perf_counter()
+    if llama_cpp.llama_decode(context, batch):
+        raise RuntimeError("llama_decode failed")
+    llama_cpp.llama_synchronize(context)
+    return time.perf_counter() - began
+
+
+def save(out: Any) -> None:
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
 
 def describe(out: Any, shape: dict[str, Any], layers: str) -> None:
+    """Add a model's sizes to a GGUF writer. `layers` has a letter for each layer, as in `write_gguf`."""
     out.add_tokenizer_model("none")
     out.add_vocab_size(shape["vocab_size"])
     out.add_context_length(shape["max_position_embeddings"])
@@ -46,10 +78,8 @@ def write_gguf(shape: dict[str, Any], weights: str, path: Path) -> None:
     describe(out, shape, layers)
 
     def matrix(name: str, rows: int, columns: int) -> None:
-        values, kind = (
-            random.standard_normal((64, columns), dtype=np.float32) * 0.02,
-            gguf.GGMLQuantizationType[weights],
-        )
+        values = random.standard_normal((64, columns), dtype=np.float32) * 0.02
+        kind = gguf.GGMLQuantizationType[weights]
         stored = gguf.quantize(values, kind)
         out.add_tensor(f"{name}.weight", stored[np.arange(rows) % len(stored)], raw_dtype=kind)
 
@@ -87,32 +117,21 @@ def write_gguf(shape: dict[str, Any], weights: str, path: Path) -> None:
             constant(f"{block}.ssm_a", heads, 1, value=-2.0)
             constant(f"{block}.ssm_d", heads, 1)
             constant(f"{block}.ssm_norm.weight", groups, mixed // groups)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    save(out)
 
 
 def measure(model: Any, threads: int, flash: int, rows: int, prompt: int, new: int) -> tuple[float, float]:
-    settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx, settings.n_batch, settings.n_seq_max = (prompt + new + 256) * rows, prompt * rows, rows
-    settings.n_threads = settings.n_threads_batch = threads
-    settings.flash_attn_type = flash
-    context = llama_cpp.llama_init_from_model(model, settings)
+    room = (prompt + new + 256) * rows
+    context = new_context(model, threads, n_ctx=room, n_batch=prompt * rows, n_seq_max=rows, flash_attn_type=flash)
     batch = llama_cpp.llama_batch_init(prompt * rows, 0, 1)
 
-    def feed(start: int, count: int) -> float:
-        """Returns the seconds that llama.cpp took, without those of filling the batch from Python."""
+    def feed(first: int, count: int) -> float:
         batch.n_tokens = count * rows
         for slot in range(batch.n_tokens):
             row, offset = divmod(slot, count)
-            batch.token[slot], batch.pos[slot] = 5 + 7919 * (start + slot) % 30000, start + offset
+            batch.token[slot], batch.pos[slot] = 5 + 7919 * (first + slot) % 30000, first + offset
             batch.n_seq_id[slot], batch.seq_id[slot][0], batch.logits[slot] = 1, row, offset == count - 1
-        began = time.perf_counter()
-        if llama_cpp.llama_decode(context, batch):
-            raise RuntimeError("llama_decode failed")
-        llama_cpp.llama_synchronize(context)
-        return time.perf_counter() - began
+        return run_pass(context, batch)
 
     feed(0, min(prompt, 32))  # the first use of a context touches its buffers
     llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
@@ -125,19 +144,17 @@ def measure(model: Any, threads: int, flash: int, rows: int, prompt: int, new: i
 
 def measure_batching(model: Any, threads: int, flash: int, slots: int, requests: list[Any]) -> tuple[float]:
     """requests: (prompt, new tokens) pairs. A request takes a slot once one is free, and each pass feeds all slots."""
-    settings = llama_cpp.llama_context_default_params()
-    settings.n_seq_max, settings.n_ctx, settings.n_batch = slots, 512 * slots, 128 * slots
-    settings.n_threads = settings.n_threads_batch = threads
-    settings.flash_attn_type = flash
-    context = llama_cpp.llama_init_from_model(model, settings)
-    batch = llama_cpp.llama_batch_init(settings.n_batch, 0, 1)
+    most = 128 * slots  # tokens in a pass
+    context = new_context(model, threads, n_ctx=512 * slots, n_batch=most, n_seq_max=slots, flash_attn_type=flash)
+    batch = llama_cpp.llama_batch_init(most, 0, 1)
     waiting, seconds = deque(requests), 0.0
     unfed: list[list[int]] = [[] for _ in range(slots)]
     fed, budgets = [0] * slots, [0] * slots
     while waiting or any(budgets):
         for slot in (slot for slot in range(slots) if waiting and not budgets[slot]):
             llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), slot, -1, -1)
-            (unfed[slot], budgets[slot]), fed[slot] = waiting.popleft(), 0
+            unfed[slot], budgets[slot] = waiting.popleft()
+            fed[slot] = 0
         live = [slot for slot in range(slots) if budgets[slot]]
         entries = [(slot, offset) for slot in live for offset in range(len(unfed[slot]))]
         batch.n_tokens = len(entries)
@@ -145,22 +162,19 @@ def measure_batching(model: Any, threads: int, flash: int, slots: int, requests:
             batch.token[index], batch.pos[index] = unfed[slot][offset], fed[slot] + offset
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot
             batch.logits[index] = offset + 1 == len(unfed[slot])
-        began = time.perf_counter()
-        if llama_cpp.llama_decode(context, batch):
-            raise RuntimeError("llama_decode failed")
-        llama_cpp.llama_synchronize(context)
-        seconds += time.perf_counter() - began
+        seconds += run_pass(context, batch)
         for slot in live:
-            fed[slot], budgets[slot], unfed[slot] = fed[slot] + len(unfed[slot]), budgets[slot] - 1, [5 + fed[slot]]
+            token = 5 + fed[slot]  # stands in for a sampled one
+            fed[slot] += len(unfed[slot])
+            budgets[slot] -= 1
+            unfed[slot] = [token]
     llama_cpp.llama_batch_free(batch)
     llama_cpp.llama_free(context)
     return (sum(new for _, new in requests) / seconds,)
 
 
 def main(shape: dict[str, Any], threads: int, weights: str) -> None:
-    quiet = llama_cpp.llama_log_callback(lambda *_: None)
-    llama_cpp.llama_log_set(quiet, None)
-    llama_cpp.llama_backend_init()
+    start()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
         write_gguf(shape, weights, path)
