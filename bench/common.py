@@ -22,7 +22,7 @@ from fastdecode.cli.arguments.common import positive
 from fastdecode.measure import present
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import SHAPES, random_model
-from fastdecode.measure.timing import alternate
+from fastdecode.measure.timing import alternate, time_generate
 
 CPU = torch.device("cpu")
 SMALL = ("smollm2-135m", "hybrid-250m")
@@ -63,7 +63,18 @@ def patched(shape: str | dict[str, Any], dtype: torch.dtype = torch.bfloat16) ->
     return fastdecode.patch(random_model(shape, dtype, CPU), strict=True)
 
 
+def step_seconds(model: Any, prompt: torch.Tensor, new: int, **settings: Any) -> float:
+    """The mean time of a decode step of `generate`, for a prompt of one row."""
+    return 1 / time_generate(model, prompt, new, **settings).decode_rate
+
+
+def weight_bytes(model: Any) -> int:
+    """The memory that the parameters hold, with the codes and scales of quantised ones."""
+    return sum(part.nbytes for each in model.parameters() for part in getattr(each, "parts", [each]))
+
+
 def sharing_weights(model: Any) -> Any:
+    """A copy of the model's modules, around the same parameters."""
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 

@@ -21,7 +21,7 @@ from fastdecode.engine.row import Row as Request
 from fastdecode.measure import present
 from fastdecode.measure.present import Row
 from fastdecode.measure.shapes import add_random_head, random_model
-from fastdecode.measure.timing import alternate, random_prompt, time_generate, wall_seconds
+from fastdecode.measure.timing import alternate, random_prompt, wall_seconds
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPES = {"cpu": ("Qwen3.5-0.8B", "hybrid-250m"), "cuda": ("Nemotron-3-Nano-30B-A3B", "Qwen3.5-0.8B")}
@@ -31,7 +31,7 @@ _STEPS = 24
 
 
 def round_seconds(model: Any, length: int, **settings: Any) -> float:
-    """Of steps that all have drafts of this length, none of which holds."""
+    """The mean time of a step with a draft of this length, which the model rejects."""
 
     def lengths(drafter: Drafter, rows: Sequence[Request], size: int) -> list[int]:
         return [length * (row.budget > length) for row in rows]
@@ -52,7 +52,7 @@ def rounds(model: Any, count: int) -> Iterator[Row]:
     prompt = random_prompt(model, 1, 128)
     for length in (1, 3, 7):
         sides = {
-            "plain": lambda: 1 / time_generate(model, prompt, _STEPS + 1).decode_rate,
+            "plain": partial(common.step_seconds, model, prompt, _STEPS + 1),
             "verify": partial(round_seconds, model, length, prompt_lookup_num_tokens=length),
             "round": partial(round_seconds, model, length, use_mtp=True),
         }

@@ -1,6 +1,7 @@
 """What drafts, prefixes, grammars and uneven rows gain or cost on this CPU, beside a baseline.
 
-The two sides of a comparison take turns, and each one's best counts. Some parts download SmolLM2.
+The sides of a comparison take turns. For grammars the median ratio counts, and elsewhere each side's best time. Some
+parts download SmolLM2.
 """
 
 import time
@@ -38,10 +39,6 @@ def fastest(rounds: int, sides: Mapping[str, Callable[[], float]]) -> dict[str, 
     return {name: min(times) for name, times in alternate(sides, rounds).items()}
 
 
-def step_seconds(model: Any, prompt: torch.Tensor, new: int, **settings: Any) -> float:
-    return 1 / time_generate(model, prompt, new, **settings).decode_rate
-
-
 def _trained(**options: Any) -> tuple[Any, Any]:
     model = AutoModelForCausalLM.from_pretrained(TRAINED, dtype=torch.bfloat16)
     return fastdecode.patch(model, strict=True, **options), AutoTokenizer.from_pretrained(TRAINED)
@@ -55,9 +52,8 @@ def drafts(rounds: int) -> Iterator[Row]:
     for name, request in REQUESTS.items():
         model, tokenizer = _trained()
         prompt = _chat(tokenizer, [{"role": "user", "content": request}])
-        plain, lookup = (
-            partial(step_seconds, model, prompt, 110, **each) for each in ({}, {"prompt_lookup_num_tokens": 10})
-        )
+        plain = partial(common.step_seconds, model, prompt, 110)
+        lookup = partial(plain, prompt_lookup_num_tokens=10)
         best = fastest(rounds, {"plain": plain, "lookup": lookup})
         yield {
             "case": f"SmolLM2, {name}: lookup over plain decode",
@@ -68,7 +64,7 @@ def drafts(rounds: int) -> Iterator[Row]:
 
 
 def _seconds_per_token(model: Any, prompts: list[list[int]], **settings: Any) -> float:
-    """Of a step of continuous batching, while all requests run."""
+    """The mean time of a step of continuous batching, while all requests run."""
     outputs = model.generate_batch(
         prompts, record_timestamps=True, persistent_manager=True, progress_bar=False, **settings
     ).values()
@@ -94,16 +90,17 @@ def grammars(rounds: int) -> Iterator[Row]:
         return partial(_seconds_per_token, model, prompts, max_new_tokens=100, do_sample=True, temperature=0.7)
 
     endless = {"eos_token_id": len(tokenizer) - 1}
-    features = {"a JSON schema": {"grammar": grammar}}
-    cases = [("generate", generate, features)]
-    features = features | {"penalties": {"frequency_penalty": 0.5}, "top_logprobs=5": {"top_logprobs": 5}}
-    for name, run, each in [*cases, *((f"generate_batch of {size}", batch(size), features) for size in (1, 8, 32))]:
-        sides = {feature: partial(run, **endless, **settings) for feature, settings in ({"plain": {}} | each).items()}
-        times = alternate(sides, rounds)
-        for feature in each:
-            yield {"case": f"SmolLM2, {name}, {feature}: speed over plain"} | common.ratios(
-                times["plain"], times[feature]
-            )
+    schema = {"a JSON schema": {"grammar": grammar}}
+    in_batches = schema | {"penalties": {"frequency_penalty": 0.5}, "top_logprobs=5": {"top_logprobs": 5}}
+    cases = [("generate", generate, schema)]
+    cases += [(f"generate_batch of {size}", batch(size), in_batches) for size in (1, 8, 32)]
+    for name, run, features in cases:
+        plain = partial(run, **endless)
+        sides = {feature: partial(plain, **settings) for feature, settings in features.items()}
+        times = alternate({"plain": plain, **sides}, rounds)
+        for feature in features:
+            case = f"SmolLM2, {name}, {feature}: speed over plain"
+            yield {"case": case} | common.ratios(times["plain"], times[feature])
 
 
 def _ten_turns(model: Any, tokenizer: Any) -> list[float]:

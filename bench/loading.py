@@ -79,11 +79,10 @@ def measure(folder: Path, tiny: Path) -> present.Row:
     done.set()
     sampler.join()
     files = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    held = sum(part.nbytes for each in model.parameters() for part in getattr(each, "parts", [each]))
     return {
         "files, MB": files / 1e6,
         "seconds": seconds,
-        "weights / files": held / files,
+        "weights / files": common.weight_bytes(model) / files,
         "peak anonymous / files": (max(*anonymous, resident("RssAnon")) - anonymous[0]) / files,
         "peak resident / files": (memory.peak_bytes(CPU) - baseline) / files,
     }

@@ -20,7 +20,7 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 import fastdecode
 from fastdecode import extend
 from fastdecode.measure.present import Row
-from fastdecode.measure.timing import random_prompt, time_generate, wall_seconds
+from fastdecode.measure.timing import random_prompt, wall_seconds
 
 MinGru = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "own_hybrid.py"))["MinGru"]
 
@@ -120,9 +120,7 @@ def replaced(rounds: int) -> Iterator[Row]:
     for layer in models["all activations"].model.layers:
         layer.mlp.act_fn = nn.Mish()
     prompt = random_prompt(plain, 1, 32)
-    calls = {
-        name: lambda model=model: 1 / time_generate(model, prompt, 48).decode_rate for name, model in models.items()
-    }
+    calls = {name: partial(common.step_seconds, model, prompt, 48) for name, model in models.items()}
     times = common.warm_rounds(calls, rounds)
     for name in list(models)[1:]:
         yield {"case": f"smollm2-135m: a step with {name} replaced, over a plain one"} | common.ratios(

@@ -13,7 +13,7 @@ from common import CPU
 
 import fastdecode
 from fastdecode.measure.shapes import random_model
-from fastdecode.measure.timing import alternate, random_prompt, wall_seconds
+from fastdecode.measure.timing import random_prompt, wall_seconds
 
 SETTINGS = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
 
@@ -51,8 +51,8 @@ def main() -> None:
     rows = []
     for case in (outside_a_trace, read_one_layer, edit_one_layer, read_every_layer):
         runs = {name: partial(wall_seconds, partial(case, lm, prompt), CPU) for name, lm in models.items()}
-        times = alternate(runs, 1 + rounds)  # the first round only warms up
-        ratios = common.ratios(times["stock"][1:], times["ours"][1:], "times stock's speed")
+        times = common.warm_rounds(runs, rounds)
+        ratios = common.ratios(times["stock"], times["ours"], "times stock's speed")
         rows.append({"case": case.__name__.replace("_", " ")} | ratios)
     common.print_tables([rows])
 

@@ -25,6 +25,7 @@ _PROMPT, _NEW = 2, 32  # of a whole call
 
 
 def variant(change: Callable[..., Any] = lambda model: model, *arguments: object) -> Pick:
+    """Picks `change(model, *arguments)`, which is made once for all the cases of a subject."""
     return lambda subject: subject.once(change, subject.model, *arguments)
 
 

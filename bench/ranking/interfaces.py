@@ -3,11 +3,10 @@
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import batching
 import torch
-from common import CPU
+from common import CPU, weight_bytes
 
 import fastdecode
 from fastdecode.measure.op_cases import Maker
@@ -76,7 +75,7 @@ def _saved(subject: Subject, kind: str) -> Path:
 
 
 def load(kind: str) -> Case:
-    """It lasts until the first token, since mapped files aren't read before that."""
+    """Times `fastdecode.load` and the first token, since mapped files aren't read before that."""
 
     def prepare(subject: Subject) -> Trial:
         folder = subject.once(_saved, subject, kind)
@@ -87,16 +86,12 @@ def load(kind: str) -> Case:
     return Case("load", kind, "to the first token", prepare)
 
 
-def _weight_bytes(model: Any) -> int:
-    return sum(part.nbytes for each in model.parameters() for part in getattr(each, "parts", [each]))
-
-
 def quantize(dtype: str) -> Case:
-    """It is slow, so it runs once, and the cases of those weights use its result."""
+    """Times `fastdecode.quantize`. That is slow, so it runs once, and the cases of those weights use its result."""
 
     def prepare(subject: Subject) -> Trial:
         packed, seconds = subject.once(variants.quantized, subject.model, dtype)
-        return Trial(lambda: seconds, Work(_weight_bytes(subject.model) + _weight_bytes(packed)))
+        return Trial(lambda: seconds, Work(weight_bytes(subject.model) + weight_bytes(packed)))
 
     return Case("quantize", dtype, "one call", prepare)
 

@@ -37,6 +37,7 @@ class Subject(ExitStack):
         self.callback(self._made.clear)
 
     def once(self, make: Callable[..., Any], *arguments: object) -> Any:
+        """`make(*arguments)`, which is called the first time and kept until the subject is left."""
         key = (make, *arguments)
         if key not in self._made:
             self._made[key] = make(*arguments)

@@ -44,6 +44,7 @@ class Setting:
         return torch.device("cpu" if self.toy else "cuda")
 
     def size(self, real: Size, small: Size) -> Size:
+        """`real` on a GPU, and `small` in a rehearsal."""
         return small if self.toy else real
 
     def seconds_left(self) -> float:
