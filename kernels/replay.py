@@ -28,7 +28,7 @@ from fastdecode.ops import replay as op
 
 LOGGED = tl.constexpr(op.LOGGED)
 RING = tl.constexpr(op.RING)
-APPLIED_CHUNK = 32  # keys, in a turn of the loop that writes the state
+APPLIED_CHUNK = 32  # key channels that `_apply` writes at a time
 _APPLIED_CHUNK = tl.constexpr(APPLIED_CHUNK)
 _CHUNK_BYTES = 64  # of a row of the state. Four threads share a row, so its sum takes two exchanges.
 _MOST_CHANNELS = 64
@@ -45,7 +45,7 @@ def _locate(SIZES: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _of_head(state: tl.tensor, log: tl.tuple, slot: tl.tensor, head: tl.tensor, SIZES: tl.constexpr) -> tl.tuple:
-    """The state, values, keys and scales of one head, and its slot's first place and number of logged tokens."""
+    """Pointers to one head's state and logged values, keys and scales, and then the log's first place and length."""
     values, keys, scales, cursors = log
     index = slot * SIZES[0] + head
     group = slot * SIZES[1] + head // (SIZES[0] // SIZES[1])
@@ -135,7 +135,7 @@ def settle_log(
     if skipped:
         return
     own = _of_head(state, log, slot, head, SIZES)
-    if own[5] > 0:
+    if own[5] > 0:  # the number of logged tokens
         _apply(own, channels, SIZES, KEYS_FIRST)
 
 

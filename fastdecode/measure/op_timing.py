@@ -57,7 +57,7 @@ def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _loop_rate(device: torch.device) -> float:
-    """Of a plain loop of multiply-adds. On AMD's CPUs, torch's fp32 products reach under half of it."""
+    """The rate of a plain loop of multiply-adds. On AMD's CPUs, torch's fp32 products reach under half of it."""
     if device.type != "cpu" or library.why_missing():
         return 0.0
     loop = functools.partial(native.call, "arithmetic", torch.empty(library.threads()), [], [_LOOP_OPERATIONS])

@@ -40,7 +40,7 @@ def arithmetic(flops: float, dtype: torch.dtype, device: torch.device) -> Work:
 
 
 def _attention_flops(mixer: Mixer, lengths: range) -> int:
-    """Of the tokens that bring a text to each of these lengths."""
+    """The operations of attention for the tokens that bring a text to each of these lengths."""
     if isinstance(mixer, SparseAttention):
         return 4 * mixer.heads // mixer.kv_heads * sum(mixer.values_read(length)["keys"] for length in lengths)
     if isinstance(mixer, Attention):
@@ -51,7 +51,7 @@ def _attention_flops(mixer: Mixer, lengths: range) -> int:
 
 
 def _recurrence_flops(mixer: Mixer) -> int:
-    """Of one token. Each entry of the state is updated and read out, and the delta rule also reads it with the key."""
+    """One token's operations on the state: an update and a read of each entry, and a second read in the delta rule."""
     state = mixer.states().get("ssm")
     return (6 if isinstance(mixer, DeltaNet) else 4) * math.prod(state.shape(1, 1)) if state else 0
 

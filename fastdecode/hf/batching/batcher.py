@@ -164,7 +164,8 @@ class Batcher:
         if self._chooses:
             self._drop_rows_without_adapter()
         if may_be_edited or runner is not old:
-            self._own_prefixes, may_be_edited = None, True
+            self._own_prefixes = None
+            may_be_edited = True
         if runner.layout != old.layout:
             self.release_memory()
             self._layout = self._choose_layout()
@@ -262,8 +263,10 @@ class Batcher:
             return dropped
         if self._has_users_code and self.scheduler.sharing:
             self.scheduler.sharing.distrust_weights()
-        began, rows = time.perf_counter(), self.scheduler.step()
-        now, outputs = time.perf_counter(), []
+        began = time.perf_counter()
+        rows = self.scheduler.step()
+        now = time.perf_counter()
+        outputs = []
         for row in rows:
             request = self._requests[row]
             request.began = began if request.began < 0 else request.began

@@ -63,7 +63,9 @@ class Manager(ContinuousBatchingManager):
         self._inbox: list[Request | str] = []  # new requests and cancelled ids, in their order
         self._stopping: str | None = None  # "soft" finishes the requests first, and "hard" fails them
         self._pausing: list[int] = []  # the threads that hold or await a pause
-        self._in_pass = self._may_be_edited = self._keeps_store = False
+        self._in_pass = False
+        self._may_be_edited = False  # the user has had a chance to change the model since the last pass
+        self._keeps_store = False  # after the stop, for the next session
 
     def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
         """Our attention needs no change to the model."""
@@ -87,7 +89,9 @@ class Manager(ContinuousBatchingManager):
         thread = threading.Thread(target=self._run, args=[broadcast], name="fastdecode batching", daemon=True)
         if self._link:
             self._link.reserve(thread)
-        self._stopping, self._may_be_edited, self.background_thread_status.fatal_error = None, True, None
+        self._stopping = None
+        self._may_be_edited = True
+        self.background_thread_status.fatal_error = None
         self._thread = thread
         self._mailbox.set_open(True)
         _started.add(self)
@@ -274,7 +278,7 @@ class Manager(ContinuousBatchingManager):
         return None
 
     def _has_work(self, awaits_ranks: bool) -> bool:
-        """A soft stop is no work while the other ranks unpickle a request, or the thread would spin."""
+        """Whether the thread should wake. A soft stop waits while other ranks unpickle a request, or it would spin."""
         pending = len(self.batcher) or self._inbox or (self._stopping and not awaits_ranks)
         return self._stopping == "hard" or bool(pending and not self._pausing)
 
@@ -335,7 +339,9 @@ class Manager(ContinuousBatchingManager):
             keeps_store = False
         with self._changed:
             left = [*(broadcast.unadmitted() if broadcast else ()), *arrived, *self._inbox]
-            self._inbox, self._stopping, self._in_pass = [], "hard", False
+            self._inbox = []
+            self._stopping = "hard"
+            self._in_pass = False
             outputs = [request.failure(cause) for request in left if isinstance(request, Request)]
             if len(self.batcher) or not keeps_store:
                 outputs += self.batcher.fail_all(cause)
