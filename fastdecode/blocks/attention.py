@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from fastdecode.blocks.base import Mixer, Pass, State, by_segment
-from fastdecode.blocks.projection import Norm, Projection, add_back, project
+from fastdecode.blocks.projection import NO_NORM, Norm, Projection, add_back, project
 from fastdecode.cache.layout import KV, Spec
 from fastdecode.native.tape import in_python
 from fastdecode.ops.attention import append, attention, prepared
 from fastdecode.ops.pointwise import gate, join, multiply
-
-NO_NORM = Norm(None, 0.0)
 
 
 @dataclass(frozen=True)

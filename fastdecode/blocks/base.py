@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fastdecode.blocks.frame import Frame
 from fastdecode.cache.layout import LOG_PARTS, Spec
-from fastdecode.native.tape import in_python
 from fastdecode.ops.pointwise import join
 
 State = dict[str, Tensor]
@@ -190,14 +189,11 @@ def by_segment(mix: Callable[[Tensor, State, Pass], Tensor], projected: Tensor, 
     """mix(projected, state, context), once for each segment if the pass has any."""
     if not (segments := context.segments):
         return mix(projected, state, context)
-
-    def joined(*parts: Tensor) -> Tensor:
-        return torch.cat([part.flatten(0, 1)[: segment.size] for segment, part in zip(segments, parts, strict=True)])[
-            None
-        ]
-
-    mixed = [mix(segment.take(projected), state, segment.context) for segment in segments]
-    return in_python(joined, mixed, (*projected.shape[:2], mixed[0].shape[2]))
+    parts = [mix(each.take(projected), state, each.context).flatten(0, 1)[: each.size] for each in segments]
+    if context.backend != "native":
+        return torch.cat(parts)[None]
+    # A tape records this op, where torch's would interrupt it.
+    return join([part[None, None] for part in parts], context.backend).view(*projected.shape[:2], -1)
 
 
 def logged(state: State, context: Pass) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdecode.blocks.attention import NO_NORM, Attention
+from fastdecode.blocks.attention import Attention
 from fastdecode.blocks.base import Block, Mixer, Pass, State
 from fastdecode.blocks.moe import Moe
-from fastdecode.blocks.projection import NoNorm, Norm
+from fastdecode.blocks.projection import NO_NORM, NoNorm, Norm
 from fastdecode.blocks.tap import Tap
 from fastdecode.ops.pointwise import add, cast, scale
 

@@ -57,6 +57,9 @@ class Norm:
         )
 
 
+NO_NORM = Norm(None, 0.0)  # for an op that skips a norm without a weight
+
+
 @dataclass(frozen=True)
 class NoNorm(Norm):
     """Stands in where there is no norm, or where it has been applied already."""
@@ -179,7 +182,7 @@ def bare_weight(projection: Projection) -> Weight | None:
 
 def _fusable(projections: Sequence[Projection]) -> list[Plain] | None:
     plain = [part for part in projections if isinstance(part, Plain) and not part.split]
-    alike = all(part.weight.is_like(plain[0].weight) and part.order == plain[0].order for part in plain)
+    alike = all(part.weight.is_like(plain[0].weight) and part.order == plain[0].order for part in plain[1:])
     return plain if alike and len(plain) == len(projections) else None
 
 
@@ -208,6 +211,8 @@ def _biases(x: Tensor, projections: Sequence[Projection], context: Pass, *, norm
     """Each projection's bias, with the results of its adapters added, token by token."""
     biases = [part.bias if isinstance(part, Plain) else None for part in projections]
     owned = [(index, adapter) for index, part in enumerate(projections) for adapter in part.adapters]
+    if not owned:
+        return biases
     kinds = [[each for each in owned if each[1].stacked == stacked] for stacked in (False, True)]
     for group in [kind[first : first + MAX_WEIGHTS] for kind in kinds for first in range(0, len(kind), MAX_WEIGHTS)]:
         narrow = _narrowed(x, [adapter for _, adapter in group], context, norm=norm)
@@ -239,7 +244,7 @@ def project(
         x, norm = norm(x, context), None
     biases = _biases(x, projections, context, norm=norm)
     if plain is not None:
-        before = norm or Norm(weight=None, eps=0.0)
+        before = norm or NO_NORM
         return linear(
             x=x,
             weights=[part.weight for part in plain],

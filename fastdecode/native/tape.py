@@ -26,7 +26,7 @@ _ABSENT = bytes(_TENSOR.size)
 _ORDER = (torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.int64, torch.bool, torch.uint8)
 _DTYPES = {dtype: number for number, dtype in enumerate(_ORDER)}
 _DTYPES[torch.float8_e4m3fn] = _DTYPES[torch.uint8]  # see `with_cache_type` in csrc/small_floats.h
-_PADDING = [(0,) * (_RANK - rank) for rank in range(_RANK + 1)]
+_BY_RANK = [struct.Struct("Qq" + 2 * f"{rank}q{8 * (_RANK - rank)}x").pack for rank in range(_RANK + 1)]
 _LINE = 16  # floats in a cache line
 
 _recording = threading.local()
@@ -37,21 +37,19 @@ def _op_number(name: str) -> int:
     return int(library.load().fastdecode_op(name.encode()))
 
 
-def _describe(tensor: Tensor | None) -> bytes:
-    if tensor is None:
-        return _ABSENT
-    padding = _PADDING[tensor.dim()]
-    return _TENSOR.pack(tensor.data_ptr(), _DTYPES[tensor.dtype], *tensor.shape, *padding, *tensor.stride(), *padding)
+def _describe(tensor: Tensor) -> bytes:
+    shape = tensor.shape
+    return _BY_RANK[len(shape)](tensor.data_ptr(), _DTYPES[tensor.dtype], *shape, *tensor.stride())
 
 
-def encode(name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> bytes:
+def encode(name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> bytearray:
     header = _HEADER.pack(_op_number(name), len(tensors), *scalars, *[0.0] * (_SCALARS - len(scalars)))
-    return b"".join([header, *map(_describe, tensors)])
+    return bytearray().join([header, *[_ABSENT if each is None else _describe(each) for each in tensors]])
 
 
 @dataclass
 class _Calls:
-    encoded: bytes
+    encoded: bytearray
     count: int = 1
     # The tensors that the tape doesn't own, each with its offsets in `encoded`, and their addresses. Holding a tensor
     # doesn't keep its memory in place: `share_memory_`, in a hook or on another thread, moves it and frees the old.
@@ -63,20 +61,20 @@ class _Calls:
         addresses = list(map(Tensor.data_ptr, self.movable))
         if addresses == self.addresses:
             return
-        encoded = bytearray(self.encoded)
         for (tensor, offsets), address in zip(self.movable.items(), addresses, strict=True):
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + last + 1) * tensor.itemsize:
                 raise ValueError("fastdecode: the memory of a weight or a state was freed in the middle of a call")
             for offset in offsets:
-                struct.pack_into("Q", encoded, offset, address)
-        self.encoded, self.addresses = bytes(encoded), addresses
+                struct.pack_into("Q", self.encoded, offset, address)
+        self.addresses = addresses
 
 
 def _run(calls: _Calls, seconds: ctypes.Array[ctypes.c_double] | None = None) -> None:
     if calls.movable:
         calls.follow_moves()
-    if library.load().fastdecode_run(calls.encoded, calls.count, library.threads(), seconds):
+    start = ctypes.byref(ctypes.c_char.from_buffer(calls.encoded))
+    if library.load().fastdecode_run(start, calls.count, library.threads(), seconds):
         raise MemoryError("the native kernels could not allocate their scratch memory")
 
 
@@ -92,6 +90,7 @@ class Tape:
         self._buffers: list[np.ndarray] = []
         self._own: dict[int, torch.UntypedStorage] = {}  # the memory of the intermediate results, by address
         self._free: dict[int, list[np.ndarray]] = defaultdict(list)
+        self._leases: list[weakref.ref[np.ndarray]] = []  # each frees its buffer when its tensor is gone
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -125,10 +124,10 @@ class Tape:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)
 
-    def add_call(self, name: str, encoded: bytes, tensors: Sequence[Tensor | None]) -> None:
+    def add_call(self, name: str, encoded: bytearray, tensors: Sequence[Tensor | None]) -> None:
         self._names.append(name)
         if not self._segments or not isinstance(calls := self._segments[-1], _Calls):
-            self._segments.append(calls := _Calls(b"", 0))
+            self._segments.append(calls := _Calls(bytearray(), 0))
         for index, tensor in enumerate(tensors):
             if tensor is not None and tensor.untyped_storage().data_ptr() not in self._own:
                 offsets = calls.movable.setdefault(tensor, [])
@@ -154,16 +153,18 @@ class Tape:
         """Return a buffer that no live tensor uses. Reusing them keeps a step's activations in the CPU's cache."""
         size = math.prod(shape)
         free = self._free[size]
-        if not free:
-            self._buffers.append(np.zeros(size + _LINE, dtype=np.float32))
-            free.append(self._buffers[-1])
-        buffer = free.pop()
-        start = -buffer.ctypes.data // 4 % _LINE
-        lease = buffer[start : start + size]  # lives exactly as long as the tensor and its views
-        if (address := lease.ctypes.data) not in self._own:
-            self._own[address] = torch.from_numpy(buffer[start : start + size]).untyped_storage()
-        weakref.finalize(lease, free.append, buffer).atexit = False
-        return torch.from_numpy(lease).view(*shape)
+        buffer = free.pop() if free else self._new_buffer(size)
+        lease = buffer.reshape(shape)  # lives exactly as long as the tensor and its views
+        self._leases.append(weakref.ref(lease, lambda _: free.append(buffer)))
+        return torch.from_numpy(lease)
+
+    def _new_buffer(self, size: int) -> np.ndarray:
+        self._buffers.append(padded := np.zeros(size + _LINE, dtype=np.float32))
+        start = -padded.ctypes.data // 4 % _LINE
+        buffer = padded[start : start + size]
+        storage = torch.from_numpy(buffer).untyped_storage()
+        self._own[storage.data_ptr()] = storage
+        return buffer
 
 
 def _tape() -> Tape | None:

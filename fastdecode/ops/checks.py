@@ -69,7 +69,7 @@ class Check:
             return
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{self.op}: {name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.dim() != len(shape) or not all(map(_fits, tensor.shape, shape)):
+        if (sizes := tensor.shape) != shape and not _fits(sizes, shape):
             expected = ", ".join(" or ".join(map(str, s)) if isinstance(s, tuple) else str(s) for s in shape)
             raise ValueError(f"{self.op}: {name} must have shape ({expected}), got {tuple(tensor.shape)}")
         if tensor.dtype not in dtypes:
@@ -78,7 +78,7 @@ class Check:
             raise ValueError(f"{self.op}: {name} must be on {self.device}, got {tensor.device}")
         if tensor.layout != torch.strided:
             raise TypeError(f"{self.op}: {name} must be dense, got {tensor.layout}")
-        if not _laid_out(tensor, layout):
+        if not (tensor.is_contiguous() or _laid_out(tensor, layout)):
             raise self._badly_laid_out(name, tensor, layout)
         if tensor.untyped_storage().nbytes() == 0 and tensor.numel():
             raise ValueError(f"{self.op}: {name} must hold data, but its storage has been freed")
@@ -143,10 +143,16 @@ class Check:
             raise TypeError(f"{self.op}: {name} must be {expected}, got {actual}")
 
 
-def _fits(actual: int, expected: Size) -> bool:
-    if isinstance(expected, str):
-        return actual > 0
-    return actual in expected if isinstance(expected, tuple) else actual == expected
+def _fits(sizes: Sequence[int], shape: Sequence[Size]) -> bool:
+    if len(sizes) != len(shape):
+        return False
+    for actual, expected in zip(sizes, shape, strict=False):
+        if isinstance(expected, str):
+            if actual <= 0:
+                return False
+        elif actual != expected and not (isinstance(expected, tuple) and actual in expected):
+            return False
+    return True
 
 
 def _laid_out(tensor: Tensor, layout: str) -> bool:

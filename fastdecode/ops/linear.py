@@ -133,7 +133,8 @@ def _fake(x: Tensor, weights: Sequence[Weight], gated: bool, dtype: torch.dtype,
     return empty_rows(x, _result_shape(x, weights, gated), dtype, aligned and backend == "triton")
 
 
-def _check(call: LinearCall) -> None:
+def _check(call: LinearCall) -> tuple[int, ...]:
+    """Return the shape of the result."""
     check = Check("linear", call.x, call.backend)
     check.tensor("x", call.x, ("batch", "T", "in"), check.activations, "even rows")
     batch, tokens, width = call.x.shape
@@ -149,8 +150,9 @@ def _check(call: LinearCall) -> None:
     first = call.weights[0]
     for index, weight in enumerate(call.weights):
         check.weight(f"weights[{index}]", weight, outputs=first.outputs if call.gated and index else None, inputs=width)
-        check.alike(f"weights[{index}]", weight, like=first)
-        check.that((weight.order is None) == (first.order is None), "either all weights have an order or none has")
+        if index:
+            check.alike(f"weights[{index}]", weight, like=first)
+            check.that((weight.order is None) == (first.order is None), "either all weights have an order or none has")
         if call.biases and (bias := call.biases[index]) is not None:
             each = (batch, tokens) if bias.dim() == 3 else ()
             check.tensor(f"biases[{index}]", bias, (*each, weight.outputs), layout="contiguous")
@@ -162,9 +164,10 @@ def _check(call: LinearCall) -> None:
     check.tensor("gains", call.gains, shape[2:])
     check.tensor("residual", call.residual, shape, check.activations, "contiguous")
     check.that(not call.aligned or call.residual is None, "a result with a residual can't be aligned")
+    return shape
 
 
-def _run_native(call: LinearCall) -> Tensor:
+def _run_native(call: LinearCall, shape: tuple[int, ...]) -> Tensor:
     """csrc/linear.cpp reads both lists in this order. It takes the halves of a single gated weight as two weights."""
     count = len(call.weights)
     tensors = [call.x.view(-1, call.x.shape[2]), call.norm_weight, call.norm_bias, call.residual, call.gains]
@@ -176,15 +179,15 @@ def _run_native(call: LinearCall) -> Tensor:
     scalars = [call.eps, call.groups, call.center, call.factor, call.offset, list(ACTIVATIONS).index(call.activation)]
     scalars += [2 if call.halves else call.gated, call.weights[0].format.packing_number, call.coarse]
     scalars += list(call.scales or [1.0] * count) * (1 + call.halves)
-    return native.call("linear", native.empty(_result_shape(call.x, call.weights, call.gated)), tensors, scalars)
+    return native.call("linear", native.empty(shape), tensors, scalars)
 
 
 @register(fake=_fake)
 @takes(LinearCall)
 def linear(call: LinearCall) -> Tensor:
-    _check(call)
+    shape = _check(call)
     if call.backend == "native":
-        return _run_native(call)
+        return _run_native(call, shape)
     return triton_kernels("linear").linear(call) if call.backend == "triton" else reference(call)
 
 

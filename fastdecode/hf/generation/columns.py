@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -120,7 +121,7 @@ class Columns:
             raise RuntimeError(CANT_SAMPLE)
         self.tokens.append(tokens)
         if self._streamer is not None:
-            self._streamer.put(torch.tensor(tokens, device="cpu"))
+            self._streamer.put(torch.from_numpy(np.array(tokens, dtype=np.int64)))  # quicker than torch.tensor
         ended = self.criteria(self.ids, self.scores).tolist() if self.criteria else [False] * len(tokens)
         self._running = [
             running and not end and token not in self.stops
