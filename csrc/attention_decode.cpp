@@ -2,7 +2,7 @@
 // once, for all of its query heads.
 #include "attention.h"
 #include "dots.h"
-#include "panel.h"
+#include "lookahead.h"
 
 namespace fastdecode {
 namespace {

@@ -15,7 +15,7 @@ from fastdecode.blocks.decoder import Decoder, mapped, walk
 from fastdecode.blocks.latent import LatentAttention
 from fastdecode.blocks.moe import Router
 from fastdecode.blocks.sparse_attention import SparseAttention
-from fastdecode.engine.runner import Found, Plan
+from fastdecode.engine.plan import Found, Plan
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
 from fastdecode.guard.origin import defining_class
