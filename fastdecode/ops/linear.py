@@ -212,7 +212,6 @@ def fused_linear(
     check = Check("fused_linear", x)
     backend = choose_backend(backend, x.device)
     check.tensor("x", x, ("rows",) * (x.dim() - 1) + ("in",), layout="any")
-    check.tensor("residual", residual, (*x.shape[:-1], "out"), layout="any")
     check.tensor("norm_weight", norm_weight, x.shape[-1:], layout="any")
     check.that(eps >= 0, f"eps must not be negative, got {eps}")
 
@@ -225,6 +224,8 @@ def fused_linear(
     matrices = listed(weights)
     for index, matrix in enumerate(matrices):
         check.tensor(f"weights[{index}]", matrix, ("out", x.shape[-1]))
+    outputs = sum(map(len, matrices)) // (1 + gated)
+    check.tensor("residual", residual, (*x.shape[:-1], outputs), layout="any")
     flat = rows(x)
     y = linear(
         x=flat,

@@ -156,6 +156,7 @@ def mamba_chunk_scan_combined(
         return as_activation(end_to_end(tensor) if sequences else tensor, backend)
 
     dt_min, dt_max = dt_limit
+    check.that(dt_min <= dt_max, f"dt_limit must be (least, most), got {tuple(dt_limit)}")
     y = ssm(
         x=laid_out(x),
         state=state,

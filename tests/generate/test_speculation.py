@@ -211,3 +211,15 @@ def test_a_trained_model_copies_and_stops_at_a_string():
     assert tokenizer.decode(output.sequences[0]) == 2 * line + "The old lighthouse keeper climbed the winding"
     assert cache_of(output).get_seq_length() == output.sequences.shape[1] - 1
     assert fastdecode.explain(model).acceptance > 0
+
+
+@pytest.mark.parametrize("source", ["lookup", "assistant"])
+def test_a_streamer_gets_a_row_of_tokens_as_in_stocks_loop_for_drafts(source):
+    models = pair("llama")
+    settings = LOOKUP if source == "lookup" else {"assistant_model": build("llama")}
+    texts = []
+    for model in models:
+        streamer = Collector()
+        model.generate(**prompts(6), max_new_tokens=8, do_sample=False, streamer=streamer, **settings)
+        texts.append([token for (row,) in streamer.seen[:-1] for token in row])
+    assert texts[0] == texts[1]

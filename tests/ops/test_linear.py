@@ -145,7 +145,7 @@ def test_fused_linear(backend):
         ({"biases": torch.ones(5)}, ValueError, r"shape \(4\), got \(5,\)"),
         ({"gated": True, "weights": torch.ones(5, 8)}, ValueError, "needs 2 weights, .* got 1"),
         ({"activation": "tanh"}, ValueError, "one of .*got 'tanh'"),
-        ({"residual": torch.ones(2, 5)}, ValueError, r"shape \(1, 2, 4\), got \(1, 2, 5\)"),
+        ({"residual": torch.ones(2, 5)}, ValueError, r"fused_linear: residual .* \(2, 4\), got \(2, 5\)"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -164,3 +164,9 @@ def test_bad_arguments(change, error, message):
     shapes = {"state": (2, 4, 3, 5), "x": (2, 4, 3), "dt": (2, 4, 3), "A": (4, 3, 5), "B": (2, 2, 5), "C": (2, 2, 5)}
     with pytest.raises(error, match=message):
         ops.selective_state_update(**{**{name: torch.ones(shape) for name, shape in shapes.items()}, **change})
+
+
+def test_a_reversed_dt_limit_is_refused():
+    x = torch.ones(1, 2, 1, 1)
+    with pytest.raises(ValueError, match=r"dt_limit must be \(least, most\), got \(2.0, 1.0\)"):
+        ops.mamba_chunk_scan_combined(x, x[..., 0], -torch.ones(1), x, x, 8, dt_limit=(2.0, 1.0))

@@ -19,7 +19,16 @@ from fastdecode.ops.pick import NO_TOKEN
 class Columns:
     """The columns so far. Tokens stay Python lists until someone asks for a tensor."""
 
-    def __init__(self, call: Call, prompt: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
+    def __init__(
+        self,
+        call: Call,
+        prompt: Tensor,
+        processors: Any,
+        criteria: Any,
+        config: Any,
+        streamer: Any,
+        streamed_shape: tuple[int, ...],
+    ) -> None:
         self.processors = processors
         self.stops = rules.stop_tokens(criteria)
         self.criteria = rules.other_criteria(criteria)
@@ -38,7 +47,7 @@ class Columns:
         self._went_on: list[list[bool]] = []
         self._prompt = self._ids = prompt
         self._budget = call.budget
-        self._streamer = streamer
+        self._streamer, self._streamed_shape = streamer, streamed_shape
         # As in stock code, finished rows are padded only if some criterion has an EOS. Otherwise they go on.
         pads = any(hasattr(each, "eos_token_id") for each in criteria) and config._pad_token_tensor is not None
         self._pad = int(config._pad_token_tensor.flatten()[0]) if pads else None
@@ -121,7 +130,8 @@ class Columns:
             raise RuntimeError(CANT_SAMPLE)
         self.tokens.append(tokens)
         if self._streamer is not None:
-            self._streamer.put(torch.from_numpy(np.array(tokens, dtype=np.int64)))  # quicker than torch.tensor
+            column = np.array(tokens, dtype=np.int64).reshape(self._streamed_shape)  # quicker than torch.tensor
+            self._streamer.put(torch.from_numpy(column))
         ended = self.criteria(self.ids, self.scores).tolist() if self.criteria else [False] * len(tokens)
         self._running = [
             running and not end and token not in self.stops

@@ -111,6 +111,8 @@ class Generates:
     ) -> Any:
         chosen = _take_route(model_kwargs)
         callbacks = (logits_processor, stopping_criteria)
+        # Stock's loop for drafts takes a single row, and streams (1, tokens).
+        shape = (1, 1) if chosen.drafts and len(input_ids) == 1 else (len(input_ids),)
         call = chosen.open(self, input_ids, generation_config, callbacks, synced_gpus, model_kwargs)
         _check_steering(self, call, len(input_ids), generation_config)
         if call is None:
@@ -118,7 +120,7 @@ class Generates:
                 self, input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer,
                 **model_kwargs,
             )  # fmt: skip
-        columns = Columns(call, input_ids, logits_processor, stopping_criteria, generation_config, streamer)
+        columns = Columns(call, input_ids, logits_processor, stopping_criteria, generation_config, streamer, shape)
         chosen.choose_drafts(call, columns)
         _run(call, columns)
         if streamer is not None:
