@@ -15,7 +15,6 @@ from fastdecode.blocks.base import TOKENWISE, Pass, Segment
 from fastdecode.blocks.decoder import Decoder
 from fastdecode.cache.store import Store
 from fastdecode.engine.batch import on_host, placed
-from fastdecode.engine.plan import Plan
 from fastdecode.engine.row import Row
 
 
@@ -63,16 +62,16 @@ def packed(
     return replace(whole, segments=(first, Segment(decoding, slice(total, sum(counts)), (size, 1))))
 
 
-def embed(decoder: Decoder, plan: Plan, ids: Tensor, context: Pass, packed: bool) -> Tensor:
+def embed(decoder: Decoder, rows: Sequence[Row], counts: list[int], ids: Tensor, context: Pass, packed: bool) -> Tensor:
     """The first layer's input, from the rows' ids or from the embeddings that they were given."""
-    given = [row.prompt.embeddings for row in plan.rows]
+    given = [row.prompt.embeddings for row in rows]
     # Where in its chunk each row's given embeddings begin.
-    starts = [row.unfed - (0 if own is None else len(own)) for row, own in zip(plan.rows, given, strict=True)]
+    starts = [row.unfed - (0 if own is None else len(own)) for row, own in zip(rows, given, strict=True)]
     if any(start > 0 for start in starts):
         hidden = decoder.embed(ids, context)
     else:
         hidden = torch.zeros(*ids.shape, decoder.width, dtype=torch.float32, device=ids.device)
-    for own, start, chunk in zip(given, starts, by_row(hidden, list(map(len, plan.tokens)), packed), strict=True):
+    for own, start, chunk in zip(given, starts, by_row(hidden, counts, packed), strict=True):
         if own is not None and start < len(chunk):
             chunk[max(0, start) :] = own[max(0, -start) : len(chunk) - start]
     return hidden

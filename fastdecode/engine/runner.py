@@ -291,7 +291,7 @@ class Runner:
         context = self._packed_context(store, plan) if packed else self._padded_context(store, plan)
         ids = on_host([list(chain(*plan.tokens))], torch.int64) if packed else padded(plan.tokens, plan.width)
         ids = ids.clamp(min=0).to(self.layout.device)
-        hidden = packing.embed(self.decoder, plan, ids, context, packed)
+        hidden = packing.embed(self.decoder, plan.rows, counts, ids, context, packed)
         context = self.decoder.with_ids(ids, context)
         tape = Tape()
         found: dict[tuple[str, int], Tensor] = {}
