@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import signal
@@ -57,6 +58,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="run with --slow"))
     if config.getoption("--first-cases"):
         items[:] = _first_cases(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the tests, torch and transformers
 
 
 @pytest.fixture(autouse=True)

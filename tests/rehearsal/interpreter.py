@@ -84,6 +84,33 @@ def _speed_up() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # computed, but never reported
 
 
+def _reuse_types() -> None:
+    """Work out each type of block once. Otherwise that takes over a third of a launch's time."""
+    new_block, new_tensor, numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    dtypes: dict[str, np.dtype] = {}
+
+    def block(self: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *shape)) not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def dtype(type: Any) -> np.dtype:
+        if type.name not in dtypes:
+            dtypes[type.name] = numpy_dtype(type)
+        return dtypes[type.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, dtype
+
+
 @functools.cache
 def repair() -> None:
     """Fix bf16 casts, bf16 and TF32 products, and loops to a loaded bound. Calling it again does nothing."""
@@ -91,6 +118,7 @@ def repair() -> None:
     common.INTERPRETER_HAS_BF16 = True
     _repair_loop_bounds()
     _speed_up()
+    _reuse_types()
 
 
 @contextmanager
