@@ -57,8 +57,7 @@ def try_dtypes(systems: dict[str, list[Any]], requests: list[Instance]) -> tuple
     """The faster dtype, and the answers in float32."""
     trials = {}
     for name, (system, *_) in systems.items():
-        timed(system, requests[:1])
-        trials[name] = timed(system, requests)
+        trials[name] = min(timed(system, requests) for _ in range(4))
     return min(trials, key=trials.__getitem__), trials["float32"][1]
 
 
