@@ -1,15 +1,13 @@
-"""Lays out the tokens of a prefill.
+"""Lays out a pass whose rows have different numbers of tokens.
 
-If the rows have different numbers of them, they lie packed, one row after another, so that no op sees padding and a
-mixer runs once for all prompts. Rows with a single token come last. They are a segment of their own, because the
-kernels for decoding are faster for them.
+The tokens lie packed, one row after another, so that no op sees padding and a mixer runs once for all prompts. Rows
+with a single token come last. They are a segment of their own, because the kernels for decoding are faster for them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from fastdecode.blocks.base import TOKENWISE, Pass, Segment
 from fastdecode.blocks.decoder import Decoder
@@ -60,23 +58,3 @@ def packed(
     size = size_for(len(rows) - prompts)
     decoding = placed(context, decoder, store, rows[prompts:], counts[prompts:], size)
     return replace(whole, segments=(first, Segment(decoding, slice(total, sum(counts)), (size, 1))))
-
-
-def embed(decoder: Decoder, rows: Sequence[Row], counts: list[int], ids: Tensor, context: Pass, packed: bool) -> Tensor:
-    """The first layer's input, from the rows' ids or from the embeddings that they were given."""
-    given = [row.prompt.embeddings for row in rows]
-    # Where in its chunk each row's given embeddings begin.
-    starts = [row.unfed - (0 if own is None else len(own)) for row, own in zip(rows, given, strict=True)]
-    if any(start > 0 for start in starts):
-        hidden = decoder.embed(ids, context)
-    else:
-        hidden = torch.zeros(*ids.shape, decoder.width, dtype=torch.float32, device=ids.device)
-    for own, start, chunk in zip(given, starts, by_row(hidden, counts, packed), strict=True):
-        if own is not None and start < len(chunk):
-            chunk[max(0, start) :] = own[max(0, -start) : len(chunk) - start]
-    return hidden
-
-
-def by_row(hidden: Tensor, counts: list[int], packed: bool) -> Sequence[Tensor]:
-    """Views of each row's real tokens."""
-    return hidden[0].split(counts) if packed else [own[:count] for own, count in zip(hidden, counts, strict=False)]

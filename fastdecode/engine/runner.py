@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import chain
 
@@ -25,10 +25,9 @@ from fastdecode.engine.graphs.compiled import Programs
 from fastdecode.engine.graphs.shape import MOST_TOKENS, Shape
 from fastdecode.engine.late_pick import pick_late
 from fastdecode.engine.options import Options
-from fastdecode.engine.plan import Found, Plan, Result, padded_width
 from fastdecode.engine.prefixes import Prefixes
 from fastdecode.engine.ranking import Ranked
-from fastdecode.engine.recorded import gather
+from fastdecode.engine.recorded import Found, gather
 from fastdecode.engine.report import Report
 from fastdecode.engine.row import Row
 from fastdecode.native.tape import Tape
@@ -38,6 +37,51 @@ PREFILL_TOKENS = {"cuda": (64, 128, 256, 512, 1024, 2048)}
 QUEUES_STEPS = ("cuda",)  # on these devices the host can queue a step while the one before it runs
 # From this many rows on, a plain step is faster with logs of recent inputs than if it writes the state.
 FEWEST_REPLAYED = {"native": 4, "triton": 8}
+WIDTHS = (2, 4, 8, 16)  # tokens a row in the verifying steps, each of which is captured once
+_NO_LOGITS = torch.empty(0, device="cpu")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One pass. A "prefill" feeds any number of tokens to each row. A "step" is captured, and also runs the head."""
+
+    kind: str
+    rows: list[Row]
+    tokens: list[list[int]]  # to feed to each row: its unfed tokens or a chunk of them, then any draft or room for one
+    picks: bool = False  # the next tokens are picked on the device
+    records: Records = NO_RECORDS
+    writes_state: bool = False  # someone copies the recurrent state before each step, so no log may hold part of it
+    follows_draft: bool = False  # by a few steps at most, so another draft is likely
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.tokens), default=0)
+
+    @property
+    def commits_at_once(self) -> bool:
+        """Whether the device can tell by itself how much of each draft is accepted."""
+        return self.width > 1 and self.picks and all(row.unfed == 1 and not row.ends for row in self.rows)
+
+    @property
+    def sampled(self) -> bool:
+        return self.picks and any(row.sampling.temperature > 0 for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a pass gives. The next one may overwrite `hidden` and `logits`."""
+
+    hidden: Sequence[Tensor] = ()  # of a prefill: the last layer's output (tokens, width) for each row
+    logits: Tensor = _NO_LOGITS  # (rows, columns, vocabulary)
+    read: Callable[[], Picks] = lambda: ([], [])  # waits for the device's picks
+    tokens: Callable[[], list[list[int]]] = list  # of a step: the plan's, with what a draft head has filled in
+    committed: bool = False  # the accepted drafts count already
+    ranked: Callable[[], dict[int, Ranked]] = dict  # by each pick's index, once they are read
+    # If some rows pick late: picks for them from their tokens as they are by then, and returns the whole result.
+    finish: Callable[["Result"], "Result"] | None = None
+    step: CapturedStep | None = None
+    recorded: Found = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # copies of the pick's "logits" and "scores", if wanted
 
 
 class Runner:
@@ -135,7 +179,7 @@ class Runner:
         recorded: Found = {}
         if plan.records.of_prompts:
             found = {key: value for each in (*batch.earlier, batch) for key, value in each.recorded.items()}
-            recorded = gather(self.decoder, store, plan, found)
+            recorded = self._recorded(store, plan, found)
         if not plan.picks:
             if finished:
                 finished()
@@ -176,6 +220,11 @@ class Runner:
     def late_pick_backend(self, logprobs: bool, scores: bool = False) -> str:
         """The backend, once the late pick's kernels have passed their check."""
         return self.capturer.checked(Shape(2, logprobs=logprobs, scores=scores, late=True)).backend
+
+    def _recorded(self, store: Store, plan: Plan, found: dict[tuple[str, int], Tensor], packed: bool = False) -> Found:
+        if not plan.records.of_prompts:
+            return {}
+        return gather(self.decoder, store, plan.rows, list(map(len, plan.tokens)), plan.records, found, packed)
 
     def commit(self, store: Store, verified: Result, counts: list[int], weights_may_have_moved: bool) -> None:
         """Keep the first counts[i] tokens of row i, out of those that a verifying step has run."""
@@ -286,12 +335,12 @@ class Runner:
             store.updating = True
             self.consensus.awaited(step.run)()
             store.updating = False
-            return Result(packing.by_row(step.batch.hidden, counts, packed=False))
+            return Result(_by_row(step.batch.hidden, counts, packed=False))
         packed = not (self.hooked or plan.records.probes) and len(set(counts)) > 1
         context = self._packed_context(store, plan) if packed else self._padded_context(store, plan)
         ids = on_host([list(chain(*plan.tokens))], torch.int64) if packed else padded(plan.tokens, plan.width)
         ids = ids.clamp(min=0).to(self.layout.device)
-        hidden = packing.embed(self.decoder, plan.rows, counts, ids, context, packed)
+        hidden = self._embed(plan, ids, context, packed)
         context = self.decoder.with_ids(ids, context)
         tape = Tape()
         found: dict[tuple[str, int], Tensor] = {}
@@ -301,7 +350,7 @@ class Runner:
             hidden = self.decoder.run(hidden, store.layers, context, found=found)
         tape.replay()
         store.updating = False
-        return Result(packing.by_row(hidden, counts, packed), recorded=gather(self.decoder, store, plan, found, packed))
+        return Result(_by_row(hidden, counts, packed), recorded=self._recorded(store, plan, found, packed))
 
     def _checked(self, store: Store, plan: Plan, shapes: Iterable[Shape]) -> Pass:
         """Check the kernels for these shapes on this store. Ranks agree afterwards, so none waits in a collective."""
@@ -325,9 +374,32 @@ class Runner:
             shapes.append(Shape(sizes(len(counts) - len(prompts)), 1))
         return packing.packed(self._checked(store, plan, shapes), self.decoder, store, plan.rows, counts, sizes)
 
+    def _embed(self, plan: Plan, ids: Tensor, context: Pass, packed: bool) -> Tensor:
+        """The first layer's input, from the rows' ids or from the embeddings that they were given."""
+        given = [row.prompt.embeddings for row in plan.rows]
+        # Where in its chunk each row's given embeddings begin.
+        starts = [row.unfed - (0 if own is None else len(own)) for row, own in zip(plan.rows, given, strict=True)]
+        if any(start > 0 for start in starts):
+            hidden = self.decoder.embed(ids, context)
+        else:
+            hidden = torch.zeros(*ids.shape, self.decoder.width, dtype=torch.float32, device=ids.device)
+        for own, start, chunk in zip(given, starts, _by_row(hidden, list(map(len, plan.tokens)), packed), strict=True):
+            if own is not None and start < len(chunk):
+                chunk[max(0, start) :] = own[max(0, -start) : len(chunk) - start]
+        return hidden
+
+
+def padded_width(tokens: int) -> int:
+    return next(width for width in (1, *WIDTHS) if width >= tokens)
+
 
 def _on(store: Store, shape: Shape) -> Shape:
     return replace(shape, capacity=store.capacity, page_size=store.page_size, dtypes=store.layout.dtypes)
+
+
+def _by_row(hidden: Tensor, counts: list[int], packed: bool) -> Sequence[Tensor]:
+    """Views of each row's real tokens."""
+    return hidden[0].split(counts) if packed else [own[:count] for own, count in zip(hidden, counts, strict=False)]
 
 
 def _cut_like(planned: list[list[int]], read: Callable[[], list[list[int]]]) -> list[list[int]]:

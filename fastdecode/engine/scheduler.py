@@ -16,10 +16,10 @@ from fastdecode.cache.paged import PagedStore
 from fastdecode.cache.store import Store
 from fastdecode.engine.chunks import fair_shares
 from fastdecode.engine.drafters import Drafter
-from fastdecode.engine.plan import Found, Plan, Result
 from fastdecode.engine.prefixes import Prefixes
+from fastdecode.engine.recorded import Found
 from fastdecode.engine.row import NO_SLOT, PLAIN, UNKNOWN, Row
-from fastdecode.engine.runner import Runner
+from fastdecode.engine.runner import Plan, Result, Runner
 from fastdecode.engine.sharing import Copy, Sharing
 from fastdecode.engine.waiting import Waiting
 from fastdecode.ops.modes import plain_modes

@@ -16,9 +16,8 @@ from fastdecode.blocks import projection
 from fastdecode.cache.store import Store
 from fastdecode.engine.batch import Batch
 from fastdecode.engine.chunks import fair_shares
-from fastdecode.engine.plan import Plan
 from fastdecode.engine.row import Row
-from fastdecode.engine.runner import Runner
+from fastdecode.engine.runner import Plan, Runner
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.hf.runtime import runtime_of
 from fastdecode.native.tape import Tape

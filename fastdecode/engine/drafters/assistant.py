@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from fastdecode.engine.drafters import Drafter
 from fastdecode.engine.drafters.pace import Pace
-from fastdecode.engine.plan import WIDTHS
 from fastdecode.engine.row import UNKNOWN, Row
-from fastdecode.engine.runner import Runner
+from fastdecode.engine.runner import WIDTHS, Runner
 from fastdecode.engine.scheduler import Scheduler
 
 _MOST_COST = 0.3  # whoever passes an assistant as large as the model still wants it used

@@ -8,9 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastdecode.engine.plan import WIDTHS, padded_width
 from fastdecode.engine.row import Row
-from fastdecode.engine.runner import Runner
+from fastdecode.engine.runner import WIDTHS, Runner, padded_width
 
 MOST_TOKENS = 128  # in a verifying step. A larger one is bound by arithmetic, and its logits take much memory.
 _ALLOWANCE = 0.004  # of each step may be lost on trials, which alone show whether drafts have become better or cheaper

@@ -15,7 +15,8 @@ from fastdecode.blocks.decoder import Decoder, mapped, walk
 from fastdecode.blocks.latent import LatentAttention
 from fastdecode.blocks.moe import Router
 from fastdecode.blocks.sparse_attention import SparseAttention
-from fastdecode.engine.plan import Found, Plan
+from fastdecode.engine.recorded import Found
+from fastdecode.engine.runner import Plan
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
 from fastdecode.guard.origin import defining_class

@@ -13,8 +13,8 @@ from fastdecode.blocks.decoder import Decoder, Layer, walk
 from fastdecode.blocks.recurrence import Recurrence
 from fastdecode.blocks.tap import Tap
 from fastdecode.cache.layout import Recurrent
-from fastdecode.engine.plan import Found, Plan
-from fastdecode.engine.runner import Runner
+from fastdecode.engine.recorded import Found
+from fastdecode.engine.runner import Plan, Runner
 from fastdecode.engine.scheduler import Scheduler
 from fastdecode.errors import Obstacle
 from fastdecode.guard.overrides import has_hooks
