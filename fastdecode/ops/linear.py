@@ -224,12 +224,12 @@ def fused_linear(
     matrices = listed(weights)
     for index, matrix in enumerate(matrices):
         check.tensor(f"weights[{index}]", matrix, ("out", x.shape[-1]))
-    outputs = sum(map(len, matrices)) // (1 + gated)
-    check.tensor("residual", residual, (*x.shape[:-1], outputs), layout="any")
     flat = rows(x)
+    stored = [plain(matrix) for matrix in matrices]
+    check.tensor("residual", residual, (*x.shape[:-1], _result_shape(flat, stored, gated)[2]), layout="any")
     y = linear(
         x=flat,
-        weights=[plain(matrix) for matrix in matrices],
+        weights=stored,
         dtype=flat.dtype,
         norm_weight=contiguous(norm_weight),
         eps=eps,
